@@ -1,0 +1,30 @@
+"""The two ways a command ends badly, and how their messages name things."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """A mistake that the user can mend. The message names the file or flag, the cause and the fix."""
+
+
+class RunFailed(RuntimeError):
+    """Training could not go on. The newest checkpoint is whole."""
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence that suggests the entry of `known` most like `word`, or nothing if none is close."""
+    matches = difflib.get_close_matches(word, list(known), n=1, cutoff=0.5)
+    return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def some(things: Iterable[object], limit: int = 5) -> str:
+    """The first few of `things`, and how many more there are."""
+    names = [str(thing) for thing in things]
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    """'1 image', '2,000 images'."""
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"

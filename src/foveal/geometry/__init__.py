@@ -1,0 +1,1 @@
+"""Polygons and masks, as pure functions."""

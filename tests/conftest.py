@@ -1,0 +1,27 @@
+import tarfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def real_data(tmp_path_factory):
+    """`real_data(name)` is the folder of an unpacked archive; the test is skipped without the archive."""
+    root = tmp_path_factory.mktemp("real")
+
+    def unpack(name):
+        archive = SHARED_DATA / f"{name}.tar"
+        if not archive.exists():
+            pytest.skip(f"{archive.name} is not here")
+        if not (root / name).exists():
+            with tarfile.open(archive) as tar:
+                tar.extractall(root, filter="data")
+        return root / name
+
+    return unpack
