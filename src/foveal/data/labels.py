@@ -1,0 +1,139 @@
+"""The one in-memory form of pixel labels, whichever format they came in."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from foveal.data import images
+from foveal.data.findings import Findings
+from foveal.errors import UsageError
+from foveal.geometry import masks
+from foveal.geometry.masks import Rle, Size
+
+VOID = -1
+BACKGROUND = "background"
+
+
+@dataclass(frozen=True)
+class LabelOptions:
+    """What mask files cannot say about themselves."""
+
+    mask_values: tuple[int, ...] | None = None
+    """The pixel values of class 0, 1, ... in a mask."""
+    ignore: int | None = None
+    """The pixel value that means "unlabelled". Without it 255 is assumed, except in masks of just 0 and 255."""
+
+
+@dataclass(frozen=True, eq=False)
+class Object:
+    category: int
+    """An index into `LabelledSet.classes`."""
+    rle: Rle
+    """At the size of the image as displayed."""
+    crowd: bool = False
+    polygons: tuple[np.ndarray, ...] | None = None
+    """The vertices [N, 2] of x, y of each part, where the mask is the union of polygons in the file."""
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    semantic: np.ndarray
+    """[H, W] of int16: an index into `LabelledSet.classes`, or VOID."""
+    objects: tuple[Object, ...] = ()
+    empty_objects: int = 0
+    """How many objects of the file were left out because they cover no pixel of any class."""
+
+
+class SizeMismatch(UsageError):
+    """Labels that were made for an image of another size."""
+
+
+class UnknownValue(UsageError):
+    """A mask value that is no class. It casts doubt on the list of classes, not just on one file."""
+
+
+@dataclass(frozen=True, eq=False)
+class LabelledImage:
+    """An image and its labels, neither read yet. It pickles, so that data workers can be sent it."""
+
+    name: str
+    """Its path below the data folder, with forward slashes. No other image has the same."""
+    split: str | None
+    files: tuple[Path, ...]
+    """The image file, or the label file that embeds the image, and then the other label files."""
+    labels_for: Callable[[Size], Labels]
+    """Reads the labels, given the (width, height) of the image as displayed."""
+    extract: Callable[[Path], bytes] | None = None
+    """Takes an embedded image out of `files[0]`."""
+
+    def read_bytes(self) -> bytes:
+        """The image as it is stored."""
+        if self.extract:
+            return self.extract(self.files[0])
+        try:
+            return self.files[0].read_bytes()
+        except OSError as error:
+            raise images.UnreadableImage(self.files[0], error.strerror or str(error)) from error
+
+    def read_image(self) -> Image.Image:
+        """RGB, as displayed."""
+        with images.opened(self.files[0], self._embedded()) as image:
+            return images.decode(image)
+
+    def read_labels(self) -> Labels:
+        """Labels that line up with `read_image()`."""
+        with images.opened(self.files[0], self._embedded()) as image:
+            size = images.upright_size(image)
+        return self.labels_for(size)
+
+    def read(self) -> tuple[Image.Image, Labels]:
+        """The image and its labels, opening the image only once."""
+        image = self.read_image()
+        return image, self.labels_for(image.size)
+
+    def _embedded(self) -> bytes | None:
+        return self.extract(self.files[0]) if self.extract else None
+
+
+@dataclass
+class LabelledSet:
+    root: Path
+    format: str
+    classes: list[str]
+    """The same for every split. Where labels are objects on an unlabelled ground, 0 is "background"."""
+    category_ids: dict[int, int]
+    """The user's own id for the index of each class that has objects. Empty if the format has none."""
+    images: list[LabelledImage]
+    findings: Findings
+    """What reading assumed and skipped."""
+
+
+def largest_first(objects: Sequence[Object]) -> list[Object]:
+    """The order in which objects are painted, so that a cup shows on its table."""
+    return sorted(objects, key=lambda item: -masks.area(item.rle))
+
+
+def paint_semantic(objects: Sequence[Object], size: Size, void: Sequence[Rle] = ()) -> np.ndarray:
+    """The class of each pixel [H, W], for objects on the background. Crowds and `void` regions are VOID."""
+    ordered = largest_first(objects)
+    regions = [item.rle for item in ordered] + list(void)
+    values = [VOID if item.crowd else item.category for item in ordered] + [VOID] * len(void)
+    return masks.paint(regions, values, size).astype(np.int16)
+
+
+def require_size(path: Path, labelled: Size, displayed: Size) -> None:
+    """Refuse the labels in `path` unless they were made at the size of their image."""
+    if labelled == displayed:
+        return
+    fix = (
+        "The image is read as displayed, after any EXIF turn: turn the labels to match, or clear that tag."
+        if labelled == displayed[::-1]
+        else "Export the labels and the image at one size."
+    )
+    raise SizeMismatch(
+        f"{path} has labels of {labelled[0]}×{labelled[1]} pixels "
+        f"for an image of {displayed[0]}×{displayed[1]}. {fix}"
+    )
