@@ -24,7 +24,7 @@ class LabelOptions:
     mask_values: tuple[int, ...] | None = None
     """The pixel values of class 0, 1, ... in a mask."""
     ignore: int | None = None
-    """The pixel value that means "unlabelled". Without it 255 is assumed, except in masks of just 0 and 255."""
+    """The pixel value that means "unlabelled". By default 255, except in masks of just 0 and 255."""
 
 
 @dataclass(frozen=True, eq=False)

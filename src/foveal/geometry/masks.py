@@ -63,7 +63,7 @@ def from_runs(lengths: Sequence[int] | np.ndarray, size: Size) -> Rle:
 
 
 def from_polygons(polygons: Sequence[np.ndarray], size: Size) -> Rle:
-    """The union of polygons [N, 2] of x, y, filled as pycocotools fills them. Each has three points or more."""
+    """The union of polygons [N, 2] of x, y, with N of 3 or more, filled as pycocotools fills them."""
     width, height = size
     flat = [polygon.astype(float).ravel().tolist() for polygon in polygons]
     return union([_as_text(rle) for rle in coco.frPyObjects(flat, height, width)])

@@ -1,0 +1,99 @@
+"""Writing labelled data again in another format."""
+
+import copy
+import itertools
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from foveal.data.findings import Findings
+from foveal.data.formats import coco, labelme, masks, read_labelled, yolo
+from foveal.data.formats.export import Export, Item
+from foveal.data.formats.pairing import folded
+from foveal.data.images import decode, opened
+from foveal.data.labels import LabelledImage, LabelledSet, LabelOptions, UnknownValue
+from foveal.errors import UsageError, counted, nearest, some
+
+WRITERS = {"coco": coco.write, "labelme": labelme.write, "yolo": yolo.write, "masks": masks.write}
+_NO_OPTIONS = LabelOptions()
+
+
+def convert(data: Path, to: str, out: Path, options: LabelOptions = _NO_OPTIONS) -> Findings:
+    """Copy the images of `data` into the new folder `out`, with their labels in the format `to`."""
+    if to not in WRITERS:
+        raise UsageError(f"--to {to} is not one of {some(WRITERS)}.{nearest(to, WRITERS)}")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UsageError(
+            f"{out} exists and is not an empty folder. Nothing is overwritten: choose another --out."
+        )
+    labelled = read_labelled(data, options)
+    if out.resolve().is_relative_to(labelled.root.resolve()):
+        raise UsageError(
+            f"{out} is inside the data folder {labelled.root}, which is only read. Choose another --out."
+        )
+
+    findings = copy.deepcopy(labelled.findings)
+    findings.facts |= {"format": labelled.format, "to": to, "classes": labelled.classes, "images": 0}
+    # Written beside `out` and moved there when whole, so that a failure leaves nothing to clear away.
+    target = out.resolve()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+            export = Export(labelled, _items(labelled, findings), Path(scratch))
+            WRITERS[to](export)
+            target.mkdir(exist_ok=True)
+            for path in export.out.iterdir():
+                shutil.move(path, target)
+    except OSError as error:
+        raise UsageError(f"{out} cannot be written: {error.strerror}. Choose another --out.") from error
+    findings.warnings += [f"{loss} ({counted(count, 'image')})." for loss, count in export.losses.items()]
+    return findings
+
+
+def _items(data: LabelledSet, findings: Findings) -> Iterator[Item]:
+    """Each usable image in turn; the others are named in `findings`."""
+    has_splits = any(image.split for image in data.images)
+    splits = [image.split or "train" if has_splits else "" for image in data.images]
+    stems = _unique_stems(data.images, splits, findings)
+    failures = {}
+    for image, split, stem in zip(data.images, splits, stems, strict=True):
+        try:
+            content = image.read_bytes()
+            with opened(image.files[0], content) as stored:
+                suffix = f".{stored.format}".lower() if image.extract else image.files[0].suffix
+                labels = image.labels_for(decode(stored).size)
+        except UnknownValue:
+            raise
+        except UsageError as error:
+            failures[image.name] = str(error)
+            continue
+        findings.facts["images"] += 1
+        yield Item(stem, suffix, split, content, labels)
+
+    findings.facts["unreadable"] = [{"path": name, "cause": cause} for name, cause in failures.items()]
+    if failures:
+        example = next(iter(failures.values()))
+        if not findings.facts["images"]:
+            raise UsageError(f"{data.root} has no usable image. {example}")
+        findings.warnings.append(f"Skipped {counted(len(failures), 'image')}: {some(failures)}. {example}")
+
+
+def _unique_stems(images: list[LabelledImage], splits: list[str], findings: Findings) -> list[str]:
+    """Each image's stem; where several of a split share one, their folders and extensions are added."""
+    paths = [PurePosixPath(image.name) for image in images]
+    taken = Counter((split, folded(path.stem)) for path, split in zip(paths, splits, strict=True))
+    stems, renamed = [], []
+    for path, split in zip(paths, splits, strict=True):
+        stem = path.stem
+        if taken[split, folded(stem)] > 1:
+            longer = "_".join(filter(None, [path.parent.name.strip("."), stem, path.suffix[1:]]))
+            numbered = itertools.chain([longer], (f"{longer}_{number}" for number in itertools.count(2)))
+            stem = next(each for each in numbered if not taken[split, folded(each)])
+            taken[split, folded(stem)] = 1
+            renamed.append(f"{path} to {stem}")
+        stems.append(stem)
+    if renamed:
+        findings.warnings.append(f"Images that share a name are renamed ({len(renamed):,}): {some(renamed)}.")
+    return stems

@@ -1,0 +1,139 @@
+"""Files that list the classes: names alone, or with the value or colour that each has in a mask."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from foveal.data.formats import layout
+from foveal.data.formats.documents import expecting, read_json
+from foveal.data.formats.rasters import colour_code
+from foveal.data.formats.source import Source
+from foveal.data.text import read_text
+from foveal.errors import UsageError, some
+
+_FILE_NAME = re.compile(
+    r"_?(class(es)?|labels?|colou?rs?|categories|palette)[-_ ]?(names?|dict|map|list|table|colou?rs?)?"
+    r"(_seg)?\.(txt|csv|tsv)|.*\.names|(classes|id2label)\.json",
+    re.IGNORECASE,
+)
+_HEADINGS = {"r", "g", "b", "red", "green", "blue", "rgb", "hex", "color", "colour", "pixel", "value"}
+_HEADINGS |= {"id", "idx", "index", "class", "classes", "label", "category", "name", "names"}
+
+_GAP, _MARK = r"[\s,;:=|]+", r" *[,;:=|\t]\s*"
+_NAME, _VALUE = r"(?P<name>.*?[^\W\d_].*?)", r"(?P<value>-?\d+)[.)]?"
+_COLOUR = rf"[\[(]?(?P<colour>\d+{_GAP}\d+{_GAP}\d+|#[0-9a-fA-F]{{6}})[\])]?"
+# The first form that fits every line is the file's. A value after a name needs a mark: "class 2" is a name.
+_FORMS = [
+    re.compile(form)
+    for form in (
+        _VALUE + _GAP + _NAME + _GAP + _COLOUR,
+        _VALUE + _GAP + _COLOUR + _GAP + _NAME,
+        _NAME + _MARK + _VALUE + _MARK + _COLOUR,
+        _COLOUR + _GAP + _NAME,
+        _NAME + _GAP + _COLOUR + "(:.*)?",  # CVAT adds a class's parts and actions
+        _VALUE + _GAP + _NAME,
+        _NAME + _MARK + _VALUE,
+    )
+]
+
+
+@dataclass(frozen=True)
+class ClassTable:
+    path: Path
+    names: list[str]
+    values: list[int] | None = None
+    colours: list[int] | None = None
+    """As `colour_code` gives them."""
+
+
+def is_background(name: str) -> bool:
+    return layout.words(name) in (["background"], ["bg"])
+
+
+def is_void(name: str) -> bool:
+    return layout.words(name) in (["void"], ["ignore"], ["unlabeled"], ["unlabelled"])
+
+
+def is_class_file(path: Path) -> bool:
+    return _FILE_NAME.fullmatch(path.name) is not None
+
+
+def find_table(source: Source) -> ClassTable | None:
+    """The list of classes nearest to the root. One with colours is preferred, as it says more."""
+    paths = [path for path in source.files if is_class_file(path)]
+    depth = min((len(path.parts) for path in paths), default=0)
+    tables = [read_table(path) for path in paths if len(path.parts) == depth]
+    if not tables:
+        return None
+    table = max(tables, key=lambda table: table.colours is not None)
+    for other in tables:
+        if other.names == table.names:
+            continue
+        if other.path.name == table.path.name:
+            raise UsageError(f"{table.path} and {other.path} list different classes. Make them the same.")
+        source.warn(f"The classes are those of {source.name(table.path)}; other lists differ", other.path)
+    return table
+
+
+def read_table(path: Path) -> ClassTable:
+    rows = _json_rows(path) if path.suffix.lower() == ".json" else _text_rows(path)
+    # LabelMe puts this line above class 0.
+    rows = [row for row in rows if row != "__ignore__"]
+    if not rows:
+        raise UsageError(f"{path} names no class. Write one name a line, or remove the file.")
+    table = _parse(path, rows)
+    for kind, entries in (("name", table.names), ("value", table.values), ("colour", table.colours)):
+        counts = Counter(entries or ())
+        twice = [row for row, entry in zip(rows, entries or (), strict=False) if counts[entry] > 1]
+        if twice:
+            raise UsageError(
+                f"{path} has lines with the same {kind}: {some(twice)}. Give each class its own."
+            )
+    return table
+
+
+def _parse(path: Path, rows: list[str]) -> ClassTable:
+    fits = [[form.fullmatch(row) for row in rows] for form in _FORMS]
+    best = max(fits, key=lambda matches: sum(map(bool, matches)))
+    fields = [match.groupdict() for match in best if match]
+    if len(fields) == len(rows):
+        return ClassTable(
+            path,
+            [field["name"].strip() for field in fields],
+            [int(field["value"]) for field in fields] if "value" in fields[0] else None,
+            [_colour(path, field["colour"]) for field in fields] if "colour" in fields[0] else None,
+        )
+    if len(fields) > len(rows) / 2:
+        odd, usual = rows[best.index(None)], next(filter(None, best)).string
+        raise UsageError(f'{path} has the line "{odd}" among lines like "{usual}". Write them all one way.')
+    if len(rows) == 1:
+        return ClassTable(path, [name.strip() for name in re.split("[,;]", rows[0]) if name.strip()])
+    return ClassTable(path, rows)
+
+
+def _colour(path: Path, text: str) -> int:
+    channels = list(bytes.fromhex(text[1:])) if text[0] == "#" else [int(n) for n in re.split(_GAP, text)]
+    if max(channels) > 255:
+        raise UsageError(f'{path} has the colour "{text}". Red, green and blue each go from 0 to 255.')
+    return colour_code(*channels)
+
+
+def _text_rows(path: Path) -> list[str]:
+    lines = (" ".join(re.split("[ \xa0]+", line.replace('"', ""))) for line in read_text(path).split("\n"))
+    rows = [line.strip(" \t,;:") for line in lines]
+    rows = [row for row in rows if row and not re.match(r"#(?![0-9a-fA-F]{6}\b)|sep=", row)]
+    heading = layout.words(rows[0]) if rows else []
+    if heading and set(heading) <= _HEADINGS and (len(heading) > 1 or path.suffix.lower() == ".csv"):
+        return rows[1:]
+    return rows
+
+
+def _json_rows(path: Path) -> list[str]:
+    content = read_json(path)
+    with expecting(path, "the list of class names"):
+        if isinstance(content, dict):
+            if any(isinstance(value, dict) for value in content.values()):
+                raise TypeError("it should map each value to a name, or each name to a colour")
+            return [f"{key}: {value}" for key, value in content.items()]
+        return [name.strip() for name in content]

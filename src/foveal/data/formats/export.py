@@ -1,0 +1,78 @@
+"""What every writer is given, and the steps that they share."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from foveal.data.formats.class_table import is_background
+from foveal.data.labels import VOID, LabelledSet, Labels, Object
+from foveal.files import write_bytes
+from foveal.geometry import masks
+from foveal.geometry.masks import Size
+
+
+@dataclass(frozen=True)
+class Item:
+    """One image to write. No other of its split has its stem, in any letter case."""
+
+    stem: str
+    suffix: str
+    split: str
+    """Empty if the data has no splits, so that it can be joined to a path either way."""
+    content: bytes
+    labels: Labels
+
+    @property
+    def size(self) -> Size:
+        height, width = self.labels.semantic.shape
+        return width, height
+
+    def write_image(self, folder: Path) -> Path:
+        """Copy the image unchanged, with its EXIF turn."""
+        path = folder / f"{self.stem}{self.suffix}"
+        write_bytes(path, self.content)
+        return path
+
+
+@dataclass
+class Export:
+    data: LabelledSet
+    items: Iterable[Item]
+    """Read one at a time, so it can be gone through only once."""
+    out: Path
+    losses: Counter[str] = field(default_factory=Counter)
+    """What the target cannot hold, and the number of images that had it."""
+
+    def lose(self, what: str, happened: object = True) -> None:
+        if happened:
+            self.losses[what] += 1
+
+    @property
+    def category_ids(self) -> dict[int, int]:
+        """The id of each class that `objects` can yield."""
+        indices = [index for index, name in enumerate(self.data.classes) if not is_background(name)]
+        return self.data.category_ids or {index: index for index in indices}
+
+    def objects(self, item: Item) -> list[Object]:
+        """The labels of an image for a format that holds nothing but objects."""
+        semantic, wanted = item.labels.semantic, self.category_ids
+        if not self.data.category_ids:
+            self.lose("The source does not tell objects apart, so all of a class in an image is one object")
+            return [Object(index, rle) for index, rle in masks.from_ids(semantic).items() if index in wanted]
+        objects = list(item.labels.objects)
+        labelled = np.array([not is_background(name) for name in self.data.classes])[semantic] & (
+            semantic != VOID
+        )
+        stuff = labelled & ~covered(objects, item.size)
+        self.lose(
+            "Pixels that have a class but no object, such as sky or road, become background", stuff.any()
+        )
+        return objects
+
+
+def covered(objects: Sequence[Object], size: Size) -> np.ndarray:
+    """The pixels [H, W] that belong to any of `objects`."""
+    return masks.paint([each.rle for each in objects], [1] * len(objects), size) > 0

@@ -1,0 +1,150 @@
+"""Labels that are drawn: the shapes of COCO, LabelMe, YOLO, CVAT and VIA, and how they become pixels."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from foveal.data.formats.class_table import is_background
+from foveal.data.formats.source import Source
+from foveal.data.labels import BACKGROUND, Labels, Object, paint_semantic, require_size
+from foveal.geometry import masks
+from foveal.geometry.masks import Rle, Size
+
+IGNORE = "__ignore__"
+"""LabelMe's name for a region that is left unlabelled."""
+BOX_SKIPPED = "Boxes are not masks, so objects with only a box are skipped"
+# Filling a polygon takes memory in proportion to its length, even where that lies outside the image.
+_FARTHEST = 1e6
+
+
+@dataclass(frozen=True)
+class Patch:
+    """A mask of a part of the image."""
+
+    rle: Rle
+    left: int
+    top: int
+
+
+@dataclass
+class Shape:
+    """One object: the union of its parts."""
+
+    label: str
+    polygons: list[np.ndarray] = field(default_factory=list)
+    patches: list[Patch] = field(default_factory=list)
+    rle: Rle | None = None
+    """A mask of the whole image."""
+    crowd: bool = False
+
+    @property
+    def has_parts(self) -> bool:
+        return bool(self.polygons or self.patches or self.rle)
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """The shapes of one image. Called with the image's size, it gives its labels."""
+
+    path: Path
+    shapes: Sequence[Shape]
+    indices: Mapping[str, int]
+    size: Size | None = None
+    """The size of the image according to the label file."""
+    relative: bool = False
+    """Whether coordinates go from 0 to 1."""
+    erases: bool = False
+    """Whether a background shape cuts a hole in those before it."""
+
+    def __call__(self, size: Size) -> Labels:
+        require_size(self.path, self.size or size, size)
+        objects: list[Object] = []
+        void = []
+        for shape in self.shapes:
+            polygons = [polygon * size if self.relative else polygon for polygon in shape.polygons]
+            rle = self.fill(shape, polygons, size)
+            if shape.label == IGNORE:
+                void.append(rle)
+            elif not is_background(shape.label):
+                outline = None if shape.patches or shape.rle else tuple(polygons)
+                objects.append(Object(self.indices[shape.label], rle, shape.crowd, outline))
+            elif self.erases:
+                objects = [_without(item, rle) for item in objects]
+        visible = tuple(item for item in objects if masks.area(item.rle))
+        return Labels(paint_semantic(visible, size, void), visible, len(objects) - len(visible))
+
+    def fill(self, shape: Shape, polygons: list[np.ndarray], size: Size) -> Rle:
+        parts = [
+            masks.from_patch(masks.decode(part.rle), part.left, part.top, size) for part in shape.patches
+        ]
+        if polygons:
+            parts.append(masks.from_polygons(polygons, size))
+        if shape.rle:
+            require_size(self.path, tuple(shape.rle["size"][::-1]), size)
+            parts.append(shape.rle)
+        return masks.union(parts)
+
+
+def _without(item: Object, hole: Rle) -> Object:
+    mask, cut = masks.decode(item.rle), masks.decode(hole)
+    return Object(item.category, masks.encode(mask & ~cut), item.crowd) if (mask & cut).any() else item
+
+
+def points(coordinates: Any) -> np.ndarray:
+    """[N, 2] from x, y, x, y, ... or from pairs."""
+    values = np.array(coordinates, float)
+    if values.ndim not in (1, 2) or values.size % 2 or values.shape[1:] not in ((), (2,)):
+        raise ValueError("its coordinates are not pairs of x and y")
+    if not (np.abs(values) < _FARTHEST).all():
+        raise ValueError("a coordinate is missing or far outside any image")
+    return values.reshape(-1, 2)
+
+
+def closed(source: Source, outlines: Iterable[np.ndarray], where: Path | str) -> list[np.ndarray]:
+    """Those of `outlines` that can be filled. pycocotools would take two points for a box."""
+    polygons = []
+    for outline in outlines:
+        if len(outline) >= 3:
+            polygons.append(outline)
+        else:
+            source.warn("Polygons of fewer than three points are skipped", where)
+    return polygons
+
+
+def merge_groups(shapes: Iterable[tuple[Shape, object]]) -> list[Shape]:
+    """Join the shapes that have the same label and group into one object. A group of None is no group."""
+    merged: dict[object, Shape] = {}
+    for position, (shape, group) in enumerate(shapes):
+        whole = merged.setdefault(
+            position if group is None else (shape.label, str(group)), Shape(shape.label)
+        )
+        whole.polygons += shape.polygons
+        whole.patches += shape.patches
+    return [shape for shape in merged.values() if shape.has_parts]
+
+
+def class_name(label: Any) -> str:
+    """A label as a class name: on one line, and without the spaces that typing leaves around it."""
+    name = " ".join(str(label).split())
+    if not name or not isinstance(label, str | int | float):
+        raise ValueError("it has no class name")
+    return name
+
+
+class Categories:
+    """The classes of a drawn format: the background, and then each name in the order given."""
+
+    def __init__(self, ids: Mapping[str, int]) -> None:
+        names = [name for name in ids if name != IGNORE and not is_background(name)]
+        self.classes = [BACKGROUND, *names]
+        self.indices = {name: index for index, name in enumerate(names, 1)}
+        self.ids = {index: ids[name] for name, index in self.indices.items()}
+
+    @classmethod
+    def numbered(cls, names: Iterable[str]) -> "Categories":
+        """For a format without ids of its own: they count from 1."""
+        things = cls(dict.fromkeys(names, 0)).indices
+        return cls(things)
