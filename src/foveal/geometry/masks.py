@@ -28,7 +28,7 @@ def decode(rle: Rle) -> np.ndarray:
 
 
 def area(rle: Rle) -> int:
-    return int(runs(rle)[1::2].sum())
+    return int(coco.area(rle))
 
 
 def runs(rle: Rle) -> np.ndarray:

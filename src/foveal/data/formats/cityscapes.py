@@ -71,7 +71,8 @@ def _from_instance_ids(ids: np.ndarray) -> Labels:
 def _draw(path: Path, size: Size) -> np.ndarray:
     """The instance ids of a polygon file, whose polygons are listed from back to front."""
     content = read_json(path)
-    regions, ids = [], []
+    regions = []
+    ids: list[int] = []
     with expecting(path, "the list of polygons"):
         require_size(path, stated_size(content.get("imgWidth"), content.get("imgHeight")) or size, size)
         for entry in content["objects"]:

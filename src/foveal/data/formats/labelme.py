@@ -13,7 +13,7 @@ from foveal.data.folders import natural_key
 from foveal.data.formats.class_table import find_table
 from foveal.data.formats.documents import expecting, mentions, read_json, stated_size
 from foveal.data.formats.export import Export
-from foveal.data.formats.pairing import ImageFinder, folded, path_parts, splits_of
+from foveal.data.formats.pairing import NO_IMAGE, ImageFinder, folded, path_parts, splits_of
 from foveal.data.formats.shapes import (
     IGNORE,
     Categories,
@@ -103,6 +103,11 @@ def _find_photo(finder: ImageFinder, file: _File) -> Path | None:
         return beside[0]
     if file.embedded and (len(named) != 1 or folded(named[0].stem) != folded(file.path.stem)):
         return file.path
+    # Where labels lie beside their images, a namesake in another folder is another image.
+    strayed = "/" not in file.image_path and all(path.parent != file.path.parent for path in named)
+    if strayed and file.path.parent in finder.folders:
+        source.warn(NO_IMAGE, file.path)
+        return None
     return finder.find(file.image_path if named else file.path.stem, file.path, split)
 
 
@@ -170,7 +175,7 @@ def write(export: Export) -> None:
         if void.any():
             shapes.append({"label": IGNORE, **_mask_part(masks.encode(void))})
         image = item.write_image(export.out / item.split)
-        content = {
+        content: dict[str, Any] = {
             "version": "5.4.1",
             "flags": {},
             "shapes": shapes,
@@ -185,8 +190,11 @@ def write(export: Export) -> None:
 def _parts(item: Object, group: int) -> list[dict[str, Any]]:
     if not item.polygons:
         return [_mask_part(item.rle)]
-    shared = {"group_id": group if len(item.polygons) > 1 else None, "shape_type": "polygon", "flags": {}}
-    return [{"points": polygon.tolist(), **shared} for polygon in item.polygons]
+    group_id = group if len(item.polygons) > 1 else None
+    return [
+        {"points": polygon.tolist(), "group_id": group_id, "shape_type": "polygon", "flags": {}}
+        for polygon in item.polygons
+    ]
 
 
 def _mask_part(rle: Rle) -> dict[str, Any]:

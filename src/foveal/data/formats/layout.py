@@ -42,7 +42,7 @@ def role_in(name: str) -> Role | None:
 
 def role_of(folders: Sequence[str]) -> Role:
     """What the images below these nested folders are. `images` outweighs a subject such as `with_mask`."""
-    telling = sorted(folders[::-1], key=lambda name: not _is_plain(name))
+    telling = [*filter(_is_plain, reversed(folders)), *reversed(folders)]
     return next(filter(None, map(role_in, telling)), Role.PHOTOS)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
+from foveal.data.folders import IMAGE_SUFFIXES
 from foveal.data.formats import layout
 from foveal.data.formats.source import Source
 from foveal.data.splits import SPLITS, split_named
@@ -120,13 +121,16 @@ class ImageFinder:
         self.source = source
         self.by_name = grouped(source.images, lambda path: folded(path.name))
         self.by_stem = grouped(source.images_of(layout.Role.PHOTOS), lambda path: folded(path.stem))
-        self.folder_names = {folded(path.parent.name) for path in source.images}
+        self.folders = {path.parent for path in source.images}
+        self.folder_names = {folded(folder.name) for folder in self.folders}
         self.splits = {source.split(path) for path in source.images}
 
     def find(self, written: str, label_file: Path, split: str | None) -> Path | None:
         """The one image that fits, or None with a warning."""
         found = self.candidates(written, label_file, split)
         if len(found) == 1:
+            if Path(written).suffix.lower() in IMAGE_SUFFIXES - {found[0].suffix.lower()}:
+                self.source.warn("Images are paired with labels that give them another extension", found[0])
             return found[0]
         if found:
             self.source.warn(SHARED_STEM, *found)

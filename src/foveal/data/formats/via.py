@@ -69,7 +69,8 @@ def _read_file(source: Source, path: Path) -> list[tuple[str, list[Region]]]:
     with expecting(path, "the list of images"):
         entries = _values(content.get("_via_img_metadata", content) if isinstance(content, dict) else content)
         images = [(entry["filename"].strip(), _values(entry["regions"])) for entry in entries]
-    result, kinds = [], set()
+    result = []
+    kinds: set[str] = set()
     for name, stored in images:
         with expecting(path, f"a region of {name}"):
             kinds.update(region["shape_attributes"]["name"] for region in stored)

@@ -69,13 +69,20 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
 
     photos = source.images_of(Role.PHOTOS)
     label_files = pair_by_name(source, photos, _label_texts(source))
-    splits = splits_of(source, photos) | listed
+    splits = (
+        {photo: source.split(photo) for photo in photos} | listed if listed else splits_of(source, photos)
+    )
+    covered = set(listed.values())
+    left_out = {photo for photo in photos if photo not in listed and (splits[photo] or "train") in covered}
+    source.warn(f"Images that {paths[0].name} leaves out of their split are skipped", *sorted(left_out))
+    label_files = {photo: path for photo, path in label_files.items() if photo not in left_out}
     # By YOLO's custom an image without a file has no object, unless its whole folder is unlabelled.
     labelled_folders = {photo.parent for photo in label_files}
     negatives = source.unmentioned(p for p in photos if p not in label_files and p.parent in labelled_folders)
     source.warn("Images with no label file are taken to have no object, as YOLO takes them", *negatives)
 
-    shapes = _read_all(source, label_files, names) | {photo: [] for photo in negatives}
+    shapes: dict[Path, list[Shape]] = {photo: [] for photo in negatives}
+    shapes |= _read_all(source, label_files, names)
     if not names:
         source.note("No data.yaml or classes.txt names the classes, so they are named after their numbers.")
         used = {int(shape.label.removeprefix("class_")) for found in shapes.values() for shape in found}
