@@ -119,6 +119,10 @@ def test_more_than_255_classes(tmp_path):
             "labelmap.txt",
             "# label:color_rgb:parts\nsky:200,0,0::\nroad:90,90,90::\ncar:0,128,0::\nvoid:0,0,0::",
         ),
+        (
+            "classes.csv",
+            ",b,g,r,Class Name,x\n0,0,0,200.0,sky,\n1,90,90,90,road,\n2,0,128,0,car,\n3,0,0,0,void,",
+        ),
         ("classes.json", {"sky": RED, "road": GREY, "car": GREEN, "void": BLACK}),
     ],
 )

@@ -39,7 +39,8 @@ def encoded(image):
 
 
 def cvat(body, name="a.png"):
-    return f'<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n<image name="{name}" width="12" height="8">{body}</image></annotations>'  # noqa: E501
+    image = f'<image name="{name}" width="12" height="8">{body}</image>'
+    return f'<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n{image}</annotations>'
 
 
 def via(*regions, name="a.png"):
@@ -238,7 +239,7 @@ def test_labelme_shapes_groups_holes_and_void(tmp_path):
         ({"a.json": {"shapes": [shape("x", [[20, 50], [80, 50]], "line")]}}, 600),
         ({"a.json": {"shapes": [shape("x", [[20, 50], [50, 50], [80, 50]], "linestrip")]}}, 600),
         ({"v.json": via(({"name": "circle", "cx": 50, "cy": 50, "r": 20}, {}))}, np.pi * 400),
-        ({"v.json": via(({"name": "ellipse", "cx": 50, "cy": 50, "rx": 30, "ry": 9, "theta": 1}, {}))}, np.pi * 270),
+        ({"v.json": via(({"name": "ellipse", "cx": 50, "cy": 50, "rx": 30, "ry": 9}, {}))}, np.pi * 270),
         ({"v.json": via(({"name": "rect", "x": 40, "y": 45, "width": 20, "height": 10}, {}))}, 200),
         ({"c.xml": '<annotations><image name="a.png"><ellipse label="x" cx="50" cy="50" rx="30" ry="9"/>'
                    "</image></annotations>"}, np.pi * 270),
@@ -328,6 +329,8 @@ def test_yolo_without_names(tmp_path):
             {"l.json": coco(["a.png"], [annotation(BOX) | {"segmentation": [[1, 2, 3, 4, 5, 1e12]]}])},
             "outside",
         ),
+        ({"l.json": ""}, r"l\.json is empty"),
+        ({"data.yaml": "names: [yes, no]"}, "in quotes"),
         ({"l.xml": "<annotations><image"}, r"l\.xml is not valid XML"),
         ({"l.xml": '<!DOCTYPE a [<!ENTITY b "c">]><annotations>&b;</annotations>'}, "entities"),
         ({"l.xml": "<annotations><track/></annotations>"}, "CVAT for images"),

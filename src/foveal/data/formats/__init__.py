@@ -69,6 +69,8 @@ def _locate(data: Path) -> tuple[Path, Path | None]:
 def _nothing_found(source: Source) -> UsageError:
     if boxes := [path for path in source.label_files({".xml"}) if mentions(path, "<bndbox>")]:
         return BoxesOnly(boxes[0])
+    if empty := [path for path in source.label_files({".json", ".xml"}) if not mentions(path, r"\S")]:
+        return UsageError(f"{empty[0]} is empty. Export the labels again.")
     if source.chosen:
         return UsageError(
             f"{source.chosen} is not a COCO, LabelMe, CVAT, VIA or data.yaml file. "

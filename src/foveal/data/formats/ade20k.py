@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from foveal.data.formats import rasters
-from foveal.data.formats.class_table import ClassTable
+from foveal.data.formats.class_table import ClassTable, class_name
 from foveal.data.formats.documents import expecting, read_json, whole
 from foveal.data.formats.layout import Role
 from foveal.data.formats.masks import MaskFiles, read_files
 from foveal.data.formats.pairing import pair_by_name
-from foveal.data.formats.shapes import class_name
 from foveal.data.formats.source import Source
 from foveal.data.labels import VOID, LabelledImage, LabelledSet, Labels, Object, UnknownValue
 from foveal.data.text import read_text

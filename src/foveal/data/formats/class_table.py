@@ -1,12 +1,15 @@
 """Files that list the classes: names alone, or with the value or colour that each has in a mask."""
 
+import csv
 import re
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from foveal.data.formats import layout
-from foveal.data.formats.documents import expecting, read_json
+from foveal.data.formats.documents import expecting, mentions, read_json
 from foveal.data.formats.rasters import colour_code
 from foveal.data.formats.source import Source
 from foveal.data.text import read_text
@@ -17,8 +20,25 @@ _FILE_NAME = re.compile(
     r"(_seg)?\.(txt|csv|tsv)|.*\.names|(classes|id2label)\.json",
     re.IGNORECASE,
 )
-_HEADINGS = {"r", "g", "b", "red", "green", "blue", "rgb", "hex", "color", "colour", "pixel", "value"}
-_HEADINGS |= {"id", "idx", "index", "class", "classes", "label", "category", "name", "names"}
+# The headings that a column may have, the surest first, in the order in which a line gives its fields.
+_COLUMNS = {
+    "value": ("pixel value", "value", "class id", "label id", "id", "index", "idx"),
+    "name": (
+        "name",
+        "names",
+        "class name",
+        "class names",
+        "label name",
+        "class",
+        "classes",
+        "label",
+        "category",
+    ),
+    "colour": ("colour", "color", "rgb", "hex"),
+    "red": ("r", "red"),
+    "green": ("g", "green"),
+    "blue": ("b", "blue"),
+}
 
 _GAP, _MARK = r"[\s,;:=|]+", r" *[,;:=|\t]\s*"
 _NAME, _VALUE = r"(?P<name>.*?[^\W\d_].*?)", r"(?P<value>-?\d+)[.)]?"
@@ -47,6 +67,14 @@ class ClassTable:
     """As `colour_code` gives them."""
 
 
+def class_name(label: Any) -> str:
+    """A label as a class name: on one line, and without what typing and exporting leave around it."""
+    name = " ".join(unicodedata.normalize("NFC", str(label)).replace("\0", "").split())
+    if not name or not isinstance(label, str | int | float):
+        raise ValueError("it has no class name")
+    return name
+
+
 def is_background(name: str) -> bool:
     return layout.words(name) in (["background"], ["bg"])
 
@@ -56,7 +84,8 @@ def is_void(name: str) -> bool:
 
 
 def is_class_file(path: Path) -> bool:
-    return _FILE_NAME.fullmatch(path.name) is not None
+    """Whether this lists classes. A `labels.csv` that names images is about something else."""
+    return bool(_FILE_NAME.fullmatch(path.name)) and not mentions(path, r"(?i)\.(jpe?g|png|tiff?|bmp)\b")
 
 
 def find_table(source: Source) -> ClassTable | None:
@@ -77,12 +106,12 @@ def find_table(source: Source) -> ClassTable | None:
 
 
 def read_table(path: Path) -> ClassTable:
-    rows = _json_rows(path) if path.suffix.lower() == ".json" else _text_rows(path)
-    # LabelMe puts this line above class 0.
-    rows = [row for row in rows if row != "__ignore__"]
-    if not rows:
-        raise UsageError(f"{path} names no class. Write one name a line, or remove the file.")
-    table = _parse(path, rows)
+    with expecting(path, "the list of classes"):
+        rows = _json_rows(path) if path.suffix.lower() == ".json" else _text_rows(path)
+        rows = [row for row in rows if row not in ("", "__ignore__")]  # LabelMe puts that above class 0
+        if not rows:
+            raise UsageError(f"{path} names no class. Write one name a line, or remove the file.")
+        table = _parse(path, rows)
     for kind, entries in (("name", table.names), ("value", table.values), ("colour", table.colours)):
         counts = Counter(entries or ())
         twice = [row for row, entry in zip(rows, entries or (), strict=False) if counts[entry] > 1]
@@ -100,16 +129,15 @@ def _parse(path: Path, rows: list[str]) -> ClassTable:
     if len(fields) == len(rows):
         return ClassTable(
             path,
-            [field["name"].strip() for field in fields],
+            [class_name(field["name"].partition("\t")[0]) for field in fields],
             [int(field["value"]) for field in fields] if "value" in fields[0] else None,
             [_colour(path, field["colour"]) for field in fields] if "colour" in fields[0] else None,
         )
     if len(fields) > len(rows) / 2:
         odd, usual = rows[best.index(None)], next(filter(None, best)).string
         raise UsageError(f'{path} has the line "{odd}" among lines like "{usual}". Write them all one way.')
-    if len(rows) == 1:
-        return ClassTable(path, [name.strip() for name in re.split("[,;]", rows[0]) if name.strip()])
-    return ClassTable(path, rows)
+    names = re.split("[,;]", rows[0]) if len(rows) == 1 else rows
+    return ClassTable(path, [class_name(name) for name in names if name.strip()])
 
 
 def _colour(path: Path, text: str) -> int:
@@ -120,20 +148,37 @@ def _colour(path: Path, text: str) -> int:
 
 
 def _text_rows(path: Path) -> list[str]:
-    lines = (" ".join(re.split("[ \xa0]+", line.replace('"', ""))) for line in read_text(path).split("\n"))
-    rows = [line.strip(" \t,;:") for line in lines]
-    rows = [row for row in rows if row and not re.match(r"#(?![0-9a-fA-F]{6}\b)|sep=", row)]
-    heading = layout.words(rows[0]) if rows else []
-    if heading and set(heading) <= _HEADINGS and (len(heading) > 1 or path.suffix.lower() == ".csv"):
-        return rows[1:]
-    return rows
+    lines = [line.replace("\xa0", " ") for line in read_text(path).split("\n") if line.strip(' \t,;"')]
+    lines = [line for line in lines if not re.match(r"\s*(#(?![0-9a-fA-F]{6}\b)|sep=)", line)]
+    rows = _under_headings(path, lines) if lines else None
+    return [row.replace('"', "").strip(" \t,;:") for row in (lines if rows is None else rows)]
+
+
+def _under_headings(path: Path, lines: list[str]) -> list[str] | None:
+    """If the first line names the columns: the other lines, with the known columns in the usual order."""
+    plain = path.suffix.lower() == ".txt"
+    delimiter = " " if plain and not re.search("[,;\t]", lines[0]) else max(",;\t", key=lines[0].count)
+    first, *rows = (next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for line in lines)
+    headings = [" ".join(layout.words(cell)) for cell in first]
+    columns = {
+        field: headings.index(found[0])
+        for field, known in _COLUMNS.items()
+        if (found := [heading for heading in known if heading in headings])
+    }
+    if "name" not in columns or (plain and len(columns) == 1):  # in a plain list, "label" may be a class
+        return None
+    if "red" in columns:
+        columns.pop("colour", None)
+    return [
+        ", ".join(row[at].strip().removesuffix(".0") for at in columns.values() if at < len(row))
+        for row in rows
+    ]
 
 
 def _json_rows(path: Path) -> list[str]:
     content = read_json(path)
-    with expecting(path, "the list of class names"):
-        if isinstance(content, dict):
-            if any(isinstance(value, dict) for value in content.values()):
-                raise TypeError("it should map each value to a name, or each name to a colour")
-            return [f"{key}: {value}" for key, value in content.items()]
-        return [name.strip() for name in content]
+    if not isinstance(content, dict):
+        return [class_name(name) for name in content]
+    if any(isinstance(value, dict) for value in content.values()):
+        raise TypeError("it should map each value to a name, or each name to a colour")
+    return [f"{key}: {value}" for key, value in content.items()]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.data.formats import layout
-from foveal.data.formats.class_table import is_background
+from foveal.data.formats.class_table import class_name, is_background
 from foveal.data.formats.documents import expecting, mentions, read_json, stated_size, whole
 from foveal.data.formats.export import Export, Item, covered
 from foveal.data.formats.pairing import ImageFinder
@@ -17,7 +17,6 @@ from foveal.data.formats.shapes import (
     Categories,
     Drawing,
     Shape,
-    class_name,
     closed,
     points,
 )

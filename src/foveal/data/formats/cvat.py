@@ -8,6 +8,7 @@ import numpy as np
 
 from foveal.data.folders import natural_key
 from foveal.data.formats import layout
+from foveal.data.formats.class_table import class_name
 from foveal.data.formats.documents import expecting, mentions, read_xml, stated_size, whole
 from foveal.data.formats.pairing import ImageFinder
 from foveal.data.formats.shapes import (
@@ -16,7 +17,6 @@ from foveal.data.formats.shapes import (
     Drawing,
     Patch,
     Shape,
-    class_name,
     closed,
     merge_groups,
     points,

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from foveal.data.folders import natural_key
-from foveal.data.formats.class_table import find_table
+from foveal.data.formats.class_table import class_name, find_table
 from foveal.data.formats.documents import expecting, mentions, read_json, stated_size
 from foveal.data.formats.export import Export
 from foveal.data.formats.pairing import NO_IMAGE, ImageFinder, folded, path_parts, splits_of
@@ -20,7 +20,6 @@ from foveal.data.formats.shapes import (
     Drawing,
     Patch,
     Shape,
-    class_name,
     closed,
     merge_groups,
     points,

@@ -55,7 +55,7 @@ def infer_legend(source: Source, masks: Sequence[Path], table: ClassTable | None
     by_colour = bool(colours) or (found.palettes_differ and not options.mask_values)
     seen = found.colours if by_colour else found.values
     if not colours and any(map(rasters.is_colour, seen)):
-        raise _needs_colour_table(source, found, seen)
+        raise _needs_colour_table(table.path if table else source.root / "classes.txt", found, seen)
 
     stated = options.mask_values or colours or (table and table.values)
     values = list(stated) if stated else _guess_values(source, found, seen, table)
@@ -75,7 +75,7 @@ def infer_legend(source: Source, masks: Sequence[Path], table: ClassTable | None
         indices[options.ignore] = VOID
     _explain_void(source, found, seen, indices, kept)
 
-    listed = table.path.name if table and table.path != source.root else "a classes.txt"
+    listed = table.path.name if table else "classes.txt"
     advice = (
         f"The classes have the values {some(map(rasters.describe, kept), 12)}. "
         f"Add the missing class to {listed}, list the values of all with --mask-values, "
@@ -104,12 +104,12 @@ def _table_colours(found: Survey, table: ClassTable | None) -> list[int] | None:
     return table.colours if painted or found.colours <= {0, *table.colours, rasters.VOC_OUTLINE} else None
 
 
-def _needs_colour_table(source: Source, found: Survey, seen: set[int]) -> UsageError:
+def _needs_colour_table(path: Path, found: Survey, seen: set[int]) -> UsageError:
     colour = min(filter(rasters.is_colour, seen))
     example = " ".join(map(str, rasters.channels(colour)))
     return UsageError(
         f"{found.example(colour)} is a colour mask, and no table says which class each colour is. The masks "
-        f"have {some(map(rasters.describe, sorted(seen)), 8)}. Write {source.root / 'classes.txt'} with a "
+        f"have {some(map(rasters.describe, sorted(seen)), 8)}. Write {path} with a "
         f'line "NAME RED GREEN BLUE" for each class, such as "road {example}".'
     )
 

@@ -126,14 +126,6 @@ def merge_groups(shapes: Iterable[tuple[Shape, object]]) -> list[Shape]:
     return [shape for shape in merged.values() if shape.has_parts]
 
 
-def class_name(label: Any) -> str:
-    """A label as a class name: on one line, and without the spaces that typing leaves around it."""
-    name = " ".join(str(label).split())
-    if not name or not isinstance(label, str | int | float):
-        raise ValueError("it has no class name")
-    return name
-
-
 class Categories:
     """The classes of a drawn format: the background, and then each name in the order given."""
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from foveal.data.folders import natural_key
 from foveal.data.formats import layout
+from foveal.data.formats.class_table import class_name
 from foveal.data.formats.documents import expecting, mentions, read_json
 from foveal.data.formats.pairing import ImageFinder
-from foveal.data.formats.shapes import Categories, Drawing, Shape, class_name, closed, points
+from foveal.data.formats.shapes import Categories, Drawing, Shape, closed, points
 from foveal.data.formats.source import Source
 from foveal.data.labels import LabelledImage, LabelledSet
 from foveal.errors import some

@@ -32,7 +32,7 @@ def read(source: Source, _: list[Path]) -> LabelledSet:
         and all(path.stem[:2] == "20" and path.stem[4:5] == "_" for path in photos)
     ):
         source.note("No classes.txt was found, so the classes are the 21 of Pascal VOC.")
-        table = ClassTable(source.root, _CLASSES.split())
+        table = ClassTable(source.root / "classes.txt", _CLASSES.split())
     return read_files(source, "voc", files, table)
 
 

@@ -8,12 +8,12 @@ import numpy as np
 import yaml
 
 from foveal.data.folders import find_images, walk
-from foveal.data.formats.class_table import find_table, is_class_file
+from foveal.data.formats.class_table import class_name, find_table, is_class_file
 from foveal.data.formats.documents import expecting, mentions, read_yaml, whole
 from foveal.data.formats.export import Export
 from foveal.data.formats.layout import Role, role_of
 from foveal.data.formats.pairing import ImageFinder, folded, pair_by_name, path_parts, splits_of
-from foveal.data.formats.shapes import BOX_SKIPPED, Categories, Drawing, Shape, class_name, closed, points
+from foveal.data.formats.shapes import BOX_SKIPPED, Categories, Drawing, Shape, closed, points
 from foveal.data.formats.source import BoxesOnly, Source
 from foveal.data.labels import VOID, LabelledImage, LabelledSet, Object
 from foveal.data.splits import SPLITS, split_named
@@ -103,8 +103,10 @@ def _class_names(source: Source, content: dict[str, Any]) -> dict[int, str]:
         return dict(zip(table.values or range(len(table.names)), table.names, strict=True)) if table else {}
     if not isinstance(names, list | dict):
         raise TypeError("`names` should be a list of class names")
-    pairs = names.items() if isinstance(names, dict) else enumerate(names)
-    found = dict(sorted((whole(number), class_name(name)) for number, name in pairs))
+    numbered = names if isinstance(names, dict) else dict(enumerate(names))
+    if any(isinstance(name, bool) for name in numbered.values()):
+        raise TypeError("YAML takes yes, no, on and off for true or false: put such names in quotes")
+    found = dict(sorted((whole(number), class_name(name)) for number, name in numbered.items()))
     listed = list(found.values())
     return {
         number: f"{name} ({number})" if listed.count(name) > 1 else name for number, name in found.items()
