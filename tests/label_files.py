@@ -71,9 +71,7 @@ def annotation(region, category=1, image=1, **more):
 
 def coco(names, annotations, categories=None):
     return {
-        "images": [
-            {"id": n, "file_name": name, "width": WIDTH, "height": HEIGHT} for n, name in enumerate(names, 1)
-        ],
+        "images": [{"id": n, "file_name": name, "width": WIDTH, "height": HEIGHT} for n, name in enumerate(names, 1)],
         "annotations": [{"id": n, **each} for n, each in enumerate(annotations, 1)],
         "categories": [{"id": n, "name": name} for n, name in (categories or {1: "cat"}).items()],
     }

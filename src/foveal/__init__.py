@@ -1,0 +1,59 @@
+"""Point foveal at labelled data and get a trained, measured vision model."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from foveal.api import check, load, resume, train
+    from foveal.data.findings import Findings
+    from foveal.engine.config import TrainConfig
+    from foveal.engine.folder import Run
+    from foveal.engine.task import Objective, Stage, Task
+    from foveal.engine.trainer import Trainer
+    from foveal.errors import RunFailed, UsageError
+    from foveal.tasks.classify.predict import Classification
+    from foveal.tasks.saved import Model
+
+__all__ = [
+    "Classification",
+    "Findings",
+    "Model",
+    "Objective",
+    "Run",
+    "RunFailed",
+    "Stage",
+    "Task",
+    "TrainConfig",
+    "Trainer",
+    "UsageError",
+    "check",
+    "load",
+    "resume",
+    "train",
+]
+
+# Imported on first use, since torch takes seconds and `foveal --help` must not.
+_HOMES = {
+    "api": ("check", "load", "resume", "train"),
+    "data.findings": ("Findings",),
+    "engine.config": ("TrainConfig",),
+    "engine.folder": ("Run",),
+    "engine.task": ("Objective", "Stage", "Task"),
+    "engine.trainer": ("Trainer",),
+    "errors": ("RunFailed", "UsageError"),
+    "tasks.classify.predict": ("Classification",),
+    "tasks.saved": ("Model",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version("foveal")
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"foveal.{module}"), name)
+    raise AttributeError(f"module 'foveal' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,6 +1,7 @@
 """The two ways a command ends badly, and how their messages name things."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -28,3 +29,8 @@ def some(things: Iterable[object], limit: int = 5) -> str:
 def counted(number: int, noun: str, plural: str | None = None) -> str:
     """'1 image', '2,000 images'."""
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def printable(text: str) -> str:
+    """Users' text without the control characters that a terminal would obey."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)

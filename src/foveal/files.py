@@ -52,7 +52,20 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
-    write_text(path, json.dumps(value, indent=indent, ensure_ascii=False) + "\n")
+    write_text(path, as_json(value, indent) + "\n")
+
+
+def as_json(value: Any, indent: int | None = None, ascii_only: bool = False) -> str:
+    """Strict JSON, in which a number that is not finite is null."""
+    try:
+        return json.dumps(value, indent=indent, ensure_ascii=ascii_only, allow_nan=False)
+    except ValueError:
+        return as_json(json.loads(json.dumps(value), parse_constant=lambda _: None), indent, ascii_only)
+
+
+def plain(value: Any) -> Any:
+    """`value` with its tensors and NumPy values as Python's numbers and lists."""
+    return json.loads(json.dumps(value, default=lambda array: array.tolist()))
 
 
 def require_version(path: Path, found: object, known: int) -> None:
@@ -64,3 +77,13 @@ def require_version(path: Path, found: object, known: int) -> None:
             f"{path} has format version {found}, and this foveal reads versions up to {known}. "
             "Upgrade foveal to open it."
         )
+
+
+def read_json(path: Path, known_format: int) -> dict[str, Any]:
+    """A JSON object that foveal stored, in a format that this version knows."""
+    try:
+        stored = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UsageError(f"{path} is damaged: {error}. Restore it from a copy.") from error
+    require_version(path, stored.get("format") if isinstance(stored, dict) else None, known_format)
+    return stored

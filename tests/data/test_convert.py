@@ -88,9 +88,7 @@ def test_pycocotools_reads_the_coco_output(tmp_path):
     build(tmp_path / "in", {"a.png": None, "labels.json": coco(["a.png"], drawn, NAMES)})
     convert(tmp_path / "in", "coco", tmp_path / "out")
     oracle = COCO(tmp_path / "out/annotations/instances.json")
-    assert [
-        [each[key] for key in ("category_id", "area", "bbox", "iscrowd")] for each in oracle.anns.values()
-    ] == [
+    assert [[each[key] for key in ("category_id", "area", "bbox", "iscrowd")] for each in oracle.anns.values()] == [
         [0, 38, [1, 1, 7, 6], 0],
         [7, 6, [9, 1, 2, 3], 0],
         [7, 9, [0, 7, 9, 1], 1],
@@ -113,8 +111,7 @@ def test_images_with_one_stem_do_not_overwrite_each_other(tmp_path, to):
     build(tmp_path / "in", dict.fromkeys(names) | {"labels.json": coco(names, drawn)})
     before, after, findings = round_trip(tmp_path / "in", to)
     labels = [
-        {each.read_bytes(): objects_of(data, at) for at, each in enumerate(data.images)}
-        for data in (before, after)
+        {each.read_bytes(): objects_of(data, at) for at, each in enumerate(data.images)} for data in (before, after)
     ]
     assert len(labels[1]) == 4
     assert labels[1] == labels[0]

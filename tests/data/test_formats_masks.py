@@ -93,9 +93,7 @@ def test_other_binary_masks(tmp_path, mask):
 def test_a_rare_white_object_among_empty_masks_is_not_void(tmp_path):
     files = {f"images/{n}.png": None for n in range(90)} | {f"masks/{n}.png": stripes(0) for n in range(90)}
     for rare in (0, 1, 2, 3):
-        data = read_labelled(
-            build(tmp_path, files | {f"masks/{rare}.png": stripes(0, 255), "classes.txt": "pit"})
-        )
+        data = read_labelled(build(tmp_path, files | {f"masks/{rare}.png": stripes(0, 255), "classes.txt": "pit"}))
         assert data.images[rare].read_labels().semantic.max() == 1
         files = {f"masks/{rare}.png": stripes(0)}
 
@@ -256,9 +254,7 @@ def test_test_masks_do_not_decide_the_classes(tmp_path):
     ],
 )
 def test_instance_masks(tmp_path, ids, last_is_object):
-    data = read_labelled(
-        build(tmp_path, {"images/a.jpg": None, "instances/a.png": ids, "classes.txt": "cell"})
-    )
+    data = read_labelled(build(tmp_path, {"images/a.jpg": None, "instances/a.png": ids, "classes.txt": "cell"}))
     bands = [("cell", block(left, 0, left + 3, 8)) for left in (3, 6, 9)]
     assert objects_of(data) == expected(*bands[: 2 + last_is_object])
     assert data.category_ids == {1: 1}
@@ -267,9 +263,7 @@ def test_instance_masks(tmp_path, ids, last_is_object):
 
 def test_instance_masks_alone_cannot_have_several_classes(tmp_path):
     with pytest.raises(UsageError, match="which class an object is"):
-        read_labelled(
-            build(tmp_path, {"images/a.jpg": None, "instances/a.png": stripes(0, 1), "classes.txt": THREE})
-        )
+        read_labelled(build(tmp_path, {"images/a.jpg": None, "instances/a.png": stripes(0, 1), "classes.txt": THREE}))
 
 
 def test_pascal_voc(tmp_path):
@@ -298,9 +292,7 @@ def cityscapes(root, labels):
     return read_labelled(build(root, {"leftImg8bit/val/ulm/ulm_1_leftImg8bit.png": None, **files}))
 
 
-@pytest.mark.parametrize(
-    "kinds", [["labelIds.png", "instanceIds.png"], ["instanceIds.png"], ["polygons.json"]]
-)
+@pytest.mark.parametrize("kinds", [["labelIds.png", "instanceIds.png"], ["instanceIds.png"], ["polygons.json"]])
 def test_cityscapes_objects(tmp_path, kinds):
     def band(label, left, right, **more):
         return {"label": label, "polygon": [[left, -1], [right, -1], [right, 9], [left, 9]], **more}
@@ -332,9 +324,7 @@ def test_cityscapes_train_ids_alone(tmp_path):
 
 def test_ade20k_full_release(tmp_path):
     things = [("wall", 2978, 0), ("bed", 165, 0), ("leg", 1420, 1)]
-    listed = [
-        {"name": name, "name_ndx": number, "parts": {"part_level": level}} for name, number, level in things
-    ]
+    listed = [{"name": name, "name_ndx": number, "parts": {"part_level": level}} for name, number, level in things]
     files = {
         "ADE_val_1.jpg": None,
         "ADE_val_1.json": {"annotation": {"object": listed}},

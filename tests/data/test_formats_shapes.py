@@ -44,9 +44,7 @@ def cvat(body, name="a.png"):
 
 
 def via(*regions, name="a.png"):
-    listed = [
-        {"shape_attributes": outline, "region_attributes": attributes} for outline, attributes in regions
-    ]
+    listed = [{"shape_attributes": outline, "region_attributes": attributes} for outline, attributes in regions]
     return {"a.png123": {"filename": name, "regions": listed}}
 
 
@@ -121,11 +119,7 @@ def test_the_label_file_itself_can_be_the_data(tmp_path, format):
 @pytest.mark.parametrize(
     "files",
     [
-        {
-            "labels.json": coco(
-                ["a.png"], [{"image_id": 1, "category_id": 1, "bbox": [1, 1, 4, 4], "segmentation": []}]
-            )
-        },
+        {"labels.json": coco(["a.png"], [{"image_id": 1, "category_id": 1, "bbox": [1, 1, 4, 4], "segmentation": []}])},
         {"labels.xml": cvat('<box label="cat" xtl="1" ytl="1" xbr="4" ybr="4"/>')},
         {"labels/a.txt": "0 0.5 0.5 0.2 0.2"},
         {"Annotations/a.xml": "<annotation><object><bndbox></bndbox></object></annotation>"},
@@ -169,9 +163,7 @@ def test_coco_keeps_ids_holes_parts_crowds_and_negatives(tmp_path):
     assert (data.classes, data.category_ids) == (["background", "cat", "dog", "unused"], {1: 0, 2: 7, 3: 90})
     small, pair, many = block(2, 2, 3, 4), block(0, 0, 2, 1) | block(10, 0, 12, 2), block(11, 4, 12, 8)
     assert objects_of(data) == expected(("dog", small), ("cat", RING), ("dog", pair), ("dog", many))
-    assert np.array_equal(
-        data.images[0].read_labels().semantic, np.select([small | pair, RING, many], [2, 1, VOID])
-    )
+    assert np.array_equal(data.images[0].read_labels().semantic, np.select([small | pair, RING, many], [2, 1, VOID]))
     assert objects_of(data, 1) == []
 
 
@@ -205,9 +197,7 @@ def test_roboflow_heading_is_not_a_class(tmp_path):
 
 def test_a_name_that_fits_two_images_is_not_guessed(tmp_path):
     files = dict.fromkeys(["x/a.png", "y/a.png", "x/b.png", "y/b.png"])
-    data = read_labelled(
-        build(tmp_path, files | {"labels.json": coco(["a.png", "y\\b.png"], [annotation(BOX)])})
-    )
+    data = read_labelled(build(tmp_path, files | {"labels.json": coco(["a.png", "y\\b.png"], [annotation(BOX)])}))
     assert [image.name for image in data.images] == ["y/b.png"]
     assert "share a name" in said(data.findings)
 
@@ -277,9 +267,7 @@ def test_cvat_masks_groups_and_subsets(tmp_path):
 
 
 def test_via_projects_check_boxes_and_blank_regions(tmp_path):
-    content = via(
-        (VIA_BOX, {"note": "old", "Type": {"cat": True}}), (VIA_BOX, {"Type": "dog\n"}), (VIA_BOX, {})
-    )
+    content = via((VIA_BOX, {"note": "old", "Type": {"cat": True}}), (VIA_BOX, {"Type": "dog\n"}), (VIA_BOX, {}))
     content["a.png123"]["regions"] = dict(enumerate(content["a.png123"]["regions"]))
     data = read_labelled(build(tmp_path, {"a.png": None, "project.json": {"_via_img_metadata": content}}))
     assert [name for name, _ in objects_of(data)] == ["cat", "dog"]
@@ -298,9 +286,7 @@ def test_via_projects_check_boxes_and_blank_regions(tmp_path):
 def test_yolo_splits_come_from_its_yaml(tmp_path, paths):
     files = {"data.yaml": f"{paths}\nnames:\n  0: cat\n  1: dog", "first.txt": "./one/images/a.png"}
     files |= {"second.txt": "D:\\set\\two\\images\\a.png", "one/images/a.png": None, "two/images/a.png": None}
-    data = read_labelled(
-        build(tmp_path, files | {"one/labels/a.txt": f"1 {YOLO_BOX}", "two/labels/a.txt": ""})
-    )
+    data = read_labelled(build(tmp_path, files | {"one/labels/a.txt": f"1 {YOLO_BOX}", "two/labels/a.txt": ""}))
     assert [image.split for image in data.images] == ["train", "val"]
     assert (objects_of(data, 0), objects_of(data, 1)) == (expected(("dog", block(*BOX))), [])
     assert data.category_ids == {1: 0, 2: 1}
@@ -361,9 +347,7 @@ DOCUMENTS = [
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.sampled_from([(document, path) for document in DOCUMENTS for path in places(document) if path]),
-    st.sampled_from(
-        [None, "", "x", -1, 0.5, float("nan"), float("inf"), True, [], [[]], [None], {}, {"a": 1}]
-    ),
+    st.sampled_from([None, "", "x", -1, 0.5, float("nan"), float("inf"), True, [], [[]], [None], {}, {"a": 1}]),
 )
 def test_json_of_any_shape_is_read_or_refused_with_a_message(tmp_path, place, value):
     document = parent = copy.deepcopy(place[0])

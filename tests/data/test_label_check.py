@@ -80,9 +80,7 @@ def test_heavy_imbalance(tmp_path):
     speck = stripes(0)
     speck[0, 0] = 1
     masks = {"masks/train/a.png": speck, "masks/train/b.png": stripes(0)}
-    assert "imbalanced: sky" in said(
-        check(mask_set(tmp_path, ["train/a", "train/b", "val/c"], masks)).findings
-    )
+    assert "imbalanced: sky" in said(check(mask_set(tmp_path, ["train/a", "train/b", "val/c"], masks)).findings)
 
 
 @pytest.mark.parametrize("folder", ["", "train/", "val/"])
@@ -98,9 +96,7 @@ def test_a_stable_val_split_is_held_out(tmp_path, folder):
 
 
 def test_only_the_splits_asked_for_are_read(tmp_path):
-    data = mask_set(
-        tmp_path, ["train/a", "val/b", "test/c"], {"images/test/c.png": b"", "masks/test/c.png": b""}
-    )
+    data = mask_set(tmp_path, ["train/a", "val/b", "test/c"], {"images/test/c.png": b"", "masks/test/c.png": b""})
     assert check(data, splits=("train", "val")).findings.facts["unreadable"] == []
     assert len(check(data).findings.facts["unreadable"]) == 1
     assert data.findings.warnings == []

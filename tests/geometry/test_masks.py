@@ -9,9 +9,7 @@ from foveal.geometry import masks
 
 shapes = array_shapes(min_dims=2, max_dims=2, max_side=24)
 bitmaps = arrays(bool, shapes)
-polygons = arrays(
-    float, st.tuples(st.integers(3, 8), st.just(2)), elements=st.floats(-10, 50), fill=st.nothing()
-)
+polygons = arrays(float, st.tuples(st.integers(3, 8), st.just(2)), elements=st.floats(-10, 50), fill=st.nothing())
 
 
 def oracle_rle(mask):

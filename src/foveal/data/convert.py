@@ -25,14 +25,10 @@ def convert(data: Path, to: str, out: Path, options: LabelOptions = _NO_OPTIONS)
     if to not in WRITERS:
         raise UsageError(f"--to {to} is not one of {some(WRITERS)}.{nearest(to, WRITERS)}")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UsageError(
-            f"{out} exists and is not an empty folder. Nothing is overwritten: choose another --out."
-        )
+        raise UsageError(f"{out} exists and is not an empty folder. Nothing is overwritten: choose another --out.")
     labelled = read_labelled(data, options)
     if out.resolve().is_relative_to(labelled.root.resolve()):
-        raise UsageError(
-            f"{out} is inside the data folder {labelled.root}, which is only read. Choose another --out."
-        )
+        raise UsageError(f"{out} is inside the data folder {labelled.root}, which is only read. Choose another --out.")
 
     findings = copy.deepcopy(labelled.findings)
     findings.facts |= {"format": labelled.format, "to": to, "classes": labelled.classes, "images": 0}

@@ -106,9 +106,7 @@ def _assign_splits(data: LabelledSet, asked: Sequence[str], findings: Findings) 
                 "names, so it is the same on every run."
             )
         elif pool:
-            findings.warnings.append(
-                "With a single image to train on there is nothing to validate on. Add more."
-            )
+            findings.warnings.append("With a single image to train on there is nothing to validate on. Add more.")
     return split_of | {name: "val" if name in held else "train" for name in pool}
 
 

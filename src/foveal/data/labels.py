@@ -134,6 +134,5 @@ def require_size(path: Path, labelled: Size, displayed: Size) -> None:
         else "Export the labels and the image at one size."
     )
     raise SizeMismatch(
-        f"{path} has labels of {labelled[0]}×{labelled[1]} pixels "
-        f"for an image of {displayed[0]}×{displayed[1]}. {fix}"
+        f"{path} has labels of {labelled[0]}×{labelled[1]} pixels for an image of {displayed[0]}×{displayed[1]}. {fix}"
     )

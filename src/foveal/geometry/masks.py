@@ -57,9 +57,7 @@ def from_runs(lengths: Sequence[int] | np.ndarray, size: Size) -> Rle:
     counts = np.asarray(lengths, np.int64)
     if min(size) < 1 or counts.ndim != 1 or (counts < 0).any() or counts.sum() != width * height:
         raise ValueError(f"its run lengths do not add up to {width}×{height} pixels")
-    return _as_text(
-        coco.frPyObjects([{"size": [height, width], "counts": counts.tolist()}], height, width)[0]
-    )
+    return _as_text(coco.frPyObjects([{"size": [height, width], "counts": counts.tolist()}], height, width)[0])
 
 
 def from_polygons(polygons: Sequence[np.ndarray], size: Size) -> Rle:

@@ -20,9 +20,7 @@ def read_labelled(data: Path, options: LabelOptions = _NO_OPTIONS) -> LabelledSe
     """Find the format, classes and splits of a folder, or of one COCO, CVAT, VIA or data.yaml file."""
     values = options.mask_values or ()
     if len(set(values)) < len(values):
-        raise UsageError(
-            f"--mask-values {','.join(map(str, values))} repeats a value. Give each class its own."
-        )
+        raise UsageError(f"--mask-values {','.join(map(str, values))} repeats a value. Give each class its own.")
     root, chosen = _locate(Path(data))
     try:
         files = list(walk(root))
@@ -46,9 +44,7 @@ def read_labelled(data: Path, options: LabelOptions = _NO_OPTIONS) -> LabelledSe
                 "To use those, pass their file as the data, or move the other labels away."
             )
         if options != _NO_OPTIONS and module not in (masks, voc):
-            result.findings.warnings.append(
-                f"--mask-values and --ignore are not needed for {result.format} labels."
-            )
+            result.findings.warnings.append(f"--mask-values and --ignore are not needed for {result.format} labels.")
         return result
     raise refusals[0] if refusals else _nothing_found(source)
 

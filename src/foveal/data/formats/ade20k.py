@@ -36,13 +36,10 @@ class _Reader:
             if number := red // 10 * 256 + green:
                 if number not in self.indices:
                     raise UnknownValue(
-                        f"{self.path} has the class number {number}, which no JSON file names. "
-                        "Unpack the data again."
+                        f"{self.path} has the class number {number}, which no JSON file names. Unpack the data again."
                     )
                 objects.append(Object(self.indices[number], rle))
-        semantic = masks.paint(
-            [each.rle for each in objects], [each.category for each in objects], size, VOID
-        )
+        semantic = masks.paint([each.rle for each in objects], [each.category for each in objects], size, VOID)
         return Labels(semantic.astype(np.int16), tuple(objects))
 
 
@@ -66,9 +63,7 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
     photos = [path for path in source.images if path.suffix.lower() != ".png"]
     pairs = pair_by_name(source, photos, paths)
     descriptions = {path.with_suffix(""): path for path in source.label_files({".json"})}
-    described = {
-        photo: descriptions[mask.with_name(mask.name[: -len("_seg.png")])] for photo, mask in pairs.items()
-    }
+    described = {photo: descriptions[mask.with_name(mask.name[: -len("_seg.png")])] for photo, mask in pairs.items()}
 
     names: dict[int, str] = {}
     for path in described.values():
@@ -78,9 +73,7 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
                     names[whole(entry["name_ndx"])] = class_name(entry["name"])
     indices = {number: index for index, number in enumerate(sorted(names))}
     images = [
-        LabelledImage(
-            source.name(photo), source.split(photo), (photo, mask, described[photo]), _Reader(mask, indices)
-        )
+        LabelledImage(source.name(photo), source.split(photo), (photo, mask, described[photo]), _Reader(mask, indices))
         for photo, mask in pairs.items()
     ]
     source.note("Whole objects are read, and their parts are not. Pixels of no object are void.")

@@ -26,12 +26,8 @@ _CLASSES = list(_LABEL_IDS)
 _INDEX = {label_id: index for index, label_id in enumerate(_LABEL_IDS.values())}
 _THINGS = {index: label_id for label_id, index in _INDEX.items() if label_id >= _LABEL_IDS["person"]}
 _LEGENDS = {
-    "labelids": Legend(
-        _CLASSES, dict.fromkeys([*range(34), 255], VOID) | _INDEX, advice="Label ids go up to 33."
-    ),
-    "labeltrainids": Legend(
-        _CLASSES, {255: VOID} | {i: i for i in range(19)}, advice="Train ids go up to 18."
-    ),
+    "labelids": Legend(_CLASSES, dict.fromkeys([*range(34), 255], VOID) | _INDEX, advice="Label ids go up to 33."),
+    "labeltrainids": Legend(_CLASSES, {255: VOID} | {i: i for i in range(19)}, advice="Train ids go up to 18."),
 }
 _LABEL_FILE = re.compile(r"(.+)_gt(fine|coarse)_(labelids|labeltrainids|instanceids|polygons)\.(png|json)")
 
@@ -77,9 +73,7 @@ def _draw(path: Path, size: Size) -> np.ndarray:
         require_size(path, stated_size(content.get("imgWidth"), content.get("imgHeight")) or size, size)
         for entry in content["objects"]:
             name, polygon = entry["label"], points(entry["polygon"])
-            if (
-                entry.get("deleted") or name == "license plate" or len(polygon) < 3
-            ):  # a plate is part of its car
+            if entry.get("deleted") or name == "license plate" or len(polygon) < 3:  # a plate is part of its car
                 continue
             label_id = _LABEL_IDS.get(name, 0)
             if label_id in _THINGS.values():
@@ -92,9 +86,7 @@ def _draw(path: Path, size: Size) -> np.ndarray:
 
 
 def find(source: Source) -> list[Path]:
-    return (
-        [] if source.chosen else [path for path in source.files if _LABEL_FILE.fullmatch(path.name.lower())]
-    )
+    return [] if source.chosen else [path for path in source.files if _LABEL_FILE.fullmatch(path.name.lower())]
 
 
 def read(source: Source, paths: list[Path]) -> LabelledSet:
@@ -116,8 +108,6 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
             source.warn("Images that lack the instance ids or polygons that others have are skipped", *found)
         else:
             split = source.split(found[0]) or source.split(next(iter(files.values())))
-            images.append(
-                LabelledImage(source.name(found[0]), split, (*found, *files.values()), _Reader(files))
-            )
+            images.append(LabelledImage(source.name(found[0]), split, (*found, *files.values()), _Reader(files)))
     source.note("The labels are read as the 19 classes of the Cityscapes benchmark; all others are void.")
     return source.finish("cityscapes", list(_CLASSES), dict(_THINGS) if with_objects else {}, images, photos)

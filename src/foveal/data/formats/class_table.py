@@ -116,9 +116,7 @@ def read_table(path: Path) -> ClassTable:
         counts = Counter(entries or ())
         twice = [row for row, entry in zip(rows, entries or (), strict=False) if counts[entry] > 1]
         if twice:
-            raise UsageError(
-                f"{path} has lines with the same {kind}: {some(twice)}. Give each class its own."
-            )
+            raise UsageError(f"{path} has lines with the same {kind}: {some(twice)}. Give each class its own.")
     return table
 
 
@@ -169,10 +167,7 @@ def _under_headings(path: Path, lines: list[str]) -> list[str] | None:
         return None
     if "red" in columns:
         columns.pop("colour", None)
-    return [
-        ", ".join(row[at].strip().removesuffix(".0") for at in columns.values() if at < len(row))
-        for row in rows
-    ]
+    return [", ".join(row[at].strip().removesuffix(".0") for at in columns.values() if at < len(row)) for row in rows]
 
 
 def _json_rows(path: Path) -> list[str]:

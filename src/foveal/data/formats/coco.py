@@ -216,9 +216,7 @@ def _image_entry(export: Export, item: Item, objects: list[Object]) -> dict[str,
     void = item.labels.semantic == VOID
     if (void & ~covered([each for each in objects if each.crowd], item.size)).any():
         entry[_VOID_KEY] = masks.encode(void)
-        export.lose(
-            f'COCO has no void: it is kept under "{_VOID_KEY}", which other tools take for background'
-        )
+        export.lose(f'COCO has no void: it is kept under "{_VOID_KEY}", which other tools take for background')
     return entry
 
 

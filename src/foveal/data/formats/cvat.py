@@ -54,9 +54,7 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
         split = layout.split_in(entry.get("subset", "")) or source.split_of_labels(path)
         if photo := finder.find(written, path, split):
             drawing = Drawing(path, shapes, categories.indices, size)
-            images.append(
-                LabelledImage(source.name(photo), split or source.split(photo), (photo, path), drawing)
-            )
+            images.append(LabelledImage(source.name(photo), split or source.split(photo), (photo, path), drawing))
     return source.finish("cvat", categories.classes, categories.ids, images)
 
 
@@ -91,9 +89,7 @@ def _shape(source: Source, element: Element, image: str) -> Shape:
         shape.polygons = closed(source, [points(re.findall(r"[^,;\s]+", fields["points"]))], image)
     elif element.tag == "ellipse":
         centre, radii = points([fields[key] for key in ("cx", "cy", "rx", "ry")])
-        shape.polygons = [
-            polygons.ellipse(centre, radii[0], radii[1], np.radians(float(fields.get("rotation", 0))))
-        ]
+        shape.polygons = [polygons.ellipse(centre, radii[0], radii[1], np.radians(float(fields.get("rotation", 0))))]
     else:
         left, top, width, height = (whole(fields[key]) for key in ("left", "top", "width", "height"))
         # CVAT's runs go along rows, so they are COCO's runs of the transposed patch.

@@ -63,13 +63,9 @@ class Export:
             self.lose("The source does not tell objects apart, so all of a class in an image is one object")
             return [Object(index, rle) for index, rle in masks.from_ids(semantic).items() if index in wanted]
         objects = list(item.labels.objects)
-        labelled = np.array([not is_background(name) for name in self.data.classes])[semantic] & (
-            semantic != VOID
-        )
+        labelled = np.array([not is_background(name) for name in self.data.classes])[semantic] & (semantic != VOID)
         stuff = labelled & ~covered(objects, item.size)
-        self.lose(
-            "Pixels that have a class but no object, such as sky or road, become background", stuff.any()
-        )
+        self.lose("Pixels that have a class but no object, such as sky or road, become background", stuff.any())
         return objects
 
 

@@ -91,14 +91,10 @@ def _find_photo(finder: ImageFinder, file: _File) -> Path | None:
     source, split = finder.source, finder.source.split(file.path)
     named = finder.candidates(file.image_path, file.path, split)
     # Renaming an image together with its label file leaves the old name inside.
-    beside = [
-        path for path in finder.by_stem.get(folded(file.path.stem), []) if path.parent == file.path.parent
-    ]
+    beside = [path for path in finder.by_stem.get(folded(file.path.stem), []) if path.parent == file.path.parent]
     if len(beside) == 1:
         if named and named != beside:
-            source.warn(
-                "Label files that name another image are paired with that of their own name", file.path
-            )
+            source.warn("Label files that name another image are paired with that of their own name", file.path)
         return beside[0]
     if file.embedded and (len(named) != 1 or folded(named[0].stem) != folded(file.path.stem)):
         return file.path
@@ -181,9 +177,7 @@ def write(export: Export) -> None:
             "imagePath": image.name,
             "imageData": None,
         }
-        write_json(
-            image.with_suffix(".json"), content | {"imageHeight": item.size[1], "imageWidth": item.size[0]}
-        )
+        write_json(image.with_suffix(".json"), content | {"imageHeight": item.size[1], "imageWidth": item.size[0]})
 
 
 def _parts(item: Object, group: int) -> list[dict[str, Any]]:

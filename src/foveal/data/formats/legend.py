@@ -34,9 +34,7 @@ class Legend:
         """The class of each pixel [H, W] of a mask."""
         values = rasters.read_values(path, size, self.by_colour)
         if values.dtype == np.uint8:
-            semantic = np.array([self.indices.get(value, _UNKNOWN) for value in range(256)], np.int16).take(
-                values
-            )
+            semantic = np.array([self.indices.get(value, _UNKNOWN) for value in range(256)], np.int16).take(values)
         else:
             known, indices = np.array(sorted(self.indices.items())).T
             at = np.searchsorted(known, values).clip(max=len(known) - 1)
@@ -132,9 +130,7 @@ def _guess_values(source: Source, found: Survey, seen: set[int], table: ClassTab
     _refuse_soft_edges(found, table)
     if not table:
         source.note("No classes.txt was found, so classes are named after their values in the masks.")
-        used = sorted(
-            value for value in seen if value not in _USUAL_VOIDS or {value - 1, value + 1} & seen - {0}
-        )
+        used = sorted(value for value in seen if value not in _USUAL_VOIDS or {value - 1, value + 1} & seen - {0})
         highest = max(used, default=0)
         return list(range(highest + 1)) if highest <= max(_SMALL_VALUES, 2 * len(used)) else used
 

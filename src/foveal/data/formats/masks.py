@@ -155,9 +155,7 @@ def write(export: Export) -> None:
     write_text(export.out / "classes.txt", "".join(f"{name}\n" for name in classes))
     for item in export.items:
         item.write_image(export.out / "images" / item.split)
-        semantic = item.labels.semantic.astype(
-            np.uint8 if len(classes) <= 255 else np.uint16
-        )  # VOID is white
+        semantic = item.labels.semantic.astype(np.uint8 if len(classes) <= 255 else np.uint16)  # VOID is white
         _write_png(export.out / "masks" / item.split / f"{item.stem}.png", semantic)
         if export.data.category_ids:
             _write_png(export.out / "instances" / item.split / f"{item.stem}.png", _object_ids(export, item))

@@ -52,9 +52,7 @@ def pair_by_name(source: Source, images: Sequence[Path], labels: Sequence[Path])
     for place in places:
         for match in (_match_stems, _match_words):
             taken = {path.parent for path in matched}
-            free_images, free_labels = (
-                [p for p in side if p.parent not in taken] for side in (images, labels)
-            )
+            free_images, free_labels = ([p for p in side if p.parent not in taken] for side in (images, labels))
             for photos, files in match(source, free_images, free_labels, place):
                 if len({source.split(photos[0]), source.split(files[0])} - {None}) > 1:
                     continue
@@ -62,9 +60,7 @@ def pair_by_name(source: Source, images: Sequence[Path], labels: Sequence[Path])
                 if len(photos) > 1:
                     source.warn(SHARED_STEM, *photos)
                 elif len(files) > 1:
-                    source.warn(
-                        "Images with several label files are skipped; keep one for each", *photos, *files
-                    )
+                    source.warn("Images with several label files are skipped; keep one for each", *photos, *files)
                 else:
                     pairs[photos[0]] = files[0]
     source.warn(NO_IMAGE, *(path for path in labels if path not in matched))
@@ -189,9 +185,7 @@ def splits_of(source: Source, images: Iterable[Path]) -> dict[Path, str | None]:
             found = finder.candidates(line, path, None) or finder.candidates(line.split()[0], path, None)
             for image in splits.keys() & found:
                 if splits[image] not in (None, split):
-                    source.warn(
-                        "Images in several split lists are kept in the first of train, val and test", image
-                    )
+                    source.warn("Images in several split lists are kept in the first of train, val and test", image)
                 splits[image] = splits[image] or split
     if lists:
         unlisted = [image for image, split in splits.items() if split is None]

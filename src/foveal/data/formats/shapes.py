@@ -77,9 +77,7 @@ class Drawing:
         return Labels(paint_semantic(visible, size, void), visible, len(objects) - len(visible))
 
     def fill(self, shape: Shape, polygons: list[np.ndarray], size: Size) -> Rle:
-        parts = [
-            masks.from_patch(masks.decode(part.rle), part.left, part.top, size) for part in shape.patches
-        ]
+        parts = [masks.from_patch(masks.decode(part.rle), part.left, part.top, size) for part in shape.patches]
         if polygons:
             parts.append(masks.from_polygons(polygons, size))
         if shape.rle:
@@ -118,9 +116,7 @@ def merge_groups(shapes: Iterable[tuple[Shape, object]]) -> list[Shape]:
     """Join the shapes that have the same label and group into one object. A group of None is no group."""
     merged: dict[object, Shape] = {}
     for position, (shape, group) in enumerate(shapes):
-        whole = merged.setdefault(
-            position if group is None else (shape.label, str(group)), Shape(shape.label)
-        )
+        whole = merged.setdefault(position if group is None else (shape.label, str(group)), Shape(shape.label))
         whole.polygons += shape.polygons
         whole.patches += shape.patches
     return [shape for shape in merged.values() if shape.has_parts]

@@ -117,9 +117,7 @@ class Source:
         for concern, names in concerns.items():
             self.findings.warnings.append(f"{concern} ({len(names):,}): {some(dict.fromkeys(names))}.")
         if not images:
-            summary = (
-                f"{self.chosen or self.root} has {format} labels, but no image that they can be paired with."
-            )
+            summary = f"{self.chosen or self.root} has {format} labels, but no image that they can be paired with."
             fix = "Pass the folder that holds both the images and their labels, under matching names."
             raise UsageError("\n".join([summary, *self.findings.warnings, fix]))
         return LabelledSet(self.root, format, classes, category_ids, images, self.findings)
@@ -132,9 +130,7 @@ class Source:
         for name, rivals in claims.items():
             splits = [split for split in SPLITS if any(image.split == split for image in rivals)]
             if len(splits) > 1:
-                self.warn(
-                    "Images listed in several splits are kept in the first of train, val and test", name
-                )
+                self.warn("Images listed in several splits are kept in the first of train, val and test", name)
             first = [image for image in rivals if not splits or image.split == splits[0]]
             if len(first) == 1:
                 kept += first

@@ -31,9 +31,7 @@ class Survey:
         return len(self.palette) > len(dict(self.palette))
 
     def example(self, value: int) -> Path:
-        return next(
-            (path for path, values in self.contents.items() if value in values), next(iter(self.contents))
-        )
+        return next((path for path, values in self.contents.items() if value in values), next(iter(self.contents)))
 
 
 def white_of(values: set[int]) -> int | None:

@@ -59,9 +59,7 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
         split = source.split_of_labels(path)
         if photo := finder.find(written, path, split):
             drawing = Drawing(path, shapes, categories.indices)
-            images.append(
-                LabelledImage(source.name(photo), split or source.split(photo), (photo, path), drawing)
-            )
+            images.append(LabelledImage(source.name(photo), split or source.split(photo), (photo, path), drawing))
     return source.finish("via", categories.classes, categories.ids, images)
 
 
@@ -75,9 +73,7 @@ def _read_file(source: Source, path: Path) -> list[tuple[str, list[Region]]]:
     for name, stored in images:
         with expecting(path, f"a region of {name}"):
             kinds.update(region["shape_attributes"]["name"] for region in stored)
-            regions = [
-                (_outline(source, each["shape_attributes"], name), _attributes(each)) for each in stored
-            ]
+            regions = [(_outline(source, each["shape_attributes"], name), _attributes(each)) for each in stored]
         result.append((name, [region for region in regions if region[0]]))
     if kinds == {"rect"}:
         source.warn("Files with boxes and no masks have each rectangle filled as it is", path)
@@ -92,9 +88,7 @@ def _values(collection: Any) -> list[Any]:
 def _outline(source: Source, shape: dict[str, Any], image: str) -> list[np.ndarray]:
     kind = shape["name"]
     if kind in ("polygon", "polyline"):  # a polyline is nearly always a polygon that was left open
-        return closed(
-            source, [points(list(zip(shape["all_points_x"], shape["all_points_y"], strict=True)))], image
-        )
+        return closed(source, [points(list(zip(shape["all_points_x"], shape["all_points_y"], strict=True)))], image)
     if kind == "rect":
         corner, extent = points([shape[key] for key in ("x", "y", "width", "height")])
         return [polygons.rectangle(corner, corner + extent)]

@@ -26,11 +26,7 @@ def read(source: Source, _: list[Path]) -> LabelledSet:
     files = MaskFiles(photos, _inside(source, _CLASS_FOLDERS), _inside(source, _OBJECT_FOLDERS))
     table = find_table(source)
     # Many data sets borrow the layout. Only Pascal's own, whose photos are named by year, has its classes.
-    if (
-        not table
-        and files.semantic
-        and all(path.stem[:2] == "20" and path.stem[4:5] == "_" for path in photos)
-    ):
+    if not table and files.semantic and all(path.stem[:2] == "20" and path.stem[4:5] == "_" for path in photos):
         source.note("No classes.txt was found, so the classes are the 21 of Pascal VOC.")
         table = ClassTable(source.root / "classes.txt", _CLASSES.split())
     return read_files(source, "voc", files, table)

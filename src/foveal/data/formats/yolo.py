@@ -30,9 +30,7 @@ _LARGEST_COORDINATE = 2.0
 
 def find(source: Source) -> list[Path]:
     """The data.yaml, or without one, the label files."""
-    configs = [
-        path for path in source.label_files(_YAML) if mentions(path, r"""(?m)^\W*(names|nc)["']?\s*:""")
-    ]
+    configs = [path for path in source.label_files(_YAML) if mentions(path, r"""(?m)^\W*(names|nc)["']?\s*:""")]
     if configs or source.chosen:
         return sorted(configs, key=lambda path: (len(path.parts), path.stem.lower() != "data"))[:1]
     stems = {folded(path.stem) for path in source.images}
@@ -49,10 +47,7 @@ def _label_texts(source: Source) -> list[Path]:
         if path.suffix.lower() == ".txt"
         and (
             folded(path.stem) in stems
-            or (
-                role_of(source.folders(path)) is Role.MASKS
-                and not (is_class_file(path) or split_named(path.stem))
-            )
+            or (role_of(source.folders(path)) is Role.MASKS and not (is_class_file(path) or split_named(path.stem)))
         )
     ]
 
@@ -69,9 +64,7 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
 
     photos = source.images_of(Role.PHOTOS)
     label_files = pair_by_name(source, photos, _label_texts(source))
-    splits = (
-        {photo: source.split(photo) for photo in photos} | listed if listed else splits_of(source, photos)
-    )
+    splits = {photo: source.split(photo) for photo in photos} | listed if listed else splits_of(source, photos)
     covered = set(listed.values())
     left_out = {photo for photo in photos if photo not in listed and (splits[photo] or "train") in covered}
     source.warn(f"Images that {paths[0].name} leaves out of their split are skipped", *sorted(left_out))
@@ -108,9 +101,7 @@ def _class_names(source: Source, content: dict[str, Any]) -> dict[int, str]:
         raise TypeError("YAML takes yes, no, on and off for true or false: put such names in quotes")
     found = dict(sorted((whole(number), class_name(name)) for number, name in numbered.items()))
     listed = list(found.values())
-    return {
-        number: f"{name} ({number})" if listed.count(name) > 1 else name for number, name in found.items()
-    }
+    return {number: f"{name} ({number})" if listed.count(name) > 1 else name for number, name in found.items()}
 
 
 def _listed_images(source: Source, config: Path, content: dict[str, Any]) -> dict[Path, str]:
@@ -134,9 +125,7 @@ def _listed_images(source: Source, config: Path, content: dict[str, Any]) -> dic
     for split, images in members.items():
         for image in images:
             if listed.setdefault(image, split) != split:
-                source.warn(
-                    "Images listed in several splits are kept in the first of train, val and test", image
-                )
+                source.warn("Images listed in several splits are kept in the first of train, val and test", image)
     return listed
 
 
@@ -166,9 +155,7 @@ def _outside_files(source: Source, images: dict[Path, str]) -> list[Path]:
     return files
 
 
-def _read_all(
-    source: Source, label_files: dict[Path, Path], names: dict[int, str]
-) -> dict[Path, list[Shape]]:
+def _read_all(source: Source, label_files: dict[Path, Path], names: dict[int, str]) -> dict[Path, list[Shape]]:
     shapes: dict[Path, list[Shape]] = {}
     failures, boxed = [], []
     for photo, path in label_files.items():
@@ -214,9 +201,7 @@ def write(export: Export) -> None:
         export.lose("Crowds are not written as objects", any(each.crowd for each in objects))
         export.lose("Void becomes background", (item.labels.semantic == VOID).any())
         export.lose("Category ids are numbered again from 0", export.data.category_ids and numbers != ids)
-        lines = [
-            f"{numbers[each.category]} {_outline(each, item.size)}\n" for each in objects if not each.crowd
-        ]
+        lines = [f"{numbers[each.category]} {_outline(each, item.size)}\n" for each in objects if not each.crowd]
         item.write_image(export.out / "images" / item.split)
         write_text(export.out / "labels" / item.split / f"{item.stem}.txt", "".join(lines))
         splits.add(item.split)

@@ -1,0 +1,119 @@
+"""The functions that `foveal` exports, and that the command line calls."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from foveal.data.findings import Findings
+from foveal.engine.clock import Clock
+from foveal.engine.config import BUDGETS, TrainConfig
+from foveal.engine.folder import FORMAT, Run, RunFolder, read_recipe
+from foveal.errors import UsageError
+from foveal.files import require_version, write_text
+from foveal.settings import read_toml
+from foveal.tasks import TASKS, Entry, task_named
+
+if TYPE_CHECKING:
+    from foveal.report.panels import Panel
+    from foveal.tasks.saved import Model
+
+
+def train(task: str, data: str | Path, *, config: str | Path | None = None, **settings: Any) -> Run:
+    """Train a built-in task. `settings` are the command line's flags, and override the TOML file `config`.
+
+    Called again with the same settings, it resumes the run, or returns it if it is finished.
+    """
+    clock, entry = Clock(), task_named(task)
+    if config is not None:
+        settings = _from_file(Path(config), entry, settings) | settings
+    return _fit(entry, Path(data), entry.config.from_values(settings), clock)
+
+
+def resume(run: str | Path, **settings: Any) -> Run:
+    """Go on with an unfinished run. `settings` may change where it runs: `device`, `workers` and the like."""
+    clock, folder = Clock(), RunFolder(Path(run))
+    if not folder.config.is_file():
+        raise UsageError(f"{run} has no config.toml, so it is not a run that has begun. Run its train command.")
+    recipe = read_recipe(folder.config)
+    if recipe.task not in TASKS or recipe.data is None:
+        raise UsageError(f"{run} trains {recipe.task}, which is not built in. Run its program again to resume it.")
+    entry = TASKS[recipe.task]
+    return _fit(entry, recipe.data, entry.config.from_values(recipe.settings | {"out": run} | settings), clock)
+
+
+def load(run: str | Path, device: str = "auto") -> "Model[Any]":
+    """The best model of a run, ready to predict and evaluate."""
+    path = Path(run)
+    description = RunFolder(path).read_description()
+    if description.get("task") not in TASKS:
+        raise UsageError(
+            f"{run} trains {description.get('task')}, which is not built in. Build its model, "
+            f"and load {path / 'model.safetensors'} into it with safetensors."
+        )
+    return TASKS[description["task"]].model(path, description, device)
+
+
+def check(task: str, data: str | Path, *, out: str | Path | None = None, **settings: Any) -> Findings:
+    """What the data holds and what is wrong with it. With `out`, also as a page with pictures there."""
+    return inspect(task, data, out, settings)[0]
+
+
+def inspect(
+    task: str, data: str | Path, out: str | Path | None, settings: dict[str, Any]
+) -> tuple[Findings, list["Panel"]]:
+    from foveal.report.page import check_page
+
+    entry = task_named(task)
+    config = entry.config.from_values({"out": "unused", **settings})
+    if out is not None:
+        _require_outside(Path(out), Path(data))
+    findings, panels = entry.part("check", "check")(Path(data), config)
+    if out is not None:
+        messages = [*findings.errors, *findings.warnings, *findings.notes]
+        write_text(Path(out) / "check.html", check_page(f"{task}: {Path(data).name}", messages, panels))
+    return findings, panels
+
+
+def demo(task: str = "classify", out: str | Path | None = None) -> Run:
+    """Train on generated data, which is written beside the run."""
+    clock, entry = Clock(), task_named(task)
+    run = Path(out or f"runs/demo-{task}").absolute()
+    data = run.with_name(f"{run.name}-data")
+    if not data.exists():
+        with tempfile.TemporaryDirectory(dir=_made(run.parent), prefix=".foveal-") as scratch:
+            entry.part("demo", "write_data")(Path(scratch) / "data")
+            (Path(scratch) / "data").rename(data)
+    return _fit(entry, data, entry.config(out=run, **entry.part("demo", "SETTINGS")), clock)
+
+
+def _made(folder: Path) -> Path:
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _fit(entry: Entry, data: Path, config: TrainConfig, clock: Clock) -> Run:
+    data = Path(os.path.abspath(data))  # noqa: PTH100 (keeps the user's links)
+    _require_outside(Path(config.out), data)
+    from foveal.engine.trainer import fit_on
+
+    return fit_on(data, entry.task(data), config, clock)
+
+
+def _require_outside(out: Path, data: Path) -> None:
+    if out.resolve().is_relative_to(data.resolve()):
+        raise UsageError(f"--out {out} is inside the data folder, which is only ever read. Name a folder outside it.")
+
+
+def _from_file(path: Path, entry: Entry, overrides: dict[str, Any]) -> dict[str, Any]:
+    settings = read_toml(path)
+    if isinstance(run := settings.get("run"), dict):  # it is a run's own config.toml
+        require_version(path, run.get("format"), FORMAT)
+        del settings["run"]
+    if any(overrides.get(name) is not None for name in BUDGETS):
+        settings = {name: value for name, value in settings.items() if name not in BUDGETS}
+    try:
+        entry.config.from_values({"out": "unused", **settings})
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from error
+    return settings

@@ -1,0 +1,72 @@
+"""What each command does with its arguments. Imported only after they are parsed."""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Any
+
+from foveal import api
+from foveal.cli.printing import headline, print_findings, print_metrics, say
+from foveal.data.findings import Findings
+from foveal.engine.folder import Run, RunFolder, read_recipe, shown
+from foveal.errors import UsageError, counted
+from foveal.files import as_json
+
+
+def demo(task: str, out: str | None) -> None:
+    _sum_up(api.demo(task, out))
+
+
+def train(task: str, data: str, **settings: Any) -> None:
+    _sum_up(api.train(task, data, **settings))
+
+
+def resume(run: str, **settings: Any) -> None:
+    _sum_up(api.resume(run, **settings))
+
+
+def check(task: str, data: str, json: bool, out: str | None, **settings: Any) -> None:
+    try:
+        findings, panels = api.inspect(task, data, out, settings)
+    except UsageError as error:
+        findings, panels = Findings(errors=[str(error)]), []
+    if json:
+        _print_json(findings.as_json())
+    else:
+        print_findings(findings, panels)
+        if out and panels:
+            say(f"Pictures: {Path(out) / 'check.html'}")
+    if not findings.ok:
+        raise UsageError("\n".join(findings.errors))
+
+
+def evaluate(run: str, data: str, split: str | None, json: bool, batch_size: int | None, device: str) -> None:
+    metrics = api.load(run, device).evaluate(data, split, batch_size)
+    if _is_main_process():
+        (_print_json if json else print_metrics)(metrics)
+
+
+def predict(run: str, inputs: list[str], out: str, draw: bool, device: str) -> None:
+    images = api.load(run, device).write_predictions(inputs, out, draw)
+    say(f"Wrote the predictions for {counted(images, 'image')} to {out}")
+
+
+def _sum_up(run: Run) -> None:
+    if not _is_main_process():
+        return
+    folder = RunFolder(run.folder)
+    data = shlex.quote(shown(read_recipe(folder.config).data or Path()))
+    if run.metrics:
+        say(f"\nBest validation: {headline(run.metrics)}", "bold")
+    say(f"Report: {shown(run.report)}")
+    say(f"Next:   foveal eval {folder.quoted} {data}")
+    say(f"        foveal predict {folder.quoted} YOUR_IMAGES --out predictions --draw")
+
+
+def _print_json(value: Any) -> None:
+    # Escaped to ASCII, so that it is valid whatever the encoding of the pipe.
+    print(as_json(value, ascii_only=True))
+
+
+def _is_main_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"

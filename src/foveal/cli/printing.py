@@ -1,0 +1,48 @@
+"""Results on standard output, for people."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from foveal.data.findings import Findings
+from foveal.errors import printable
+from foveal.report.panels import Panel, Table, cell_text, per_class_table
+
+
+def say(message: str, style: str = "") -> None:
+    Console(soft_wrap=True).print(Text(printable(message), style))
+
+
+def print_table(table: Table) -> None:
+    grid = RichTable(box=None, pad_edge=False)
+    for at, name in enumerate(table.header):
+        grid.add_column(Text(name), justify="right" if at else "left", overflow="fold")
+    for row in table.rows:
+        grid.add_row(*(Text(printable(cell_text(value))) for value in row))
+    console = Console()
+    console.width = console.width if console.is_terminal else 200
+    console.print(grid)
+
+
+def headline(metrics: dict[str, Any]) -> str:
+    return "  ".join(f"{name} {cell_text(value)}" for name, value in metrics.items() if isinstance(value, int | float))
+
+
+def print_metrics(metrics: dict[str, Any]) -> None:
+    print_table(per_class_table(metrics["per_class"]))
+    say("\n" + headline(metrics), "bold")
+
+
+def print_findings(findings: Findings, panels: list[Panel]) -> None:
+    for panel in panels:
+        if isinstance(panel, Table):
+            print_table(panel)
+            say("")
+    for note in findings.notes:
+        say(note)
+    for warning in findings.warnings:
+        say(f"warning: {warning}", "yellow")
+    if findings.ok:
+        say("The data can be trained on.", "green")

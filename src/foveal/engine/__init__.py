@@ -1,0 +1,1 @@
+"""The one training loop, and all that it needs to lose no work. It knows no task."""

@@ -1,0 +1,129 @@
+"""What the engine offers a task while it prepares: the clock, the hardware, a voice, and a safe cache."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, default_collate
+
+from foveal.data.findings import Findings
+from foveal.engine.checkpoints import Damaged, read_sealed, write_sealed
+from foveal.engine.clock import Clock
+from foveal.engine.config import TrainConfig
+from foveal.engine.hardware import Hardware
+from foveal.engine.loading import Loader, length
+from foveal.engine.world import World
+from foveal.report.reporter import Reporter
+
+T = TypeVar("T")
+Columns = dict[str, Tensor]
+_BATCHES_IN_A_CHUNK = 8
+
+
+@dataclass
+class Context:
+    config: TrainConfig
+    hardware: Hardware
+    settled: bool
+    """An earlier command made this run's choices, and `config` holds them."""
+    resuming: bool
+    """The weights will come from a checkpoint, so there is no need to load pretrained ones."""
+    _world: World
+    _clock: Clock
+    _reporter: Reporter
+    _cache: Path
+    _safe_point: Callable[[], None]
+
+    def note(self, message: str) -> None:
+        self._reporter.note(message)
+
+    def warn(self, message: str) -> None:
+        self._reporter.warn(message)
+
+    def accept(self, findings: Findings) -> None:
+        """Pass on what a check of the data found, and stop if it found an error."""
+        self._reporter.tell(findings)
+
+    def seconds_left(self) -> float | None:
+        """What remains of `--minutes`. None under any other budget, where the clock must steer nothing."""
+        if self.config.minutes is None:
+            return None
+        return self.agreed(self.config.minutes * 60 - self._clock.elapsed)
+
+    def agreed(self, measurement: T) -> T:
+        """One value for all processes. Pass through it whatever depends on the clock."""
+        return self._world.agree(measurement)
+
+    def seconds_per_sample(self, work: Callable[[], object], samples: int) -> float:
+        """Time `work` on `samples` samples, once it is warm, as all processes together would do it."""
+        times = []
+        for _ in range(3):
+            start = time.monotonic()
+            work()
+            self.hardware.wait()
+            times.append(time.monotonic() - start)
+        return self.agreed(min(times) / samples / self._world.size)
+
+    @contextlib.contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """Time in this block, such as a first download, does not count against the budget."""
+        start = time.monotonic()
+        yield
+        self._clock.add(start - time.monotonic())
+
+    def precompute(
+        self,
+        name: str,
+        dataset: Dataset[Any],
+        function: Callable[[Any], Columns],
+        batch_size: int,
+        seconds: float | None = None,
+    ) -> Columns:
+        """Apply `function` to every batch once for the whole run, and join its outputs row by row.
+
+        Processes share the work, and a resumed run finds it in the run's cache. After `seconds` it
+        returns the rows that it has: always the first ones, and the same ones when called again.
+        """
+        total, done, chunks, is_last = length(dataset), 0, list[Columns](), False
+        loader, start = Loader(dataset, default_collate), self._clock.elapsed
+        with self._reporter.activity(name, total) as advance:
+            while not is_last:
+                path = self._cache / f"{name.replace(' ', '-')}-{done:09d}"
+                chunk = self._world.on_main(lambda path=path: self._read_chunk(path))  # type: ignore[misc]
+                if chunk is None:
+                    batches = _BATCHES_IN_A_CHUNK * self._world.size * max(1, self.hardware.workers)
+                    rows = range(done, min(total, done + batches * batch_size))
+                    columns = self._compute(loader, rows, function, batch_size)
+                    is_late = seconds is not None and self.agreed(self._clock.elapsed - start > seconds)
+                    chunk = {"columns": columns, "rows": len(rows), "is_last": is_late or rows.stop == total}
+                    self._world.on_main(lambda path=path, chunk=chunk: write_sealed(path, chunk))  # type: ignore[misc]
+                    self._safe_point()
+                chunks.append(chunk["columns"])
+                done, is_last = done + chunk["rows"], chunk["is_last"]
+                advance(chunk["rows"])
+        return _join(chunks)
+
+    def _read_chunk(self, path: Path) -> dict[str, Any] | None:
+        try:
+            return read_sealed(path) if path.exists() else None
+        except Damaged as damage:
+            self.warn(f"{damage} Computing it again.")
+            return None
+
+    @torch.no_grad()
+    def _compute(self, loader: Loader, rows: range, function: Callable[[Any], Columns], batch_size: int) -> Columns:
+        own = rows[self._world.share(len(rows), batch_size)]
+        outputs = [
+            {key: value.cpu() for key, value in function(self.hardware.place(part.batch)).items()}
+            for part in loader.in_order(own, batch_size, self.hardware)
+        ]
+        return _join([output for outputs in self._world.gather(outputs) for output in outputs])
+
+
+def _join(pieces: list[Columns]) -> Columns:
+    return {key: torch.cat([piece.pop(key) for piece in pieces]) for key in list(pieces[0])}

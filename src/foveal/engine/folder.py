@@ -1,0 +1,212 @@
+"""The run folder: who may write to it, and whether a command continues the run that it holds."""
+
+import contextlib
+import errno
+import json
+import os
+import shlex
+import sys
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from foveal.engine.config import TrainConfig
+from foveal.errors import UsageError, some
+from foveal.files import PARTIAL_SUFFIX, read_json, require_version, write_json, write_text
+from foveal.settings import read_toml
+
+FORMAT = 1
+_OUTPUTS = [
+    "model.safetensors",
+    "model.json",
+    "last.safetensors",
+    "result.json",
+    "data.json",
+    "metrics.jsonl",
+    "report.html",
+    "checkpoints",
+    "snapshots",
+    "tensorboard",
+    "cache",
+]
+_held: set[Path] = set()  # the system's locks keep out other processes, but not this one
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run."""
+
+    folder: Path
+    steps: int
+    metrics: dict[str, Any]
+    """The validation of the best weights; empty if the task has no validation data."""
+
+    @property
+    def report(self) -> Path:
+        return self.folder / "report.html"
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What `config.toml` holds."""
+
+    task: str
+    data: Path | None
+    settings: dict[str, Any]
+    chosen: list[str] = field(default_factory=list)
+    """The settings that foveal chose, because the user left them open."""
+
+
+def read_recipe(path: Path) -> Recipe:
+    settings = read_toml(path)
+    run = settings.pop("run", None)
+    run = run if isinstance(run, dict) else {}
+    require_version(path, run.get("format"), FORMAT)
+    data = Path(run["data"]) if "data" in run else None
+    return Recipe(run.get("task", ""), data, settings, run.get("chosen", []))
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.quoted = shlex.quote(shown(path))
+        self.config = path / "config.toml"
+        self.best = path / "model.safetensors"
+        self.last = path / "last.safetensors"
+        self.description = path / "model.json"
+        self.checkpoints = path / "checkpoints"
+        self.snapshots = path / "snapshots"
+        self.cache = path / "cache"
+        self._result = path / "result.json"
+        self._manifest = path / "data.json"
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes out. The system holds the lock, so it ends with its process, however that ends."""
+        if self.path.exists() and not self.path.is_dir():
+            raise UsageError(f"--out {self.path} is a file. Name a folder.")
+        is_new, lock, key = not self.path.exists(), self.path / ".lock", self.path.resolve()
+        busy = UsageError(f"{self.path} is in use by another foveal process. Wait for it, or pass another --out.")
+        if key in _held:
+            raise busy
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            file = lock.open("ab")
+        except (PermissionError, NotADirectoryError) as error:
+            raise UsageError(f"--out {self.path} cannot be written: {error.strerror}.") from error
+        with file:
+            if not _try_lock(file.fileno()):
+                raise busy
+            _held.add(key)
+            try:
+                for folder in (self.path, self.checkpoints, self.snapshots, self.cache):
+                    for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                        partial.unlink()
+                yield
+            finally:
+                _held.remove(key)
+                if is_new and os.name == "posix" and list(self.path.iterdir()) == [lock]:  # it never began
+                    lock.unlink()
+                    self.path.rmdir()
+
+    def settings_to_go_on_with(self, task: str, data: Path | None, asked: TrainConfig) -> TrainConfig | None:
+        """The stored settings if `asked` names the run that is here; None if there is no run here."""
+        if not self.config.exists():
+            if taken := [name for name in _OUTPUTS if (self.path / name).exists()]:
+                raise UsageError(f"{self.path} is not a run but holds {some(taken)}. Pass another --out.")
+            return None
+        recipe = read_recipe(self.config)
+        differences = [
+            f"{what} is {new} and was {old}"
+            for what, new, old in (("the task", task, recipe.task), ("the data", data, recipe.data))
+            if new != old
+        ]
+        if not differences:
+            stored = type(asked).from_values(recipe.settings)
+            values = {}
+            for name, each in asked.declared().items():
+                new, old = getattr(asked, name), getattr(stored, name)
+                values[name] = new if each.rule.may_change else old
+                if new != values[name] and not (new is None and name in recipe.chosen):
+                    differences.append(f"{each.flag} is {_or_unset(new)} and was {_or_unset(old)}")
+        if differences:
+            raise UsageError(
+                f"{self.path} holds a run with other settings: {'; '.join(differences)}.\n"
+                f"Pass another --out, or go on with that run: foveal resume {self.quoted}"
+            )
+        return type(asked)(**values)
+
+    def write_recipe(self, task: str, data: Path | None, asked: TrainConfig, resolved: TrainConfig) -> None:
+        settings = resolved.as_toml()
+        chosen = [name for name in settings if getattr(asked, name) is None]
+        run = {"format": FORMAT, "task": task, **({"data": str(data)} if data else {}), "chosen": chosen}
+        write_text(self.config, tomli_w.dumps({**settings, "run": run}))
+
+    def describe_model(self, description: dict[str, Any]) -> None:
+        write_json(self.description, {"format": FORMAT, **description})
+
+    def read_description(self) -> dict[str, Any]:
+        if not self.description.is_file():
+            hint = f"has no {self.description.name}" if self.path.is_dir() else "is not a folder"
+            raise UsageError(f"{self.path} {hint}. Name a run: the --out of a train command.")
+        return read_json(self.description, FORMAT)
+
+    def differences_from(self, description: dict[str, Any]) -> list[str]:
+        """The keys in which `description` is not the stored one."""
+        stored, now = self.read_description(), json.loads(json.dumps(description))
+        return [key for key, value in now.items() if stored.get(key) != value]
+
+    def record_data(self, fingerprint: Mapping[str, str]) -> None:
+        write_json(self._manifest, {"format": FORMAT, "items": fingerprint}, indent=0)
+
+    def recorded_data(self) -> dict[str, str]:
+        return read_json(self._manifest, FORMAT)["items"] if self._manifest.exists() else {}
+
+    def changes_in_data(self, now: Mapping[str, str]) -> list[str]:
+        """How the data differs from what `record_data` last stored, in words."""
+        then = self.recorded_data() or now
+        kinds = {
+            "changed": [name for name in now if then.get(name, now[name]) != now[name]],
+            "added": [name for name in now if name not in then],
+            "removed": [name for name in then if name not in now],
+        }
+        return [f"{len(names):,} {kind} ({some(names, 20)})" for kind, names in kinds.items() if names]
+
+    def finish(self, run: Run) -> None:
+        write_json(self._result, {"format": FORMAT, "steps": run.steps, "metrics": run.metrics})
+
+    def finished(self) -> Run | None:
+        if not self._result.exists():
+            return None
+        result = read_json(self._result, FORMAT)
+        return Run(self.path, result["steps"], result["metrics"])
+
+
+def shown(path: Path) -> str:
+    """A path as its user would type it here."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _or_unset(value: Any) -> Any:
+    return "unset" if value is None else value
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            # Unlike flock's, this lock is not inherited by data workers, which outlive a killed parent.
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EAGAIN):
+            raise
+        return False
+    return True

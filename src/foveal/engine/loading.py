@@ -1,0 +1,126 @@
+"""Indices to batches, the same in this process as in any worker."""
+
+import itertools
+import signal
+from collections.abc import Callable, Generator, Iterable, Sized
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from foveal.engine.hardware import Hardware
+from foveal.engine.sampler import Sampler
+from foveal.engine.seeds import Stream, derive, seed_all
+from foveal.engine.world import World, even_parts
+from foveal.errors import UsageError
+
+Collate = Callable[[list[Any]], Any]
+
+
+class Part(NamedTuple):
+    """A batch that goes through the model in one piece."""
+
+    batch: Any
+    samples: int
+
+
+class Request(NamedTuple):
+    """The parts to load, each a list of indices, and the seed of their epoch."""
+
+    seed: int
+    parts: list[list[int]]
+
+
+def length(dataset: Dataset[Any]) -> int:
+    if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
+        raise UsageError(f"{type(dataset).__name__} needs __len__ and __getitem__, so that a run can resume.")
+    return len(dataset)
+
+
+@dataclass
+class Loader(Dataset[list[Part]]):
+    """Loads requests. Each sample's draws depend on its index and the request's seed, and on nothing else."""
+
+    dataset: Dataset[Any]
+    collate: Collate
+
+    def __getitem__(self, request: Request) -> list[Part]:
+        # A worker has one thread, and a sum over more threads has other last bits.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            return [self._load(request.seed, indices) for indices in request.parts]
+        finally:
+            torch.set_num_threads(threads)
+
+    def _load(self, seed: int, indices: list[int]) -> Part:
+        samples = []
+        for index in indices:
+            seed_all(derive(seed, index))
+            samples.append(self.dataset[index])
+        return Part(self.collate(samples), len(samples))
+
+    def stream(self, requests: Iterable[Request], hardware: Hardware) -> Generator[list[Part], None, None]:
+        if not hardware.workers:
+            yield from map(self.__getitem__, requests)
+            return
+        yield from DataLoader(
+            self,
+            batch_size=None,
+            sampler=requests,
+            collate_fn=_unchanged,
+            num_workers=hardware.workers,
+            worker_init_fn=_leave_signals_to_the_trainer,
+            pin_memory=hardware.device.type == "cuda",
+            generator=torch.Generator(),  # or starting the workers would draw from the global one
+        )
+
+    def in_order(self, indices: range | list[int], batch_size: int, hardware: Hardware) -> Generator[Part, None, None]:
+        """One pass that is the same each time, as validation needs."""
+        starts = range(0, len(indices), batch_size)
+        requests = [Request(Stream.VALIDATION, [list(indices[at : at + batch_size])]) for at in starts]
+        for (part,) in self.stream(requests, hardware):
+            yield part
+
+
+def _unchanged(parts: Any) -> Any:
+    return parts
+
+
+def _leave_signals_to_the_trainer(_worker: int) -> None:
+    """Ctrl-C and a scheduler's SIGTERM reach the workers too, which must live until the step is saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+@dataclass
+class Feed:
+    """This process's share of each training step, cut into `pieces` for accumulation."""
+
+    loader: Loader
+    sampler: Sampler
+    world: World
+    pieces: int
+    smallest: int
+    """No part is cut below this many samples."""
+
+    def _request(self, step: int) -> Request:
+        epoch, indices = self.sampler.batch(step)
+        own = indices[self.world.share(len(indices), self.smallest)]
+        parts = [own[part] for part in even_parts(len(own), self.pieces, self.smallest)]
+        return Request(derive(self.sampler.seed, Stream.SAMPLE, epoch), parts)
+
+    def from_step(self, step: int, hardware: Hardware) -> Generator[list[Part], None, None]:
+        return self.loader.stream(map(self._request, itertools.count(step)), hardware)
+
+    def smaller(self, step: int, parts: int) -> list[Part] | None:
+        """A step again in more than `parts` parts, as later steps will be. None if it cannot be cut further."""
+        self.pieces = max(self.pieces, 2 * parts)
+        request = self._request(step)
+        return self.loader[request] if len(request.parts) > parts else None
+
+    def names(self, step: int) -> list[str]:
+        """What the global batch of a step holds: file names if the data set has `name_of(index)`."""
+        name_of = getattr(self.loader.dataset, "name_of", "sample {}".format)
+        return [str(name_of(index)) for index in self.sampler.batch(step)[1]]

@@ -1,0 +1,96 @@
+"""How far a stage has come, and when it ends: after a number of steps, or at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from foveal.engine.config import TrainConfig
+from foveal.engine.task import Stage
+
+# Validating more often than this takes time from training and rarely finds better weights.
+_MOST_VALIDATIONS = 20
+_VALIDATION_SHARE = 0.05
+
+
+class Pace(Protocol):
+    progress: float
+    """From 0 before the first step to 1 after the last."""
+
+    def midpoint(self) -> float:
+        """The progress at the middle of the next step, which sets its rate: never quite 0 or 1."""
+
+    def advance(self, now: float) -> None:
+        """A step has ended, `now` seconds into the run."""
+
+    def wants_validation(self, epoch: int, now: float) -> bool:
+        """Whether to validate at the end of this epoch, when the user has not said how often."""
+
+    def validated(self, now: float, seconds: float) -> None: ...
+
+
+@dataclass
+class BySteps:
+    """Never reads the time, so that the weights do not depend on it."""
+
+    steps: int
+    steps_per_epoch: int
+    taken: int = 0
+
+    def __post_init__(self) -> None:
+        self.progress = self.taken / self.steps if self.steps else 1.0
+
+    def midpoint(self) -> float:
+        return (self.taken + 0.5) / self.steps
+
+    def advance(self, now: float) -> None:
+        self.taken += 1
+        self.progress = self.taken / self.steps
+
+    def wants_validation(self, epoch: int, now: float) -> bool:
+        return epoch % -(-self.steps // (self.steps_per_epoch * _MOST_VALIDATIONS)) == 0
+
+    def validated(self, now: float, seconds: float) -> None:
+        pass
+
+
+@dataclass
+class ByTime:
+    """Spreads what is left of the schedule over the time that is left, whatever took time so far."""
+
+    progress: float
+    now: float
+    deadline: float
+    """When the stage's last validation must be over."""
+    validation_seconds: float
+
+    def __post_init__(self) -> None:
+        self._stride = 1e-3
+        self._validated_at = self.now
+
+    def midpoint(self) -> float:
+        return self.progress + min(self._stride, 1 - self.progress) / 2
+
+    def advance(self, now: float) -> None:
+        taken, left = now - self.now, self.deadline - self.validation_seconds - now
+        self._stride = (1 - self.progress) * taken / (taken + left) if left > taken / 2 else 1
+        self.progress, self.now = min(1.0, self.progress + self._stride), now
+
+    def wants_validation(self, epoch: int, now: float) -> bool:
+        gap = max(self.validation_seconds / _VALIDATION_SHARE, self.deadline / _MOST_VALIDATIONS)
+        return now - self._validated_at > gap and self.deadline - now > gap / 2
+
+    def validated(self, now: float, seconds: float) -> None:
+        self.now = self._validated_at = now
+        self.validation_seconds = seconds
+
+
+def shares_of(stages: Sequence[Stage]) -> list[float]:
+    """Each stage's fraction of the budget."""
+    weights = [stage.share if stage.objectives else 0.0 for stage in stages]
+    return [weight / (sum(weights) or 1) for weight in weights]
+
+
+def stage_steps(config: TrainConfig, shares: list[float], index: int, steps_per_epoch: int) -> int:
+    """A stage's steps under `--steps` or `--epochs`. Rounding the running sum keeps the total exact."""
+    total = config.steps or (config.epochs or 0) * steps_per_epoch
+    return round(total * sum(shares[: index + 1])) - round(total * sum(shares[:index]))

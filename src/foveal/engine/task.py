@@ -1,0 +1,130 @@
+"""What a task gives the engine: a model, data, losses, counts to score, and stages."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.utils.data import Dataset, default_collate
+
+from foveal.engine.config import OptimizerName, TrainConfig
+from foveal.report.panels import Panel
+
+if TYPE_CHECKING:
+    from foveal.engine.context import Context
+
+Losses = Tensor | Mapping[str, Tensor]
+"""Means over the batch. Named terms are added up, but one whose name starts with `_` is only logged."""
+
+Counts = dict[str, Any]
+"""Values that add up over batches and processes: numbers and tensors are summed, lists are joined."""
+
+
+def named(losses: Losses) -> Mapping[str, Tensor]:
+    return {"loss": losses} if isinstance(losses, Tensor) else losses
+
+
+def total_of(terms: Mapping[str, Any]) -> Any:
+    """The sum of the terms that are not only logged."""
+    first, *others = [term for name, term in terms.items() if not name.startswith("_")] or [0.0]
+    return sum(others, first)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A loss with its own optimiser. What is left as None follows the run's settings."""
+
+    loss: Callable[[Any, Any], Losses]
+    """Takes the model and a batch."""
+    parameters: Iterable[nn.Parameter] | Mapping[nn.Parameter, float] | None = None
+    """What it trains (by default all that require a gradient); a mapping gives each a multiple of the rate."""
+    name: str = ""
+    optimizer: OptimizerName | None = None
+    lr: float | None = None
+    weight_decay: float | None = None
+    units: Callable[[Any], Mapping[str, float]] | None = None
+    """For terms that average over pixels or objects, not samples: how many a batch holds, by term."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A part of the budget. Each step runs every objective in turn on one batch; the rest stays frozen."""
+
+    name: str
+    objectives: Sequence[Objective] = ()
+    """Without any, the stage takes no step: it runs `start` and is validated."""
+    share: float = 1.0
+    """Its weight among the stages that take steps."""
+    data: Callable[[], tuple[Dataset[Any], Dataset[Any] | None]] | None = None
+    """Training and validation data in place of the task's. Called again when a run resumes in the stage."""
+    start: Callable[[], None] | None = None
+    """Called once, before the first step, to set weights: a closed-form fit, say."""
+
+
+class Task(ABC):
+    """Subclass it to train any module on any map-style data set. Three methods are required."""
+
+    metric: str = "loss"
+    """The key of `score` that picks the best weights."""
+    lower_is_better: frozenset[str] = frozenset({"loss"})
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """Called once, with the random generators seeded."""
+
+    @abstractmethod
+    def train_data(self) -> Dataset[Any]: ...
+
+    @abstractmethod
+    def loss(self, model: Any, batch: Any) -> Losses:
+        """The batch is on the model's device. Draw randomness from torch's, NumPy's or Python's global generator."""
+
+    def val_data(self) -> Dataset[Any] | None:
+        return None
+
+    def stages(self, model: Any) -> Sequence[Stage]:
+        return [Stage("train", [Objective(self.loss)])]
+
+    def collate(self, samples: list[Any]) -> Any:
+        return default_collate(samples)
+
+    def count(self, model: Any, batch: Any, samples: int) -> Counts:
+        """Tally a validation batch. Return sums, never means, so that any batch size gives the same metrics."""
+        terms = named(self.loss(model, batch))
+        means = {name.lstrip("_"): term for name, term in terms.items()} | {"loss": total_of(terms)}
+        return {name: float(mean) * samples for name, mean in means.items()}
+
+    def score(self, counts: Counts) -> dict[str, Any]:
+        """Metrics from the counts of a whole split, to which the engine has added `samples`."""
+        return {name: float(total) / counts["samples"] for name, total in counts.items()}
+
+    def panels(self, model: Any, counts: Counts) -> Sequence[Panel]:
+        """Tables and pictures of a validation, for the report."""
+        return ()
+
+    def validated(self, metrics: Mapping[str, Any]) -> None:  # noqa: B027
+        """Hear of each validation, to change the state that `state_dict` returns."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """State to checkpoint beside the model's: tensors, numbers, text, lists and dicts."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+        """Take back what `state_dict` returned."""
+
+    def prepare(self, context: "Context") -> TrainConfig:
+        """Called first: read and check the data, and return `context.config` with open settings chosen."""
+        return context.config
+
+    def fingerprint(self) -> Mapping[str, str]:
+        """A digest for each item of the data, by name. A resumed run names the items that changed."""
+        return {}
+
+    def describe(self) -> dict[str, Any]:
+        """What `model.json` must hold to rebuild the model. A run resumes only while this stays the same."""
+        return {}
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__

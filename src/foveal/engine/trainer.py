@@ -1,0 +1,148 @@
+"""Opens a run: takes its folder, joins the other processes, prepares the task and finds where to go on."""
+
+import contextlib
+import errno
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from foveal.engine.checkpoints import Checkpoints
+from foveal.engine.clock import Clock
+from foveal.engine.config import TrainConfig
+from foveal.engine.context import Context
+from foveal.engine.folder import Run, RunFolder
+from foveal.engine.hardware import Hardware
+from foveal.engine.loop import Loop
+from foveal.engine.seeds import Stream, derive, seed_all
+from foveal.engine.task import Task
+from foveal.engine.weights import warm_start
+from foveal.engine.world import World, joined
+from foveal.errors import RunFailed, UsageError
+from foveal.nn.initialise import initialise
+from foveal.report.reporter import Reporter
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class Trainer:
+    """Trains a task. Fitting again with the same settings resumes the run, or returns it if it is finished."""
+
+    model: nn.Module
+    """The model, once `fit` has built it. It ends with the last step's weights."""
+
+    def __init__(self, task: Task, config: TrainConfig) -> None:
+        self.task, self.config = task, config
+        self._folder = RunFolder(Path(config.out))
+        self._clock: Clock | None = None
+        self._data: Path | None = None
+
+    def fit(self) -> Run:
+        clock, self._clock = self._clock or Clock(), None
+        hardware = Hardware.set_up(self.config)
+        with joined(hardware.device) as world, self._full_disk_explained(), contextlib.ExitStack() as stack:
+            world.on_main(lambda: stack.enter_context(self._folder.locked()))
+            reporter = stack.enter_context(Reporter(silent=not world.is_main))
+            stored = world.on_main(lambda: self._folder.settings_to_go_on_with(self.task.name, self._data, self.config))
+            if run := world.on_main(self._folder.finished):
+                reporter.note(
+                    f"The run in {self._folder.quoted} is finished. "
+                    f"To train on from it, pass --init {self._folder.quoted} and a new --out."
+                )
+                return run
+            return self._open(stored, hardware, world, clock, reporter).run()
+
+    def _open(
+        self, stored: TrainConfig | None, hardware: Hardware, world: World, clock: Clock, reporter: Reporter
+    ) -> Loop:
+        folder, task = self._folder, self.task
+        checkpoints = Checkpoints(folder.checkpoints)
+        state = world.on_main(lambda: self._newest_state(checkpoints, reporter))
+        if state:
+            clock.add(state["elapsed"])
+        loop = Loop(task, hardware, world, clock, reporter, folder, checkpoints)
+        asked = stored or self.config
+        context = Context(
+            asked, hardware, bool(stored), bool(state), world, clock, reporter, folder.cache, loop.safe_point
+        )
+        seed_all(derive(asked.seed, Stream.SETUP), hardware.device)
+        config = context.config = _with_fallbacks(task.prepare(context))
+        self.model = self._build_model(context).to(hardware.device)
+        if world.size > 1 and not state:
+            self.model.load_state_dict(world.agree({k: v.cpu() for k, v in self.model.state_dict().items()}))
+        loop.set_up(self.model, config)
+
+        description, fingerprint = {"task": task.name, **task.describe()}, task.fingerprint()
+        if state:
+            world.on_main(lambda: self._compare_data(description, fingerprint, reporter))
+        else:
+            if not stored:
+                world.on_main(lambda: folder.write_recipe(task.name, self._data, self.config, config))
+            world.on_main(lambda: folder.describe_model(description))
+        world.on_main(lambda: folder.record_data(fingerprint))
+        reporter.open(folder.path, state["journal"] if state else None)
+        if state:
+            loop.load_state_dict(state)
+        return loop
+
+    def _newest_state(self, checkpoints: Checkpoints, reporter: Reporter) -> dict[str, Any] | None:
+        state = checkpoints.load_newest(reporter.warn)
+        if state is None and self._folder.best.exists():
+            raise UsageError(
+                f"{checkpoints.folder} holds no checkpoint to go on from. To train on from the best weights, "
+                f"pass --init {self._folder.quoted} and a new --out."
+            )
+        return state
+
+    def _build_model(self, context: Context) -> nn.Module:
+        config = context.config
+        # Again, since `prepare` draws more when it has choices to measure than when a stored run gives them.
+        seed_all(derive(config.seed, Stream.SETUP), context.hardware.device)
+        model = self.task.build_model()
+        if config.initialisation and not context.resuming:
+            initialise(model, config.initialisation)
+        if config.init and not context.resuming:
+            context.note(f"Starting from {config.init}. {warm_start(model, Path(config.init))}")
+        return model
+
+    def _compare_data(self, description: dict[str, Any], fingerprint: Any, reporter: Reporter) -> None:
+        folder = self._folder
+        changes = "; ".join(folder.changes_in_data(fingerprint))
+        if differing := folder.differences_from(description):
+            raise UsageError(
+                f"The model's {', '.join(differing)} would not be what {folder.description} holds. "
+                f"Changes in the data: {changes or 'none'}.\nRestore the data, or pass a new --out."
+            )
+        if changes:
+            reporter.warn(f"The data changed since the run began: {changes}. Going on with the data as it is now.")
+            if folder.cache.exists():
+                shutil.rmtree(folder.cache)
+
+    @contextlib.contextmanager
+    def _full_disk_explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in _NO_ROOM:
+                raise
+            raise RunFailed(
+                f"The disk is full: {error.filename or self._folder.path} could not be written "
+                f"({error.strerror}). The last checkpoint is whole.\n"
+                "Free some space, then run the same command again to go on."
+            ) from error
+
+
+def fit_on(data: Path, task: Task, config: TrainConfig, clock: Clock) -> Run:
+    """Fit a built-in task: its run records where the data is, and its clock started before torch was imported."""
+    trainer = Trainer(task, config)
+    trainer._data, trainer._clock = data, clock
+    return trainer.fit()
+
+
+def _with_fallbacks(config: TrainConfig) -> TrainConfig:
+    """Fill in what neither the user nor the task chose."""
+    is_sgd = config.optimizer in ("sgd", "nesterov")
+    config = config.filled(batch_size=32, lr=0.01 if is_sgd else 1e-3, weight_decay=1e-4 if is_sgd else 0.01)
+    return config if config.has_budget else config.filled(epochs=10)

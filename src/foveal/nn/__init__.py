@@ -1,0 +1,1 @@
+"""Blocks that tasks share."""

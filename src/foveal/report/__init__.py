@@ -1,0 +1,1 @@
+"""Progress, the log, TensorBoard and HTML: all drawn from the records that the engine hands over."""

@@ -1,0 +1,63 @@
+"""Records as TensorBoard events.
+
+TensorBoard's own writer starts a new file and a thread each time. One file that is cut back with the
+checkpoint has every step once, for any reader.
+"""
+
+import io
+import struct
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import google_crc32c
+from PIL import Image
+from tensorboard.compat.proto.event_pb2 import Event
+
+from foveal.report.panels import Gallery
+
+FILE_NAME = "events.out.tfevents.0.foveal"
+_PICTURES = 8
+
+
+def first_event() -> bytes:
+    return _framed(Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+
+def scalar_event(step: int, scalars: Mapping[str, float]) -> bytes:
+    event = Event(wall_time=time.time(), step=step)
+    for tag, value in scalars.items():
+        event.summary.value.add(tag=tag, simple_value=value)
+    return _framed(event)
+
+
+def picture_event(step: int, gallery: Gallery) -> bytes:
+    event = Event(wall_time=time.time(), step=step)
+    for number, (content, _) in enumerate(gallery.pictures[:_PICTURES]):
+        image = event.summary.value.add(tag=f"{gallery.title}/{number}").image
+        image.width, image.height = Image.open(io.BytesIO(content)).size
+        image.colorspace, image.encoded_image_string = 3, content
+    return _framed(event)
+
+
+def scalars_of(record: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+    for name in ("loss", "lr", "grad_norm"):
+        if name in record:
+            yield f"train/{name}", record[name]
+    for name, value in record.get("terms", {}).items():
+        yield f"terms/{name}", value
+    for name, value in record.get("val", {}).items():
+        if isinstance(value, float):
+            yield f"val/{name}", value
+
+
+def _framed(event: Event) -> bytes:
+    """A TFRecord: the length and the content, each with its checksum."""
+    content = event.SerializeToString()
+    length = struct.pack("<Q", len(content))
+    return length + _checksum(length) + content + _checksum(content)
+
+
+def _checksum(content: bytes) -> bytes:
+    crc = google_crc32c.value(content)
+    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -1,0 +1,67 @@
+"""What a task can show of a validation or a check, as plain data."""
+
+import dataclasses
+import io
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import Image
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str | int | float | None]]
+
+
+@dataclass(frozen=True)
+class Confusion:
+    """`counts[truth][prediction]`."""
+
+    title: str
+    classes: list[str]
+    counts: list[list[int]]
+
+
+@dataclass(frozen=True)
+class Gallery:
+    title: str
+    pictures: list[tuple[bytes, str]]
+    """Each a JPEG and its caption."""
+    legend: list[tuple[str, str]] = dataclasses.field(default_factory=list)
+    """Names and their CSS colours."""
+
+
+Panel = Table | Confusion | Gallery
+_KINDS = {kind.__name__: kind for kind in (Table, Confusion, Gallery)}
+
+
+def jpeg(image: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=85)
+    return buffer.getvalue()
+
+
+def per_class_table(per_class: dict[str, dict[str, Any]], title: str = "Classes") -> Table:
+    columns = list(next(iter(per_class.values()), {}))
+    rows = [[name, *(scores[column] for column in columns)] for name, scores in per_class.items()]
+    return Table(title, ["class", *columns], rows)
+
+
+def pack(panels: Iterable[Panel]) -> list[dict[str, Any]]:
+    """Panels as a checkpoint can hold them."""
+    return [{"kind": type(panel).__name__, "fields": dataclasses.asdict(panel)} for panel in panels]
+
+
+def unpack(packed: Iterable[dict[str, Any]]) -> list[Panel]:
+    return [_KINDS[panel["kind"]](**panel["fields"]) for panel in packed]
+
+
+def cell_text(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}" if abs(value) >= 1e-3 or value == 0 else f"{value:.2e}"
+    if isinstance(value, int) and not isinstance(value, bool):
+        return f"{value:,}"
+    return "-" if value is None else str(value)

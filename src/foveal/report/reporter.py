@@ -1,0 +1,178 @@
+"""The one object that the engine tells what happens. It writes the console, the log, the records and the report."""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from foveal.data.findings import Findings
+from foveal.errors import UsageError, printable
+from foveal.files import as_json, write_text
+from foveal.report import events
+from foveal.report.console import Screen, duration
+from foveal.report.journal import Journal
+from foveal.report.page import run_page
+from foveal.report.panels import Gallery, Panel
+
+_SECONDS_BETWEEN_UPDATES = 1.0
+_SECONDS_BEFORE_A_FORECAST = 3.0
+_SECONDS_BETWEEN_LOG_LINES = 30.0
+
+
+class Reporter:
+    """A silent one, as on every process but the first, does nothing. Files begin at `open`."""
+
+    def __init__(self, silent: bool = False) -> None:
+        self._screen = None if silent else Screen()
+        self._folder: Path | None = None
+        self._journals: dict[str, Journal] = {}
+        self._unlogged: list[str] = []
+        self._warnings: list[str] = []
+        self._window: list[Mapping[str, Any]] = []
+        self._first: Mapping[str, Any] | None = None
+        self._has_forecast = False
+        self._logged_at = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if self._screen:
+            self._screen.close()
+        if isinstance(error, Exception) and not isinstance(error, OSError):  # a full disk takes no more
+            self._log(f"error: {error}")
+            self._flush()
+
+    def open(self, folder: Path, lengths: Mapping[str, int] | None) -> None:
+        """Write into `folder`, after cutting the records back to the `lengths` that `sync` gave."""
+        if self._screen:
+            self._folder, lengths = folder, lengths or {"metrics": 0, "events": 0}
+            self._journals = {
+                "log": Journal(folder / "train.log", None),
+                "metrics": Journal(folder / "metrics.jsonl", lengths["metrics"]),
+                "events": Journal(folder / "tensorboard" / events.FILE_NAME, lengths["events"]),
+            }
+            if not self._journals["events"].flush():
+                self._journals["events"].append(events.first_event())
+
+    def sync(self) -> dict[str, int]:
+        """Put the records on the disk, and return their lengths for a checkpoint."""
+        return self._flush(to_disk=True)
+
+    def _flush(self, to_disk: bool = False) -> dict[str, int]:
+        return {name: journal.flush(to_disk) for name, journal in self._journals.items()}
+
+    def note(self, message: str, style: str = "") -> None:
+        if self._screen:
+            self._screen.say(message, style)
+            self._log(message)
+
+    def warn(self, message: str) -> None:
+        self._warnings.append(message)
+        self.note(f"warning: {message}", "yellow")
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self.warn(message)
+
+    def tell(self, findings: Findings) -> None:
+        """Pass on what a check of the data found, and stop if it found an error."""
+        for note in findings.notes:
+            self.note(note)
+        for warning in findings.warnings:
+            self.warn(warning)
+        if findings.errors:
+            raise UsageError("\n".join(findings.errors))
+
+    def _log(self, message: str) -> None:
+        self._unlogged.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(message)}\n")
+        if log := self._journals.get("log"):
+            log.append("".join(self._unlogged).encode())
+            self._unlogged = []
+            log.flush()
+
+    @contextlib.contextmanager
+    def activity(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
+        """A bar for work other than steps. Call what it yields with each amount that is done."""
+        done, start = 0, time.monotonic()
+
+        def advance(amount: int) -> None:
+            nonlocal done
+            done += amount
+            if self._screen:
+                left = (time.monotonic() - start) * (total - done) / done
+                self._screen.bar(label, done / total, f"{done:,} of {total:,}  ETA {duration(left)}")
+
+        try:
+            yield advance
+        finally:
+            if self._screen:
+                self._screen.end_bar(label)
+
+    def record(self, record: dict[str, Any]) -> None:
+        """Store a step's record. About once a second, the steps since are summed up for people."""
+        if not self._screen:
+            return
+        scalars = dict(events.scalars_of(record))
+        if "loss" in record:
+            self._first = self._first or record
+            self._window.append(record)
+            if record["seconds"] - self._window[0]["seconds"] >= _SECONDS_BETWEEN_UPDATES or "val" in record:
+                scalars |= self._update(self._screen, self._first, record)
+                self._flush()
+        self._journals["metrics"].append(as_json(record).encode("utf-8", "backslashreplace") + b"\n")
+        self._journals["events"].append(events.scalar_event(record["step"], scalars))
+        if "val" in record:
+            scores = "  ".join(f"{k} {v:.4f}" for k, v in record["val"].items() if isinstance(v, float))
+            self.note(
+                f"{record['stage']}, step {record['step']}: {scores}  ({record['val']['samples']:,} samples)",
+                "green",
+            )
+
+    def _update(self, screen: Screen, first: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, float]:
+        window, self._window = self._window, []
+        busy = sum(each["step_seconds"] for each in window) or 1e-9
+        losses = [each["loss"] for each in window if "skipped" not in each]
+        speed = sum(each["samples"] for each in window) / busy
+        waiting = sum(each["data_seconds"] for each in window) / busy
+        spent, gained = record["seconds"] - first["seconds"], record["progress"] - first["progress"]
+        left = spent * (1 - record["progress"]) / gained if gained > 0 else 0.0
+        if spent >= _SECONDS_BEFORE_A_FORECAST and not self._has_forecast and record["progress"] < 1:
+            self._has_forecast = True
+            self.note(f"Expect about {duration(left)} more.")
+        detail = (
+            f"ETA {duration(left)}  step {record['step']}  loss {sum(losses) / max(1, len(losses)):.4f}  "
+            f"lr {record['lr']:.1e}  {speed:,.1f} samples/s  data wait {waiting:.0%}  {record['memory_mb']:,} MB"
+        )
+        screen.bar("training", record["progress"], detail)
+        if record["seconds"] - self._logged_at >= _SECONDS_BETWEEN_LOG_LINES:
+            self._logged_at = record["seconds"]
+            self._log(detail)
+        return {
+            "speed/samples_per_second": speed,
+            "speed/data_wait": waiting,
+            "speed/memory_mb": record["memory_mb"],
+        }
+
+    def show(self, step: int, panels: Sequence[Panel]) -> None:
+        """Send a validation's pictures to TensorBoard."""
+        for panel in panels:
+            if isinstance(panel, Gallery) and panel.pictures:
+                self._journals["events"].append(events.picture_event(step, panel))
+
+    def write_report(
+        self,
+        task: str,
+        settings: Mapping[str, Any],
+        metrics: Mapping[str, Any],
+        step: int,
+        panels: Sequence[Panel],
+    ) -> None:
+        assert self._folder
+        self.sync()
+        with self._journals["metrics"].path.open("rb") as lines:
+            records = [json.loads(line) for line in lines]
+        page = run_page(f"{task}: {self._folder.name}", records, settings, metrics, step, panels, self._warnings)
+        write_text(self._folder / "report.html", page)

@@ -1,0 +1,40 @@
+"""The built-in tasks, by name. Their parts are imported when asked for, so that `--help` needs no torch."""
+
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
+
+from foveal.errors import UsageError, nearest
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    summary: str
+
+    def part(self, module: str, attribute: str) -> Any:
+        return resolve_name(f"foveal.tasks.{self.name}.{module}:{attribute}")
+
+    @property
+    def config(self) -> Any:
+        """Its subclass of `TrainConfig`."""
+        return self.part("config", f"{self.name.title()}Config")
+
+    @property
+    def task(self) -> Any:
+        """Its `Task`, made from the path of the data."""
+        return self.part("task", f"{self.name.title()}Task")
+
+    @property
+    def model(self) -> Any:
+        """Its subclass of `Model`."""
+        return self.part("predict", f"{self.name.title()}Model")
+
+
+TASKS = {entry.name: entry for entry in (Entry("classify", "image to class"),)}
+
+
+def task_named(name: str) -> Entry:
+    if name not in TASKS:
+        raise UsageError(f"There is no task {name!r}. The tasks are {', '.join(TASKS)}.{nearest(name, TASKS)}")
+    return TASKS[name]

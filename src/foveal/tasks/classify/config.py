@@ -1,0 +1,29 @@
+"""The settings of `classify`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from foveal.settings import setting
+from foveal.tasks.image_config import ImageConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassifyConfig(ImageConfig):
+    fit_head: bool | None = setting(None, "First fit the head on frozen features, in closed form.")
+    crop: float | None = setting(None, "The least share of an image that a crop keeps.", above=0, at_most=1)
+    randaugment: int | None = setting(None, "RandAugment's magnitude; 0 is off.", at_least=0, at_most=30)
+    erase: float | None = setting(None, "The chance of erasing a random box.", at_least=0, at_most=1)
+    mixup: float | None = setting(None, "Mixup's alpha; 0 is off.", at_least=0)
+    cutmix: float | None = setting(None, "CutMix's alpha; 0 is off.", at_least=0)
+    label_smoothing: float = setting(0.05, "The share of a label spread over all classes.", at_least=0, at_most=0.9)
+    class_weights: Literal["none", "sqrt", "balanced"] = setting("none", "Weigh rare classes more.")
+
+    teacher: Path | str | None = setting(None, "A classify run to distil from.")
+    distill: Literal["soft", "hard"] = setting("soft", "Learn the teacher's distribution, or its top class.")
+    distill_weight: float = setting(0.5, "The teacher's share of the loss.", at_least=0, at_most=1)
+    temperature: float = setting(3.0, "Softens both distributions in soft distillation.", above=0)
+
+    @property
+    def asks_for_augmentation(self) -> bool:
+        return any((self.randaugment, self.erase, self.mixup, self.cutmix, (self.crop or 1) < 1))

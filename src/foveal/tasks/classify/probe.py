@@ -1,0 +1,76 @@
+"""Fitting a head on frozen features in closed form.
+
+Ridge regression on one-hot labels is as accurate here as logistic regression, and gives each sample's
+leave-one-out prediction for free. Those choose the penalty and calibrate the confidences, from train alone.
+"""
+
+import functools
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from foveal.tasks.classify.model import Head
+
+_PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+_FIRST_TRY = _PENALTIES.index(0.3)
+_MOST_HELD_OUT = 2000
+
+
+class _Fit(NamedTuple):
+    error: float
+    weight: Tensor
+    held_out: Tensor
+
+
+def expected_flops(samples: int, width: int) -> float:
+    """Of `fit_head`: one Gram matrix, and three or four penalties."""
+    side = min(samples, width)
+    return 2.0 * samples * width * side + 4.0 * side**3
+
+
+@torch.no_grad()
+def fit_head(head: Head, features: Tensor, labels: Tensor, weights: Tensor) -> None:
+    """Set `head` from features [N, D], labels [N] and a weight for each sample [N]."""
+    features, weights = features.float(), weights / weights.mean()
+    samples, width = features.shape
+    targets = F.one_hot(labels, head.linear.out_features).float()
+    mean, prior = weights @ features / samples, weights @ targets / samples
+    std = features.std(0, correction=0)
+    std = std + 0.02 * std.mean() + 1e-8  # a feature that never fired in training must not explode later
+    root = weights.sqrt()[:, None]
+    x, y = (features - mean).div_(std * width**0.5).mul_(root), (targets - prior) * root
+    is_wide = samples <= width  # solve on whichever side is smaller
+    gram = x @ x.T if is_wide else x.T @ x
+    rows = slice(None) if is_wide else slice(_MOST_HELD_OUT)
+
+    @functools.cache
+    def solve(choice: int) -> _Fit:
+        factor = torch.linalg.cholesky(gram + _PENALTIES[choice] * torch.eye(len(gram)))
+        if is_wide:
+            inverse = torch.cholesky_inverse(factor)
+            dual = inverse @ y
+            weight, residual = x.T @ dual, dual / inverse.diagonal()[:, None]
+        else:
+            weight = torch.cholesky_solve(x.T @ y, factor)
+            leverage = torch.linalg.solve_triangular(factor, x[rows].T, upper=False).square().sum(0)
+            residual = (y[rows] - x[rows] @ weight) / (1 - leverage[:, None])
+        return _Fit(residual.square().mean().item(), weight, targets[rows] - residual / root[rows])
+
+    choice = _FIRST_TRY
+    # Centring lets a left-out sample be inferred from the rest, which flatters small penalties on wide data.
+    lowest = _FIRST_TRY - 1 if is_wide else 0
+    while (
+        better := min(range(max(lowest, choice - 1), min(len(_PENALTIES), choice + 2)), key=lambda at: solve(at).error)
+    ) != choice:
+        choice = better
+    fit = solve(choice)
+    sharpness = min(
+        range(1, 31),
+        key=lambda s: F.cross_entropy(fit.held_out * s, labels[rows], label_smoothing=1 / samples).item(),
+    )
+    head.mean.copy_(mean)
+    head.std.copy_(std)
+    head.linear.weight.copy_(fit.weight.T * sharpness / width**0.5)
+    head.linear.bias.copy_(prior * sharpness)

@@ -1,0 +1,21 @@
+"""The settings of every task that runs a backbone over images."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from foveal.engine.config import TrainConfig
+from foveal.settings import setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageConfig(TrainConfig):
+    model: str | None = setting(None, "The backbone: facebook/dinov2-small, or any timm model.")
+    pretrained: bool = setting(True, "Start from pretrained weights.")
+    weights: Path | str | None = setting(None, "A folder or file with the backbone's pretrained weights.")
+    blocks: int | None = setting(None, "Use only the first N of DINOv2's blocks.", at_least=1)
+    size: int | None = setting(None, "The image size that the model works at, in pixels.", at_least=8, at_most=4096)
+    tune_layers: int | None = setting(None, "Fine-tune the last N layers; 0 is the head alone.", at_least=0)
+    layer_decay: float | None = setting(None, "Each layer's rate over the next one's.", above=0, at_most=1)
+    flip: bool = setting(True, "Mirror training images at random.")
+    max_images: int | None = setting(None, "Use only a fixed sample of N images.", at_least=2)
+    cache_mb: int = setting(2048, "Memory for decoded images, for each process.", at_least=0, may_change=True)
