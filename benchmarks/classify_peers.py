@@ -10,6 +10,9 @@ import time
 from pathlib import Path
 
 import timm
+import timm.loss
+import timm.optim
+import timm.scheduler
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader
@@ -49,7 +52,8 @@ def outputs(model: torch.nn.Module, loader: DataLoader) -> tuple[torch.Tensor, t
 
 
 def probe(data: Path, seconds: float) -> dict:
-    from sklearn.linear_model import LogisticRegressionCV
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import GridSearchCV
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
@@ -58,7 +62,9 @@ def probe(data: Path, seconds: float) -> dict:
         timm.create_model(MODEL, pretrained=True, num_classes=0),
     )
     start = time.monotonic()
-    regression = make_pipeline(StandardScaler(), LogisticRegressionCV(Cs=[0.01, 0.1, 1], cv=3, max_iter=500))
+    regression = make_pipeline(
+        StandardScaler(), GridSearchCV(LogisticRegression(max_iter=500), {"C": [0.01, 0.1, 1]}, cv=3)
+    )
     regression.fit(*(each.numpy() for each in outputs(model, plain_loader(data / "train", size))))
     spent = time.monotonic() - start
     top1 = regression.score(*(each.numpy() for each in outputs(model, plain_loader(data / "val", size))))
