@@ -1,3 +1,4 @@
+import contextlib
 import tarfile
 from pathlib import Path
 
@@ -25,3 +26,25 @@ def real_data(tmp_path_factory):
         return root / name
 
     return unpack
+
+
+@pytest.fixture
+def crash_at(monkeypatch):
+    """In `with crash_at(step):`, a run dies once it has recorded that step, with no chance to save."""
+    from toy import Crash
+
+    from foveal.report.reporter import Reporter
+
+    @contextlib.contextmanager
+    def crashing(step, record=Reporter.record):
+        def record_and_die(self, entry):
+            record(self, entry)
+            if entry["step"] == step:
+                self.sync()
+                raise Crash
+
+        with monkeypatch.context() as patch, pytest.raises(Crash):
+            patch.setattr(Reporter, "record", record_and_die)
+            yield
+
+    return crashing

@@ -1,0 +1,97 @@
+"""What every registered task must do. A new task needs only its row in `TINY`."""
+
+import json
+import shutil
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+from toy import last_bytes, launch, torchrun
+
+import foveal
+from foveal.tasks import TASKS
+
+
+@dataclass
+class Tiny:
+    data: dict
+    """Arguments of the task's `demo.write_data`."""
+    settings: dict
+    steps_to_overfit: int
+    overfitted: float
+    hazards: dict = field(default_factory=dict)
+    """Settings that add randomness or state."""
+
+
+TINY = {
+    "classify": Tiny(
+        data={"images": 20, "side": 32},
+        settings={"model": "test_resnet", "size": 32, "crop": 1.0, "lr": 0.01},
+        steps_to_overfit=60,
+        overfitted=1.0,
+        hazards={"mixup": 0.5, "cutmix": 1.0, "randaugment": 5, "erase": 0.5, "crop": 0.5},
+    ),
+}
+COMMON = {"pretrained": False, "flip": False, "device": "cpu"}
+
+
+@pytest.fixture(scope="module", params=TASKS)
+def task(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def data(task, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(task)
+    TASKS[task].part("demo", "write_data")(folder, **TINY[task].data)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def trained(task, data, tmp_path_factory):
+    """A run whose model is its last step's, and the network as it was in memory then."""
+    tiny, built = TINY[task], TASKS[task].task(data)
+    settings = COMMON | tiny.settings | {"steps": tiny.steps_to_overfit, "val_every": 10**6}
+    trainer = foveal.Trainer(built, TASKS[task].config(out=tmp_path_factory.mktemp("run"), **settings))
+    return trainer.fit(), trainer.model
+
+
+def flat(metrics):
+    per_class = {(name, key): value for name, scores in metrics["per_class"].items() for key, value in scores.items()}
+    return {key: value for key, value in metrics.items() if key != "per_class"} | per_class
+
+
+def test_it_overfits_a_tiny_set(task, data, trained):
+    metrics = foveal.load(trained[0].folder).evaluate(data, "train")
+    assert metrics[TASKS[task].task.metric] >= TINY[task].overfitted
+
+
+def test_it_resumes_bit_identically_with_any_workers(task, data, tmp_path, crash_at):
+    settings = COMMON | TINY[task].settings | TINY[task].hazards | {"flip": True, "ema": 0.9}
+    settings |= {"steps": 9, "batch_size": 3, "checkpoint_every": 4, "val_every": 6}
+    whole = foveal.train(task, data, out=tmp_path / "whole", **settings)
+    with crash_at(5):
+        foveal.train(task, data, out=tmp_path / "broken", **settings)
+    resumed = foveal.resume(tmp_path / "broken", workers=2)
+    assert last_bytes(resumed.folder) == last_bytes(whole.folder)
+    assert resumed.metrics == whole.metrics
+
+
+def test_its_metrics_are_the_same_for_any_batch_size_and_process_count(data, trained):
+    model = foveal.load(trained[0].folder)
+    expected = pytest.approx(flat(model.evaluate(data, "all", batch_size=1)), abs=1e-5)
+    assert flat(model.evaluate(data, "all", batch_size=7)) == expected
+    command = [*torchrun(2), "-m", "foveal", "eval", trained[0].folder, data, "--split", "all", "--json"]
+    assert flat(json.loads(launch(command).stdout)) == expected
+
+
+def test_two_files_alone_predict_as_the_trained_network_did(data, trained, tmp_path):
+    run, network = trained
+    for name in ("model.json", "model.safetensors"):
+        shutil.copy(run.folder / name, tmp_path)
+    loaded, in_memory = foveal.load(tmp_path), foveal.load(run.folder)
+    in_memory.module = network.eval()
+    images = sorted(data.rglob("*.png"))[:3]
+    with torch.no_grad():
+        assert loaded.predict(images) == in_memory.predict(images)
+    assert flat(loaded.evaluate(data)) == pytest.approx(flat(run.metrics), abs=1e-5)
