@@ -24,9 +24,8 @@ def main() -> None:
             results = {"foveal": launch.foveal("classify", data, Path(scratch) / "run", arguments.minutes)}
         results |= {name: launch.peer("classify_peers.py", name, data, arguments.minutes) for name in PEERS}
         for name, result in results.items():
-            print(
-                f"{data.name:10} {name:7} top1 {result['top1']:.4f}  {result['seconds']:4.0f} s  {result.get('how', '')}"
-            )
+            how = result.get("how", "")
+            print(f"{data.name:10} {name:7} top1 {result['top1']:.4f}  {result['seconds']:4.0f} s  {how}")
         ratio = (1 - results["foveal"]["top1"]) / (1 - max(results[name]["top1"] for name in PEERS))
         print(f"{data.name:10} foveal makes {ratio:.2f} of the best peer's errors", flush=True)
 

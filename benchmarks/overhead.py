@@ -1,4 +1,4 @@
-"""What a training step costs in a bare loop, foveal, Accelerate and Lightning, for a model so small that little else counts.
+"""What a tiny model's training step costs in a bare loop, foveal, Accelerate and Lightning.
 
 python benchmarks/overhead.py
 

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from foveal.api import check, load, resume, train
+    from foveal.api import check, convert, load, resume, train
     from foveal.data.findings import Findings
     from foveal.engine.config import TrainConfig
     from foveal.engine.folder import Run
@@ -12,21 +12,27 @@ if TYPE_CHECKING:
     from foveal.engine.trainer import Trainer
     from foveal.errors import RunFailed, UsageError
     from foveal.tasks.classify.predict import Classification
+    from foveal.tasks.instances.predict import Instance, Instances
     from foveal.tasks.saved import Model
+    from foveal.tasks.segment.predict import Segmentation
 
 __all__ = [
     "Classification",
     "Findings",
+    "Instance",
+    "Instances",
     "Model",
     "Objective",
     "Run",
     "RunFailed",
+    "Segmentation",
     "Stage",
     "Task",
     "TrainConfig",
     "Trainer",
     "UsageError",
     "check",
+    "convert",
     "load",
     "resume",
     "train",
@@ -34,7 +40,7 @@ __all__ = [
 
 # Imported on first use, since torch takes seconds and `foveal --help` must not.
 _HOMES = {
-    "api": ("check", "load", "resume", "train"),
+    "api": ("check", "convert", "load", "resume", "train"),
     "data.findings": ("Findings",),
     "engine.config": ("TrainConfig",),
     "engine.folder": ("Run",),
@@ -42,7 +48,9 @@ _HOMES = {
     "engine.trainer": ("Trainer",),
     "errors": ("RunFailed", "UsageError"),
     "tasks.classify.predict": ("Classification",),
+    "tasks.instances.predict": ("Instance", "Instances"),
     "tasks.saved": ("Model",),
+    "tasks.segment.predict": ("Segmentation",),
 }
 
 

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -73,6 +74,16 @@ def inspect(
         messages = [*findings.errors, *findings.warnings, *findings.notes]
         write_text(Path(out) / "check.html", check_page(f"{task}: {Path(data).name}", messages, panels))
     return findings, panels
+
+
+def convert(
+    data: str | Path, to: str, out: str | Path, *, mask_values: Sequence[int] = (), ignore: int | None = None
+) -> Findings:
+    """Copy images and their pixel labels into the new folder `out`, as `coco`, `labelme`, `yolo` or `masks`."""
+    from foveal.data.convert import convert as write
+    from foveal.data.labels import LabelOptions
+
+    return write(Path(data), to, Path(out), LabelOptions(tuple(mask_values) or None, ignore))
 
 
 def demo(task: str = "classify", out: str | Path | None = None) -> Run:

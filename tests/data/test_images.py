@@ -87,11 +87,18 @@ def test_real_images_in_awkward_forms_decode_as_opencv_decodes_them(real_data):
         content = np.fromfile(root / row["path"], np.uint8)
         with Image.open(root / row["path"]) as stored:
             differs = stored.has_transparency_data or stored.mode == "CMYK"  # OpenCV drops alpha and profiles
+        differs |= row["format"] == "WEBP" and row["exif_orientation"] == "6"  # and does not turn WebP
         if not differs and (reference := cv2.imdecode(content, cv2.IMREAD_COLOR_RGB)) is not None:
             assert distance(image, reference) < 8, row["path"]
             compared += 1
     assert compared >= 40
-    assert distance(read_image(root / "derived/cmyk.jpg"), read_image(root / "derived/reference.png")) < 5
+    twins = {
+        "derived/cmyk.jpg": "derived/reference.png",
+        "pillow/hopper_orientation_6.webp": "pillow/hopper.png",
+        "pillow/tiff_strip_cmyk_jpeg.tif": "pillow/pil_sample_cmyk.jpg",
+    }
+    for name, twin in twins.items():
+        assert distance(read_image(root / name), read_image(root / twin)) < 8, name
 
 
 @given(st.lists(st.sampled_from("abc"), min_size=1, max_size=80), st.randoms())

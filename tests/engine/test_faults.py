@@ -67,7 +67,7 @@ def test_a_checkpoint_from_a_later_foveal_is_refused(unfinished):
     archive = io.BytesIO()
     torch.save({"format": 2}, archive)
     checkpoints(unfinished)[-1].write_bytes(archive.getvalue() + hashlib.sha256(archive.getvalue()).digest())
-    with pytest.raises(foveal.UsageError, match="format version 2.*Upgrade foveal"):
+    with pytest.raises(foveal.UsageError, match=r"format version 2.*Upgrade foveal"):
         fit(unfinished, **SETTINGS)
 
 

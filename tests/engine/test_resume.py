@@ -105,6 +105,6 @@ def test_other_settings_are_refused(tmp_path, change, message):
 
 def test_files_that_are_no_run_are_not_overwritten(tmp_path):
     (tmp_path / "model.safetensors").write_text("mine")
-    with pytest.raises(foveal.UsageError, match="is not a run but holds model.safetensors"):
+    with pytest.raises(foveal.UsageError, match=r"is not a run but holds model\.safetensors"):
         fit(tmp_path, steps=1)
     assert (tmp_path / "model.safetensors").read_text() == "mine"

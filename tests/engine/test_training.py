@@ -98,7 +98,10 @@ def test_stages_share_the_budget_and_freeze_what_they_do_not_train(tmp_path):
     fit(tmp_path, task, steps=8, keep_every=2)
     assert [record["stage"] for record in records(tmp_path)] == ["head"] * 2 + ["whole"] * 6
     after_head = load_file(tmp_path / "snapshots" / "step-000002.safetensors")
-    assert {name for name in after_head if not torch.equal(after_head[name], task.first[name])} == {"4.weight", "4.bias"}
+    assert {name for name in after_head if not torch.equal(after_head[name], task.first[name])} == {
+        "4.weight",
+        "4.bias",
+    }
 
 
 def test_under_epochs_validation_counts_in_epochs(tmp_path):

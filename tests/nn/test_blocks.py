@@ -23,7 +23,12 @@ def test_initialisation_has_its_scheme_s_spread(scheme, deviation):
     torch.manual_seed(0)
     conv, linear, lstm, gru = layers = nn.Conv2d(32, 64, 3), nn.Linear(200, 100), nn.LSTM(80, 60), nn.GRU(80, 60)
     initialise(nn.ModuleList(layers), scheme)
-    cases = [(conv.weight, 288, 576), (linear.weight, 200, 100), (lstm.weight_ih_l0, 80, 60), (gru.weight_hh_l0, 60, 60)]
+    cases = [
+        (conv.weight, 288, 576),
+        (linear.weight, 200, 100),
+        (lstm.weight_ih_l0, 80, 60),
+        (gru.weight_hh_l0, 60, 60),
+    ]
     for weight, inputs, outputs in cases:
         assert weight.std().item() == pytest.approx(deviation(inputs, outputs), rel=0.05)
     assert not linear.bias.any()

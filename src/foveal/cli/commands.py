@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ def resume(run: str, **settings: Any) -> None:
 
 
 def check(task: str, data: str, json: bool, out: str | None, **settings: Any) -> None:
+    if out is None and not json and task != "classify":  # overlays are the only way to see shifted labels
+        out = tempfile.mkdtemp(prefix="foveal-check-")
     try:
         findings, panels = api.inspect(task, data, out, settings)
     except UsageError as error:
@@ -35,7 +38,9 @@ def check(task: str, data: str, json: bool, out: str | None, **settings: Any) ->
     else:
         print_findings(findings, panels)
         if out and panels:
-            say(f"Pictures: {Path(out) / 'check.html'}")
+            say(f"Page: {Path(out) / 'check.html'}")
+        if findings.ok:
+            say("The data can be trained on.", "green")
     if not findings.ok:
         raise UsageError("\n".join(findings.errors))
 
@@ -46,9 +51,20 @@ def evaluate(run: str, data: str, split: str | None, json: bool, batch_size: int
         (_print_json if json else print_metrics)(metrics)
 
 
-def predict(run: str, inputs: list[str], out: str, draw: bool, device: str) -> None:
-    images = api.load(run, device).write_predictions(inputs, out, draw)
+def predict(run: str, inputs: list[str], out: str, draw: bool, device: str, min_score: float | None) -> None:
+    model = api.load(run, device)
+    if min_score is not None:
+        if not hasattr(model, "min_score") or not 0 <= min_score <= 1:
+            raise UsageError("--min-score is a number from 0 to 1, for instances runs.")
+        model.min_score = min_score
+    images = model.write_predictions(inputs, out, draw)
     say(f"Wrote the predictions for {counted(images, 'image')} to {out}")
+
+
+def convert(data: str, to: str, out: str, **options: Any) -> None:
+    findings = api.convert(data, to, out, **options)
+    print_findings(findings, [])
+    say(f"Wrote {counted(findings.facts['images'], 'image')} and their labels to {out}")
 
 
 def _sum_up(run: Run) -> None:

@@ -87,6 +87,13 @@ def _parser() -> Parser:
     predict.add_argument("inputs", metavar="INPUT", nargs="+", help="files, and folders to search")
     predict.add_argument("--out", metavar="DIR", required=True)
     predict.add_argument("--draw", action="store_true", help="also write overlay pictures")
+    predict.add_argument("--min-score", type=float, metavar="X", help="instances: drop objects below it [0.3]")
+
+    convert = command("convert", "write masks or polygons in another format")
+    convert.add_argument("data", metavar="DATA")
+    convert.add_argument("--to", required=True, choices=["coco", "labelme", "yolo", "masks"])
+    convert.add_argument("--out", metavar="DIR", required=True)
+    add_settings(convert, (each for each in TASKS["segment"].config.declared().values() if each.rule.reads_labels))
     return root
 
 

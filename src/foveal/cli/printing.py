@@ -44,5 +44,3 @@ def print_findings(findings: Findings, panels: list[Panel]) -> None:
         say(note)
     for warning in findings.warnings:
         say(f"warning: {warning}", "yellow")
-    if findings.ok:
-        say("The data can be trained on.", "green")

@@ -21,8 +21,7 @@ from foveal.engine.world import World
 from foveal.report.reporter import Reporter
 
 T = TypeVar("T")
-Columns = dict[str, Tensor]
-_BATCHES_IN_A_CHUNK = 8
+_BATCHES_IN_A_CHUNK = 4
 
 
 @dataclass
@@ -62,7 +61,7 @@ class Context:
     def seconds_per_sample(self, work: Callable[[], object], samples: int) -> float:
         """Time `work` on `samples` samples, once it is warm, as all processes together would do it."""
         times = []
-        for _ in range(3):
+        for _ in range(4):
             start = time.monotonic()
             work()
             self.hardware.wait()
@@ -80,33 +79,33 @@ class Context:
         self,
         name: str,
         dataset: Dataset[Any],
-        function: Callable[[Any], Columns],
+        function: Callable[[Any], Tensor],
         batch_size: int,
         seconds: float | None = None,
-    ) -> Columns:
-        """Apply `function` to every batch once for the whole run, and join its outputs row by row.
+    ) -> list[Tensor]:
+        """Apply `function` to every batch once for the whole run, and return its row for each sample.
 
         Processes share the work, and a resumed run finds it in the run's cache. After `seconds` it
         returns the rows that it has: always the first ones, and the same ones when called again.
         """
-        total, done, chunks, is_last = length(dataset), 0, list[Columns](), False
+        total, rows, is_last = length(dataset), list[Tensor](), False
         loader, start = Loader(dataset, default_collate), self._clock.elapsed
+        chunk_size = batch_size * _BATCHES_IN_A_CHUNK * self._world.size * max(1, 4 * self.hardware.workers)
         with self._reporter.activity(name, total) as advance:
             while not is_last:
-                path = self._cache / f"{name.replace(' ', '-')}-{done:09d}"
-                chunk = self._world.on_main(lambda path=path: self._read_chunk(path))  # type: ignore[misc]
+                path = self._cache / f"{name.replace(' ', '-')}-{len(rows):09d}"
+                chunk = self._world.on_main(self._read_chunk, path)
                 if chunk is None:
-                    batches = _BATCHES_IN_A_CHUNK * self._world.size * max(1, self.hardware.workers)
-                    rows = range(done, min(total, done + batches * batch_size))
-                    columns = self._compute(loader, rows, function, batch_size)
+                    indices = range(len(rows), min(total, len(rows) + chunk_size))
+                    outputs = self._compute(loader, indices, function, batch_size)
                     is_late = seconds is not None and self.agreed(self._clock.elapsed - start > seconds)
-                    chunk = {"columns": columns, "rows": len(rows), "is_last": is_late or rows.stop == total}
-                    self._world.on_main(lambda path=path, chunk=chunk: write_sealed(path, chunk))  # type: ignore[misc]
+                    chunk = {"rows": outputs, "is_last": is_late or indices.stop == total}
+                    self._world.on_main(write_sealed, path, chunk)
                     self._safe_point()
-                chunks.append(chunk["columns"])
-                done, is_last = done + chunk["rows"], chunk["is_last"]
-                advance(chunk["rows"])
-        return _join(chunks)
+                rows += chunk["rows"]
+                is_last = chunk["is_last"]
+                advance(len(chunk["rows"]))
+        return rows
 
     def _read_chunk(self, path: Path) -> dict[str, Any] | None:
         try:
@@ -116,14 +115,9 @@ class Context:
             return None
 
     @torch.no_grad()
-    def _compute(self, loader: Loader, rows: range, function: Callable[[Any], Columns], batch_size: int) -> Columns:
-        own = rows[self._world.share(len(rows), batch_size)]
-        outputs = [
-            {key: value.cpu() for key, value in function(self.hardware.place(part.batch)).items()}
-            for part in loader.in_order(own, batch_size, self.hardware)
-        ]
-        return _join([output for outputs in self._world.gather(outputs) for output in outputs])
-
-
-def _join(pieces: list[Columns]) -> Columns:
-    return {key: torch.cat([piece.pop(key) for piece in pieces]) for key in list(pieces[0])}
+    def _compute(
+        self, loader: Loader, indices: range, function: Callable[[Any], Tensor], batch_size: int
+    ) -> list[Tensor]:
+        parts = loader.in_order(indices[self._world.share(len(indices), batch_size)], batch_size, self.hardware)
+        outputs = [function(self.hardware.place(part.batch)).cpu() for part in parts]
+        return [row for outputs in self._world.gather(outputs) for output in outputs for row in output]

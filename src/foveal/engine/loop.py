@@ -287,7 +287,7 @@ class Loop:
         if self.at.owed and self.stepper:
             with self.stepper.average.applied():
                 for name in self.at.owed:
-                    self.world.on_main(lambda name=name: write_weights(self.folder.path / name, self.model))  # type: ignore[misc]
+                    self.world.on_main(write_weights, self.folder.path / name, self.model)
             self.at.owed = []
 
     def state_dict(self) -> dict[str, Any]:
@@ -318,7 +318,7 @@ class Loop:
             self.reporter.warn("The budget ended before one pass over the data. A longer one would do better.")
         if not run.metrics:
             self.reporter.note("There is no validation data, so the model is the last step's.")
-        self.world.on_main(lambda: self._write_results(run))
+        self.world.on_main(self._write_results, run)
         self.reporter.note(f"Finished {counted(run.steps, 'step')} in {self.clock.elapsed:.0f} s.")
         return run
 

@@ -45,7 +45,7 @@ class Trainer:
         with joined(hardware.device) as world, self._full_disk_explained(), contextlib.ExitStack() as stack:
             world.on_main(lambda: stack.enter_context(self._folder.locked()))
             reporter = stack.enter_context(Reporter(silent=not world.is_main))
-            stored = world.on_main(lambda: self._folder.settings_to_go_on_with(self.task.name, self._data, self.config))
+            stored = world.on_main(self._folder.settings_to_go_on_with, self.task.name, self._data, self.config)
             if run := world.on_main(self._folder.finished):
                 reporter.note(
                     f"The run in {self._folder.quoted} is finished. "
@@ -59,7 +59,7 @@ class Trainer:
     ) -> Loop:
         folder, task = self._folder, self.task
         checkpoints = Checkpoints(folder.checkpoints)
-        state = world.on_main(lambda: self._newest_state(checkpoints, reporter))
+        state = world.on_main(self._newest_state, checkpoints, reporter)
         if state:
             clock.add(state["elapsed"])
         loop = Loop(task, hardware, world, clock, reporter, folder, checkpoints)
@@ -76,12 +76,12 @@ class Trainer:
 
         description, fingerprint = {"task": task.name, **task.describe()}, task.fingerprint()
         if state:
-            world.on_main(lambda: self._compare_data(description, fingerprint, reporter))
+            world.on_main(self._compare_data, description, fingerprint, reporter)
         else:
             if not stored:
-                world.on_main(lambda: folder.write_recipe(task.name, self._data, self.config, config))
-            world.on_main(lambda: folder.describe_model(description))
-        world.on_main(lambda: folder.record_data(fingerprint))
+                world.on_main(folder.write_recipe, task.name, self._data, self.config, config)
+            world.on_main(folder.describe_model, description)
+        world.on_main(folder.record_data, fingerprint)
         reporter.open(folder.path, state["journal"] if state else None)
         if state:
             loop.load_state_dict(state)

@@ -46,14 +46,14 @@ class World:
             dist.broadcast_object_list(box, src=0)
         return box[0]  # type: ignore[return-value]
 
-    def on_main(self, action: Callable[[], T]) -> T:
+    def on_main(self, action: Callable[..., T], *arguments: Any) -> T:
         """Run `action` on the main process alone. Every process gets its result or its error."""
         if self.size == 1:
-            return action()
+            return action(*arguments)
         outcome: Any = None
         if self.is_main:
             try:
-                outcome = action()
+                outcome = action(*arguments)
             except (UsageError, RunFailed, OSError) as error:
                 outcome = error
         outcome = self.agree(outcome)

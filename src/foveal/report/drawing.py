@@ -1,12 +1,106 @@
 """Labels and predictions drawn over images."""
 
+import colorsys
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont, ImageOps
+
+from foveal.data.labels import BACKGROUND, VOID
+from foveal.geometry import masks
+
+PANE = 340
+"""The long side of a picture in a report."""
+LARGEST = 2048
+"""The short side that an overlay file is shrunk to."""
+
+
+def fitted(image: Image.Image, side: int) -> Image.Image:
+    return (
+        ImageOps.contain(image, (side, side))
+        if min(image.size) * side >= max(image.size)
+        else image.resize((side, side))
+    )
+
+
+def side_by_side(images: Sequence[Image.Image]) -> Image.Image:
+    return Image.fromarray(
+        np.hstack([np.pad(np.asarray(each), ((0, 0), (0, 4), (0, 0)), constant_values=255) for each in images])
+    )
 
 
 def captioned(image: Image.Image, text: str) -> Image.Image:
     """The image, enlarged if it is tiny, under a band with `text`."""
-    if max(image.size) < 256:
-        image = ImageOps.contain(image, (256, 256))
-    framed = ImageOps.expand(image, (0, 24, 0, 0), fill="black")
+    framed = ImageOps.expand(image if max(image.size) >= 256 else fitted(image, 256), (0, 24, 0, 0), fill="black")
     ImageDraw.Draw(framed).text((6, 3), text, fill="white", font=ImageFont.load_default(15))
     return framed
+
+
+def palette(count: int) -> np.ndarray:
+    """Colours [count, 3]. Steps of the golden angle keep neighbours apart."""
+    colours = [
+        colorsys.hsv_to_rgb((0.55 + 0.382 * at) % 1, (0.9, 0.6)[at % 2], (1, 0.95, 0.65)[at % 3]) for at in range(count)
+    ]
+    return (np.array(colours).reshape(count, 3) * 255).astype(np.uint8)
+
+
+def legend(classes: Sequence[str]) -> list[tuple[str, str]]:
+    colours = zip(classes, palette(len(classes)), strict=True)
+    return [(name, f"#{bytes(colour).hex()}") for name, colour in colours if name != BACKGROUND]
+
+
+def overlay(
+    image: Image.Image, classes: np.ndarray, names: Sequence[str], outlined: Sequence[masks.Rle] = ()
+) -> Image.Image:
+    """A map of classes, of any size, tinted over the image. Void is darkened, and background is left as it is."""
+    classes = _shrunk(classes, image.size).astype(np.int32)
+    colours = np.vstack([palette(len(names)), np.zeros((1, 3), np.uint8)])  # VOID indexes the last
+    is_clear = classes == (names.index(BACKGROUND) if BACKGROUND in names else VOID - 1)
+    pixels = _tinted(image, colours[classes], ~is_clear)
+    pixels[_edges(_owners(outlined, image.size))] = 255
+    return Image.fromarray(pixels)
+
+
+def objects(image: Image.Image, rles: Sequence[masks.Rle], captions: Sequence[str] = ()) -> Image.Image:
+    """Each mask in a colour of its own."""
+    owners = _owners(rles, image.size)
+    colours = palette(len(rles) + 1)[owners]
+    pixels, edges = _tinted(image, colours, owners > 0), _edges(owners)
+    pixels[edges] = 255
+    picture = Image.fromarray(pixels)
+    draw, font = ImageDraw.Draw(picture), ImageFont.load_default(11)
+    for rle, caption in zip(rles, captions, strict=False):
+        x, y, _, _ = np.array(masks.box_xywh(rle)) * image.width / rle["size"][1]
+        draw.text((x, y), caption, fill="white", font=font, stroke_width=1, stroke_fill="black")
+    return picture
+
+
+def with_roots(image: Image.Image, roots: Sequence[tuple[float, float, int]]) -> Image.Image:
+    """A dot at each (x, y, stride), larger for a coarser level."""
+    draw = ImageDraw.Draw(image)
+    for x, y, stride in roots:
+        draw.circle((x, y), 1.5 + stride / 6, fill="white", outline="black")
+    return image
+
+
+def _tinted(image: Image.Image, colours: np.ndarray, where: np.ndarray) -> np.ndarray:
+    pixels = np.asarray(image)
+    return np.where(where[..., None], pixels // 2 + colours // 2, pixels)
+
+
+def _owners(rles: Sequence[masks.Rle], size: masks.Size) -> np.ndarray:
+    """Which mask, counted from 1, shows at each pixel. Small ones lie on top."""
+    if not rles:
+        return np.zeros(size[::-1], np.int32)
+    order = sorted(range(len(rles)), key=lambda at: -masks.area(rles[at]))
+    height, width = rles[0]["size"]
+    return _shrunk(masks.paint([rles[at] for at in order], [at + 1 for at in order], (width, height)), size)
+
+
+def _shrunk(labels: np.ndarray, size: masks.Size) -> np.ndarray:
+    return cv2.resize(labels, size, interpolation=cv2.INTER_NEAREST_EXACT)
+
+
+def _edges(owners: np.ndarray) -> np.ndarray:
+    return (np.diff(owners, axis=0, append=owners[-1:]) != 0) | (np.diff(owners, axis=1, append=owners[:, -1:]) != 0)

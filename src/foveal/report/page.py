@@ -26,7 +26,8 @@ th:first-child, td:first-child { text-align: left; }
 .matrix td { text-align: center; min-width: 2.2em; padding: 5px; }
 .matrix thead th { writing-mode: vertical-rl; rotate: 180deg; text-align: left; padding: 6px; border: 0; }
 figure { margin: 0; display: table; } img { display: block; max-width: 100%; border-radius: 4px; }
-figcaption { display: table-caption; caption-side: bottom; font-size: 13px; white-space: pre-line; overflow-wrap: anywhere; }
+figcaption { display: table-caption; caption-side: bottom; font-size: 13px; }
+figcaption { white-space: pre-line; overflow-wrap: anywhere; }
 svg text { font-size: 11px; fill: var(--faint); } svg .title { font-size: 13px; fill: var(--ink); }
 svg .grid { stroke: var(--line); } svg circle { fill: var(--accent); }
 svg polyline { fill: none; stroke: var(--accent); stroke-width: 2; stroke-linejoin: round; }

@@ -31,7 +31,14 @@ class Entry:
         return self.part("predict", f"{self.name.title()}Model")
 
 
-TASKS = {entry.name: entry for entry in (Entry("classify", "image to class"),)}
+TASKS = {
+    entry.name: entry
+    for entry in (
+        Entry("classify", "image to class"),
+        Entry("segment", "image to the class of each pixel"),
+        Entry("instances", "image to a mask, class and score for each object"),
+    )
+}
 
 
 def task_named(name: str) -> Entry:

@@ -6,6 +6,10 @@ from pathlib import Path
 from foveal.engine.config import TrainConfig
 from foveal.settings import setting
 
+ALL_LAYERS = 1000
+CHECK_SHARE = 0.25
+"""Of a budget in minutes, the most that checking the data may take."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class ImageConfig(TrainConfig):

@@ -97,12 +97,15 @@ class Model(ABC, Generic[Result]):
             return "val"
         if "test" in named:
             raise UsageError("The data has only a test split. Pass --split test.")
-        recorded = self._folder.recorded_data()
-        shared = [name for name in digests if name in recorded]
-        if any(digests[name]() == recorded[name].partition(" ")[0] for name in shared[:20]):
+        if self._was_trained_on(digests):
             return "val"
         findings.notes.append("The data has no splits, so all of it is scored.")
         return "all"
+
+    def _was_trained_on(self, digests: Mapping[str, Callable[[], str | None]]) -> bool:
+        recorded = self._folder.recorded_data()
+        shared = [name for name in digests if name in recorded]
+        return any(digests[name]() == recorded[name].partition(" ")[0] for name in shared[:20])
 
     @abstractmethod
     def _build(self, description: dict[str, Any]) -> nn.Module: ...

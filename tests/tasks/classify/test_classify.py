@@ -21,9 +21,10 @@ from toy import last_bytes, records
 
 import foveal
 from foveal.nn.backbones import backbone_named
-from foveal.tasks.classify.loss import class_weights, label_loss, mix, teacher_loss
+from foveal.tasks.classify.loss import label_loss, mix, teacher_loss
 from foveal.tasks.classify.model import Head
 from foveal.tasks.classify.probe import fit_head
+from foveal.tasks.weighting import class_weights
 
 CLASSES = ["<b>", "=1+1", "a b", "c", "d", "e", "été"]
 
@@ -52,7 +53,9 @@ def test_metrics_equal_scikit_learn_s_on_the_predictions(run, data, tmp_path, ca
     for key, values in zip(("precision", "recall", "f1", "support"), expected, strict=True):
         assert [metrics["per_class"][name][key] for name in names] == pytest.approx(values)
 
-    tops = [[each["label"] for each in entry["top5"]] for entry in json.loads((tmp_path / "predictions.json").read_text())]
+    tops = [
+        [each["label"] for each in entry["top5"]] for entry in json.loads((tmp_path / "predictions.json").read_text())
+    ]
     assert metrics["top5"] == np.mean([truth in top for truth, top in zip(truths, tops, strict=True)])
     results = foveal.load(run).predict([row["path"] for row in rows])
     chances = [result.probabilities[truth] for truth, result in zip(truths, results, strict=True) if truth in CLASSES]
@@ -80,10 +83,15 @@ def test_class_names_stay_text(run, data, tmp_path):
 
 def test_predict_takes_paths_images_and_arrays_and_skips_broken_files(run, data, tmp_path, capsys):
     model, path = foveal.load(run), data / "val/d/0.png"
-    first, *others = (model.predict([each])[0] for each in (path, str(path), Image.open(path), np.asarray(Image.open(path))))
+    first, *others = (
+        model.predict([each])[0] for each in (path, str(path), Image.open(path), np.asarray(Image.open(path)))
+    )
     assert others == [first] * 3
     (tmp_path / "empty.jpg").touch()
-    assert cli("predict", run, path, tmp_path / "empty.jpg", data / "val/e/0.png", "--out", tmp_path / "out", "--draw") == 0
+    assert (
+        cli("predict", run, path, tmp_path / "empty.jpg", data / "val/e/0.png", "--out", tmp_path / "out", "--draw")
+        == 0
+    )
     assert "empty.jpg cannot be read" in capsys.readouterr().err
     assert sorted(each.name for each in (tmp_path / "out/overlays").iterdir()) == ["0-2.jpg", "0.jpg"]
 
@@ -120,7 +128,11 @@ def test_awkward_batches_train_with_every_augmentation(tmp_path, images, batch_s
 @pytest.mark.parametrize(("model", "distill"), [("test_resnet", "soft"), ("deit_tiny_distilled_patch16_224", "hard")])
 def test_a_student_learns_from_its_teacher(run, data, tmp_path, model, distill):
     subset = write_photos(tmp_path / "data", {"e": 15, "a b": 15})  # other indices than the teacher's
-    settings = TINY | {"model": model, "size": 48 if distill == "soft" else 32, "lr": 3e-3 if distill == "soft" else 2e-4}
+    settings = TINY | {
+        "model": model,
+        "size": 48 if distill == "soft" else 32,
+        "lr": 3e-3 if distill == "soft" else 2e-4,
+    }
     student = foveal.train(
         "classify", subset, out=tmp_path / "run", steps=24, teacher=run, distill=distill, distill_weight=1, **settings
     )
@@ -151,7 +163,10 @@ def test_layer_decay_slows_the_early_layers(data, weights, tmp_path):
     foveal.train("classify", data, out=tmp_path / "run", steps=1, lr=0.01, layer_decay=0.5, **settings)
     before, after = load_file(weights / "model.safetensors"), load_file(tmp_path / "run/last.safetensors")
     # Adam's first step moves each weight by its rate.
-    moves = [(after[f"backbone.{name}"] - before[name]).abs().max() for name in ("layer3.0.downsample.1.weight", "layer4.0.downsample.1.weight")]
+    moves = [
+        (after[f"backbone.{name}"] - before[name]).abs().max()
+        for name in ("layer3.0.downsample.1.weight", "layer4.0.downsample.1.weight")
+    ]
     assert moves == pytest.approx([0.005, 0.01], rel=0.01)
 
 
@@ -169,7 +184,18 @@ def test_weights_that_cannot_be_had_stop_the_run_and_say_how_to_go_on(data, tmp_
 
 def test_data_that_changed_is_named_before_the_run_goes_on(tmp_path, crash_at, capsys):
     data = write_photos(tmp_path / "data", {"train/a": 6, "train/b": 6, "val/a": 2})
-    arguments = ["train", "classify", data, "--out", tmp_path / "run", "--steps", 6, "--checkpoint-every", 2, *TINY_FLAGS]
+    arguments = [
+        "train",
+        "classify",
+        data,
+        "--out",
+        tmp_path / "run",
+        "--steps",
+        6,
+        "--checkpoint-every",
+        2,
+        *TINY_FLAGS,
+    ]
     with crash_at(5):
         cli(*arguments)
     write_photos(data, {"train/new": 1})
@@ -213,7 +239,10 @@ def test_the_head_is_a_ridge_regression(shape):
     head = Head(shape[1], 3)
     fit_head(head, features, labels, weights)
     scaled = ((features - head.mean) / head.std / shape[1] ** 0.5).numpy()
-    fits = [Ridge(a).fit(scaled, F.one_hot(labels), weights / weights.mean()).predict(scaled) for a in (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)]
+    fits = [
+        Ridge(a).fit(scaled, F.one_hot(labels), weights / weights.mean()).predict(scaled)
+        for a in (0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
+    ]
     logits = head(features).detach()
     assert any(np.allclose(logits / logits.sum(1, keepdim=True), fit, atol=1e-4) for fit in fits)
 
@@ -229,7 +258,7 @@ def test_mixed_targets_are_the_shares_of_the_mixed_images(batch, alphas, seed):
 def test_losses_equal_their_definitions():
     torch.manual_seed(0)
     logits, teacher, labels = torch.randn(6, 4), torch.randn(6, 4), torch.tensor([0, 0, 0, 1, 2, 3])
-    one_hot, weights = F.one_hot(labels).float(), class_weights(labels.tolist(), 4, "balanced")
+    one_hot, weights = F.one_hot(labels).float(), class_weights(labels.bincount(), "balanced")
     assert weights.tolist() == pytest.approx([0.5, 1.5, 1.5, 1.5])
     torch.testing.assert_close(label_loss(logits, one_hot, 0.1), F.cross_entropy(logits, labels, label_smoothing=0.1))
     torch.testing.assert_close(label_loss(logits, one_hot * weights, 0), F.cross_entropy(logits, labels, weights))

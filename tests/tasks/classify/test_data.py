@@ -49,7 +49,9 @@ def test_check_names_broken_files_imbalance_and_duplicates(tmp_path, capsys):
     shutil.copy(tmp_path / "train/a/1.png", tmp_path / "val/a/leak.png")
     shutil.copy(tmp_path / "train/a/2.png", tmp_path / "train/b/twin.png")
     report = cli_json(capsys, "check", "classify", tmp_path)
-    assert {each["path"] for each in report["unreadable"]} == {str(tmp_path / "train/a" / n) for n in ("empty.jpg", "cut.png")}
+    assert {each["path"] for each in report["unreadable"]} == {
+        str(tmp_path / "train/a" / n) for n in ("empty.jpg", "cut.png")
+    }
     assert report["duplicates"] == {
         "across_splits": [["train/a/1.png", "val/a/leak.png"]],
         "across_classes": [["train/a/2.png", "train/b/twin.png"]],
@@ -62,7 +64,7 @@ def test_check_names_broken_files_imbalance_and_duplicates(tmp_path, capsys):
 def test_one_class_is_an_error_that_says_why(tmp_path, capsys):
     data = write_photos(tmp_path / "data", {"cat": 5})
     assert not cli_json(capsys, "check", "classify", data, expect=2)["ok"]
-    with pytest.raises(foveal.UsageError, match="only one class, 'cat'.*at least two"):
+    with pytest.raises(foveal.UsageError, match=r"only one class, 'cat'.*at least two"):
         foveal.train("classify", data, out=tmp_path / "run", **TINY)
 
 

@@ -79,14 +79,14 @@ class Images(Dataset[dict[str, Any]]):
 class Features(Dataset[dict[str, Any]]):
     """What the frozen backbone made of the first rows of `images`."""
 
-    features: Tensor
+    features: list[Tensor]
     images: Images
 
     def __len__(self) -> int:
         return len(self.features)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        return {"features": self.features[index].float(), "label": self.images.labels[index], "index": index}
+        return {"features": self.features[index], "label": self.images.labels[index], "index": index}
 
     def name_of(self, index: int) -> str:
         return self.images.name_of(index)

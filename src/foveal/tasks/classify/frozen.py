@@ -1,5 +1,7 @@
 """Features of a frozen backbone, computed once and as fast as the hardware gives them, and the head on them."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,15 +10,17 @@ from torch import Tensor
 
 from foveal.engine.context import Context
 from foveal.engine.hardware import Hardware
-from foveal.nn import int8
-from foveal.nn.dinov2 import PATCH, Dinov2
+from foveal.nn.dinov2 import PATCH
+from foveal.nn.frozen import quickened
 from foveal.tasks.classify.data import Features, Images
-from foveal.tasks.classify.model import Classifier, pooled_blocks
+from foveal.tasks.classify.model import Classifier, pooled
 from foveal.tasks.classify.probe import expected_flops, fit_head
 
-VALIDATION_SHARE = 0.12
+VALIDATION_SHARE = 0.1
+MOST_FEATURES = 40_000
+"""About a gigabyte. More images would hardly change a linear head."""
 _CALIBRATION_IMAGES = 24
-_SAVING_SECONDS = 4.0
+_SAVING_SECONDS = 3.0
 
 
 @dataclass
@@ -26,50 +30,58 @@ class FrozenStage:
     val: Images
     class_weights: Tensor
     context: Context
-    _data: tuple[Features, Features | None] | None = None
+    is_whole_run: bool
+    """Whether every stage runs on these features, so that validation may take what time is left."""
 
     def data(self) -> tuple[Features, Features | None]:
-        """Validation's features are exact, so its scores are the saved model's. Training's get the time that is left."""
-        if self._data is None:
-            seconds = self.context.seconds_left()
-            limit = seconds and 1.5 * VALIDATION_SHARE * seconds
-            val = self._features("validation features", self.val, self.model.features, limit) if len(self.val) else None
-            self._data = self._train_features(), val
-        return self._data
+        return self._train_features, self._val_features
 
+    def fit_heads(self) -> None:
+        features = torch.stack(self._train_features.features)
+        labels = torch.tensor(self.train.labels[: len(features)])
+        for number, head in enumerate(self.model.heads):
+            fit_head(head, features[:, number], labels, self.class_weights[labels])
+
+    @functools.cached_property
     def _train_features(self) -> Features:
-        context, train = self.context, self.train
+        context = self.context
+        train = dataclasses.replace(self.train, samples=self.train.samples[:MOST_FEATURES])
         calibration = torch.stack([train[index]["image"] for index in range(min(_CALIBRATION_IMAGES, len(train)))])
-        function = fast_features(self.model, context.hardware, calibration)
-        if (seconds := context.seconds_left()) is not None:
-            seconds -= min(0.3 * seconds, self._seconds_to_fit()) + _SAVING_SECONDS
-        features = self._features("features", train, function, seconds)
+        function = fast_features(self.model, context.hardware, calibration.to(context.hardware.device))
+        features = self._features("features", train, function, self._spare_seconds(1 - VALIDATION_SHARE))
         if len(features) < len(train):
             context.warn(
                 "The budget is too short for one pass over the data: "
-                f"the head is fitted on {len(features):,} of {len(train):,} images."
+                f"the head is fitted on {len(features):,} of {len(self.train):,} images."
             )
         return features
 
-    def _seconds_to_fit(self) -> float:
+    @functools.cached_property
+    def _val_features(self) -> Features | None:
+        """Exact, so that the scores are the saved model's. The more there are, the surer the choice of weights."""
+        if not len(self.val):
+            return None
+        seconds = self._spare_seconds(0.8) if self.is_whole_run else None
+        features = self._features("validation features", self.val, self.model.features, seconds)
+        if len(features) < len(self.val):
+            self.context.note(f"Validating on a fixed {len(features):,} images; foveal eval uses all.")
+        return features
+
+    def _spare_seconds(self, share: float) -> float | None:
+        """A share of the time that is left, less what fitting and saving will take."""
+        if (seconds := self.context.seconds_left()) is None:
+            return None
         square = torch.ones(768, 768)
         seconds_per_flop = self.context.seconds_per_sample(lambda: square @ square, 2 * len(square) ** 3)
-        return 1.5 * seconds_per_flop * expected_flops(len(self.train), self.model.width)
+        to_fit = 1.5 * seconds_per_flop * expected_flops(min(len(self.train), MOST_FEATURES), self.model.width)
+        return share * max(seconds - to_fit - _SAVING_SECONDS, seconds / 3)
 
     def _features(
         self, name: str, images: Images, function: Callable[[Tensor], Tensor], seconds: float | None
     ) -> Features:
         batch_size = frozen_batch_size(images.size, self.context.hardware)
-        columns = self.context.precompute(
-            name, images, lambda batch: {"features": function(batch["image"])}, batch_size, seconds
-        )
-        return Features(columns["features"], images)
-
-    def fit_heads(self) -> None:
-        features = self.data()[0].features
-        labels = torch.tensor(self.train.labels[: len(features)])
-        for number, head in enumerate(self.model.heads):
-            fit_head(head, features[:, number], labels, self.class_weights[labels])
+        rows = self.context.precompute(name, images, lambda batch: function(batch["image"]), batch_size, seconds)
+        return Features(rows, images)
 
 
 def frozen_batch_size(size: int, hardware: Hardware) -> int:
@@ -77,17 +89,6 @@ def frozen_batch_size(size: int, hardware: Hardware) -> int:
     return max(4, min(64, 1200 * PATCH**2 // size**2)) if hardware.device.type == "cpu" else 64
 
 
-@torch.no_grad()
 def fast_features(model: Classifier, hardware: Hardware, calibration: Tensor) -> Callable[[Tensor], Tensor]:
-    """`model.features` in the hardware's lower precision, or else in 8 bits: close enough to fit a head on."""
-    is_plain_cpu = hardware.device.type == "cpu" and hardware.precision == "fp32"
-    if isinstance(model.backbone, Dinov2) and is_plain_cpu and int8.is_available():
-        backbone = int8.quantised(model.backbone)
-        pooled_blocks(backbone, model.normalise(calibration))
-        return lambda images: pooled_blocks(backbone, model.normalise(images))
-
-    def features(images: Tensor) -> Tensor:
-        with hardware.autocast():
-            return model.features(images).float()
-
-    return features
+    quick = quickened(model.backbone, pooled, hardware.precision, model.normalise(calibration))
+    return lambda images: quick(model.normalise(images))

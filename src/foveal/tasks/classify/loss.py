@@ -1,16 +1,8 @@
 """Mixing a batch, and the losses against labels and against a teacher."""
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-
-def class_weights(labels: list[int], classes: int, scheme: str) -> Tensor:
-    """A weight for each class. They average 1 over the data, so a batch's loss is still a plain mean."""
-    counts = torch.bincount(torch.tensor(labels), minlength=classes).clamp_min(1).float()
-    weights = counts ** {"none": 0.0, "sqrt": -0.5, "balanced": -1.0}[scheme]
-    return weights * counts.sum() / (weights @ counts)
 
 
 def mix(images: Tensor, targets: Tensor, mixup: float, cutmix: float) -> tuple[Tensor, Tensor]:

@@ -62,11 +62,7 @@ class Classifier(nn.Module):
 
     def features(self, images: Tensor) -> Tensor:
         """[B, heads, D] from images [B, 3, H, W], as bytes or from 0 to 1."""
-        if isinstance(self.backbone, Dinov2):
-            return pooled_blocks(self.backbone, self.normalise(images))
-        if getattr(self.backbone, "dist_token", None) is not None:
-            return self.backbone.forward_features(self.normalise(images))[:, :2]
-        return self.backbone(self.normalise(images))[:, None]
+        return pooled(self.backbone, self.normalise(images))
 
     def head_logits(self, features: Tensor, dropout: float = 0.0) -> Tensor:
         """[B, heads, classes]."""
@@ -77,15 +73,24 @@ class Classifier(nn.Module):
         return self.head_logits(self.features(images)).mean(1)
 
 
-def pooled_blocks(backbone: Dinov2, images: Tensor) -> Tensor:
+def pooled(backbone: Any, images: Tensor) -> Tensor:
+    """Features [B, heads, D] of normalised images."""
+    if isinstance(backbone, Dinov2):
+        return _pooled_blocks(backbone, images)
+    if getattr(backbone, "dist_token", None) is not None:
+        return backbone.forward_features(images)[:, :2]
+    return backbone(images)[:, None]
+
+
+def _pooled_blocks(backbone: Dinov2, images: Tensor) -> Tensor:
     """The class token, and the mean and spread of the patches, after every second block.
 
     Early blocks hold the colour and texture that the last one has learnt to ignore, and many labels depend on those.
     """
-    pooled = []
+    parts = []
     for tokens in backbone(images, taps=range(len(backbone.blocks) - 1, -1, -2)):
         tokens = F.layer_norm(tokens.float(), tokens.shape[-1:])
         mean = tokens[:, 1:].mean(1)
         spread = ((tokens[:, 1:] - mean[:, None]).square().mean(1) + 1e-6).sqrt()
-        pooled += [tokens[:, 0], mean, spread]
-    return torch.cat(pooled, dim=1)[:, None]
+        parts += [tokens[:, 0], mean, spread]
+    return torch.cat(parts, dim=1)[:, None]

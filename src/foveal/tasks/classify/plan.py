@@ -12,11 +12,12 @@ from foveal.nn.backbones import Backbone
 from foveal.tasks.classify.config import ClassifyConfig
 from foveal.tasks.classify.frozen import VALIDATION_SHARE, fast_features, frozen_batch_size
 from foveal.tasks.classify.model import Architecture, Classifier
+from foveal.tasks.image_config import ALL_LAYERS
 
-ALL_LAYERS = 1000
 FROM_SCRATCH = "resnet10t"
 # Frozen features repay time better than fine-tuning does, until the size stops growing.
-_FEATURES_SHARE = 0.65
+_FEATURES_SHARE = 0.72
+_MOST_VAL = 2000
 _TRAINING_COST = 3.5  # of a step's image, in forward passes
 
 
@@ -61,15 +62,16 @@ def plan(config: ClassifyConfig, backbone: Backbone, data: Facts, context: Conte
         size, blocks = _by_size_of_data(options, data) if on_cpu and backbone.is_dinov2 else options[0]
         batch_size = config.batch_size or _batch_size(data, on_cpu)
         epochs = config.epochs or (config.steps or 0) * batch_size / data.train
-        config = config.filled(size=size, blocks=blocks, val_samples=min(data.val, 2000) or None)
+        config, val = config.filled(size=size, blocks=blocks), _MOST_VAL
         layers = 0 if on_cpu and backbone.is_dinov2 else ALL_LAYERS
     else:
-        config, epochs = _by_time(config, backbone, data, options, context)
+        config, epochs, val = _by_time(config, backbone, data, options, context)
         layers = ALL_LAYERS if epochs >= 4 or not backbone.is_dinov2 else 4 if epochs >= 1 else 0
     if not has_features or config.teacher or config.asks_for_augmentation:
         layers = ALL_LAYERS
     config = config.filled(tune_layers=layers, fit_head=has_features, batch_size=_batch_size(data, on_cpu))
-    return _with_recipe(config, backbone, epochs, has_features)
+    val = val if config.tune_layers else _MOST_VAL  # frozen features stop when their time is up
+    return _with_recipe(config.filled(val_samples=min(val, data.val) or None), backbone, epochs, has_features)
 
 
 def _options(config: ClassifyConfig, backbone: Backbone, data: Facts, on_cpu: bool) -> list[tuple[int, int | None]]:
@@ -108,21 +110,21 @@ def _by_time(
     data: Facts,
     options: list[tuple[int, int | None]],
     context: Context,
-) -> tuple[ClassifyConfig, float]:
-    """The best option that fits, and the epochs of full fine-tuning that the rest of the time would buy."""
+) -> tuple[ClassifyConfig, float, int]:
+    """The best option that fits, the epochs of full fine-tuning that the rest would buy, and images to validate on."""
     speed = _measure(Architecture(backbone.name, *options[len(options) // 2]), context)
     seconds = max(context.seconds_left() or 0.0, 1.0)
     has_head_stage = config.fit_head is not False and (config.pretrained or config.init is not None)
     for size, blocks in options:
         exact, fast = (each * speed.scale(size, blocks) for each in (speed.exact, speed.fast))
-        val = min(data.val, config.val_samples or max(50, int(VALIDATION_SHARE * seconds / exact)))
+        val = min(data.val, config.val_samples or max(50, int(VALIDATION_SHARE / 2 * seconds / exact)))
         head_seconds = data.train * fast + val * exact if has_head_stage else 0.0
         epochs = max(0.0, seconds - head_seconds - val * exact) / (data.train * exact * _TRAINING_COST)
         # Other backbones' frozen features are weaker, so they need epochs more than pixels.
         relies_on_head = has_head_stage and backbone.is_dinov2
         if data.train * fast <= _FEATURES_SHARE * seconds if relies_on_head else epochs >= 4:
             break
-    return config.filled(size=size, blocks=blocks, val_samples=val or None), epochs
+    return config.filled(size=size, blocks=blocks), epochs, val
 
 
 @torch.no_grad()

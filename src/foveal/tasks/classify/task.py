@@ -5,6 +5,7 @@ import statistics
 from pathlib import Path
 from typing import Any, cast
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -21,13 +22,14 @@ from foveal.tasks.classify.config import ClassifyConfig
 from foveal.tasks.classify.data import Augment, Images
 from foveal.tasks.classify.frozen import FrozenStage
 from foveal.tasks.classify.listing import Sample, list_samples, with_validation
-from foveal.tasks.classify.loss import class_weights, label_loss, mix, teacher_loss
+from foveal.tasks.classify.loss import label_loss, mix, teacher_loss
 from foveal.tasks.classify.model import Architecture, Classifier
 from foveal.tasks.classify.plan import FROM_SCRATCH, Facts, plan
 from foveal.tasks.classify.teacher import Teacher
+from foveal.tasks.image_config import ALL_LAYERS, CHECK_SHARE
 from foveal.tasks.origin import Origin
+from foveal.tasks.weighting import class_weights
 
-_CHECK_SHARE = 0.25
 _FEATURE_DROPOUT = 0.5
 
 
@@ -63,7 +65,7 @@ class ClassifyTask(Task):
             cache = ArrayCache(0)
         self.train = self.images(train, size, cache)
         self.val = self.images(val[: config.val_samples], size, cache)
-        self.class_weights = class_weights(self.train.labels, len(self.classes), config.class_weights)
+        self.class_weights = class_weights(torch.tensor(self.train.labels).bincount(), config.class_weights)
         self.teacher = Teacher(Path(config.teacher), self.classes, context.hardware.device) if config.teacher else None
         self._say_plan(len(val))
         return config
@@ -74,12 +76,14 @@ class ClassifyTask(Task):
         findings, context = Findings(), self.context
         samples = [s for s in with_validation(list_samples(self.data, findings), findings) if s.split != "test"]
         inspection, seconds = Inspection(samples, side, cache), context.seconds_left()
-        if seconds is not None and not context.settled and config.max_images is None:
-            if (reached := context.agreed(inspection.run(seconds=_CHECK_SHARE * seconds))) < len(samples):
-                config = config.filled(max_images=reached)
-                findings.warnings.append(
-                    f"The budget is too short for one pass over the data: using {reached:,} of {len(samples):,} images."
-                )
+        is_timed = seconds is not None and not context.settled and config.max_images is None
+        if is_timed and (reached := context.agreed(inspection.run(seconds=CHECK_SHARE * (seconds or 0)))) < len(
+            samples
+        ):
+            config = config.filled(max_images=reached)
+            findings.warnings.append(
+                f"The budget is too short for one pass over the data: using {reached:,} of {len(samples):,} images."
+            )
         inspection.run(config.max_images)
         sound = inspection.sound(findings)
         self.classes = review(self.data, sound, findings)
@@ -95,13 +99,7 @@ class ClassifyTask(Task):
     def _say_plan(self, val_images: int) -> None:
         config, model = self.config, self.architecture
         depth = f" ({model.blocks} blocks)" if model.blocks else ""
-        tuned = (
-            "the head"
-            if not config.tune_layers
-            else f"up to {config.tune_layers} layers"
-            if config.tune_layers < 100
-            else "all layers"
-        )
+        tuned = {0: "the head", ALL_LAYERS: "all layers"}.get(config.tune_layers or 0, f"{config.tune_layers} layers")
         stages = f"fit a head on frozen features, then tune {tuned}" if config.fit_head else f"train {tuned}"
         self.context.note(f"Plan: {model.backbone}{depth} at {model.size} px; {stages}.")
         if len(self.val) < val_images:
@@ -122,8 +120,8 @@ class ClassifyTask(Task):
         config = self.config
         layers = layers_of(model.backbone)[-config.tune_layers :] if config.tune_layers else []
         rates = dict.fromkeys(model.heads.parameters(), 1.0) | decayed_rates(layers, 1.0, config.layer_decay or 1.0)
-        frozen = FrozenStage(model, self.train, self.val, self.class_weights, self.context)
         stays_frozen = not layers and not self.teacher and not config.asks_for_augmentation
+        frozen = FrozenStage(model, self.train, self.val, self.class_weights, self.context, stays_frozen)
         tune = Stage("tune", [Objective(self.loss, rates)], data=frozen.data if stays_frozen else None)
         return [Stage("head", data=frozen.data, start=frozen.fit_heads), tune] if config.fit_head else [tune]
 

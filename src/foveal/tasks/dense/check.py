@@ -1,0 +1,52 @@
+"""What `foveal check` shows of pixel labels: counts for each class, and a sheet of overlays."""
+
+from pathlib import Path
+
+from foveal.data.findings import Findings
+from foveal.data.formats import read_labelled
+from foveal.data.label_check import CheckedSet, check_labelled
+from foveal.data.labels import LabelledSet, LabelOptions
+from foveal.data.splits import interleave
+from foveal.report import drawing
+from foveal.report.panels import Gallery, Panel, Table, jpeg
+from foveal.tasks.dense.config import DenseConfig
+
+_OVERLAYS = 24
+
+
+def read(data: Path, config: DenseConfig) -> LabelledSet:
+    return read_labelled(data, LabelOptions(config.mask_values or None, config.ignore))
+
+
+def check(data: Path, config: DenseConfig, need_objects: bool) -> tuple[Findings, list[Panel]]:
+    checked = check_labelled(read(data, config), need_objects=need_objects)
+    checked.findings.notes.append(summary(checked))
+    return checked.findings, [_counts(checked), _overlays(checked)]
+
+
+def summary(checked: CheckedSet) -> str:
+    splits = ", ".join(f"{len(images):,} {name}" for name, images in checked.splits.items() if images)
+    return f"{splits or 'No'} images, labelled as {checked.data.format}, in {len(checked.data.classes)} classes."
+
+
+def _counts(checked: CheckedSet) -> Table:
+    splits = checked.findings.facts["splits"]
+    columns = [
+        (split, unit) for split in splits for unit in ("pixels", "objects")[: 1 + bool(checked.data.category_ids)]
+    ]
+    rows = [
+        [name, *(splits[split]["per_class"][name][unit] for split, unit in columns)] for name in checked.data.classes
+    ]
+    return Table("Labels", ["class", *(" ".join(column) for column in columns)], rows)
+
+
+def _overlays(checked: CheckedSet) -> Gallery:
+    images = [image for split in checked.splits.values() for image in split]
+    pictures = []
+    for at in interleave([image.name for image in images], [image.split for image in images])[:_OVERLAYS]:
+        image, labels = images[at].read()
+        drawn = drawing.overlay(
+            drawing.fitted(image, 340), labels.semantic, checked.data.classes, [each.rle for each in labels.objects]
+        )
+        pictures.append((jpeg(drawn), images[at].name))
+    return Gallery("Overlays", pictures, drawing.legend(checked.data.classes))

@@ -1,0 +1,21 @@
+"""The settings of the tasks that label every pixel."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from foveal.settings import setting
+from foveal.tasks.image_config import ImageConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseConfig(ImageConfig):
+    mask_values: tuple[int, ...] = setting((), "The pixel values of class 0, 1, ... in masks.", reads_labels=True)
+    ignore: int | None = setting(None, "The pixel value that means unlabelled.", reads_labels=True)
+    class_weights: Literal["none", "sqrt", "balanced"] = setting("sqrt", "Weigh rare classes more.")
+    scale: float | None = setting(
+        None, "Resize all images by this factor; 0 resizes each to --size.", at_least=0, at_most=16
+    )
+    crop_size: int | None = setting(None, "The side of a training crop, in multiples of 32.", at_least=32)
+    zoom: float = setting(1.4, "Training images are scaled by up to this, either way.", at_least=1, at_most=4)
+    colour: float = setting(0.2, "The strength of colour augmentation.", at_least=0, at_most=1)
+    views: int | None = setting(None, "Augmented copies to cache frozen features of; 0 caches none.", at_least=0)

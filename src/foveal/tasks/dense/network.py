@@ -1,0 +1,49 @@
+"""The network that both tasks share: a feature pyramid with a semantic head."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from foveal.nn.backbones import backbone_named
+from foveal.nn.pyramid import FeaturePyramid, resized
+
+Size = tuple[int, int]
+"""(width, height)"""
+GRID = 32
+"""Every side that the network sees is a multiple of it."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    backbone: str
+    size: int
+    """The mean side that a typical image is resized to."""
+    blocks: int | None = None
+    scale: float | None = None
+    """One factor for every image. None resizes each to `size`, as suits photos from many cameras."""
+
+    def working_size(self, size: Size) -> Size:
+        scale = self.scale or self.size / (size[0] * size[1]) ** 0.5
+        return on_grid(size[0] * scale), on_grid(size[1] * scale)
+
+
+def on_grid(side: float) -> int:
+    return max(1, round(side / GRID)) * GRID
+
+
+class DenseNetwork(nn.Module):
+    def __init__(self, architecture: Architecture, classes: int, weights: Path | None = None) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.pyramid = FeaturePyramid(backbone_named(architecture.backbone), architecture.blocks, weights)
+        self.coarse_classes = nn.Conv2d(self.pyramid.widths[0], classes, 1)
+        self.fine_classes = nn.Conv2d(self.pyramid.widths[-1], classes, 1)
+
+    def semantic(self, levels: list[Tensor]) -> Tensor:
+        """Logits [B, classes, H/4, W/4]. The wide coarse map tells classes apart, and the narrow fine one draws edges."""
+        fine = self.fine_classes(levels[-1])
+        return fine + resized(self.coarse_classes(levels[0]), fine.shape[-2:])
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.semantic(self.pyramid(images))

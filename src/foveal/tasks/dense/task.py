@@ -1,0 +1,193 @@
+"""What the engine sees of both tasks: one stage on crops, validated on whole images."""
+
+import dataclasses
+import functools
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from foveal.data.cache import ArrayCache
+from foveal.data.label_check import CheckedSet, check_labelled
+from foveal.data.labels import LabelledImage
+from foveal.data.splits import interleave
+from foveal.engine.context import Context
+from foveal.engine.evaluation import add_counts
+from foveal.engine.task import Counts, Objective, Stage, Task
+from foveal.nn import dinov2
+from foveal.nn.backbones import backbone_named, decayed_rates, layers_of
+from foveal.nn.frozen import quickened
+from foveal.nn.pyramid import token_maps
+from foveal.report import drawing
+from foveal.report.panels import Confusion, Gallery, Panel, jpeg, per_class_table
+from foveal.tasks.dense import check, semantic
+from foveal.tasks.dense.config import DenseConfig
+from foveal.tasks.dense.data import TOKEN_STEPS, Crops, Tiles, Views, Whole, WholeImages
+from foveal.tasks.dense.network import Architecture, DenseNetwork
+from foveal.tasks.dense.plan import FEATURES_SHARE, FROM_SCRATCH, Facts, backbone_rate, plan
+from foveal.tasks.image_config import CHECK_SHARE
+from foveal.tasks.origin import Origin
+from foveal.tasks.weighting import class_weights
+
+_WORST_SHOWN = 8
+
+
+class DenseTask(Task):
+    finds_objects = False
+
+    def __init__(self, data: Path) -> None:
+        self.data = data
+        self.names: list[str] = []
+        """The model's classes, and after them any that only the data under evaluation has."""
+        self.category_ids: dict[int, int] = {}
+
+    def prepare(self, context: Context) -> DenseConfig:
+        self.context = context
+        origin = Origin.of(context, self.name)
+        config = origin.inherited(cast(DenseConfig, context.config))
+        config = config.filled(model=dinov2.SMALL if config.pretrained else FROM_SCRATCH)
+        backbone = origin.backbone(config)
+        config, self.checked = self._check(config)
+        self.weights = origin.weights(config)
+        self.names, self.category_ids = self.checked.data.classes, self.checked.data.category_ids
+
+        train, val = (_shuffled(self.checked.splits[split]) for split in ("train", "val"))
+        summaries = [self.checked.summaries[image.name] for image in train]
+        areas = [area for summary in summaries for _, area in summary.objects] if self.finds_objects else []
+        sides = [(summary.size[0] * summary.size[1]) ** 0.5 for summary in summaries]
+        facts = Facts(sides, len(val), float(np.median(areas)) ** 0.5 if areas else None)
+        self.config = config = config if context.settled else plan(config, backbone, facts, context)
+        size = config.size or round(facts.side)
+        self.architecture = Architecture(backbone.name, size, config.blocks, config.scale or None)
+        sizes = [summary.size for summary in summaries]
+        self.tiles = Tiles(train, sizes, self.architecture, self.finds_objects, ArrayCache(config.cache_mb))
+        self.val = WholeImages(val[: config.val_samples])
+        self.class_weights = class_weights(
+            torch.from_numpy(sum(summary.pixels for summary in summaries)), config.class_weights
+        )
+
+        how = (
+            f"frozen, its features cached for {config.views} view(s) of each image"
+            if config.views
+            else "trained with the decoder"
+            if config.tune_layers
+            else "frozen"
+        )
+        context.note(f"Plan: {backbone.name}, {how}; a typical image has a mean side of {size} px.")
+        if len(self.val) < len(val):
+            context.note(f"Validating on a fixed {len(self.val):,} of {len(val):,} images; foveal eval uses all.")
+        return config
+
+    def _check(self, config: DenseConfig) -> tuple[DenseConfig, CheckedSet]:
+        context = self.context
+        read = functools.partial(
+            check_labelled, check.read(self.data, config), need_objects=self.finds_objects, splits=("train", "val")
+        )
+        seconds = None if context.settled else context.seconds_left()
+        checked = read(seconds=seconds and CHECK_SHARE * seconds, limit=config.max_images)
+        count, is_complete = context.agreed((checked.checked, checked.complete))
+        if count != checked.checked:
+            checked = read(limit=count)
+        context.accept(checked.findings)
+        context.note(check.summary(checked))
+        return config if is_complete else dataclasses.replace(config, max_images=config.max_images or count), checked
+
+    def build_model(self) -> DenseNetwork:
+        return DenseNetwork(self.architecture, len(self.names), self.weights)
+
+    def train_data(self) -> Crops:
+        return Crops(self.tiles, self.config, self.config.crop_size or 256)
+
+    def val_data(self) -> WholeImages:
+        return self.val
+
+    def collate(self, samples: list[Any]) -> Any:
+        return samples if isinstance(samples[0], Whole) else default_collate(samples)
+
+    def stages(self, model: DenseNetwork) -> list[Stage]:
+        config, backbone = self.config, model.pyramid.backbone
+        layers = layers_of(backbone)[-config.tune_layers :] if config.tune_layers else []
+        top = backbone_rate(config, backbone_named(self.architecture.backbone))
+        in_backbone = set(backbone.parameters())
+        rates = {each: 1.0 for each in model.parameters() if each not in in_backbone}
+        objective = Objective(self.loss, rates | decayed_rates(layers, top, config.layer_decay or 1.0), units=_units)
+        return [Stage("train", [objective], data=functools.partial(self._cached_data, model) if config.views else None)]
+
+    def _cached_data(self, model: DenseNetwork) -> tuple[Crops, WholeImages]:
+        context, pyramid, crops = self.context, model.pyramid, self.train_data()
+        calibration = torch.stack([crops[at * len(crops) // 6]["image"] for at in range(6)]).to(context.hardware.device)
+        maps = quickened(pyramid.backbone, token_maps, context.hardware.precision, pyramid.normalise(calibration))
+
+        def as_bytes(images: Tensor) -> Tensor:
+            return (
+                (maps(pyramid.normalise(images)) * TOKEN_STEPS).round().to(torch.int8).permute(0, 2, 3, 1).contiguous()
+            )
+
+        seconds = context.seconds_left()
+        tokens = context.precompute(
+            "features", Views(self.tiles, self.config), as_bytes, 1, seconds and 1.3 * FEATURES_SHARE * seconds
+        )
+        if len(tokens) < len(self.tiles):
+            context.warn(
+                f"The budget is too short for one pass over the data: training on {len(tokens):,} of {len(self.tiles):,} tiles."
+            )
+        return dataclasses.replace(crops, tokens=tokens), self.val
+
+    def levels(self, model: DenseNetwork, batch: dict[str, Tensor]) -> list[Tensor]:
+        tokens = batch["tokens"].permute(0, 3, 1, 2) / TOKEN_STEPS if "tokens" in batch else None
+        return model.pyramid(batch["image"], tokens)
+
+    def count(self, model: DenseNetwork, batch: list[Whole], samples: int) -> Counts:
+        return add_counts(self.count_image(model, each) for each in batch)
+
+    @abstractmethod
+    def count_image(self, model: Any, sample: Whole) -> Counts:
+        """Its counts, with `ranks`: [(how good its prediction is, its index)]."""
+
+    @abstractmethod
+    def pictures(self, model: Any, sample: Whole) -> list[Image.Image]:
+        """What the report shows beside the image."""
+
+    def worst_images(self, model: Any, counts: Counts, title: str, measure: str) -> Gallery:
+        pictures = []
+        # Each is predicted again, which must stay cheap beside the validation itself.
+        for quality, index in sorted(counts["ranks"])[: min(_WORST_SHOWN, 2 + len(self.val) // 8)]:
+            sample = self.val[index]
+            strip = drawing.side_by_side([drawing.fitted(sample.image, drawing.PANE), *self.pictures(model, sample)])
+            pictures.append((jpeg(strip), f"{self.val.images[index].name}: {measure} {quality:.2f}"))
+        return Gallery(title, pictures, drawing.legend(self.names))
+
+    def class_panels(self, counts: Counts) -> list[Panel]:
+        confusion = Confusion("Confusion matrix, in pixels", self.names, counts["confusion"].tolist())
+        return [per_class_table(self.score(counts)["per_class"]), confusion]
+
+    def fingerprint(self) -> dict[str, str]:
+        summaries = self.checked.summaries
+        return {
+            image.name: f"{summaries[image.name].image_digest[:16]} {split} {summaries[image.name].digest[:16]}"
+            for split, images in self.checked.splits.items()
+            for image in images
+        }
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "architecture": dataclasses.asdict(self.architecture),
+            "classes": self.names,
+            "category_ids": sorted(self.category_ids.items()),
+            "labels": {"mask_values": self.config.mask_values, "ignore": self.config.ignore},
+            "preprocessing": Origin.normalisation(self.architecture.backbone),
+        }
+
+
+def _units(batch: dict[str, Tensor]) -> dict[str, float]:
+    return {"semantic": semantic.labelled_pixels(batch["classes"]).item()}
+
+
+def _shuffled(images: list[LabelledImage]) -> list[LabelledImage]:
+    """In a stable order in which every prefix is a fair sample."""
+    return [images[at] for at in interleave([image.name for image in images])]

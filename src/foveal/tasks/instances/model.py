@@ -1,0 +1,100 @@
+"""Mask pyramids: an object is found once, as a root, and its mask grows from that level to the finest.
+
+At each level every cell votes for the centre of its object. A root claims the cells whose votes fall near its
+own, as far as its object's size says, and corrects that with a kernel of its own over the cells' features.
+"""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from foveal.nn.pyramid import STRIDES, conv, resized
+from foveal.tasks.dense.network import Architecture, DenseNetwork
+
+_EMBEDDING = 8
+_CHANNELS = (1, 2, 2, 1, _EMBEDDING, _EMBEDDING * len(STRIDES))
+
+
+class Level(NamedTuple):
+    """What the cells of one level say, as maps [..., C, H, W]. Positions and sizes are x, y in working pixels."""
+
+    heat: Tensor
+    """The logit that an object is centred here."""
+    vote: Tensor
+    """Where the centre of this cell's object is."""
+    log_spread: Tensor
+    """Of the standard deviation of that object's pixels."""
+    foreground: Tensor
+    embedding: Tensor
+    kernels: Tensor
+    """A root here would weigh each level's embedding by these."""
+
+    def by_image(self) -> list["Level"]:
+        return [Level(*own) for own in zip(*(maps.unbind() for maps in self), strict=True)]
+
+
+Roots = list[Tensor]
+"""For each level, the flat indices of the cells that start a pyramid there."""
+
+
+def cell_centres(height: int, width: int, stride: int, device: torch.device) -> Tensor:
+    """[2, H, W] of x, y."""
+    rows, columns = torch.meshgrid(
+        torch.arange(height, device=device), torch.arange(width, device=device), indexing="ij"
+    )
+    return (torch.stack([columns, rows]) + 0.5) * stride
+
+
+class InstanceNetwork(DenseNetwork):
+    def __init__(self, architecture: Architecture, classes: int, weights: Path | None = None) -> None:
+        super().__init__(architecture, classes, weights)
+        self.heads = nn.ModuleList(
+            _head(width, stride) for width, stride in zip(self.pyramid.widths, STRIDES, strict=True)
+        )
+        self.log_sharpness = nn.Parameter(torch.full((len(STRIDES),), math.log(4)))
+
+    def cells(self, maps: list[Tensor]) -> list[Level]:
+        """Each level's votes correct those of the level before."""
+        levels, offset = [], None
+        for head, features, stride in zip(self.heads, maps, STRIDES, strict=True):
+            heat, step, log_spread, *others = head(features).float().split(_CHANNELS, dim=1)
+            step = step * 2 * stride
+            offset = step if offset is None else resized(offset, step.shape[-2:]) + step
+            vote = offset + cell_centres(*offset.shape[-2:], stride, offset.device)
+            levels.append(Level(heat - 3, vote, log_spread + math.log(stride), *others))
+        return levels
+
+    def grow(self, levels: list[Level], roots: Roots) -> list[Tensor]:
+        """For each level of one image, the mask logits [R, H, W] of the roots from that level and coarser ones."""
+        centres, log_spreads, kernels = (
+            torch.cat([getattr(level, name).flatten(1).T[cells] for level, cells in zip(levels, roots, strict=True)])
+            for name in ("vote", "log_spread", "kernels")
+        )
+        reaches = 1 / (log_spreads.detach().clamp(0, 6).exp() + 2)
+        pyramid: list[Tensor] = []
+        for number, level in enumerate(levels):
+            count, shape = sum(map(len, roots[: number + 1])), level.heat.shape[-2:]
+            across, down = (
+                (level.vote[axis].flatten() - centres[:count, axis, None]) * reaches[:count, axis, None]
+                for axis in (0, 1)
+            )
+            own_kernels = kernels[:count, number * _EMBEDDING : (number + 1) * _EMBEDDING]
+            affinity = torch.addmm(level.foreground.flatten(1) + 2, own_kernels, level.embedding.flatten(1))
+            logits = (affinity - self.log_sharpness[number].exp() * (across * across + down * down).log1p()).unflatten(
+                1, shape
+            )
+            if pyramid and (older := len(pyramid[-1])):
+                logits = torch.cat([(logits[:older] + resized(pyramid[-1][:, None], shape)[:, 0]) / 2, logits[older:]])
+            pyramid.append(logits)
+        return pyramid
+
+
+def _head(width: int, stride: int) -> nn.Sequential:
+    """The finest level has the most cells and the least to decide, so it gets no layer of its own."""
+    hidden = min(width, 8 * stride)
+    last = nn.Conv2d(width if stride == STRIDES[-1] else hidden, sum(_CHANNELS), 1)
+    nn.init.normal_(last.weight, std=0.01)
+    return nn.Sequential(last) if stride == STRIDES[-1] else nn.Sequential(conv(width, hidden), last)

@@ -1,0 +1,76 @@
+"""`instances` as the engine sees it: mask pyramids, trained together with the semantic head."""
+
+import dataclasses
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from foveal.engine.task import Counts, Losses
+from foveal.nn.pyramid import STRIDES
+from foveal.report import drawing
+from foveal.report.panels import Panel, Table
+from foveal.tasks.dense import semantic
+from foveal.tasks.dense.data import Whole
+from foveal.tasks.dense.task import DenseTask
+from foveal.tasks.dense.tiles import class_map
+from foveal.tasks.instances import metrics
+from foveal.tasks.instances.decode import Found, find_objects
+from foveal.tasks.instances.loss import pyramid_losses
+from foveal.tasks.instances.model import InstanceNetwork
+
+
+class InstancesTask(DenseTask):
+    name = "instances"
+    metric = "mask_ap"
+    finds_objects = True
+
+    def build_model(self) -> InstanceNetwork:
+        return InstanceNetwork(self.architecture, len(self.names), self.weights)
+
+    def loss(self, model: InstanceNetwork, batch: dict[str, Tensor]) -> Losses:
+        maps = self.levels(model, batch)
+        logits, levels = model.semantic(maps), model.cells(maps)
+        with torch.autocast(logits.device.type, enabled=False):  # positions need more bits than bf16 has
+            by_image = zip(
+                zip(*(level.by_image() for level in levels), strict=True),
+                batch["owners"],
+                batch["classes"],
+                strict=True,
+            )
+            losses = [pyramid_losses(model, list(own), owners, classes) for own, owners, classes in by_image]
+        means = {name: torch.stack([each[name] for each in losses]).mean() for name in losses[0]}
+        return {"semantic": semantic.semantic_loss(logits, batch["classes"], self.class_weights), **means}
+
+    def _find(self, model: InstanceNetwork, image: Image.Image) -> tuple[list[Found], Tensor]:
+        return find_objects(
+            model, image, sorted(at for at in self.category_ids if at < model.fine_classes.out_channels)
+        )
+
+    def count_image(self, model: InstanceNetwork, sample: Whole) -> Counts:
+        found, logits = self._find(model, sample.image)
+        counts = semantic.count(logits, class_map(logits, sample.image.size), sample.labels.semantic, len(self.names))
+        return counts | metrics.count(sample.index, sample.labels, found)
+
+    def score(self, counts: Counts) -> dict[str, Any]:
+        objects = metrics.score(counts, {index: self.names[index] for index in self.category_ids})
+        pixels = semantic.score(counts, self.names)
+        per_class = {name: scores | pixels["per_class"][name] for name, scores in objects.pop("per_class").items()}
+        return objects | pixels | {"per_class": per_class}
+
+    def pictures(self, model: InstanceNetwork, sample: Whole) -> list[Image.Image]:
+        small = drawing.fitted(sample.image, drawing.PANE)
+        sure = [each for each in self._find(model, sample.image)[0] if each.score >= metrics.SURE]
+        scale = small.width / sample.image.width
+        roots = [(each.root[0] * scale, each.root[1] * scale, each.stride) for each in sure]
+        truth = drawing.objects(small, [each.rle for each in sample.labels.objects])
+        return [truth, drawing.with_roots(drawing.objects(small, [each.rle for each in sure]), roots)]
+
+    def panels(self, model: InstanceNetwork, counts: Counts) -> list[Panel]:
+        worst = self.worst_images(model, counts, "Image, truth, and masks with their roots, worst first", "F1")
+        rows: list[Any] = [[f"stride {stride}", counts["pyramids"][stride]] for stride in STRIDES]
+        pyramids = Table(
+            f"Pyramids by the level of their root (score {metrics.SURE} or more)", ["level", "pyramids"], rows
+        )
+        return [dataclasses.replace(worst, legend=[]), pyramids, *self.class_panels(counts)]

@@ -1,0 +1,1 @@
+"""Image to the class of each pixel."""

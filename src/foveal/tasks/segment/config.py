@@ -1,0 +1,10 @@
+"""The settings of `segment`."""
+
+from dataclasses import dataclass
+
+from foveal.tasks.dense.config import DenseConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class SegmentConfig(DenseConfig):
+    pass
