@@ -55,6 +55,7 @@ def test_decay_spares_norms_biases_and_recurrent_weights():
 def test_dinov2_equals_timm_s_model_at_any_size():
     reference = timm.create_model("vit_small_patch14_dinov2", depth=2, dynamic_img_size=True, init_values=1.0).eval()
     model = Dinov2(SMALL, blocks=2).eval()
+    list(model(torch.rand(1, 3, 28, 56), taps=[1]))  # nothing of this pass may outlive the new weights
     model.load_state_dict({name: reference.state_dict()[name] for name in model.state_dict()})
     for images in (torch.rand(2, 3, 28, 56), torch.rand(1, 3, 42, 42)):
         (tokens,) = model(images, taps=[1])

@@ -51,10 +51,14 @@ class Dinov2(nn.Module):
 
     def _positions_for(self, rows: int, columns: int) -> Tensor:
         """The table is frozen, and resampling it costs as much as a small image does: keep the last result."""
-        key = (rows, columns, self.pos_embed.device, self.pos_embed._version)
+        key = (rows, columns, self.pos_embed.device)
         if not self._positions or self._positions[0] != key:
             self._positions = key, resample_abs_pos_embed(self.pos_embed.detach(), [rows, columns])
         return self._positions[1]
+
+    def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
+        self._positions = None
+        super()._load_from_state_dict(*arguments, **options)
 
     def layers(self) -> list[list[nn.Parameter]]:
         """The trainable parameters from the input up."""
