@@ -69,5 +69,6 @@ class TrainConfig(Settings):
                 raise UsageError(f"--keep-best takes the names of metrics, such as loss, not {metric!r}.")
 
     @property
-    def has_budget(self) -> bool:
-        return any(getattr(self, name) is not None for name in BUDGETS)
+    def budget(self) -> str:
+        """In words, or empty if none is set."""
+        return "".join(f"{amount:g} {name}" for name in BUDGETS if (amount := getattr(self, name)) is not None)

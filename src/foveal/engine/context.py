@@ -13,12 +13,10 @@ from torch.utils.data import Dataset, default_collate
 
 from foveal.data.findings import Findings
 from foveal.engine.checkpoints import Damaged, read_sealed, write_sealed
-from foveal.engine.clock import Clock
 from foveal.engine.config import TrainConfig
 from foveal.engine.hardware import Hardware
 from foveal.engine.loading import Loader, length
-from foveal.engine.world import World
-from foveal.report.reporter import Reporter
+from foveal.engine.runtime import Runtime
 
 T = TypeVar("T")
 _BATCHES_IN_A_CHUNK = 4
@@ -27,36 +25,36 @@ _BATCHES_IN_A_CHUNK = 4
 @dataclass
 class Context:
     config: TrainConfig
-    hardware: Hardware
     settled: bool
     """An earlier command made this run's choices, and `config` holds them."""
     resuming: bool
     """The weights will come from a checkpoint, so there is no need to load pretrained ones."""
-    _world: World
-    _clock: Clock
-    _reporter: Reporter
-    _cache: Path
-    _safe_point: Callable[[], None]
+    _runtime: Runtime
+    _safe_point: Callable[[], None] = lambda: None
+
+    @property
+    def hardware(self) -> Hardware:
+        return self._runtime.hardware
 
     def note(self, message: str) -> None:
-        self._reporter.note(message)
+        self._runtime.reporter.note(message)
 
     def warn(self, message: str) -> None:
-        self._reporter.warn(message)
+        self._runtime.reporter.warn(message)
 
     def accept(self, findings: Findings) -> None:
         """Pass on what a check of the data found, and stop if it found an error."""
-        self._reporter.tell(findings)
+        self._runtime.reporter.tell(findings)
 
     def seconds_left(self) -> float | None:
         """What remains of `--minutes`. None under any other budget, where the clock must steer nothing."""
         if self.config.minutes is None:
             return None
-        return self.agreed(self.config.minutes * 60 - self._clock.elapsed)
+        return self.config.minutes * 60 - self._runtime.now()
 
     def agreed(self, measurement: T) -> T:
         """One value for all processes. Pass through it whatever depends on the clock."""
-        return self._world.agree(measurement)
+        return self._runtime.world.agree(measurement)
 
     def seconds_per_sample(self, work: Callable[[], object], samples: int) -> float:
         """Time `work` on `samples` samples, once it is warm, as all processes together would do it."""
@@ -66,14 +64,14 @@ class Context:
             work()
             self.hardware.wait()
             times.append(time.monotonic() - start)
-        return self.agreed(min(times) / samples / self._world.size)
+        return self.agreed(min(times) / samples / self._runtime.world.size)
 
     @contextlib.contextmanager
     def off_the_clock(self) -> Iterator[None]:
         """Time in this block, such as a first download, does not count against the budget."""
         start = time.monotonic()
         yield
-        self._clock.add(start - time.monotonic())
+        self._runtime.clock.add(start - time.monotonic())
 
     def precompute(
         self,
@@ -89,18 +87,18 @@ class Context:
         returns the rows that it has: always the first ones, and the same ones when called again.
         """
         total, rows, is_last = length(dataset), list[Tensor](), False
-        loader, start = Loader(dataset, default_collate), self._clock.elapsed
-        chunk_size = batch_size * _BATCHES_IN_A_CHUNK * self._world.size * max(1, 4 * self.hardware.workers)
-        with self._reporter.activity(name, total) as advance:
+        loader, start = Loader(dataset, default_collate), self._runtime.clock.elapsed
+        chunk_size = batch_size * _BATCHES_IN_A_CHUNK * self._runtime.world.size * max(1, 4 * self.hardware.workers)
+        with self._runtime.reporter.activity(name, total, forecast=seconds is None) as advance:
             while not is_last:
-                path = self._cache / f"{name.replace(' ', '-')}-{len(rows):09d}"
-                chunk = self._world.on_main(self._read_chunk, path)
+                path = self._runtime.folder.cache / f"{name.replace(' ', '-')}-{len(rows):09d}"
+                chunk = self._runtime.world.on_main(self._read_chunk, path)
                 if chunk is None:
                     indices = range(len(rows), min(total, len(rows) + chunk_size))
                     outputs = self._compute(loader, indices, function, batch_size)
-                    is_late = seconds is not None and self.agreed(self._clock.elapsed - start > seconds)
+                    is_late = seconds is not None and self.agreed(self._runtime.clock.elapsed - start > seconds)
                     chunk = {"rows": outputs, "is_last": is_late or indices.stop == total}
-                    self._world.on_main(write_sealed, path, chunk)
+                    self._runtime.world.on_main(write_sealed, path, chunk)
                     self._safe_point()
                 rows += chunk["rows"]
                 is_last = chunk["is_last"]
@@ -118,6 +116,6 @@ class Context:
     def _compute(
         self, loader: Loader, indices: range, function: Callable[[Any], Tensor], batch_size: int
     ) -> list[Tensor]:
-        parts = loader.in_order(indices[self._world.share(len(indices), batch_size)], batch_size, self.hardware)
+        parts = loader.in_order(indices[self._runtime.world.share(len(indices), batch_size)], batch_size, self.hardware)
         outputs = [function(self.hardware.place(part.batch)).cpu() for part in parts]
-        return [row for outputs in self._world.gather(outputs) for output in outputs for row in output]
+        return [row for outputs in self._runtime.world.gather(outputs) for output in outputs for row in output]

@@ -1,6 +1,6 @@
 """How far a stage has come, and when it ends: after a number of steps, or at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -19,13 +19,13 @@ class Pace(Protocol):
     def midpoint(self) -> float:
         """The progress at the middle of the next step, which sets its rate: never quite 0 or 1."""
 
-    def advance(self, now: float) -> None:
-        """A step has ended, `now` seconds into the run."""
+    def advance(self) -> None:
+        """A step has ended."""
 
-    def wants_validation(self, epoch: int, now: float) -> bool:
+    def wants_validation(self, epochs: int) -> bool:
         """Whether to validate at the end of this epoch, when the user has not said how often."""
 
-    def validated(self, now: float, seconds: float) -> None: ...
+    def validated(self) -> None: ...
 
 
 @dataclass
@@ -42,14 +42,14 @@ class BySteps:
     def midpoint(self) -> float:
         return (self.taken + 0.5) / self.steps
 
-    def advance(self, now: float) -> None:
+    def advance(self) -> None:
         self.taken += 1
         self.progress = self.taken / self.steps
 
-    def wants_validation(self, epoch: int, now: float) -> bool:
-        return epoch % -(-self.steps // (self.steps_per_epoch * _MOST_VALIDATIONS)) == 0
+    def wants_validation(self, epochs: int) -> bool:
+        return epochs % -(-self.steps // (self.steps_per_epoch * _MOST_VALIDATIONS)) == 0
 
-    def validated(self, now: float, seconds: float) -> None:
+    def validated(self) -> None:
         pass
 
 
@@ -57,31 +57,33 @@ class BySteps:
 class ByTime:
     """Spreads what is left of the schedule over the time that is left, whatever took time so far."""
 
+    now: Callable[[], float]
     progress: float
-    now: float
     deadline: float
     """When the stage's last validation must be over."""
     validation_seconds: float
 
     def __post_init__(self) -> None:
         self._stride = 1e-3
-        self._validated_at = self.now
+        self._stepped_at = self._validated_at = self.now()
 
     def midpoint(self) -> float:
         return self.progress + min(self._stride, 1 - self.progress) / 2
 
-    def advance(self, now: float) -> None:
-        taken, left = now - self.now, self.deadline - self.validation_seconds - now
+    def advance(self) -> None:
+        now = self.now()
+        taken, left = now - self._stepped_at, self.deadline - self.validation_seconds - now
         self._stride = (1 - self.progress) * taken / (taken + left) if left > taken / 2 else 1
-        self.progress, self.now = min(1.0, self.progress + self._stride), now
+        self.progress, self._stepped_at = min(1.0, self.progress + self._stride), now
 
-    def wants_validation(self, epoch: int, now: float) -> bool:
+    def wants_validation(self, epochs: int) -> bool:
         gap = max(self.validation_seconds / _VALIDATION_SHARE, self.deadline / _MOST_VALIDATIONS)
-        return now - self._validated_at > gap and self.deadline - now > gap / 2
+        return self._stepped_at - self._validated_at > gap and self.deadline - self._stepped_at > gap / 2
 
-    def validated(self, now: float, seconds: float) -> None:
-        self.now = self._validated_at = now
-        self.validation_seconds = seconds
+    def validated(self) -> None:
+        now = self.now()
+        self.validation_seconds = now - self._stepped_at
+        self._stepped_at = self._validated_at = now
 
 
 def shares_of(stages: Sequence[Stage]) -> list[float]:

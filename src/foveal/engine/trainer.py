@@ -16,10 +16,12 @@ from foveal.engine.context import Context
 from foveal.engine.folder import Run, RunFolder
 from foveal.engine.hardware import Hardware
 from foveal.engine.loop import Loop
+from foveal.engine.runtime import Runtime
 from foveal.engine.seeds import Stream, derive, seed_all
+from foveal.engine.state import State
 from foveal.engine.task import Task
 from foveal.engine.weights import warm_start
-from foveal.engine.world import World, joined
+from foveal.engine.world import joined
 from foveal.errors import RunFailed, UsageError
 from foveal.nn.initialise import initialise
 from foveal.report.reporter import Reporter
@@ -52,40 +54,40 @@ class Trainer:
                     f"To train on from it, pass --init {self._folder.quoted} and a new --out."
                 )
                 return run
-            return self._open(stored, hardware, world, clock, reporter).run()
+            state = self._open(stored, Runtime(hardware, world, clock, reporter, self._folder))
+            processes = f" × {world.size} processes" if world.size > 1 else ""
+            reporter.note(f"Training for {state.config.budget} on {hardware}{processes}.")
+            with state.stop_request.listening():
+                return Loop(state).run()
 
-    def _open(
-        self, stored: TrainConfig | None, hardware: Hardware, world: World, clock: Clock, reporter: Reporter
-    ) -> Loop:
-        folder, task = self._folder, self.task
+    def _open(self, stored: TrainConfig | None, runtime: Runtime) -> State:
+        """The run's state: as its newest checkpoint has it, or else new and saved."""
+        folder, task, world, reporter = self._folder, self.task, runtime.world, runtime.reporter
         checkpoints = Checkpoints(folder.checkpoints)
-        state = world.on_main(self._newest_state, checkpoints, reporter)
-        if state:
-            clock.add(state["elapsed"])
-        loop = Loop(task, hardware, world, clock, reporter, folder, checkpoints)
-        asked = stored or self.config
-        context = Context(
-            asked, hardware, bool(stored), bool(state), world, clock, reporter, folder.cache, loop.safe_point
-        )
-        seed_all(derive(asked.seed, Stream.SETUP), hardware.device)
+        checkpoint = world.on_main(self._newest_state, checkpoints, reporter)
+        runtime.clock.add(checkpoint["elapsed"] if checkpoint else 0)
+        context = Context(stored or self.config, bool(stored), bool(checkpoint), runtime)
+        seed_all(derive(context.config.seed, Stream.SETUP), runtime.hardware.device)
         config = context.config = _with_fallbacks(task.prepare(context))
-        self.model = self._build_model(context).to(hardware.device)
-        if world.size > 1 and not state:
-            self.model.load_state_dict(world.agree({k: v.cpu() for k, v in self.model.state_dict().items()}))
-        loop.set_up(self.model, config)
+        self.model = self._build_model(context).to(runtime.hardware.device)
+        state = State(task, self.model, config, runtime, checkpoints)
+        context._safe_point = state.safe_point
 
         description, fingerprint = {"task": task.name, **task.describe()}, task.fingerprint()
-        if state:
+        if checkpoint:
             world.on_main(self._compare_data, description, fingerprint, reporter)
         else:
             if not stored:
                 world.on_main(folder.write_recipe, task.name, self._data, self.config, config)
             world.on_main(folder.describe_model, description)
         world.on_main(folder.record_data, fingerprint)
-        reporter.open(folder.path, state["journal"] if state else None)
-        if state:
-            loop.load_state_dict(state)
-        return loop
+        reporter.open(folder.path, checkpoint["journal"] if checkpoint else None)
+        if checkpoint:
+            state.restore(checkpoint)
+        else:
+            world.copy_from_main(self.model)
+            state.safe_point(save=True)
+        return state
 
     def _newest_state(self, checkpoints: Checkpoints, reporter: Reporter) -> dict[str, Any] | None:
         state = checkpoints.load_newest(reporter.warn)
@@ -145,4 +147,4 @@ def _with_fallbacks(config: TrainConfig) -> TrainConfig:
     """Fill in what neither the user nor the task chose."""
     is_sgd = config.optimizer in ("sgd", "nesterov")
     config = config.filled(batch_size=32, lr=0.01 if is_sgd else 1e-3, weight_decay=1e-4 if is_sgd else 0.01)
-    return config if config.has_budget else config.filled(epochs=10)
+    return config if config.budget else config.filled(epochs=10)

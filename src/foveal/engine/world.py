@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from foveal.errors import RunFailed, UsageError
 
@@ -60,6 +60,14 @@ class World:
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
+
+    def copy_from_main(self, model: nn.Module) -> None:
+        """Give every process the same weights, however its model was built."""
+        if self.size > 1:
+            for tensor in (*model.parameters(), *model.buffers()):
+                shared = tensor.detach().contiguous()
+                dist.broadcast(shared, src=0)
+                tensor.detach().copy_(shared)
 
     def add_up(self, tensor: Tensor) -> None:
         """Replace `tensor` with its sum over all processes."""

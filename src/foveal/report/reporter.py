@@ -73,10 +73,6 @@ class Reporter:
         self._warnings.append(message)
         self.note(f"warning: {message}", "yellow")
 
-    def warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self.warn(message)
-
     def tell(self, findings: Findings) -> None:
         """Pass on what a check of the data found, and stop if it found an error."""
         for note in findings.notes:
@@ -94,16 +90,20 @@ class Reporter:
             log.flush()
 
     @contextlib.contextmanager
-    def activity(self, label: str, total: int) -> Iterator[Callable[[int], None]]:
+    def activity(self, label: str, total: int, forecast: bool = False) -> Iterator[Callable[[int], None]]:
         """A bar for work other than steps. Call what it yields with each amount that is done."""
         done, start = 0, time.monotonic()
 
         def advance(amount: int) -> None:
-            nonlocal done
+            nonlocal done, forecast
             done += amount
+            spent = time.monotonic() - start
+            left = duration(spent * (total - done) / done)
+            if forecast and spent >= _SECONDS_BEFORE_A_FORECAST:
+                forecast = False
+                self.note(f"Expect about {left} more for the {label}.")
             if self._screen:
-                left = (time.monotonic() - start) * (total - done) / done
-                self._screen.bar(label, done / total, f"{done:,} of {total:,}  ETA {duration(left)}")
+                self._screen.bar(label, done / total, f"{done:,} of {total:,}  ETA {left}")
 
         try:
             yield advance
@@ -141,7 +141,7 @@ class Reporter:
         left = spent * (1 - record["progress"]) / gained if gained > 0 else 0.0
         if spent >= _SECONDS_BEFORE_A_FORECAST and not self._has_forecast and record["progress"] < 1:
             self._has_forecast = True
-            self.note(f"Expect about {duration(left)} more.")
+            self.note(f"Expect about {duration(left)} more of training.")
         detail = (
             f"ETA {duration(left)}  step {record['step']}  loss {sum(losses) / max(1, len(losses)):.4f}  "
             f"lr {record['lr']:.1e}  {speed:,.1f} samples/s  data wait {waiting:.0%}  {record['memory_mb']:,} MB"

@@ -55,7 +55,7 @@ def plan(config: ClassifyConfig, backbone: Backbone, data: Facts, context: Conte
     """`config` with nothing left open. The clock is read only under --minutes."""
     on_cpu = context.hardware.device.type == "cpu"
     has_features = config.pretrained or config.init is not None
-    if not config.has_budget:
+    if not config.budget:
         config = config.filled(epochs=10 if has_features else 60)
     options = _options(config, backbone, data, on_cpu)
     if config.minutes is None:

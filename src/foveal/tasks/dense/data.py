@@ -85,7 +85,7 @@ class Tiles:
 
 @dataclass
 class Views(Dataset[Tensor]):
-    """Fixed variations of the tiles, for a frozen backbone to see once each. The first round is the tiles themselves."""
+    """Fixed variations of the tiles, for a frozen backbone to see once each. The first round is unvaried."""
 
     tiles: Tiles
     config: DenseConfig
@@ -110,7 +110,7 @@ class Views(Dataset[Tensor]):
 class Crops(Dataset[dict[str, Tensor]]):
     """Random square crops: `image` [3, S, S], and `classes` and `owners` [S/2, S/2].
 
-    With `tokens`, a frozen backbone's maps of the first `Views`, each crop comes from a view and holds its part of them.
+    `tokens` are a frozen backbone's maps of the first `Views`. With them, a crop is of a view, and has its tokens.
     """
 
     tiles: Tiles

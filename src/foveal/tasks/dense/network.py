@@ -41,7 +41,7 @@ class DenseNetwork(nn.Module):
         self.fine_classes = nn.Conv2d(self.pyramid.widths[-1], classes, 1)
 
     def semantic(self, levels: list[Tensor]) -> Tensor:
-        """Logits [B, classes, H/4, W/4]. The wide coarse map tells classes apart, and the narrow fine one draws edges."""
+        """Logits [B, classes, H/4, W/4]. The wide coarse map tells the class, and the fine one draws edges."""
         fine = self.fine_classes(levels[-1])
         return fine + resized(self.coarse_classes(levels[0]), fine.shape[-2:])
 

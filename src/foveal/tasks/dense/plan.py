@@ -71,7 +71,7 @@ def plan(config: C, backbone: Backbone, data: Facts, context: Context) -> C:
 
     is_sgd = config.optimizer in ("sgd", "nesterov")
     crop_size = (320 if data.object_side else 224) if on_cpu else 512
-    config = config if config.has_budget else config.filled(epochs=30 if has_features else 100)
+    config = config if config.budget else config.filled(epochs=30 if has_features else 100)
     return config.filled(
         size=size,
         scale=size / data.side if data.has_one_scale else 0.0,

@@ -19,6 +19,7 @@ from foveal.data.splits import interleave
 from foveal.engine.context import Context
 from foveal.engine.evaluation import add_counts
 from foveal.engine.task import Counts, Objective, Stage, Task
+from foveal.errors import counted
 from foveal.nn import dinov2
 from foveal.nn.backbones import backbone_named, decayed_rates, layers_of
 from foveal.nn.frozen import quickened
@@ -71,13 +72,8 @@ class DenseTask(Task):
             torch.from_numpy(sum(summary.pixels for summary in summaries)), config.class_weights
         )
 
-        how = (
-            f"frozen, its features cached for {config.views} view(s) of each image"
-            if config.views
-            else "trained with the decoder"
-            if config.tune_layers
-            else "frozen"
-        )
+        how = "frozen" if not config.tune_layers else "trained with the decoder"
+        how += f", on {counted(config.views, 'view')} of each image" if config.views else ""
         context.note(f"Plan: {backbone.name}, {how}; a typical image has a mean side of {size} px.")
         if len(self.val) < len(val):
             context.note(f"Validating on a fixed {len(self.val):,} of {len(val):,} images; foveal eval uses all.")
@@ -133,9 +129,8 @@ class DenseTask(Task):
             "features", Views(self.tiles, self.config), as_bytes, 1, seconds and 1.3 * FEATURES_SHARE * seconds
         )
         if len(tokens) < len(self.tiles):
-            context.warn(
-                f"The budget is too short for one pass over the data: training on {len(tokens):,} of {len(self.tiles):,} tiles."
-            )
+            used = f"{len(tokens):,} of {len(self.tiles):,} tiles"
+            context.warn(f"The budget is too short for one pass over the data: training on {used}.")
         return dataclasses.replace(crops, tokens=tokens), self.val
 
     def levels(self, model: DenseNetwork, batch: dict[str, Tensor]) -> list[Tensor]:

@@ -1,0 +1,110 @@
+"""All that a run is at the end of a step, and when that is put on the disk."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from foveal.engine.checkpoints import Checkpoints, require_storable
+from foveal.engine.clock import Interrupted, StopRequest
+from foveal.engine.config import TrainConfig
+from foveal.engine.runtime import Runtime
+from foveal.engine.schedules import Plateau
+from foveal.engine.snapshots import Bests
+from foveal.engine.step import Stepper
+from foveal.engine.task import Stage, Task
+from foveal.engine.weights import write_weights
+
+
+@dataclass
+class Position:
+    """Where a run is. With the seed, it fixes every batch and every random draw to come."""
+
+    step: int = 0
+    stage: int = 0
+    stage_step: int = 0
+    progress: float = 0.0
+    """Through the stage, from 0 to 1."""
+    started: bool = False
+    """Whether the stage's `start` has run."""
+    faults: int = 0
+    """Steps in a row that were skipped."""
+    has_seen_all: bool = False
+    owed: list[str] = field(default_factory=list)
+    """Weights files to be written from this very state, by their paths in the run folder."""
+
+
+class State:
+    def __init__(
+        self, task: Task, model: nn.Module, config: TrainConfig, runtime: Runtime, checkpoints: Checkpoints
+    ) -> None:
+        self.task, self.model, self.config, self.runtime = task, model, config, runtime
+        self.at, self.bests, self.plateau = Position(), Bests(), Plateau()
+        self.stop_request = StopRequest()
+        self._checkpoints = checkpoints
+        self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._stepper: Stepper | None = None
+        self._stored_stepper: dict[str, Any] | None = None
+        self._saved_at = 0.0
+
+    def enter(self, stage: Stage) -> Stepper:
+        """The stage's optimisers, as a checkpoint left them if the run resumes here."""
+        runtime = self.runtime
+        self._stepper = Stepper(self.model, stage, self._trainable, self.config, runtime.hardware, runtime.world)
+        if self._stored_stepper:
+            self._stepper.load_state_dict(self._stored_stepper)
+        self._stored_stepper = None
+        self._write_owed()
+        return self._stepper
+
+    def leave_stage(self) -> None:
+        self.at = Position(self.at.step, self.at.stage + 1, has_seen_all=self.at.has_seen_all)
+        self._stepper, self.plateau = None, Plateau()
+
+    def safe_point(self, save: bool = False, weights_files: list[Path] | None = None) -> None:
+        """The state is whole here. Save it if asked to or if it is time, and stop if any process had a signal."""
+        runtime = self.runtime
+        everyone = runtime.world.gather((runtime.clock.elapsed - self._saved_at, self.stop_request.signal))
+        is_time, signal = everyone[0][0] >= self.config.checkpoint_seconds, max(signal for _, signal in everyone)
+        self.at.owed += [path.relative_to(runtime.folder.path).as_posix() for path in weights_files or ()]
+        if save or weights_files or is_time or signal:
+            runtime.world.on_main(lambda: self._checkpoints.save(self._as_dict(), self.at.step))
+            self._write_owed()
+            self._saved_at = runtime.clock.elapsed
+        if signal:
+            command = f"the same command again, or: foveal resume {runtime.folder.quoted}"
+            way_on = command if type(self.task).__module__.startswith("foveal.") else "the same program again."
+            runtime.reporter.note(f"Stopped and saved at step {self.at.step}. To go on, run {way_on}")
+            raise Interrupted(signal)
+
+    def _write_owed(self) -> None:
+        """Weights files follow their checkpoint, so that none is ahead of the state that a run resumes from."""
+        if self.at.owed and self._stepper:
+            with self._stepper.average.applied():
+                for name in self.at.owed:
+                    self.runtime.world.on_main(write_weights, self.runtime.folder.path / name, self.model)
+            self.at.owed = []
+
+    def _as_dict(self) -> dict[str, Any]:
+        task_state = self.task.state_dict()
+        require_storable(task_state, f"{self.task.name}.state_dict()")
+        return {
+            "model": self.model.state_dict(),
+            "task": task_state,
+            "stepper": self._stepper.state_dict() if self._stepper else self._stored_stepper,
+            "position": dataclasses.asdict(self.at),
+            "bests": dataclasses.asdict(self.bests),
+            "plateau": dataclasses.asdict(self.plateau),
+            "elapsed": self.runtime.clock.elapsed,
+            "journal": self.runtime.reporter.sync(),
+        }
+
+    def restore(self, stored: dict[str, Any]) -> None:
+        self.model.load_state_dict(stored["model"])
+        self.task.load_state_dict(stored["task"])
+        self.at, self.bests = Position(**stored["position"]), Bests(**stored["bests"])
+        self.plateau, self._stored_stepper = Plateau(**stored["plateau"]), stored["stepper"]
+        self._saved_at = self.runtime.clock.elapsed
+        self.runtime.reporter.note(f"Resuming from step {self.at.step}.")
