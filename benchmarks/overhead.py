@@ -2,8 +2,8 @@
 
 python benchmarks/overhead.py
 
-All four read the same data set, use fused AdamW and clip at norm 1. foveal has its defaults: it also seeds
-every sample, guards against non-finite steps, and logs every step. The peers log nothing.
+All four read the same data set, use fused AdamW and clip at norm 1. foveal has its defaults: it also
+keeps every sample's draws repeatable, guards against non-finite steps, and logs every step. The peers log nothing.
 """
 
 import contextlib

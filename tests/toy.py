@@ -32,7 +32,7 @@ class Points(torch.utils.data.Dataset):
     def __getitem__(self, index):
         x = torch.randn(6, generator=torch.Generator().manual_seed(index))
         y = x[:3].sum() - x[3]
-        x = x + self.noise * (torch.randn(6) + random.random() + np.random.rand())
+        x = x + self.noise * (torch.randn(6) + random.random() + np.random.rand()) if self.noise else x
         return {"x": x * torch.nan if index in self.poisoned else x, "y": y, "index": index}
 
     def name_of(self, index):

@@ -1,9 +1,10 @@
+import random
 import signal
 import sys
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from toy import Crash, Crashing, Toy, command, fit, job, last_bytes, launch, records
+from toy import Crash, Crashing, Points, Toy, command, fit, job, last_bytes, launch, records
 
 import foveal
 
@@ -45,6 +46,26 @@ def test_a_run_that_crashes_again_and_again_ends_as_an_unbroken_one(tmp_path, va
 def test_workers_do_not_change_the_weights(tmp_path):
     runs = [fit(tmp_path / str(workers), Toy(hazards=True), workers=workers, **SETTINGS) for workers in (0, 2)]
     assert last_bytes(runs[0].folder) == last_bytes(runs[1].folder)
+
+
+def test_a_sample_s_draws_are_its_own_even_when_few_samples_draw(tmp_path):
+    class Rare(Points):
+        def __getitem__(self, index):
+            return super().__getitem__(index) | {"draw": random.random() if index == 123 else 0.0}
+
+    class Watched(Toy):
+        def train_data(self):
+            return Rare(400)
+
+        def loss(self, model, batch):
+            draws.extend(draw for draw in batch.get("draw", ()) if draw)
+            return super().loss(model, batch)
+
+    draws = []
+    for batch_size in (8, 400):
+        fit(tmp_path / str(batch_size), Watched(), epochs=2, batch_size=batch_size)
+    assert draws[:2] == draws[2:]
+    assert draws[0] != draws[1]
 
 
 def test_the_seed_changes_the_weights(tmp_path):

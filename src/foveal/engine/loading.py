@@ -11,11 +11,12 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from foveal.engine.hardware import Hardware
 from foveal.engine.sampler import Sampler
-from foveal.engine.seeds import Stream, derive, seed_all
+from foveal.engine.seeds import Stream, derive, first_draws, next_draws, seed_all
 from foveal.engine.world import World, even_parts
 from foveal.errors import UsageError
 
 Collate = Callable[[list[Any]], Any]
+_TRIAL_SAMPLES = 64
 
 
 class Part(NamedTuple):
@@ -44,6 +45,8 @@ class Loader(Dataset[list[Part]]):
 
     dataset: Dataset[Any]
     collate: Collate
+    _plain_samples: int = 0
+    """How many samples were seen to draw nothing, or -1 once one has drawn."""
 
     def __getitem__(self, request: Request) -> list[Part]:
         # A worker has one thread, and a sum over more threads has other last bits.
@@ -55,11 +58,27 @@ class Loader(Dataset[list[Part]]):
             torch.set_num_threads(threads)
 
     def _load(self, seed: int, indices: list[int]) -> Part:
-        samples = []
-        for index in indices:
-            seed_all(derive(seed, index))
-            samples.append(self.dataset[index])
+        samples = self._unseeded(seed, indices) if self._plain_samples >= _TRIAL_SAMPLES else None
+        if samples is None:
+            samples = [self._seeded(derive(seed, index), index) for index in indices]
+        seed_all(derive(seed, indices[0], len(indices)))
         return Part(self.collate(samples), len(samples))
+
+    def _seeded(self, seed: int, index: int) -> Any:
+        seed_all(seed)
+        sample = self.dataset[index]
+        if self._plain_samples >= 0:
+            self._plain_samples = self._plain_samples + 1 if next_draws() == first_draws(seed) else -1
+        return sample
+
+    def _unseeded(self, seed: int, indices: list[int]) -> list[Any] | None:
+        """Seeding costs more than a simple sample does, so skip it for as long as that provably changes nothing."""
+        seed_all(seed)
+        samples = [self.dataset[index] for index in indices]
+        if next_draws() == first_draws(seed):
+            return samples
+        self._plain_samples = -1
+        return None
 
     def stream(self, requests: Iterable[Request], hardware: Hardware) -> Generator[list[Part], None, None]:
         if not hardware.workers:

@@ -152,7 +152,8 @@ class Loop:
             steps = stage_steps(config, self.shares, at.stage, sampler.steps_per_epoch)
             # Past the end only if the data shrank since the checkpoint: one more step closes the stage.
             return BySteps(steps and max(steps, at.stage_step + 1), sampler.steps_per_epoch, at.stage_step)
-        validation = 0.0 if val is None else self.evaluator.expected_seconds(val, config.val_samples)
+        # Half as much again for drawing its pictures.
+        validation = 0.0 if val is None else 1.5 * self.evaluator.expected_seconds(val, config.val_samples)
         now, own = self.runtime.now(), self.shares[at.stage] * (1 - at.progress)
         seconds = (config.minutes * 60 - _CLOSING_SECONDS - now) * own / (own + sum(self.shares[at.stage + 1 :]))
         if seconds < validation and self.state.bests.metrics and not at.stage_step:

@@ -1,5 +1,6 @@
 """Randomness as a function of position, so that a resumed run needs no replay and no saved generator."""
 
+import functools
 import random
 from enum import IntEnum
 
@@ -36,3 +37,14 @@ def seed_all(seed: int, device: torch.device | None = None) -> None:
     random.seed(seed)
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+def next_draws() -> tuple[float, ...]:
+    """A draw from each global generator. Equal draws mean that nothing else drew since they were seeded alike."""
+    return torch.rand((), dtype=torch.float64).item(), np.random.random(), random.random()
+
+
+@functools.lru_cache(maxsize=1)
+def first_draws(seed: int) -> tuple[float, ...]:
+    seed_all(seed)
+    return next_draws()

@@ -175,11 +175,7 @@ def test_check_and_convert_from_the_command_line(coco_data, masks_data, tmp_path
     assert (tmp_path / "page/check.html").read_text().count("<img") == 24
     assert cli("convert", coco_data, "--to", "labelme", "--out", tmp_path / "labelme") == 0
     before, after = (cli_json(capsys, "check", "instances", data) for data in (coco_data, tmp_path / "labelme"))
-    assert (
-        before["splits"]["val"]["objects"] + 1
-        >= after["splits"]["val"]["objects"]
-        >= before["splits"]["val"]["objects"]
-    )
+    assert after["splits"]["val"]["objects"] == before["splits"]["val"]["objects"] > 0
     assert "does not tell objects apart" in cli_json(capsys, "check", "instances", masks_data, expect=2)["errors"][0]
 
 
