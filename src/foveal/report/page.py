@@ -81,7 +81,8 @@ def _curves(records: Sequence[Mapping[str, Any]]) -> str:
                 series[name].append((record["step"], value))
     last_step = records[-1]["step"] if records else 0
     names = sorted(series, key=lambda name: ("val", "train", "terms").index(name.partition("/")[0]))
-    return "<h2>Curves, by step</h2>" + "".join(curve(name, series[name], last_step) for name in names)
+    curves = "".join(curve(name, series[name], last_step) for name in names if len(series[name]) > 1)
+    return curves and f"<h2>Curves, by step</h2>{curves}"
 
 
 def _panel(panel: Panel) -> str:

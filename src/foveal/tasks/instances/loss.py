@@ -35,7 +35,7 @@ class Truth:
     def of(cls, owners: Tensor, classes: Tensor) -> Self:
         numbers = owners.unique()
         masks = (owners == numbers[numbers > 0, None, None]).float()
-        positions = cell_centres(*owners.shape, _LABEL_STRIDE, owners.device).flatten(1).T
+        positions = cell_centres(owners, _LABEL_STRIDE).flatten(1).T
         areas = masks.sum((1, 2))
         moments = masks.flatten(1) @ torch.cat([positions, positions.square()], dim=1) / areas[:, None]
         centres = moments[:, :2]
@@ -52,7 +52,7 @@ class Truth:
         low, high = _SIDES[level]
         objects = ((self.sides >= low) & (self.sides < high)).nonzero()[:, 0]
         cover, stride = self.covers[level][objects], STRIDES[level]
-        positions = cell_centres(*cover.shape[1:], stride, cover.device)
+        positions = cell_centres(cover, stride)
         widths = (0.6 * self.spreads[objects]).clamp_min(stride / 2)[..., None, None]
         distances = ((positions - self.centres[objects][..., None, None]) / widths).square().sum(1)
         bumps = cover * (-distances.clamp(max=60) / 2).exp()

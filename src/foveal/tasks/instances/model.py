@@ -40,12 +40,10 @@ Roots = list[Tensor]
 """For each level, the flat indices of the cells that start a pyramid there."""
 
 
-def cell_centres(height: int, width: int, stride: int, device: torch.device) -> Tensor:
-    """[2, H, W] of x, y."""
-    rows, columns = torch.meshgrid(
-        torch.arange(height, device=device), torch.arange(width, device=device), indexing="ij"
-    )
-    return (torch.stack([columns, rows]) + 0.5) * stride
+def cell_centres(maps: Tensor, stride: int) -> Tensor:
+    """[2, H, W] of x, y, for the cells of maps [..., H, W]."""
+    rows, columns = (torch.arange(count, device=maps.device) for count in maps.shape[-2:])
+    return (torch.stack(torch.meshgrid(columns, rows, indexing="xy")) + 0.5) * stride
 
 
 class InstanceNetwork(DenseNetwork):
@@ -63,7 +61,7 @@ class InstanceNetwork(DenseNetwork):
             heat, step, log_spread, *others = head(features).float().split(_CHANNELS, dim=1)
             step = step * 2 * stride
             offset = step if offset is None else resized(offset, step.shape[-2:]) + step
-            vote = offset + cell_centres(*offset.shape[-2:], stride, offset.device)
+            vote = offset + cell_centres(offset, stride)
             levels.append(Level(heat - 3, vote, log_spread + math.log(stride), *others))
         return levels
 
