@@ -53,17 +53,15 @@ def finish(ranks: list[subprocess.Popen]) -> None:
         raise SystemExit("a run that was left alone failed")
 
 
-def kill_once(ranks: list[subprocess.Popen], out: Path, delay: float, mid_write: bool, victim: int) -> bool:
-    """Whether the kill left a half-written checkpoint."""
+def kill_once(ranks: list[subprocess.Popen], out: Path, delay: float, mid_write: bool, victim: int) -> bool | None:
+    """Whether the kill left a half-written checkpoint; None if the run ended first."""
 
     def wait_until(condition) -> None:
-        while not condition():
-            if ranks[0].poll() is not None:
-                raise SystemExit(f"the run ended with {ranks[0].returncode} before it was killed")
+        while ranks[0].poll() is None and not condition():
             time.sleep(0.001)
 
     def starts() -> int:
-        return (out / "train.log").read_text().count("Training on") if (out / "train.log").exists() else 0
+        return (out / "train.log").read_text().count("Training for") if (out / "train.log").exists() else 0
 
     def is_writing() -> bool:
         return any((out / "checkpoints").glob(".*.partial"))
@@ -73,6 +71,9 @@ def kill_once(ranks: list[subprocess.Popen], out: Path, delay: float, mid_write:
     time.sleep(delay)
     if mid_write:
         wait_until(is_writing)
+    if (out / "result.json").exists() or ranks[0].poll() is not None:
+        finish(ranks)
+        return None
     for rank in [ranks[victim], *ranks]:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(rank.pid, signal.SIGKILL)
@@ -90,16 +91,20 @@ def outcome(out: Path) -> tuple:
 def trial(data: Path, root: Path, processes: int, kills: int, chance: random.Random) -> bool:
     finish(start(data, root / "whole", processes))
     records = [json.loads(line) for line in (root / "whole/metrics.jsonl").read_text().splitlines()]
-    span, same, mid_write = records[-1]["seconds"] - records[0]["seconds"], [], 0
-    for first in range(0, kills, KILLS_A_RUN):
-        out = root / f"broken-{first}"
-        for kill in range(first, min(kills, first + KILLS_A_RUN)):
-            delay = chance.uniform(0, 1.5 * span / KILLS_A_RUN)
-            mid_write += kill_once(start(data, out, processes), out, delay, kill % 3 == 0, chance.randrange(processes))
-        finish(start(data, out, processes))
+    span, same, struck = records[-1]["seconds"] - records[0]["seconds"], [], []
+    while len(struck) < kills:
+        out = root / f"broken-{len(same)}"
+        while not (out / "result.json").exists():
+            ranks = start(data, out, processes)
+            if len(struck) == kills:
+                finish(ranks)
+                break
+            delay = chance.uniform(0, 2 * span / KILLS_A_RUN)
+            result = kill_once(ranks, out, delay, len(struck) % 3 == 0, chance.randrange(processes))
+            struck += [] if result is None else [result]
         same.append(outcome(out) == outcome(root / "whole"))
     print(
-        f"{processes} process(es): {kills} kills, {mid_write} of them in the middle of a checkpoint; "
+        f"{processes} process(es): {kills} kills, {sum(struck)} of them in the middle of a checkpoint; "
         f"{sum(same)} of {len(same)} runs ended bit-identical",
         flush=True,
     )

@@ -67,22 +67,24 @@ class Toy(foveal.Task):
         return Points(self.val_samples)
 
     def stages(self, model):
-        units = (lambda batch: {"loss": (batch["y"] > 0.8).sum()}) if self.masked else None
-        whole = foveal.Stage("whole", [foveal.Objective(self.loss, units=units)], share=3)
+        whole = foveal.Stage("whole", [foveal.Objective(self.loss)], share=3)
         head = foveal.Stage("head", [foveal.Objective(self.loss, model[-1].parameters())])
         return [head, whole] if self.hazards else [whole]
 
+    def units(self, batch):
+        return {"loss": (batch["y"] > 0.8).sum()} if self.masked else {}
+
     def loss(self, model, batch):
         errors = (model(batch["x"])[:, 0].float() - batch["y"]).square()
+        errors = errors[batch["y"] > 0.8] if self.masked else errors
         if not torch.is_grad_enabled():
-            return errors.mean()
-        if len(errors) > self.fits:
+            return errors.sum() / max(1, len(errors))
+        if len(batch["y"]) > self.fits:
             raise torch.OutOfMemoryError
         self.seen.append(batch["index"].tolist())
         self.calls += 1
         if self.signal_at:
             self._signal(*self.signal_at)
-        errors = errors[batch["y"] > 0.8] if self.masked else errors
         return self.weight * errors.sum() / max(1, len(errors))
 
     def _signal(self, step, number, rank, marker):

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from foveal.report.panels import Panel
     from foveal.tasks.saved import Model
 
+_RECIPE = ("model", "pretrained", "tune_layers", "optimizer", "teacher")
+
 
 def train(task: str, data: str | Path, *, config: str | Path | None = None, **settings: Any) -> Run:
     """Train a built-in task. `settings` are the command line's flags, and override the TOML file `config`.
@@ -120,7 +122,10 @@ def _from_file(path: Path, entry: Entry, overrides: dict[str, Any]) -> dict[str,
     settings = read_toml(path)
     if isinstance(run := settings.get("run"), dict):  # it is a run's own config.toml
         require_version(path, run.get("format"), FORMAT)
-        del settings["run"]
+        # Its choices were made for its own model and way of training.
+        is_other_recipe = any(overrides.get(name, settings.get(name)) != settings.get(name) for name in _RECIPE)
+        stale = set(run.get("chosen", ())) - set(BUDGETS) if is_other_recipe else set()
+        settings = {name: value for name, value in settings.items() if name not in {"run", *stale}}
     if any(overrides.get(name) is not None for name in BUDGETS):
         settings = {name: value for name, value in settings.items() if name not in BUDGETS}
     try:

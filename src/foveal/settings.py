@@ -77,7 +77,10 @@ class Setting:
             options = ", ".join(self.choices)
             raise UsageError(f"{self.flag} is one of {options}, not {value!r}.{nearest(value, self.choices)}")
         if self.item is Path:
-            return Path(os.path.abspath(Path(value).expanduser()))  # noqa: PTH100 (keeps the user's links)
+            if value == "":
+                raise UsageError(f"{self.flag} is empty. Give a path, or leave it out.")
+            # Unlike pathlib's, these keep the user's links and pass over an unknown ~name.
+            return Path(os.path.abspath(os.path.expanduser(value)))  # noqa: PTH100, PTH111
         if self.item in (int, float):
             self._check_range(value)
             return self.item(value)

@@ -75,7 +75,7 @@ def _sum_up(run: Run) -> None:
     if run.metrics:
         say(f"\nBest validation: {headline(run.metrics)}", "bold")
     say(f"Report: {shown(run.report)}")
-    say(f"Next:   foveal eval {folder.quoted} {data}")
+    say(f"Next:   foveal eval {folder.quoted} {data}{'' if run.metrics else ' --split all'}")
     say(f"        foveal predict {folder.quoted} YOUR_IMAGES --out predictions --draw")
 
 

@@ -1,6 +1,7 @@
 """The commands, their arguments and their exit codes."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from foveal.tasks import TASKS
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Exits 2 for a user's mistake, 1 for a failed run, and 128 plus the signal for a stopped one."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a class's name may not fit the terminal's encoding
     try:
         values = vars(_parser().parse_args(list(sys.argv[1:] if arguments is None else arguments) or ["--help"]))
         from foveal.cli import commands

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,8 +14,8 @@ from torch.utils.data import Dataset, default_collate
 from foveal.data.findings import Findings
 from foveal.engine.checkpoints import Damaged, read_sealed, write_sealed
 from foveal.engine.config import TrainConfig
-from foveal.engine.hardware import Hardware
-from foveal.engine.loading import Loader, length
+from foveal.engine.hardware import Hardware, with_fewer_on_oom
+from foveal.engine.loading import Loader, Part, length
 from foveal.engine.runtime import Runtime
 
 T = TypeVar("T")
@@ -116,6 +116,12 @@ class Context:
     def _compute(
         self, loader: Loader, indices: range, function: Callable[[Any], Tensor], batch_size: int
     ) -> list[Tensor]:
-        parts = loader.in_order(indices[self._runtime.world.share(len(indices), batch_size)], batch_size, self.hardware)
-        outputs = [function(self.hardware.place(part.batch)).cpu() for part in parts]
+        own = indices[self._runtime.world.share(len(indices), batch_size)]
+        outputs = with_fewer_on_oom(
+            lambda size: self._apply(function, loader.in_order(own, size, self.hardware)), batch_size
+        )
         return [row for outputs in self._runtime.world.gather(outputs) for output in outputs for row in output]
+
+    def _apply(self, function: Callable[[Any], Tensor], parts: Generator[Part, None, None]) -> list[Tensor]:
+        with contextlib.closing(parts):
+            return [function(self.hardware.place(part.batch)).cpu() for part in parts]

@@ -1,5 +1,6 @@
 """Exact evaluation: every sample is counted once, for any batch size and any number of processes."""
 
+import functools
 import time
 from collections.abc import Iterable
 from contextlib import closing
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from foveal.engine.hardware import Hardware
+from foveal.engine.hardware import Hardware, with_fewer_on_oom
 from foveal.engine.loading import Loader, length
 from foveal.engine.seeds import Stream, seed_all
 from foveal.engine.task import Counts, Task
@@ -46,18 +47,12 @@ class Evaluator:
 
     def _count(self, dataset: Dataset[Any], indices: list[int]) -> Counts:
         self.model.eval()
-        while True:
-            try:
-                return self._count_in_batches(dataset, indices)
-            except torch.OutOfMemoryError:
-                if self.batch_size == 1:
-                    raise
-                self.batch_size //= 2
+        return with_fewer_on_oom(functools.partial(self._count_in_batches, dataset, indices), self.batch_size)
 
     @torch.no_grad()
-    def _count_in_batches(self, dataset: Dataset[Any], indices: list[int]) -> Counts:
+    def _count_in_batches(self, dataset: Dataset[Any], indices: list[int], batch_size: int) -> Counts:
         total: Counts = {}
-        parts = Loader(dataset, self.task.collate).in_order(indices, self.batch_size, self.hardware)
+        parts = Loader(dataset, self.task.collate).in_order(indices, batch_size, self.hardware)
         with closing(parts), self.reporter.activity("validating", len(indices)) as advance:
             for batch, samples in parts:
                 seed_all(Stream.VALIDATION, self.hardware.device)

@@ -119,11 +119,10 @@ class RunFolder:
                 raise UsageError(f"{self.path} is not a run but holds {some(taken)}. Pass another --out.")
             return None
         recipe = read_recipe(self.config)
-        differences = [
-            f"{what} is {new} and was {old}"
-            for what, new, old in (("the task", task, recipe.task), ("the data", data, recipe.data))
-            if new != old
-        ]
+        differences = [f"the task is {task} and was {recipe.task}"] if task != recipe.task else []
+        # An unfinished run may follow its data to another place, once that is seen to be the same data.
+        if data and recipe.data and data.resolve() != recipe.data.resolve() and self._result.exists():
+            differences.append(f"the data is {data} and was {recipe.data}")
         if not differences:
             stored = type(asked).from_values(recipe.settings)
             values = {}
@@ -144,6 +143,11 @@ class RunFolder:
         chosen = [name for name in settings if getattr(asked, name) is None]
         run = {"format": FORMAT, "task": task, **({"data": str(data)} if data else {}), "chosen": chosen}
         write_text(self.config, tomli_w.dumps({**settings, "run": run}))
+
+    def move_data(self, data: Path) -> None:
+        table = read_toml(self.config)
+        table["run"]["data"] = str(data)
+        write_text(self.config, tomli_w.dumps(table))
 
     def describe_model(self, description: dict[str, Any]) -> None:
         write_json(self.description, {"format": FORMAT, **description})

@@ -1,19 +1,22 @@
 """The device, precision, threads and workers that suit this machine."""
 
 import contextlib
+import copy
 import ctypes
+import dataclasses
 import os
 import platform
 import sys
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from foveal.engine.config import TrainConfig
 from foveal.errors import UsageError
 
+T = TypeVar("T")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -35,7 +38,7 @@ class Hardware:
             torch.set_num_threads(cores)
         if config.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True)
+            torch.use_deterministic_algorithms(True, warn_only=True)
         _keep_freed_memory()
         # On a CPU, a worker would only take a core from the model.
         workers = 0 if device.type == "cpu" else min(8, cores - 1)
@@ -51,10 +54,24 @@ class Hardware:
         return torch.autocast(self.device.type, _DTYPES[self.precision])
 
     def place(self, batch: Any) -> Any:
-        """`batch` with its tensors on the device, through any nesting of lists, tuples and dicts."""
+        """`batch` with its tensors on the device, through any nesting of containers and dataclasses."""
         if self.device.type == "cpu":
             return batch
-        return tree_map_only(torch.Tensor, lambda tensor: tensor.to(self.device, non_blocking=True), batch)
+        if isinstance(batch, torch.Tensor):
+            return batch.to(self.device, non_blocking=True)
+        if callable(getattr(batch, "to", None)):
+            return batch.to(self.device)
+        if isinstance(batch, MutableMapping):
+            placed = copy.copy(batch)
+            placed.update({key: self.place(value) for key, value in batch.items()})
+            return placed
+        if isinstance(batch, list | tuple):
+            values = [self.place(value) for value in batch]
+            return getattr(batch, "_make", type(batch))(values)
+        if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+            names = [field.name for field in dataclasses.fields(batch) if field.init]
+            return dataclasses.replace(batch, **{name: self.place(getattr(batch, name)) for name in names})
+        return batch
 
     def wait(self) -> None:
         """Let queued kernels finish, so that a clock read next is true."""
@@ -75,6 +92,17 @@ class Hardware:
             return f"{torch.cuda.get_device_name(self.device)} in {self.precision}"
         threads = f" ({torch.get_num_threads()} threads)" if self.device.type == "cpu" else ""
         return f"{self.device.type.upper()}{threads} in {self.precision}"
+
+
+def with_fewer_on_oom(work: Callable[[int], T], batch_size: int) -> T:
+    """`work(batch_size)`, tried again with half the batch for as long as the device runs out of memory."""
+    while True:
+        try:
+            return work(batch_size)
+        except torch.OutOfMemoryError:
+            if batch_size == 1:
+                raise
+            batch_size //= 2
 
 
 def usable_cores() -> int:

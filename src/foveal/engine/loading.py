@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from foveal.engine.hardware import Hardware
 from foveal.engine.sampler import Sampler
-from foveal.engine.seeds import Stream, derive, first_draws, next_draws, seed_all
+from foveal.engine.seeds import Stream, derive, python_has_drawn, seed_all, seed_python
 from foveal.engine.world import World, even_parts
 from foveal.errors import UsageError
 
@@ -34,8 +34,8 @@ class Request(NamedTuple):
 
 
 def length(dataset: Dataset[Any]) -> int:
-    if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
-        raise UsageError(f"{type(dataset).__name__} needs __len__ and __getitem__, so that a run can resume.")
+    if isinstance(dataset, IterableDataset | DataLoader) or not isinstance(dataset, Sized):
+        raise UsageError(f"{type(dataset).__name__} is not a data set with __len__ and __getitem__, as resuming needs.")
     return len(dataset)
 
 
@@ -46,7 +46,7 @@ class Loader(Dataset[list[Part]]):
     dataset: Dataset[Any]
     collate: Collate
     _plain_samples: int = 0
-    """How many samples were seen to draw nothing, or -1 once one has drawn."""
+    """How many samples were seen to leave NumPy's and Python's generators alone, or -1 once one has not."""
 
     def __getitem__(self, request: Request) -> list[Part]:
         # A worker has one thread, and a sum over more threads has other last bits.
@@ -58,27 +58,30 @@ class Loader(Dataset[list[Part]]):
             torch.set_num_threads(threads)
 
     def _load(self, seed: int, indices: list[int]) -> Part:
-        samples = self._unseeded(seed, indices) if self._plain_samples >= _TRIAL_SAMPLES else None
+        samples = self._seeding_torch(seed, indices) if self._plain_samples >= _TRIAL_SAMPLES else None
         if samples is None:
-            samples = [self._seeded(derive(seed, index), index) for index in indices]
+            samples = [self._seeding_all(derive(seed, index), index) for index in indices]
         seed_all(derive(seed, indices[0], len(indices)))
         return Part(self.collate(samples), len(samples))
 
-    def _seeded(self, seed: int, index: int) -> Any:
+    def _seeding_all(self, seed: int, index: int) -> Any:
         seed_all(seed)
         sample = self.dataset[index]
         if self._plain_samples >= 0:
-            self._plain_samples = self._plain_samples + 1 if next_draws() == first_draws(seed) else -1
+            self._plain_samples = -1 if python_has_drawn(seed) else self._plain_samples + 1
         return sample
 
-    def _unseeded(self, seed: int, indices: list[int]) -> list[Any] | None:
-        """Seeding costs more than a simple sample does, so skip it for as long as that provably changes nothing."""
-        seed_all(seed)
-        samples = [self.dataset[index] for index in indices]
-        if next_draws() == first_draws(seed):
-            return samples
-        self._plain_samples = -1
-        return None
+    def _seeding_torch(self, seed: int, indices: list[int]) -> list[Any] | None:
+        """Seeding NumPy and Python costs more than a simple sample does, so skip it while no sample uses them."""
+        seed_python(seed)
+        samples = []
+        for index in indices:
+            torch.default_generator.manual_seed(derive(seed, index))
+            samples.append(self.dataset[index])
+        if python_has_drawn(seed):
+            self._plain_samples = -1
+            return None
+        return samples
 
     def stream(self, requests: Iterable[Request], hardware: Hardware) -> Generator[list[Part], None, None]:
         if not hardware.workers:

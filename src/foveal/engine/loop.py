@@ -20,7 +20,7 @@ from foveal.engine.state import State
 from foveal.engine.step import Stepper
 from foveal.engine.task import Stage
 from foveal.engine.weights import write_weights
-from foveal.errors import RunFailed, UsageError, counted, some
+from foveal.errors import RunFailed, UsageError, counted, nearest, some
 from foveal.files import plain
 from foveal.report.panels import pack, unpack
 
@@ -123,7 +123,11 @@ class Loop:
         task, config, state, bests = self.task, self.config, self.state, self.state.bests
         counts = self.evaluator.counts(val, config.val_samples)
         metrics = plain({**task.score(counts), "samples": counts["samples"]})
-        better = bests.improved(task, metrics, [task.metric, *config.keep_best])
+        followed = [name for name in config.keep_best if isinstance(metrics.get(name), int | float)]
+        if len(followed) < len(config.keep_best) and not bests.metrics:  # too late to refuse, and no cause to stop
+            unknown = [name for name in config.keep_best if name not in followed]
+            self.reporter.warn(f"--keep-best: there is no metric {some(unknown)}.{nearest(unknown[0], metrics)}")
+        better = bests.improved(task, metrics, [task.metric, *followed])
         if task.metric in better:
             bests.metrics, bests.step = metrics, state.at.step
             if self.world.is_main:

@@ -22,10 +22,11 @@ def build_optimiser(
         {"params": parameters, "lr": rate, "peak_lr": rate, "weight_decay": decay}
         for (rate, decay), parameters in members.items()
     ]
+    fused = all(parameter.is_floating_point() for parameter in rates)
     if name in ("sgd", "nesterov"):
-        return torch.optim.SGD(groups, momentum=momentum, nesterov=name == "nesterov", fused=True)
+        return torch.optim.SGD(groups, momentum=momentum, nesterov=name == "nesterov", fused=fused)
     adam = torch.optim.AdamW if name == "adamw" else torch.optim.Adam
-    return adam(groups, betas=(momentum, 0.999), fused=True)
+    return adam(groups, betas=(momentum, 0.999), fused=fused)
 
 
 def _is_spared(name: str, parameter: nn.Parameter) -> bool:

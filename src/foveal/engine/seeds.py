@@ -33,18 +33,23 @@ def derive(seed: int, *coordinates: int) -> int:
 def seed_all(seed: int, device: torch.device | None = None) -> None:
     """Seed the global generators. `torch.manual_seed` visits every backend, which is too slow for each sample."""
     torch.default_generator.manual_seed(seed)
-    np.random.seed(seed >> 32)  # torch uses the low half, and the same generator
-    random.seed(seed)
+    seed_python(seed)
     if device is not None and device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
 
 
-def next_draws() -> tuple[float, ...]:
-    """A draw from each global generator. Equal draws mean that nothing else drew since they were seeded alike."""
-    return torch.rand((), dtype=torch.float64).item(), np.random.random(), random.random()
+def seed_python(seed: int) -> None:
+    """Seed NumPy's and Python's global generators."""
+    np.random.seed(seed >> 32)  # torch uses the low half, and the same algorithm
+    random.seed(seed)
+
+
+def python_has_drawn(seed: int) -> bool:
+    """Whether NumPy's or Python's generator has moved since `seed_python(seed)`. It moves them itself."""
+    return (np.random.random(), random.random()) != _first_draws(seed)
 
 
 @functools.lru_cache(maxsize=1)
-def first_draws(seed: int) -> tuple[float, ...]:
-    seed_all(seed)
-    return next_draws()
+def _first_draws(seed: int) -> tuple[float, float]:
+    seed_python(seed)
+    return np.random.random(), random.random()

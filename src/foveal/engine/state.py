@@ -16,6 +16,7 @@ from foveal.engine.snapshots import Bests
 from foveal.engine.step import Stepper
 from foveal.engine.task import Stage, Task
 from foveal.engine.weights import write_weights
+from foveal.errors import UsageError
 
 
 @dataclass
@@ -51,8 +52,8 @@ class State:
 
     def enter(self, stage: Stage) -> Stepper:
         """The stage's optimisers, as a checkpoint left them if the run resumes here."""
-        runtime = self.runtime
-        self._stepper = Stepper(self.model, stage, self._trainable, self.config, runtime.hardware, runtime.world)
+        hardware, world = self.runtime.hardware, self.runtime.world
+        self._stepper = Stepper(self.model, stage, self.task.units, self._trainable, self.config, hardware, world)
         if self._stored_stepper:
             self._stepper.load_state_dict(self._stored_stepper)
         self._stored_stepper = None
@@ -88,10 +89,11 @@ class State:
             self.at.owed = []
 
     def _as_dict(self) -> dict[str, Any]:
-        task_state = self.task.state_dict()
+        model_state, task_state = self.model.state_dict(), self.task.state_dict()
+        require_storable(model_state, "The model's state_dict()")
         require_storable(task_state, f"{self.task.name}.state_dict()")
         return {
-            "model": self.model.state_dict(),
+            "model": model_state,
             "task": task_state,
             "stepper": self._stepper.state_dict() if self._stepper else self._stored_stepper,
             "position": dataclasses.asdict(self.at),
@@ -102,7 +104,12 @@ class State:
         }
 
     def restore(self, stored: dict[str, Any]) -> None:
-        self.model.load_state_dict(stored["model"])
+        try:
+            self.model.load_state_dict(stored["model"])
+        except RuntimeError as error:
+            raise UsageError(
+                f"The model is no longer the one in {self._checkpoints.folder}. Restore it, or use a new out.\n{error}"
+            ) from error
         self.task.load_state_dict(stored["task"])
         self.at, self.bests = Position(**stored["position"]), Bests(**stored["bests"])
         self.plateau, self._stored_stepper = Plateau(**stored["plateau"]), stored["stepper"]

@@ -21,6 +21,7 @@ from foveal.engine.world import World
 from foveal.errors import UsageError
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
+_MOST_GRADIENTLESS_PARTS = 50
 
 
 @dataclass
@@ -57,13 +58,16 @@ class Stepper:
         self,
         model: nn.Module,
         stage: Stage,
+        task_units: Callable[[Any], Mapping[str, float]],
         trainable: list[nn.Parameter],
         config: TrainConfig,
         hardware: Hardware,
         world: World,
     ) -> None:
         self.model, self.config, self.hardware, self.world = model, config, hardware, world
-        self.updates = [self._set_up(objective, trainable) for objective in stage.objectives]
+        objectives = [dataclasses.replace(each, units=each.units or task_units) for each in stage.objectives]
+        self.updates = [self._set_up(objective, trainable) for objective in objectives]
+        self._gradientless_parts = 0
         groups = [group for update in self.updates for group in update.optimiser.param_groups]
         self._peak_lr = max((group["peak_lr"] for group in groups), default=0.0)
         trained = {id(parameter) for update in self.updates for parameter in update.parameters}
@@ -72,16 +76,27 @@ class Stepper:
         self.train_mode()
         self.has_batch_norm = any(isinstance(each, BatchNorm) and each.training for each in model.modules())
         stored = {id(tensor) for tensor in model.state_dict(keep_vars=True).values()}
-        self._statistics = [buffer for buffer in model.buffers() if id(buffer) in stored]
+        buffers = ((each, *named) for each in model.modules() for named in each.named_buffers(recurse=False))
+        self._slots = [(module, name) for module, name, buffer in buffers if id(buffer) in stored]
         self._statistics_before = [buffer.clone() for buffer in self._statistics]
         moving: list[Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.average = Average(moving + self._statistics, config.ema if self.updates else 0)
+
+    @property
+    def _statistics(self) -> list[Tensor]:
+        """The stored buffers, looked up each time, since a module may replace one where batch norm updates it."""
+        return [getattr(module, name).detach() for module, name in self._slots]
 
     def _set_up(self, objective: Objective, trainable: list[nn.Parameter]) -> _Update:
         config = self.config
         chosen = trainable if objective.parameters is None else objective.parameters
         multiples = chosen if isinstance(chosen, Mapping) else dict.fromkeys(chosen, 1.0)
-        if not multiples:
+        if multiples.keys() - set(self.model.parameters()):
+            raise UsageError(
+                "An objective trains a parameter outside the model, which no checkpoint would hold. Add it."
+            )
+        unfrozen = set(trainable)
+        if not (multiples := {parameter: each for parameter, each in multiples.items() if parameter in unfrozen}):
             raise UsageError("An objective has no parameters to train. A generator of them can be used only once.")
         lr = objective.lr or config.lr or 0.0
         decay = config.weight_decay if objective.weight_decay is None else objective.weight_decay
@@ -134,9 +149,8 @@ class Stepper:
 
     def _units(self, objective: Objective, parts: list[Part]) -> dict[str, float]:
         """How many pixels or objects the global batch holds, for the terms that average over them."""
-        if objective.units is None:
-            return {}
-        return _add_up(self.world.gather(_add_up([objective.units(part.batch) for part in parts])))
+        own = _add_up(objective.units(part.batch) for part in parts) if objective.units else {}
+        return _add_up(self.world.gather(own))
 
     def _backward(
         self, update: _Update, parts: list[Part], samples: int, units: dict[str, float], seed: int
@@ -156,15 +170,15 @@ class Stepper:
         own_units = objective.units(part.batch) if objective.units else {}
         terms = {}
         for name, mean in means.items():
-            if mean.numel() != 1:
-                raise UsageError(f"The term {name!r} has the shape {list(mean.shape)}. Return its mean.")
             weight = float(own_units[name]) / (units[name] or 1) if name in units else part.samples / samples
             terms[name] = mean if weight == 1 else mean * weight
         total = torch.as_tensor(total_of(terms))
         if total.requires_grad:
             scaled = total if update.scale.value == 1 else total * update.scale.value
             scaled.backward(inputs=update.parameters if len(self.updates) > 1 else None)
-        elif total.isfinite():
+        # One batch may have nothing to learn from, but not every batch.
+        self._gradientless_parts = 0 if total.requires_grad else self._gradientless_parts + 1
+        if self._gradientless_parts == _MOST_GRADIENTLESS_PARTS:
             raise UsageError("The loss does not depend on any parameter that the stage trains.")
         return {name: term.item() for name, term in terms.items()}
 
@@ -192,13 +206,14 @@ class Stepper:
         return {
             "optimisers": [update.optimiser.state_dict() for update in self.updates],
             "scales": [dataclasses.asdict(update.scale) for update in self.updates],
+            "precision": self.hardware.precision,
             "average": self.average.tensors,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for update, optimiser, scale in zip(self.updates, state["optimisers"], state["scales"], strict=True):
             update.optimiser.load_state_dict(optimiser)
-            if self.hardware.precision == "fp16":
+            if self.hardware.precision == "fp16" == state["precision"]:
                 update.scale = LossScale(**scale)
         copy_into(self.average.tensors, [tensor.to(self.hardware.device) for tensor in state["average"]])
 

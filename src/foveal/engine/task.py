@@ -1,32 +1,47 @@
 """What a task gives the engine: a model, data, losses, counts to score, and stages."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset, default_collate
 
 from foveal.engine.config import OptimizerName, TrainConfig
+from foveal.errors import UsageError
 from foveal.report.panels import Panel
 
 if TYPE_CHECKING:
     from foveal.engine.context import Context
 
 Losses = Tensor | Mapping[str, Tensor]
-"""Means over the batch. Named terms are added up, but one whose name starts with `_` is only logged."""
+"""Means over the batch. Named terms are added up, unless one is named `loss`: then that is their total.
+
+A term whose name starts with `_` is only logged.
+"""
 
 Counts = dict[str, Any]
 """Values that add up over batches and processes: numbers and tensors are summed, lists are joined."""
 
+_TERM_SIZES = "term sizes"
 
-def named(losses: Losses) -> Mapping[str, Tensor]:
-    return {"loss": losses} if isinstance(losses, Tensor) else losses
+
+def named(losses: Losses) -> dict[str, Tensor]:
+    if not isinstance(losses, Tensor | Mapping):
+        raise UsageError(f"A loss is a tensor or a dict of named ones, not a {type(losses).__name__}.")
+    terms = {"loss": losses} if isinstance(losses, Tensor) else {k: torch.as_tensor(v) for k, v in losses.items()}
+    for name, term in terms.items():
+        if term.numel() != 1:
+            raise UsageError(f"The term {name!r} has the shape {list(term.shape)}. Return its mean.")
+    return terms
 
 
 def total_of(terms: Mapping[str, Any]) -> Any:
-    """The sum of the terms that are not only logged."""
+    if "loss" in terms:
+        return terms["loss"]
     first, *others = [term for name, term in terms.items() if not name.startswith("_")] or [0.0]
     return sum(others, first)
 
@@ -44,7 +59,7 @@ class Objective:
     lr: float | None = None
     weight_decay: float | None = None
     units: Callable[[Any], Mapping[str, float]] | None = None
-    """For terms that average over pixels or objects, not samples: how many a batch holds, by term."""
+    """In place of `Task.units`, for this loss."""
 
 
 @dataclass(frozen=True)
@@ -86,18 +101,27 @@ class Task(ABC):
     def stages(self, model: Any) -> Sequence[Stage]:
         return [Stage("train", [Objective(self.loss)])]
 
+    def units(self, batch: Any) -> Mapping[str, float]:
+        """For terms that average over pixels or objects, not over samples: how many the batch holds, by term."""
+        return {}
+
     def collate(self, samples: list[Any]) -> Any:
         return default_collate(samples)
 
     def count(self, model: Any, batch: Any, samples: int) -> Counts:
         """Tally a validation batch. Return sums, never means, so that any batch size gives the same metrics."""
-        terms = named(self.loss(model, batch))
-        means = {name.lstrip("_"): term for name, term in terms.items()} | {"loss": total_of(terms)}
-        return {name: float(mean) * samples for name, mean in means.items()}
+        terms, units = named(self.loss(model, batch)), self.units(batch)
+        self.lower_is_better = frozenset({*self.lower_is_better, *(name for name in terms if name[0] != "_")})
+        sizes = Counter({name: float(units.get(name, samples)) for name in terms})
+        return {name: float(terms[name]) * size for name, size in sizes.items()} | {_TERM_SIZES: sizes}
 
     def score(self, counts: Counts) -> dict[str, Any]:
         """Metrics from the counts of a whole split, to which the engine has added `samples`."""
-        return {name: float(total) / counts["samples"] for name, total in counts.items()}
+        if _TERM_SIZES not in counts:
+            return {name: float(total) / counts["samples"] for name, total in counts.items()}
+        sizes, names = counts[_TERM_SIZES], sorted(counts.keys() - {_TERM_SIZES, "samples"})
+        means = {name: counts[name] / (sizes[name] or (1 if name in sizes else counts["samples"])) for name in names}
+        return {"loss": total_of({name: means[name] for name in sizes})} | {k.lstrip("_"): v for k, v in means.items()}
 
     def panels(self, model: Any, counts: Counts) -> Sequence[Panel]:
         """Tables and pictures of a validation, for the report."""

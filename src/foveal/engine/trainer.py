@@ -13,7 +13,7 @@ from foveal.engine.checkpoints import Checkpoints
 from foveal.engine.clock import Clock
 from foveal.engine.config import TrainConfig
 from foveal.engine.context import Context
-from foveal.engine.folder import Run, RunFolder
+from foveal.engine.folder import Run, RunFolder, read_recipe
 from foveal.engine.hardware import Hardware
 from foveal.engine.loop import Loop
 from foveal.engine.runtime import Runtime
@@ -32,8 +32,8 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 class Trainer:
     """Trains a task. Fitting again with the same settings resumes the run, or returns it if it is finished."""
 
-    model: nn.Module
-    """The model, once `fit` has built it. It ends with the last step's weights."""
+    model: nn.Module | None = None
+    """The model with the last step's weights, after a `fit` that had training to do."""
 
     def __init__(self, task: Task, config: TrainConfig) -> None:
         self.task, self.config = task, config
@@ -69,23 +69,23 @@ class Trainer:
         context = Context(stored or self.config, bool(stored), bool(checkpoint), runtime)
         seed_all(derive(context.config.seed, Stream.SETUP), runtime.hardware.device)
         config = context.config = _with_fallbacks(task.prepare(context))
-        self.model = self._build_model(context).to(runtime.hardware.device)
-        state = State(task, self.model, config, runtime, checkpoints)
+        model = self.model = self._build_model(context).to(runtime.hardware.device)
+        state = State(task, model, config, runtime, checkpoints)
         context._safe_point = state.safe_point
 
         description, fingerprint = {"task": task.name, **task.describe()}, task.fingerprint()
-        if checkpoint:
-            world.on_main(self._compare_data, description, fingerprint, reporter)
+        if stored:
+            world.on_main(self._compare_data, description if checkpoint else {}, fingerprint, reporter)
         else:
-            if not stored:
-                world.on_main(folder.write_recipe, task.name, self._data, self.config, config)
+            world.on_main(folder.write_recipe, task.name, self._data, self.config, config)
+        if not checkpoint:
             world.on_main(folder.describe_model, description)
         world.on_main(folder.record_data, fingerprint)
         reporter.open(folder.path, checkpoint["journal"] if checkpoint else None)
         if checkpoint:
             state.restore(checkpoint)
         else:
-            world.copy_from_main(self.model)
+            world.copy_from_main(model)
             state.safe_point(save=True)
         return state
 
@@ -103,6 +103,8 @@ class Trainer:
         # Again, since `prepare` draws more when it has choices to measure than when a stored run gives them.
         seed_all(derive(config.seed, Stream.SETUP), context.hardware.device)
         model = self.task.build_model()
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            raise UsageError("The model has lazy layers of unknown size. Run one batch through it in build_model.")
         if config.initialisation and not context.resuming:
             initialise(model, config.initialisation)
         if config.init and not context.resuming:
@@ -112,7 +114,13 @@ class Trainer:
     def _compare_data(self, description: dict[str, Any], fingerprint: Any, reporter: Reporter) -> None:
         folder = self._folder
         changes = "; ".join(folder.changes_in_data(fingerprint))
-        if differing := folder.differences_from(description):
+        if (old := read_recipe(folder.config).data) != self._data and self._data:
+            if changes:
+                raise UsageError(
+                    f"{folder.path} holds a run on {old}, and {self._data} is other data: {changes}. Pass a new --out."
+                )
+            folder.move_data(self._data)
+        if description and (differing := folder.differences_from(description)):
             raise UsageError(
                 f"The model's {', '.join(differing)} would not be what {folder.description} holds. "
                 f"Changes in the data: {changes or 'none'}.\nRestore the data, or pass a new --out."

@@ -15,7 +15,7 @@ from foveal.errors import UsageError, counted, some
 from foveal.files import require_version, write_bytes
 
 FORMAT = 1
-_WRAPPERS = ("module.", "model.", "_orig_mod.", "backbone.")
+_WRAPPERS = ("module.", "model.", "_orig_mod.", "pyramid.", "backbone.")
 
 
 def write_weights(path: Path, model: nn.Module) -> None:

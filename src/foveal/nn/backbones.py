@@ -68,15 +68,30 @@ def build_timm(name: str, weights: Path | None, **arguments: Any) -> Any:
     """A timm model, pretrained only if `weights` is given: timm itself never reaches for the network."""
     if weights is None:
         return timm.create_model(name, **arguments)
-    overlay = {"state_dict": _read(weights), "custom_load": False}
+    stored = _read(weights)
+    overlay = {"state_dict": dict(stored), "custom_load": False}
+    wrong_file = f"{weights} does not hold the weights of {name}"
     try:
         model = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, **arguments)
     except (RuntimeError, KeyError) as error:
-        raise UsageError(f"{weights} does not hold the weights of {name}: {str(error)[:300]}") from error
+        raise UsageError(f"{wrong_file}: {str(error)[:300]}") from error
+    if _share_found(model, stored) < 0.8:
+        raise UsageError(f"{wrong_file} under timm's names. To start from a run or your own file, pass --init.")
     for holder in ("pretrained_cfg", "default_cfg"):  # they would keep a second copy of the weights alive
         getattr(model, holder, {}).pop("state_dict", None)
     keep_weights(model)
     return model
+
+
+def _share_found(model: nn.Module, stored: dict[str, Tensor]) -> float:
+    """How many of the model's matrices came from `stored`. timm renames as it loads, and passes over misfits."""
+
+    def signature(tensor: Tensor) -> tuple[int, float, float]:
+        return tensor.numel(), tensor.min().item(), tensor.max().item()
+
+    known = {signature(tensor) for tensor in stored.values() if isinstance(tensor, Tensor) and tensor.numel()}
+    found = [signature(parameter) in known for parameter in model.parameters() if parameter.ndim > 1]
+    return sum(found) / len(found)
 
 
 def _read(weights: Path) -> dict[str, Tensor]:

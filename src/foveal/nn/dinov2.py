@@ -37,6 +37,8 @@ class Dinov2(nn.Module):
         self.patch_embed, self.blocks, self.width = vit.patch_embed, vit.blocks, vit.embed_dim
         self.cls_token = vit.cls_token
         self.pos_embed = nn.Parameter(vit.pos_embed.detach(), requires_grad=False)
+        for table in (self.cls_token, self.pos_embed):
+            nn.init.normal_(table, std=0.02)
         self._positions: tuple[object, Tensor] | None = None
 
     def forward(self, images: Tensor, taps: Collection[int]) -> Iterator[Tensor]:

@@ -44,17 +44,18 @@ class Origin:
     def backbone(self, config: ImageConfig) -> Backbone:
         return backbone_named(config.model or "")
 
+    def has_same_backbone(self, config: ImageConfig) -> bool:
+        earlier = self.earlier.get("architecture", {})
+        return earlier.get("backbone") == self.backbone(config).name and earlier["blocks"] == config.blocks
+
     def weights(self, config: ImageConfig) -> Path | None:
         """The pretrained weights to load, fetched if need be. None if there are none, or others replace them."""
         if config.weights and not config.pretrained:
             raise UsageError("--weights and --no-pretrained contradict each other. Give one.")
-        earlier = self.earlier.get("architecture", {})
-        backbone = self.backbone(config)
-        is_replaced = earlier.get("backbone") == backbone.name and earlier["blocks"] == config.blocks
-        if not config.pretrained or self.context.resuming or is_replaced:
+        if not config.pretrained or self.context.resuming or self.has_same_backbone(config):
             return None
         with self.context.off_the_clock():
-            return backbone.weights(config.weights)
+            return self.backbone(config).weights(config.weights)
 
     @staticmethod
     def normalisation(backbone: str) -> dict[str, Any]:

@@ -19,10 +19,11 @@ from foveal.engine.task import Task
 from foveal.engine.weights import read_weights
 from foveal.engine.world import joined
 from foveal.errors import UsageError, counted, some
-from foveal.files import plain
+from foveal.files import plain, write_text
 from foveal.report.reporter import Reporter
 
 Result = TypeVar("Result")
+_MARK = ".foveal-predictions"
 
 
 class Model(ABC, Generic[Result]):
@@ -32,7 +33,8 @@ class Model(ABC, Generic[Result]):
     module: nn.Module
     """The network, in eval mode."""
     _batch_size = 16
-    _writes_files_by_stem = False
+    _outputs: tuple[str, ...]
+    """What `_write` puts in its folder."""
 
     def __init__(self, folder: Path, description: dict[str, Any], device: str = "auto") -> None:
         self._folder, self._hardware = RunFolder(folder), Hardware(choose_device(device))
@@ -65,10 +67,11 @@ class Model(ABC, Generic[Result]):
             counts = evaluator.counts(dataset)
         return plain({**task.score(counts), "samples": counts["samples"]})
 
-    def write_predictions(self, inputs: Sequence[str | Path], out: str | Path, draw: bool = False) -> int:
+    def write_predictions(self, inputs: str | Path | Sequence[str | Path], out: str | Path, draw: bool = False) -> int:
         """Predict for files and folders into the folder `out`. Returns how many images were read."""
         out = Path(out)
-        paths = _images_in([Path(each) for each in inputs], out)
+        paths = _images_in([Path(each) for each in ([inputs] if isinstance(inputs, str | Path) else inputs)], out)
+        _claim(out, [*self._outputs, "overlays"] if draw else self._outputs)
         skipped: list[Path] = []
         with Reporter() as reporter, reporter.activity("predicting", len(paths)) as advance:
 
@@ -83,7 +86,7 @@ class Model(ABC, Generic[Result]):
                 if len(skipped) == len(paths):
                     raise UsageError("None of the images could be read, so nothing was predicted.")
 
-            stems = _output_stems(paths, reporter.warn if draw or self._writes_files_by_stem else None)
+            stems = _output_stems(paths, reporter.warn if draw or "masks" in self._outputs else None)
             self._write(self._stream(readable()), stems, out, draw)
             if skipped:
                 reporter.warn(f"{counted(len(skipped), 'unreadable image')} skipped.")
@@ -135,10 +138,19 @@ def _images_in(inputs: list[Path], out: Path) -> list[Path]:
         if source.is_dir() and out.resolve().is_relative_to(source.resolve()) and source.resolve() != Path.cwd():
             raise UsageError(f"--out {out} is inside {source}, which is only ever read. Name a folder outside it.")
         found = find_images(source) if source.is_dir() else [source]
-        paths += [path for path in found if path == source or not path.resolve().is_relative_to(out.resolve())]
+        earlier = [out.resolve() / name for name in ("masks", "overlays") if source.is_dir() and (out / _MARK).exists()]
+        paths += [path for path in found if path.resolve().parent not in earlier]
     if not paths:
         raise UsageError(f"There are no images in {some(inputs)}.")
     return list(dict.fromkeys(paths))
+
+
+def _claim(out: Path, outputs: Sequence[str]) -> None:
+    """Predictions replace only earlier predictions. People's own labels have the very same file names."""
+    if not (out / _MARK).exists():
+        if taken := [name for name in outputs if (out / name).exists()]:
+            raise UsageError(f"--out {out} holds {some(taken)}, which foveal predict did not write. Name a new folder.")
+        write_text(out / _MARK, "foveal predict may replace its outputs in this folder.\n")
 
 
 def _output_stems(paths: list[Path], warn: Callable[[str], None] | None) -> dict[Path, str]:

@@ -182,6 +182,37 @@ def test_weights_that_cannot_be_had_stop_the_run_and_say_how_to_go_on(data, tmp_
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("prefix", ["backbone.", "other"])
+def test_weights_that_do_not_fit_are_refused(data, weights, tmp_path, prefix):
+    stored = load_file(weights / "model.safetensors")
+    save_file({prefix + name: tensor for name, tensor in stored.items()}, tmp_path / "wrong.safetensors")
+    with pytest.raises(foveal.UsageError, match="does not hold the weights of test_resnet"):
+        foveal.train(
+            "classify", data, out=tmp_path / "run", model="test_resnet", weights=tmp_path / "wrong.safetensors"
+        )
+
+
+def test_a_frozen_backbone_refits_the_head_of_an_earlier_run_to_corrected_labels(tmp_path):
+    data = write_photos(tmp_path / "data", {"a": 10, "b": 10})
+    settings = {"model": "dinov2-small", "pretrained": False, "blocks": 1, "size": 28, "steps": 2}
+    first = foveal.train("classify", data, out=tmp_path / "first", fit_head=True, **settings)
+    for old, new in ("at", "ba", "tb"):
+        (data / old).rename(data / new)
+    second = foveal.train("classify", data, out=tmp_path / "second", init=first.folder, steps=2)
+    assert first.metrics["top1"] == second.metrics["top1"] == 1
+
+
+def test_an_unfinished_run_follows_its_data_but_takes_no_other(tmp_path, crash_at):
+    data = write_photos(tmp_path / "data", {"a": 6, "b": 6})
+    settings = TINY | {"out": tmp_path / "run", "steps": 4, "checkpoint_every": 1}
+    with crash_at(3):
+        foveal.train("classify", data, **settings)
+    with pytest.raises(foveal.UsageError, match="is other data"):
+        foveal.train("classify", write_photos(tmp_path / "other", {"a": 6, "b": 6}, seed=1), **settings)
+    assert foveal.train("classify", data.rename(tmp_path / "moved"), **settings).steps == 4
+    assert foveal.resume(tmp_path / "run").steps == 4
+
+
 def test_data_that_changed_is_named_before_the_run_goes_on(tmp_path, crash_at, capsys):
     data = write_photos(tmp_path / "data", {"train/a": 6, "train/b": 6, "val/a": 2})
     arguments = [

@@ -99,6 +99,15 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, form):
     assert counts(tmp_path / "labels.csv") == counts(tmp_path) == expected
 
 
+@pytest.mark.parametrize(("column", "train", "val"), [("Usage", "Training", "val"), ("is_valid", "False", "True")])
+def test_a_table_from_pandas_keeps_its_splits_and_numbers(tmp_path, column, train, val):
+    write_photos(tmp_path, {"x": 5})
+    cells = [f"1,{train}", f"1.0,{train}", f"2,{train}", f"NaN,{train}", f"2.0,{val}"]
+    rows = "".join(f"x/{number}.png,{each}\n" for number, each in enumerate(cells))
+    (tmp_path / "labels.csv").write_text(f"path,label,{column}\n{rows}")
+    assert counts(tmp_path / "labels.csv") == {"train": {"1": 2, "2": 1}, "val": {"2": 1}}
+
+
 def test_a_table_may_name_the_splits_and_its_gaps_are_named(tmp_path):
     write_photos(tmp_path, {"x": 5})
     rows = "path,label,split\nx/0.png,a,train\nx/1.png,b,Train\nx/2.png,a,valid\nx/3.png,,train\nx/9.png,b,val\n"
@@ -113,6 +122,8 @@ def test_a_table_may_name_the_splits_and_its_gaps_are_named(tmp_path):
     ("text", "message"),
     [
         ("a/0.png,cat,black\n", "not clear which column"),
+        ("path,split\na/0.png,train\nb/0.png,val\n", "not clear which column"),
+        ("filename,x,y,breed\na/0.png,1,2,pug\n", "not clear which column"),
         ("path,label\n0.png,cat\n", "0.png could be any of"),
         ("path,label,split\na/0.png,cat,fold1\n", "line 2: the split 'fold1'"),
         ("path,label\na/0.png,cat, black\n", "line 2: it has more cells"),

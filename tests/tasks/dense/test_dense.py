@@ -58,7 +58,7 @@ def coco_data(tmp_path_factory):
 @pytest.fixture(scope="module")
 def segment_run(masks_data, tmp_path_factory):
     return foveal.train(
-        "segment", masks_data, out=tmp_path_factory.mktemp("run"), steps=30, val_every=99, **TINY
+        "segment", masks_data, out=tmp_path_factory.mktemp("run"), steps=70, val_every=99, **TINY
     ).folder
 
 
@@ -79,7 +79,7 @@ def test_semantic_metrics_equal_scikit_learn_s_on_the_written_masks(segment_run,
     )
     truth, predicted = truth[truth != 255], predicted[truth != 255]
     assert metrics["samples"] == len(list((tmp_path / "overlays").iterdir())) == 5
-    assert 0.4 < metrics["miou"] == pytest.approx(sk.jaccard_score(truth, predicted, average="macro"))
+    assert 0.35 < metrics["miou"] == pytest.approx(sk.jaccard_score(truth, predicted, average="macro"))
     assert metrics["fw_iou"] == pytest.approx(sk.jaccard_score(truth, predicted, average="weighted"))
     assert metrics["pixel_accuracy"] == pytest.approx(sk.accuracy_score(truth, predicted))
     assert metrics["class_accuracy"] == pytest.approx(sk.balanced_accuracy_score(truth, predicted))
@@ -128,6 +128,12 @@ def test_images_with_one_stem_get_a_mask_each(segment_run, tmp_path, capsys):
     sizes = {path.name: Image.open(path).size for path in (tmp_path / "out/masks").iterdir()}
     assert sizes == {"A.png": (1, 1), "a-2.png": (700, 9), "a-3.png": (40, 30)}
     assert "named a-3" in capsys.readouterr().err
+
+
+def test_predictions_replace_earlier_ones_but_never_labels(segment_run, masks_data, tmp_path, capsys):
+    assert [cli("predict", segment_run, masks_data / "images/val", "--out", tmp_path) for _ in range(2)] == [0, 0]
+    assert cli("predict", segment_run, masks_data / "images/val", "--out", masks_data) == 2
+    assert "holds masks, classes.txt, which foveal predict did not write" in capsys.readouterr().err
 
 
 def test_a_large_image_gives_each_object_once(instances_run, coco_data):

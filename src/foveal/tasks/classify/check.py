@@ -46,8 +46,8 @@ class Inspection:
 
     def run(self, limit: int | None = None, seconds: float | None = None) -> int:
         """Go on until `limit` samples are inspected, or `seconds` have passed. Returns how many are."""
-        samples, start = self._samples[:limit], time.monotonic()
-        strata = len({(sample.split, sample.label) for sample in samples})
+        strata = len({(sample.split, sample.label) for sample in self._samples})
+        samples, start = self._samples[: limit and max(limit, strata)], time.monotonic()  # no class is ever left out
         del self._results[len(samples) :]
         with ThreadPoolExecutor(_THREADS) as pool:
             while (done := len(self._results)) < len(samples):

@@ -29,6 +29,8 @@ class Facts:
     val: int
     side: int
     """The median image's mean side."""
+    has_head: bool
+    """Whether `--init` brings a head for these classes."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,9 @@ def plan(config: ClassifyConfig, backbone: Backbone, data: Facts, context: Conte
         layers = ALL_LAYERS if epochs >= 4 or not backbone.is_dinov2 else 4 if epochs >= 1 else 0
     if not has_features or config.teacher or config.asks_for_augmentation:
         layers = ALL_LAYERS
-    config = config.filled(tune_layers=layers, fit_head=has_features, batch_size=_batch_size(data, on_cpu))
+    config = config.filled(tune_layers=layers, batch_size=_batch_size(data, on_cpu))
+    # Tuning goes on from an earlier run's head. On frozen features, the closed form is at least as good.
+    config = config.filled(fit_head=has_features and not (data.has_head and config.tune_layers))
     val = val if config.tune_layers else _MOST_VAL  # frozen features stop when their time is up
     return _with_recipe(config.filled(val_samples=min(val, data.val) or None), backbone, epochs, has_features)
 
@@ -153,7 +157,7 @@ def _with_recipe(config: ClassifyConfig, backbone: Backbone, epochs: float, has_
         lr, decay = 5e-5, 0.85
     else:
         lr, decay = 1e-3, 0.9
-    lr = lr if on_images else 1e-5
+    lr = lr if on_images else 1e-5 if config.fit_head else 1e-3
     is_sgd = config.optimizer in ("sgd", "nesterov")
     return config.filled(
         lr=lr * 20 if is_sgd else lr,

@@ -36,6 +36,7 @@ class Classification:
 
 class ClassifyModel(Model[Classification]):
     module: Classifier
+    _outputs = ("predictions.csv", "predictions.json")
 
     def _build(self, description: dict[str, Any]) -> Classifier:
         return Classifier(Architecture(**description["architecture"]), len(self.classes))

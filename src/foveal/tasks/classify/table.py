@@ -15,36 +15,11 @@ from foveal.errors import UsageError, counted, some
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 # Headers that people use, likeliest first, in lower case and without spaces or punctuation.
-_PATH = [
-    "path",
-    "filepath",
-    "imagepath",
-    "imgpath",
-    "file",
-    "filename",
-    "imagefile",
-    "image",
-    "img",
-    "imagename",
-    "photo",
-    "imageid",
-    "name",
-    "id",
-]
-_LABEL = [
-    "label",
-    "labelname",
-    "classname",
-    "class",
-    "category",
-    "categoryname",
-    "target",
-    "labels",
-    "classid",
-    "species",
-    "y",
-]
-_SPLIT = ["split", "set", "subset", "partition"]
+_PATH = ("path", "filepath", "imagepath", "file", "filename", "image", "img", "imagename", "imageid", "name", "id")
+_LABEL = ("label", "labelname", "classname", "class", "category", "categoryname", "target", "labels", "classid")
+_SPLIT = ("split", "subset", "partition", "isvalid", "isval")
+_IS_VALID = {"true": "val", "1": "val", "false": "train", "0": "train"}  # as fastai's tables have it
+_MISSING = ("", "NaN", "nan", "NA", "N/A", "#N/A", "NULL", "null")
 _ROWS_ABOVE_A_HEADER = 30
 
 
@@ -63,6 +38,17 @@ class _Layout:
     label: int | None
     split: int | None = None
     header: list[str] | None = None
+
+    @property
+    def is_valid_flag(self) -> bool:
+        return bool(self.header) and _word(_cell(self.header or [], self.split)).startswith("isval")
+
+    def __str__(self) -> str:
+        columns = {"paths": self.path, "labels": self.label, "splits": self.split}
+        names = {
+            what: repr(self.header[at]) if self.header else at + 1 for what, at in columns.items() if at is not None
+        }
+        return ", ".join(f"the {what} are in column {name}" for what, name in names.items())
 
 
 def read_table(table: Path, findings: Findings, needs_labels: bool = True) -> list[Entry]:
@@ -85,14 +71,16 @@ def read_table(table: Path, findings: Findings, needs_labels: bool = True) -> li
                 f"{table}, line {line}: it has more cells than the header. Quote text that holds the delimiter."
             )
         path, label, split = (_cell(cells, column) for column in (layout.path, layout.label, layout.split))
-        if not path or not label:
+        split = _IS_VALID.get(split.lower(), split) if layout.is_valid_flag else split
+        if not path or label in _MISSING:
             incomplete.append(line)
         elif split and not split_named(split):
             raise UsageError(f"{table}, line {line}: the split {split!r} is not train, val or test.")
         else:
             found = locate(path)
             name = found.relative_to(table.parent) if found.is_relative_to(table.parent) else found
-            entries.append(Entry(found, name.as_posix(), label, split_named(split)))
+            entries.append(Entry(found, name.as_posix(), re.sub(r"^(-?\d+)\.0$", r"\1", label), split_named(split)))
+    findings.notes.append(f"In {table}, {layout}.")
     if incomplete:
         findings.warnings.append(
             f"{table}: skipped {counted(len(incomplete), 'row')} without a path or a label, at line {some(incomplete)}."
@@ -110,31 +98,38 @@ def _layout(rows: list[Row]) -> _Layout | None:
     """Find the header below any title, or else tell the columns by what they hold."""
     top = rows[:_ROWS_ABOVE_A_HEADER]
     start = next((at for at, row in enumerate(top) if any(map(_is_image_name, row.cells))), len(top))
+    first = rows[start].cells if start < len(top) else []
+    with_images = [column for column, cell in enumerate(first) if _is_image_name(cell)]
     for at in reversed(range(start)):
-        words = [re.sub(r"[\W_]", "", cell.lower()) for cell in rows[at].cells]
-        path, label, split = (
-            next((words.index(w) for w in known if w in words), None) for known in (_PATH, _LABEL, _SPLIT)
-        )
-        with_images = (
-            [column for column, cell in enumerate(rows[start].cells) if _is_image_name(cell)]
-            if start < len(top)
-            else []
-        )
-        if with_images and path not in with_images:
-            path = with_images[0]
-        if path is not None and label is not None and path != label:
-            if words.count(words[label]) > 1:
-                return None
-            return _Layout(rows[at + 1 :], path, label, split, rows[at].cells)
-    if start == len(top):
+        words, body = list(map(_word, rows[at].cells)), rows[at + 1 :]
+        path, label, split = (_first_of(known, words) for known in (_PATH, _LABEL, _SPLIT))
+        path = with_images[0] if with_images and path not in with_images else path
+        if path is not None and label not in (None, path):
+            split = _split_column(body, {path, label}) if split is None else split
+            return _Layout(body, path, label, split, rows[at].cells) if words.count(_cell(words, label)) == 1 else None
+    if not with_images:
         return None
-    body = rows[start:]
-    used = sorted({column for row in body for column, cell in enumerate(row.cells) if cell})
-    path = next(column for column, cell in enumerate(body[0].cells) if _is_image_name(cell))
-    others = [column for column in used if column != path]
-    splits = [c for c in others if all(split_named(_cell(row.cells, c)) for row in body)] if len(others) > 1 else []
-    labels = [column for column in others if column not in splits[:1]]
-    return _Layout(body, path, labels[0], splits[0] if splits else None) if len(labels) == 1 else None
+    body, path = rows[start:], with_images[0]
+    split = _split_column(body, {path})
+    labels = {column for row in body for column, cell in enumerate(row.cells) if cell} - {path, split}
+    return _Layout(body, path, labels.pop(), split) if len(labels) == 1 else None
+
+
+def _word(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.lower())
+
+
+def _first_of(known: tuple[str, ...], words: list[str]) -> int | None:
+    return next((words.index(word) for word in known if word in words), None)
+
+
+def _split_column(rows: list[Row], taken: set[int | None]) -> int | None:
+    """The column, whatever its heading, that holds nothing but the names of splits."""
+    for column in range(max((len(row.cells) for row in rows), default=0)):
+        values = {_cell(row.cells, column) for row in rows} - {""}
+        if column not in taken and values and all(map(split_named, values)):
+            return column
+    return None
 
 
 def _is_image_name(cell: str) -> bool:

@@ -54,11 +54,10 @@ class ClassifyTask(Task):
         self.weights = origin.weights(config)
 
         train, val = ([s for s in self.sound if s.split == split] for split in ("train", "val"))
-        if origin.classes == self.classes:
-            config = config.filled(fit_head=False)  # the earlier run's head is the better start
         if not context.settled:
             typical = statistics.median((w * h) ** 0.5 for w, h in (self.sound[s].size for s in train))
-            config = plan(config, backbone, Facts(len(train), len(val), round(typical)), context)
+            has_head = origin.classes == self.classes and origin.has_same_backbone(config)
+            config = plan(config, backbone, Facts(len(train), len(val), round(typical), has_head), context)
         self.config, size = config, config.size or backbone.size
         self.architecture = Architecture(backbone.name, size, config.blocks)
         if decoded_side(size) != side:  # predictions decode for the final size, and training must see the same
@@ -76,10 +75,10 @@ class ClassifyTask(Task):
         findings, context = Findings(), self.context
         samples = [s for s in with_validation(list_samples(self.data, findings), findings) if s.split != "test"]
         inspection, seconds = Inspection(samples, side, cache), context.seconds_left()
-        is_timed = seconds is not None and not context.settled and config.max_images is None
-        if is_timed and (reached := context.agreed(inspection.run(seconds=CHECK_SHARE * (seconds or 0)))) < len(
-            samples
-        ):
+        reached = len(samples)
+        if seconds is not None and not context.settled and config.max_images is None:
+            reached = context.agreed(inspection.run(seconds=CHECK_SHARE * seconds))
+        if reached < len(samples):
             config = config.filled(max_images=reached)
             findings.warnings.append(
                 f"The budget is too short for one pass over the data: using {reached:,} of {len(samples):,} images."

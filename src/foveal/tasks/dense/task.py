@@ -57,6 +57,9 @@ class DenseTask(Task):
         self.weights = origin.weights(config)
         self.names, self.category_ids = self.checked.data.classes, self.checked.data.category_ids
 
+        if origin.classes not in (None, self.names):
+            context.warn(f"{config.init} has other classes, or another order of them, so they must be learnt anew.")
+
         train, val = (_shuffled(self.checked.splits[split]) for split in ("train", "val"))
         summaries = [self.checked.summaries[image.name] for image in train]
         areas = [area for summary in summaries for _, area in summary.objects] if self.finds_objects else []
@@ -102,6 +105,9 @@ class DenseTask(Task):
     def val_data(self) -> WholeImages:
         return self.val
 
+    def units(self, batch: dict[str, Tensor]) -> dict[str, float]:
+        return {"semantic": semantic.labelled_pixels(batch["classes"]).item()}
+
     def collate(self, samples: list[Any]) -> Any:
         return samples if isinstance(samples[0], Whole) else default_collate(samples)
 
@@ -111,7 +117,7 @@ class DenseTask(Task):
         top = backbone_rate(config, backbone_named(self.architecture.backbone))
         in_backbone = set(backbone.parameters())
         rates = {each: 1.0 for each in model.parameters() if each not in in_backbone}
-        objective = Objective(self.loss, rates | decayed_rates(layers, top, config.layer_decay or 1.0), units=_units)
+        objective = Objective(self.loss, rates | decayed_rates(layers, top, config.layer_decay or 1.0))
         return [Stage("train", [objective], data=functools.partial(self._cached_data, model) if config.views else None)]
 
     def _cached_data(self, model: DenseNetwork) -> tuple[Crops, WholeImages]:
@@ -177,10 +183,6 @@ class DenseTask(Task):
             "labels": {"mask_values": self.config.mask_values, "ignore": self.config.ignore},
             "preprocessing": Origin.normalisation(self.architecture.backbone),
         }
-
-
-def _units(batch: dict[str, Tensor]) -> dict[str, float]:
-    return {"semantic": semantic.labelled_pixels(batch["classes"]).item()}
 
 
 def _shuffled(images: list[LabelledImage]) -> list[LabelledImage]:

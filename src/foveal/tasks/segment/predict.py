@@ -33,7 +33,7 @@ class Segmentation:
 class SegmentModel(DenseModel[Segmentation]):
     module: DenseNetwork
     _task = SegmentTask
-    _writes_files_by_stem = True
+    _outputs = ("masks", "classes.txt")
 
     def _build(self, description: dict[str, Any]) -> DenseNetwork:
         return DenseNetwork(Architecture(**description["architecture"]), len(self.classes))
