@@ -1,12 +1,11 @@
 """The peers of `classify.py`, each on a pretrained ResNet-18.
 
-Their clocks cover only reading the training images and training. Imports, choosing a size or a rate, and the final
+Their clocks cover only reading the training images and training. Imports, choosing a size and the final
 validation are free, and each schedule is stretched to end with the budget.
 """
 
 import json
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -74,7 +73,7 @@ def probe(data: Path, seconds: float) -> dict:
 
 def timm_fine_tune(data: Path, seconds: float) -> dict:
     """AdamW, warm-up and cosine, label smoothing, and timm's training transform with a mild crop."""
-    size = size_for(data, seconds, passes=2 * 3)
+    size = size_for(data, seconds, passes=3 * 3.5)
     train = ImageFolder(
         data / "train", timm.data.create_transform(size, is_training=True, scale=(0.7, 1), color_jitter=0.1)
     )
@@ -99,10 +98,10 @@ def timm_fine_tune(data: Path, seconds: float) -> dict:
 
 
 def fastai_fine_tune(data: Path, seconds: float) -> dict:
-    """`vision_learner(...).fine_tune(epochs)` at the rate that `lr_find` suggests, for about the budget."""
+    """`vision_learner(...).fine_tune(epochs)` with its defaults, and the whole epochs that come nearest the budget."""
     from fastai.vision import all as fastai
 
-    size = size_for(data, seconds, passes=2 * 3)
+    size = size_for(data, seconds, passes=3 * 4)
     loaders = fastai.ImageDataLoaders.from_folder(
         data,
         valid="val",
@@ -116,9 +115,7 @@ def fastai_fine_tune(data: Path, seconds: float) -> dict:
         def before_validate(self):
             raise fastai.CancelValidException
 
-    trial = fastai.vision_learner(loaders, MODEL, path=tempfile.mkdtemp())
-    with trial.no_bar():
-        lr = trial.lr_find(start_lr=1e-4, end_lr=1, num_it=30, show_plot=False).valley
+    trial = fastai.vision_learner(loaders, MODEL)
     trial.unfreeze()
     start = time.monotonic()
     with trial.no_bar(), trial.no_logging():
@@ -127,9 +124,9 @@ def fastai_fine_tune(data: Path, seconds: float) -> dict:
     epochs = max(1, round(seconds / epoch_seconds - 0.7))  # the frozen epoch comes first, and is quicker
     learner, start = fastai.vision_learner(loaders, MODEL, metrics=fastai.accuracy), time.monotonic()
     with learner.no_bar(), learner.no_logging():
-        learner.fine_tune(epochs, lr, cbs=[NoValidation()])
+        learner.fine_tune(epochs, cbs=[NoValidation()])
         spent = time.monotonic() - start
-        return {"top1": learner.validate()[1], "seconds": spent, "how": f"{size} px, 1 + {epochs} epochs from {lr:.1g}"}
+        return {"top1": learner.validate()[1], "seconds": spent, "how": f"{size} px, 1 + {epochs} epochs"}
 
 
 if __name__ == "__main__":
