@@ -52,7 +52,7 @@ def fpn(data: Path, seconds: float) -> dict:
     from sklearn.metrics import jaccard_score
 
     train, val, classes = read(data)
-    model = smp.FPN(f"tu-{BACKBONE}", classes=classes).to(memory_format=torch.channels_last)
+    model = smp.FPN(f"tu-{BACKBONE}", encoder_weights=True, classes=classes).to(memory_format=torch.channels_last)
     normalise = v2.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
     dice = smp.losses.DiceLoss("multiclass", ignore_index=-1)
 
