@@ -7,7 +7,7 @@ from PIL import Image
 
 from foveal.cli.main import main
 
-TINY = {"model": "test_resnet", "pretrained": False, "size": 32, "device": "cpu"}
+TINY = {"model": "test_resnet", "pretrained": False, "size": 32, "device": "cpu", "precision": "fp32"}
 TINY_FLAGS = ["--model", "test_resnet", "--no-pretrained", "--size", "32", "--device", "cpu"]
 
 

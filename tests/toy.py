@@ -126,7 +126,9 @@ class Crashing(Toy):
 
 
 def fit(out, task=None, **settings):
-    return foveal.Trainer(task or Toy(), foveal.TrainConfig(out=out, **{"device": "cpu", **settings})).fit()
+    return foveal.Trainer(
+        task or Toy(), foveal.TrainConfig(out=out, **{"device": "cpu", "precision": "fp32", **settings})
+    ).fit()
 
 
 def command(*jobs):

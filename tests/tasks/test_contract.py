@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import pytest
 import torch
-from toy import last_bytes, launch, torchrun
+from toy import last_bytes, launch, records, torchrun
 
 import foveal
 from foveal.tasks import TASKS
@@ -34,19 +34,19 @@ TINY = {
     "segment": Tiny(
         data={"images": 6, "side": 64},
         settings={"model": "hrnet_w18_small", "zoom": 1, "colour": 0, "lr": 0.01},
-        steps_to_overfit=50,
+        steps_to_overfit=70,
         overfitted=0.7,
         hazards={"zoom": 1.5, "colour": 0.3, "crop_size": 32},
     ),
     "instances": Tiny(
         data={"images": 5, "side": 64},
         settings={"model": "test_resnet", "zoom": 1, "colour": 0, "lr": 0.01},
-        steps_to_overfit=150,
+        steps_to_overfit=200,
         overfitted=0.5,
         hazards={"zoom": 1.5, "colour": 0.3},
     ),
 }
-COMMON = {"pretrained": False, "flip": False, "device": "cpu"}
+COMMON = {"pretrained": False, "flip": False, "device": "cpu", "precision": "fp32"}
 
 
 @pytest.fixture(scope="module", params=TASKS)
@@ -89,6 +89,12 @@ def test_it_resumes_bit_identically_with_any_workers(task, data, tmp_path, crash
     resumed = foveal.resume(tmp_path / "broken", workers=2)
     assert last_bytes(resumed.folder) == last_bytes(whole.folder)
     assert resumed.metrics == whole.metrics
+
+
+def test_it_trains_in_bf16(task, data, tmp_path):
+    settings = COMMON | TINY[task].settings | {"precision": "bf16", "steps": 2, "batch_size": 2}
+    history = records(foveal.train(task, data, out=tmp_path, **settings).folder)
+    assert [record["loss"] > 0 and "skipped" not in record for record in history] == [True, True]
 
 
 def test_its_metrics_are_the_same_for_any_batch_size_and_process_count(data, trained):

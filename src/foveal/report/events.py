@@ -14,7 +14,7 @@ import google_crc32c
 from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event
 
-from foveal.report.panels import Gallery
+from foveal.report.panels import Gallery, Table
 
 FILE_NAME = "events.out.tfevents.0.foveal"
 _PICTURES = 8
@@ -38,6 +38,15 @@ def picture_event(step: int, gallery: Gallery) -> bytes:
         image.width, image.height = Image.open(io.BytesIO(content)).size
         image.colorspace, image.encoded_image_string = 3, content
     return _framed(event)
+
+
+def table_event(step: int, table: Table) -> bytes:
+    """Each number of a table as a scalar, grouped by its column."""
+    cells = ((row[0], column, value) for row in table.rows for column, value in zip(table.header, row, strict=True))
+    numbers = {
+        f"{table.title}: {column}/{name}": value for name, column, value in cells if isinstance(value, int | float)
+    }
+    return scalar_event(step, numbers)
 
 
 def scalars_of(record: Mapping[str, Any]) -> Iterator[tuple[str, float]]:

@@ -14,7 +14,7 @@ from foveal.report import events
 from foveal.report.console import Screen, duration
 from foveal.report.journal import Journal
 from foveal.report.page import run_page
-from foveal.report.panels import Gallery, Panel
+from foveal.report.panels import Gallery, Panel, Table
 
 _SECONDS_BETWEEN_UPDATES = 1.0
 _SECONDS_BEFORE_A_FORECAST = 3.0
@@ -157,10 +157,12 @@ class Reporter:
         }
 
     def show(self, step: int, panels: Sequence[Panel]) -> None:
-        """Send a validation's pictures to TensorBoard."""
+        """Send a validation's pictures and tables to TensorBoard."""
         for panel in panels:
             if isinstance(panel, Gallery) and panel.pictures:
                 self._journals["events"].append(events.picture_event(step, panel))
+            elif isinstance(panel, Table):
+                self._journals["events"].append(events.table_event(step, panel))
 
     def write_report(
         self,

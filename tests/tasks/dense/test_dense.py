@@ -12,6 +12,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from sklearn import metrics as sk
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy import last_bytes, records
 
 import foveal
@@ -20,7 +21,7 @@ from foveal.nn.backbones import backbone_named
 from foveal.tasks.dense.demo import write_data
 from foveal.tasks.dense.tiles import OVERLAP, TILE, Mosaic, class_map, tiles_of
 
-TINY = {"model": "test_resnet", "pretrained": False, "device": "cpu", "lr": 0.01}
+TINY = {"model": "test_resnet", "pretrained": False, "device": "cpu", "precision": "fp32", "lr": 0.01}
 IDS = {1: 0, 2: 7, 3: 3, 4: 90}
 
 
@@ -108,6 +109,15 @@ def test_mask_ap_equals_pycocotools_on_the_written_annotations(instances_run, co
     assert [metrics[key] for key in ("mask_ap", "mask_ap50", "mask_ap75")] == pytest.approx(evaluation.stats[:3])
     assert metrics["mask_ap50"] > 0.1
     assert metrics["miou"] > 0.2
+
+
+def test_tensorboard_shows_pictures_class_scores_and_pyramids(instances_run):
+    board = EventAccumulator(str(instances_run / "tensorboard")).Reload()
+    metrics = json.loads((instances_run / "result.json").read_text())["metrics"]
+    assert board.Scalars("Classes: mask_ap/star")[-1].value == pytest.approx(metrics["per_class"]["star"]["mask_ap"])
+    assert sum("pyramids/stride" in tag for tag in board.Tags()["scalars"]) == 3
+    (picture,) = board.Images(board.Tags()["images"][0])
+    assert picture.width > 2.9 * picture.height  # the image, the truth and the prediction
 
 
 def test_eval_matches_classes_by_name(segment_run, masks_data, tmp_path):
