@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from foveal.api import check, convert, load, resume, train
+    from foveal.api import adapt, check, convert, load, resume, train
     from foveal.data.findings import Findings
     from foveal.engine.config import TrainConfig
     from foveal.engine.folder import Run
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from foveal.errors import RunFailed, UsageError
     from foveal.tasks.classify.predict import Classification
     from foveal.tasks.instances.predict import Instance, Instances
+    from foveal.tasks.outline.predict import Outline
     from foveal.tasks.saved import Model
     from foveal.tasks.segment.predict import Segmentation
 
@@ -23,6 +24,7 @@ __all__ = [
     "Instances",
     "Model",
     "Objective",
+    "Outline",
     "Run",
     "RunFailed",
     "Segmentation",
@@ -31,6 +33,7 @@ __all__ = [
     "TrainConfig",
     "Trainer",
     "UsageError",
+    "adapt",
     "check",
     "convert",
     "load",
@@ -40,7 +43,7 @@ __all__ = [
 
 # Imported on first use, since torch takes seconds and `foveal --help` must not.
 _HOMES = {
-    "api": ("check", "convert", "load", "resume", "train"),
+    "api": ("adapt", "check", "convert", "load", "resume", "train"),
     "data.findings": ("Findings",),
     "engine.config": ("TrainConfig",),
     "engine.folder": ("Run",),
@@ -49,6 +52,7 @@ _HOMES = {
     "errors": ("RunFailed", "UsageError"),
     "tasks.classify.predict": ("Classification",),
     "tasks.instances.predict": ("Instance", "Instances"),
+    "tasks.outline.predict": ("Outline",),
     "tasks.saved": ("Model",),
     "tasks.segment.predict": ("Segmentation",),
 }

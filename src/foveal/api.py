@@ -14,6 +14,7 @@ from foveal.errors import UsageError
 from foveal.files import require_version, write_text
 from foveal.settings import read_toml
 from foveal.tasks import TASKS, Entry, task_named
+from foveal.tasks.outline.config import AdaptConfig
 
 if TYPE_CHECKING:
     from foveal.report.panels import Panel
@@ -39,10 +40,27 @@ def resume(run: str | Path, **settings: Any) -> Run:
     if not folder.config.is_file():
         raise UsageError(f"{run} has no config.toml, so it is not a run that has begun. Run its train command.")
     recipe = read_recipe(folder.config)
+    if recipe.task == "adapt" and recipe.data:
+        return adapt(recipe.settings.pop("init"), recipe.data, **recipe.settings | {"out": run} | settings)
     if recipe.task not in TASKS or recipe.data is None:
         raise UsageError(f"{run} trains {recipe.task}, which is not built in. Run its program again to resume it.")
     entry = TASKS[recipe.task]
     return _fit(entry, recipe.data, entry.config.from_values(recipe.settings | {"out": run} | settings), clock)
+
+
+def adapt(run: str | Path, data: str | Path, **settings: Any) -> Run:
+    """Teach the outline model of `run` the objects of `data`, a few at a time, into the new run `out`.
+
+    Called again with the same settings, it resumes that run, or returns it if it is finished.
+    """
+    config = AdaptConfig.from_values({**settings, "init": run})
+    if config.out is None:
+        raise UsageError("--out is needed: the folder that the adapted run is written to.")
+    data = Path(os.path.abspath(data))  # noqa: PTH100 (keeps the user's links)
+    _require_outside(Path(config.out), data)
+    from foveal.tasks.outline.adapt import adapt as learn
+
+    return learn(data, config)
 
 
 def load(run: str | Path, device: str = "auto") -> "Model[Any]":

@@ -4,7 +4,7 @@ import os
 import shlex
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from foveal import api
 from foveal.cli.printing import headline, print_findings, print_metrics, say
@@ -12,6 +12,10 @@ from foveal.data.findings import Findings
 from foveal.engine.folder import Run, RunFolder, read_recipe, shown
 from foveal.errors import UsageError, counted
 from foveal.files import as_json
+from foveal.tasks import task_named
+
+if TYPE_CHECKING:
+    from foveal.tasks.saved import Model
 
 
 def demo(task: str, out: str | None) -> None:
@@ -45,20 +49,35 @@ def check(task: str, data: str, json: bool, out: str | None, **settings: Any) ->
         raise UsageError("\n".join(findings.errors))
 
 
-def evaluate(run: str, data: str, split: str | None, json: bool, batch_size: int | None, device: str) -> None:
-    metrics = api.load(run, device).evaluate(data, split, batch_size)
+def adapt(run: str, data: str, **settings: Any) -> None:
+    _sum_up(api.adapt(run, data, **settings))
+
+
+def evaluate(
+    run: str, data: str, split: str | None, json: bool, batch_size: int | None, device: str, **flags: Any
+) -> None:
+    model = api.load(run, device)
+    metrics = model.evaluate(data, split, batch_size, **_applied(model, flags))
     if _is_main_process():
         (_print_json if json else print_metrics)(metrics)
 
 
-def predict(run: str, inputs: list[str], out: str, draw: bool, device: str, min_score: float | None) -> None:
+def predict(run: str, inputs: list[str], out: str, draw: bool, device: str, **flags: Any) -> None:
     model = api.load(run, device)
-    if min_score is not None:
-        if not hasattr(model, "min_score") or not 0 <= min_score <= 1:
-            raise UsageError("--min-score is a number from 0 to 1, for instances runs.")
-        model.min_score = min_score
-    images = model.write_predictions(inputs, out, draw)
-    say(f"Wrote the predictions for {counted(images, 'image')} to {out}")
+    if not 0 <= flags.get("min_score", 0) <= 1:
+        raise UsageError("--min-score is a number from 0 to 1.")
+    count = model.write_predictions(inputs, out, draw, **_applied(model, flags))
+    say(f"Wrote the predictions for {counted(count, model._input)} to {out}")
+
+
+def _applied(model: "Model[Any]", flags: dict[str, Any]) -> dict[str, Any]:
+    """Set the flags that are attributes of the model, and return those that are arguments."""
+    for name, value in flags.items():
+        if name not in model._flags:
+            raise UsageError(f"--{name.replace('_', '-')} is not for this run's task. See the command's --help.")
+        if hasattr(model, name):
+            setattr(model, name, value)
+    return {name: value for name, value in flags.items() if not hasattr(model, name)}
 
 
 def convert(data: str, to: str, out: str, **options: Any) -> None:
@@ -71,12 +90,13 @@ def _sum_up(run: Run) -> None:
     if not _is_main_process():
         return
     folder = RunFolder(run.folder)
-    data = shlex.quote(shown(read_recipe(folder.config).data or Path()))
+    recipe = read_recipe(folder.config)
+    data, inputs = shlex.quote(shown(recipe.data or Path())), task_named(folder.read_description()["task"]).inputs
     if run.metrics:
         say(f"\nBest validation: {headline(run.metrics)}", "bold")
     say(f"Report: {shown(run.report)}")
     say(f"Next:   foveal eval {folder.quoted} {data}{'' if run.metrics else ' --split all'}")
-    say(f"        foveal predict {folder.quoted} YOUR_IMAGES --out predictions --draw")
+    say(f"        foveal predict {folder.quoted} {inputs} --out predictions --draw")
 
 
 def _print_json(value: Any) -> None:

@@ -11,6 +11,7 @@ from foveal.cli.flags import Parser, add_settings
 from foveal.engine.config import TrainConfig
 from foveal.errors import RunFailed, UsageError, printable
 from foveal.tasks import TASKS
+from foveal.tasks.outline.config import AdaptConfig
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -90,7 +91,20 @@ def _parser() -> Parser:
     predict.add_argument("inputs", metavar="INPUT", nargs="+", help="files, and folders to search")
     predict.add_argument("--out", metavar="DIR", required=True)
     predict.add_argument("--draw", action="store_true", help="also write overlay pictures")
-    predict.add_argument("--min-score", type=float, metavar="X", help="instances: drop objects below it [0.3]")
+    _task_flag(predict, "--min-score", "instances: drop objects below it [0.3]", type=float, metavar="X")
+    _task_flag(predict, "--boxes", "outline: the COCO file whose boxes get polygons", metavar="FILE")
+    for parser in (evaluate, predict):
+        _task_flag(
+            parser, "--detail", "outline: from 0, fewest vertices, to 1, best fit [0.5]", type=float, metavar="X"
+        )
+        _task_flag(parser, "--beam", "outline: the width of a recurrent model's search [1]", type=int, metavar="N")
+    _task_flag(evaluate, "--clicks", "outline: count the edits of a simulated annotator", action="store_true")
+    _task_flag(evaluate, "--threshold", "outline: the IoU that --clicks mends up to [0.8]", type=float, metavar="X")
+
+    adapt = command("adapt", "teach an outline model a new domain, a few objects at a time")
+    adapt.add_argument("run", metavar="RUN")
+    adapt.add_argument("data", metavar="DATA")
+    add_settings(adapt, (each for each in AdaptConfig.declared().values() if each.name != "init"))
 
     convert = command("convert", "write masks or polygons in another format")
     convert.add_argument("data", metavar="DATA")
@@ -98,6 +112,10 @@ def _parser() -> Parser:
     convert.add_argument("--out", metavar="DIR", required=True)
     add_settings(convert, (each for each in TASKS["segment"].config.declared().values() if each.rule.reads_labels))
     return root
+
+
+def _task_flag(parser: Any, flag: str, help: str, **options: Any) -> None:
+    parser.add_argument(flag, help=help, default=argparse.SUPPRESS, **options)
 
 
 def _by_task(command: Any) -> list[tuple[Any, list[Any]]]:

@@ -52,16 +52,29 @@ class CheckedSet:
     """How many images were read. As `limit`, it repeats the choice that `seconds` made."""
     complete: bool
 
+    def fingerprint(self) -> dict[str, str]:
+        """The digest of each image, its split, and the digest of its labels."""
+        return {
+            image.name: f"{summary.image_digest[:16]} {split} {summary.digest[:16]}"
+            for split, images in self.splits.items()
+            for image in images
+            for summary in [self.summaries[image.name]]
+        }
+
 
 def check_labelled(
     data: LabelledSet,
     *,
     need_objects: bool,
+    by_class: bool = True,
     splits: Sequence[str] = SPLITS,
     seconds: float | None = None,
     limit: int | None = None,
 ) -> CheckedSet:
-    """Read the images of `splits`, and no others. `seconds` or `limit` stops at a stable sample of each."""
+    """Read the images of `splits`, and no others. `seconds` or `limit` stops at a stable sample of each.
+
+    Without `by_class`, as for a model that knows no classes, rare and missing ones are no concern.
+    """
     deadline = None if seconds is None else time.monotonic() + seconds
     findings = copy.deepcopy(data.findings)
     split_of = _assign_splits(data, splits, findings)
@@ -81,7 +94,8 @@ def check_labelled(
     findings.facts = _facts(checked) | findings.facts
     _report_failures(checked, failures)
     _report_duplicates(checked)
-    _report_classes(checked, need_objects)
+    if by_class:
+        _report_classes(checked, need_objects)
     _report_unusable(checked, need_objects, {split_of[image.name] for image in queue[:count]})
     return checked
 

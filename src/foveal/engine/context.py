@@ -73,6 +73,11 @@ class Context:
         yield
         self._runtime.clock.add(start - time.monotonic())
 
+    def keep(self, name: str, state: Callable[[], dict[str, Any]]) -> None:
+        """Store a file of the task's own in the run folder, unless it is there. `read_sealed` reads it."""
+        path = self._runtime.folder.path / name
+        self._runtime.world.on_main(lambda: None if path.exists() else write_sealed(path, state()))
+
     def precompute(
         self,
         name: str,

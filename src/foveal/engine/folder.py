@@ -9,15 +9,15 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import tomli_w
 
-from foveal.engine.config import TrainConfig
 from foveal.errors import UsageError, some
 from foveal.files import PARTIAL_SUFFIX, read_json, require_version, write_json, write_text
-from foveal.settings import read_toml
+from foveal.settings import Settings, read_toml
 
+S = TypeVar("S", bound=Settings)
 FORMAT = 1
 _OUTPUTS = [
     "model.safetensors",
@@ -27,6 +27,7 @@ _OUTPUTS = [
     "data.json",
     "metrics.jsonl",
     "report.html",
+    "replay.crops",
     "checkpoints",
     "snapshots",
     "tensorboard",
@@ -112,7 +113,7 @@ class RunFolder:
                     lock.unlink()
                     self.path.rmdir()
 
-    def settings_to_go_on_with(self, task: str, data: Path | None, asked: TrainConfig) -> TrainConfig | None:
+    def settings_to_go_on_with(self, task: str, data: Path | None, asked: S) -> S | None:
         """The stored settings if `asked` names the run that is here; None if there is no run here."""
         if not self.config.exists():
             if taken := [name for name in _OUTPUTS if (self.path / name).exists()]:
@@ -138,7 +139,7 @@ class RunFolder:
             )
         return type(asked)(**values)
 
-    def write_recipe(self, task: str, data: Path | None, asked: TrainConfig, resolved: TrainConfig) -> None:
+    def write_recipe(self, task: str, data: Path | None, asked: Settings, resolved: Settings) -> None:
         settings = resolved.as_toml()
         chosen = [name for name in settings if getattr(asked, name) is None]
         run = {"format": FORMAT, "task": task, **({"data": str(data)} if data else {}), "chosen": chosen}

@@ -110,6 +110,20 @@ def box_xywh(rle: Rle) -> tuple[int, int, int, int]:
     return x, y, width, height
 
 
+def patch(rle: Rle) -> tuple[np.ndarray, int, int]:
+    """The mask within its box, and that box's left and top."""
+    left, top, width, height = box_xywh(rle)
+    columns, rows = np.divmod(pixels(rle), rle["size"][0])
+    inside = np.zeros((height, width), bool)
+    inside[rows - top, columns - left] = True
+    return inside, left, top
+
+
+def iou(rles: Sequence[Rle], other: Rle) -> np.ndarray:
+    """Of each of `rles` with `other`."""
+    return np.asarray(coco.iou(list(rles), [other], [0])).reshape(len(rles))
+
+
 def as_annotation(rle: Rle) -> dict[str, Any]:
     """The keys of a COCO annotation that follow from its mask."""
     return {"segmentation": rle, "area": area(rle), "bbox": list(box_xywh(rle)), "iscrowd": 0}

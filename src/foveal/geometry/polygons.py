@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import shapely
 
 
 def rectangle(corner: np.ndarray, opposite: np.ndarray) -> np.ndarray:
@@ -59,3 +60,65 @@ def bridge(rings: list[np.ndarray]) -> np.ndarray:
         nearest = int(np.square(joined - ring[0]).sum(axis=1).argmin())
         joined = np.concatenate([joined[: nearest + 1], ring, ring[:1], joined[nearest:]])
     return joined
+
+
+def signed_area(polygon: np.ndarray) -> float:
+    """Positive if the polygon runs clockwise on the screen."""
+    return float(_cross(polygon - polygon[0], np.roll(polygon, -1, axis=0) - polygon[0]).sum() / 2)
+
+
+def clockwise(polygon: np.ndarray) -> np.ndarray:
+    return polygon if signed_area(polygon) >= 0 else polygon[::-1]
+
+
+def simplified(polygon: np.ndarray, most: int, smallest: float = 0.0) -> np.ndarray:
+    """At most `most` of the vertices, none of which spans less than the area `smallest` with its neighbours."""
+    while len(polygon) > 3:
+        areas = np.abs(_cross(polygon - np.roll(polygon, 1, axis=0), np.roll(polygon, -1, axis=0) - polygon)) / 2
+        if len(polygon) <= most and areas.min() >= smallest:
+            break
+        polygon = np.delete(polygon, areas.argmin(), axis=0)
+    return polygon
+
+
+def nearest_on_edges(polygon: np.ndarray, point: np.ndarray) -> np.ndarray:
+    """For each edge, which starts at the vertex of its number, the place [N, 2] on it that is nearest to `point`."""
+    along = np.roll(polygon, -1, axis=0) - polygon
+    shares = ((point - polygon) * along).sum(axis=1) / np.maximum(np.square(along).sum(axis=1), 1e-24)
+    return polygon + shares.clip(0, 1)[:, None] * along
+
+
+def nearest_edge(polygon: np.ndarray, point: np.ndarray) -> int:
+    return int(np.square(nearest_on_edges(polygon, point) - point).sum(axis=1).argmin())
+
+
+def is_simple(polygon: np.ndarray) -> bool:
+    """Whether it has an area, and no edge meets another but at their shared end."""
+    repeats = (polygon == np.roll(polygon, 1, axis=0)).all(axis=1).any()
+    return len(polygon) >= 3 and not repeats and bool(shapely.Polygon(polygon).is_valid)
+
+
+def untangled(polygon: np.ndarray, keep: np.ndarray) -> np.ndarray | None:
+    """Positions of vertices, among them all that `keep` marks, that form a simple polygon. None if none is found."""
+    order = np.arange(len(polygon))
+    while len(order) >= 3:
+        ring = polygon[order]
+        if is_simple(ring):
+            return order
+        lines = shapely.linestrings(np.stack([ring, np.roll(ring, -1, axis=0)], axis=1))
+        # Two vertices in one place, or an edge that touches or runs back along another: drop a vertex there.
+        touching = shapely.intersects(shapely.points(ring)[:, None], lines).sum(axis=1) > 2
+        if len(loose := np.flatnonzero(touching & ~keep[order])):
+            order = np.delete(order, loose[0])
+        elif len(crossings := np.argwhere(np.triu(shapely.crosses(lines[:, None], lines)))):
+            first, second = crossings[0] + 1  # reversing what lies between shortens the ring, so this ends
+            order[first:second] = order[first:second][::-1]
+        else:
+            around = ring - ring.mean(axis=0)
+            order = order[np.argsort(np.arctan2(around[:, 1], around[:, 0]))]
+            return order if is_simple(polygon[order]) else None
+    return None
+
+
+def _cross(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return a[:, 0] * b[:, 1] - a[:, 1] * b[:, 0]

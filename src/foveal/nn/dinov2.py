@@ -8,6 +8,8 @@ import torch
 from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
+from foveal.nn import int8
+
 PATCH = 14
 SMALL = "facebook/dinov2-small"
 ARCHITECTURES = {
@@ -28,6 +30,16 @@ _RENAMES = (
 )
 
 
+class _Linear(nn.Linear):
+    """In fp32 inference on an x86 CPU it calls oneDNN, which on AMD's cores takes two thirds of MKL's time."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        is_plain = inputs.is_cpu and inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if is_plain and not torch.is_grad_enabled() and int8.is_available() and not torch.compiler.is_compiling():
+            return torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
+        return super().forward(inputs)
+
+
 class Dinov2(nn.Module):
     """The first `blocks` blocks. There is no final norm: each reader normalises the blocks that it taps."""
 
@@ -36,6 +48,9 @@ class Dinov2(nn.Module):
         vit: Any = timm.create_model(ARCHITECTURES[name], depth=blocks, dynamic_img_size=True, weight_init="skip")
         self.patch_embed, self.blocks, self.width = vit.patch_embed, vit.blocks, vit.embed_dim
         self.cls_token = vit.cls_token
+        for module in self.blocks.modules():
+            if type(module) is nn.Linear:
+                module.__class__ = _Linear
         self.pos_embed = nn.Parameter(vit.pos_embed.detach(), requires_grad=False)
         for table in (self.cls_token, self.pos_embed):
             nn.init.normal_(table, std=0.02)

@@ -16,6 +16,8 @@ STRIDES = (16, 8, 4)
 WIDTHS = (128, 64, 32)
 TOKEN_LIMIT = 8.0
 """Normalised tokens are clamped to this, so that a byte holds one."""
+TOKEN_STEPS = 15.875
+"""A cached token is a byte that holds its value times this."""
 _TAPS = 4
 
 
@@ -29,17 +31,17 @@ def resized(maps: Tensor, size: Any) -> Tensor:
     return maps if maps.shape[-2:] == tuple(size) else F.interpolate(maps, size, mode="bilinear")
 
 
-def token_maps(backbone: dinov2.Dinov2, images: Tensor) -> Tensor:
-    """Four blocks' tokens as one map [B, C, H/16, W/16]. The image is shrunk so that a patch covers 16 px of it."""
+def token_maps(backbone: dinov2.Dinov2, images: Tensor, count: int = _TAPS) -> Tensor:
+    """A few blocks' tokens as one map [B, C, H/16, W/16]. The image is shrunk so that a patch covers 16 px of it."""
     rows, columns, depth = images.shape[2] // 16, images.shape[3] // 16, len(backbone.blocks)
     images = F.interpolate(images, (rows * dinov2.PATCH, columns * dinov2.PATCH), mode="bilinear")
-    taps = _taps(depth)
+    taps = taps_of(depth, count)
     tokens = torch.cat([F.layer_norm(each[:, 1:], each.shape[-1:]) for each in backbone(images, taps)], dim=2)
     return tokens.clamp(-TOKEN_LIMIT, TOKEN_LIMIT).unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
 
 
-def _taps(depth: int) -> set[int]:
-    return {max(0, depth * (tap + 1) // _TAPS - 1) for tap in range(_TAPS)}
+def taps_of(depth: int, count: int = _TAPS) -> set[int]:
+    return {max(0, depth * (tap + 1) // count - 1) for tap in range(count)}
 
 
 class FeaturePyramid(nn.Module):
@@ -51,9 +53,9 @@ class FeaturePyramid(nn.Module):
         self.backbone: Any
         if facts.is_dinov2:
             self.backbone = build_dinov2(facts.name, blocks or 12, weights)
-            shapes = [(self.backbone.width * len(_taps(len(self.backbone.blocks))), 16)]
+            shapes = [(self.backbone.width * len(taps_of(len(self.backbone.blocks))), 16)]
         else:
-            self.backbone = _feature_extractor(facts, weights)
+            self.backbone = feature_extractor(facts, weights)
             shapes = list(
                 zip(self.backbone.feature_info.channels(), self.backbone.feature_info.reduction(), strict=True)
             )
@@ -75,7 +77,7 @@ class FeaturePyramid(nn.Module):
         )
 
 
-def _feature_extractor(facts: Backbone, weights: Path | None) -> nn.Module:
+def feature_extractor(facts: Backbone, weights: Path | None) -> nn.Module:
     options: dict[str, Any] = {"features_only": True}
     if facts.name.startswith("hrnet"):
         options["feature_location"] = ""  # the branches themselves, not the classifier's widened copies

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import cv2
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageColor, ImageDraw, ImageFont, ImageOps
 
 from foveal.data.labels import BACKGROUND, VOID
 from foveal.geometry import masks
@@ -74,6 +74,18 @@ def objects(image: Image.Image, rles: Sequence[masks.Rle], captions: Sequence[st
         x, y, _, _ = np.array(masks.box_xywh(rle)) * image.width / rle["size"][1]
         draw.text((x, y), caption, fill="white", font=font, stroke_width=1, stroke_fill="black")
     return picture
+
+
+def polygons(image: Image.Image, rings: Sequence[np.ndarray], colours: Sequence[str] = ()) -> Image.Image:
+    """Polygons in the image's pixels, with a dot on each vertex."""
+    pixels, thickness = np.array(image), 1 + max(image.size) // 1200
+    rgb = [ImageColor.getrgb(each) for each in colours] or palette(len(rings)).tolist()
+    for ring, colour in zip(rings, rgb, strict=True):
+        points = np.round((ring - 0.5) * 16).astype(np.int32)  # in sixteenths of a pixel
+        cv2.polylines(pixels, [points], True, colour, thickness, cv2.LINE_AA, shift=4)
+        for point in points.tolist():
+            cv2.circle(pixels, point, 32 * thickness, colour, cv2.FILLED, cv2.LINE_AA, shift=4)
+    return Image.fromarray(pixels)
 
 
 def with_roots(image: Image.Image, roots: Sequence[tuple[float, float, int]]) -> Image.Image:

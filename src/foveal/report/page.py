@@ -7,7 +7,7 @@ from html import escape
 from typing import Any
 
 from foveal.report.events import scalars_of
-from foveal.report.panels import Confusion, Gallery, Panel, Table, cell_text
+from foveal.report.panels import Confusion, Gallery, Panel, Plot, Table, cell_text
 from foveal.report.plots import Point, curve
 
 _MOST_CLASSES_IN_A_MATRIX = 40
@@ -29,8 +29,8 @@ figure { margin: 0; display: table; } img { display: block; max-width: 100%; bor
 figcaption { display: table-caption; caption-side: bottom; font-size: 13px; }
 figcaption { white-space: pre-line; overflow-wrap: anywhere; }
 svg text { font-size: 11px; fill: var(--faint); } svg .title { font-size: 13px; fill: var(--ink); }
-svg .grid { stroke: var(--line); } svg circle { fill: var(--accent); }
-svg polyline { fill: none; stroke: var(--accent); stroke-width: 2; stroke-linejoin: round; }
+svg .grid { stroke: var(--line); } svg circle, svg g text { fill: currentColor; }
+svg polyline { fill: none; stroke: currentColor; stroke-width: 2; stroke-linejoin: round; }
 """
 
 
@@ -81,7 +81,7 @@ def _curves(records: Sequence[Mapping[str, Any]]) -> str:
                 series[name].append((record["step"], value))
     last_step = records[-1]["step"] if records else 0
     names = sorted(series, key=lambda name: ("val", "train", "terms").index(name.partition("/")[0]))
-    curves = "".join(curve(name, series[name], last_step) for name in names if len(series[name]) > 1)
+    curves = "".join(curve(name, {"": series[name]}, last_step) for name in names if len(series[name]) > 1)
     return curves and f"<h2>Curves, by step</h2>{curves}"
 
 
@@ -95,6 +95,8 @@ def _panel(panel: Panel) -> str:
             body = _matrix(panel)
         case Gallery():
             body = _gallery(panel)
+        case Plot():
+            body = curve(panel.measure, panel.lines, int(max(x for line in panel.lines.values() for x, _ in line)))
     return f"<h2>{escape(panel.title)}</h2>{body}"
 
 

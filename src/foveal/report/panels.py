@@ -34,8 +34,16 @@ class Gallery:
     """Names and their CSS colours."""
 
 
-Panel = Table | Confusion | Gallery
-_KINDS = {kind.__name__: kind for kind in (Table, Confusion, Gallery)}
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    measure: str
+    lines: dict[str, list[tuple[float, float]]]
+    """Points of x, y by name. The first line stands out."""
+
+
+Panel = Table | Confusion | Gallery | Plot
+_KINDS = {kind.__name__: kind for kind in (Table, Confusion, Gallery, Plot)}
 
 
 def jpeg(image: Image.Image) -> bytes:

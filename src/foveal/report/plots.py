@@ -1,7 +1,7 @@
 """Curves as inline SVG."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 
 import numpy as np
@@ -11,10 +11,11 @@ _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 340, 200, 52, 14, 26, 24
 _MOST_POINTS = 120
 
 
-def curve(title: str, points: Sequence[Point], last_step: int) -> str:
-    """A line over the steps of a run. Many points are averaged into few; few are marked."""
-    points = _smoothed(points)
-    low, high = min(y for _, y in points), max(y for _, y in points)
+def curve(title: str, lines: Mapping[str, Sequence[Point]], last_step: int) -> str:
+    """Lines from 0 to `last_step`, named if there are several. Many points are averaged into few; few are marked."""
+    lines = {name: _smoothed(points) for name, points in lines.items()}
+    values = [y for points in lines.values() for _, y in points]
+    low, high = min(values), max(values)
     if high - low < 1e-12:
         low, high = low - (abs(low) or 1) / 20, high + (abs(high) or 1) / 20
 
@@ -31,10 +32,12 @@ def curve(title: str, points: Sequence[Point], last_step: int) -> str:
     for tick in _ticks(0, max(last_step, 4)):
         if tick <= last_step:
             marks.append(f'<text x="{x_of(tick):.1f}" y="{_HEIGHT - 6}" text-anchor="middle">{tick:.0f}</text>')
-    line = " ".join(f"{x_of(x):.1f},{y_of(y):.1f}" for x, y in points)
-    marks.append(f'<polyline points="{line}"/>')
-    if len(points) <= 25:
-        marks += [f'<circle cx="{x_of(x):.1f}" cy="{y_of(y):.1f}" r="3"/>' for x, y in points]
+    for number, (name, points) in enumerate(lines.items()):
+        line = " ".join(f"{x_of(x):.1f},{y_of(y):.1f}" for x, y in points)
+        dots = [f'<circle cx="{x_of(x):.1f}" cy="{y_of(y):.1f}" r="3"/>' for x, y in points if len(points) <= 25]
+        key = f'<text x="{_WIDTH - _RIGHT - 60 * number}" y="14" text-anchor="end">{escape(name)}</text>'
+        colour = "--faint" if number else "--accent"
+        marks.append(f'<g style="color:var({colour})"><polyline points="{line}"/>{"".join(dots)}{key}</g>')
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" width="{_WIDTH}" role="img">{"".join(marks)}</svg>'
 
 

@@ -11,6 +11,8 @@ from foveal.errors import UsageError, nearest
 class Entry:
     name: str
     summary: str
+    inputs: str = "YOUR_IMAGES"
+    """What `foveal predict` takes."""
 
     def part(self, module: str, attribute: str) -> Any:
         return resolve_name(f"foveal.tasks.{self.name}.{module}:{attribute}")
@@ -37,6 +39,7 @@ TASKS = {
         Entry("classify", "image to class"),
         Entry("segment", "image to the class of each pixel"),
         Entry("instances", "image to a mask, class and score for each object"),
+        Entry("outline", "image and box to an editable polygon", "YOUR_IMAGES --boxes BOXES.json"),
     )
 }
 

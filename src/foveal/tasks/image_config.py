@@ -23,3 +23,11 @@ class ImageConfig(TrainConfig):
     flip: bool = setting(True, "Mirror training images at random.")
     max_images: int | None = setting(None, "Use only a fixed sample of N images.", at_least=2)
     cache_mb: int = setting(2048, "Memory for decoded images, for each process.", at_least=0, may_change=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledConfig(ImageConfig):
+    """For the tasks that learn from masks or polygons."""
+
+    mask_values: tuple[int, ...] = setting((), "The pixel values of class 0, 1, ... in masks.", reads_labels=True)
+    ignore: int | None = setting(None, "The pixel value that means unlabelled.", reads_labels=True)

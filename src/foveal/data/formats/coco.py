@@ -91,9 +91,9 @@ def _read_file(source: Source, path: Path) -> _File:
         names = _category_names(content["categories"])
         parents = {row.get("supercategory") for row in content["categories"]}
     with expecting(path, "the list of images"):
-        entries = {_key(entry["id"]): entry for entry in content["images"]}
+        entries = {image_key(entry["id"]): entry for entry in content["images"]}
         if len(entries) < len(content["images"]):
-            twice = Counter(_key(entry["id"]) for entry in content["images"]).most_common(1)[0][0]
+            twice = Counter(image_key(entry["id"]) for entry in content["images"]).most_common(1)[0][0]
             raise ValueError(f"several images have the id {twice}")
     with expecting(path, "the list of annotations"):
         annotations = list(content.get("annotations", []))
@@ -106,7 +106,7 @@ def _read_file(source: Source, path: Path) -> _File:
     for position, annotation in enumerate(annotations, 1):
         with expecting(path, f"annotation {position} of {len(annotations)}"):
             where = f"annotation {annotation.get('id', position)} of {source.name(path)}"
-            image = _key(annotation["image_id"])
+            image = image_key(annotation["image_id"])
             if "segments_info" in annotation:
                 raise UsageError(f"{path} holds panoptic labels, which are not read. Use the instances file.")
             if image not in entries:
@@ -128,7 +128,7 @@ def _read_file(source: Source, path: Path) -> _File:
     return _File(path, source.split_of_labels(path), ids, parents, images, boxes)
 
 
-def _key(image_id: Any) -> str:
+def image_key(image_id: Any) -> str:
     """Scripts write the same id as 7, 7.0 and "7"."""
     return str(image_id).strip().removesuffix(".0")
 

@@ -23,7 +23,7 @@ from foveal.tasks.classify.data import Images, as_input
 from foveal.tasks.classify.listing import file_digest, list_samples, with_validation
 from foveal.tasks.classify.model import Architecture, Classifier
 from foveal.tasks.classify.task import ClassifyTask
-from foveal.tasks.saved import Model
+from foveal.tasks.image_model import ImageModel
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Classification:
     """For every class, likeliest first."""
 
 
-class ClassifyModel(Model[Classification]):
+class ClassifyModel(ImageModel[Classification]):
     module: Classifier
     _outputs = ("predictions.csv", "predictions.json")
 

@@ -1,27 +1,45 @@
 """What `foveal check` shows of pixel labels: counts for each class, and a sheet of overlays."""
 
+import dataclasses
+import functools
 from pathlib import Path
+from typing import Any, TypeVar
 
 from foveal.data.findings import Findings
 from foveal.data.formats import read_labelled
 from foveal.data.label_check import CheckedSet, check_labelled
 from foveal.data.labels import LabelledSet, LabelOptions
 from foveal.data.splits import interleave
+from foveal.engine.context import Context
 from foveal.report import drawing
 from foveal.report.panels import Gallery, Panel, Table, jpeg
-from foveal.tasks.dense.config import DenseConfig
+from foveal.tasks.image_config import CHECK_SHARE, LabelledConfig
 
+C = TypeVar("C", bound=LabelledConfig)
 _OVERLAYS = 24
 
 
-def read(data: Path, config: DenseConfig) -> LabelledSet:
+def read(data: Path, config: LabelledConfig) -> LabelledSet:
     return read_labelled(data, LabelOptions(config.mask_values or None, config.ignore))
 
 
-def check(data: Path, config: DenseConfig, need_objects: bool) -> tuple[Findings, list[Panel]]:
-    checked = check_labelled(read(data, config), need_objects=need_objects)
+def check(data: Path, config: LabelledConfig, **needs: Any) -> tuple[Findings, list[Panel]]:
+    checked = check_labelled(read(data, config), **needs)
     checked.findings.notes.append(summary(checked))
     return checked.findings, [_counts(checked), _overlays(checked)]
+
+
+def for_training(data: Path, config: C, context: Context, **needs: Any) -> tuple[C, CheckedSet]:
+    """Check as much as the budget allows. The settings that are returned repeat that choice."""
+    run = functools.partial(check_labelled, read(data, config), splits=("train", "val"), **needs)
+    seconds = None if context.settled else context.seconds_left()
+    checked = run(seconds=seconds and CHECK_SHARE * seconds, limit=config.max_images)
+    count, is_complete = context.agreed((checked.checked, checked.complete))
+    if count != checked.checked:
+        checked = run(limit=count)
+    context.accept(checked.findings)
+    context.note(summary(checked))
+    return config if is_complete else dataclasses.replace(config, max_images=config.max_images or count), checked
 
 
 def summary(checked: CheckedSet) -> str:

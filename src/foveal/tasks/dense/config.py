@@ -4,13 +4,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from foveal.settings import setting
-from foveal.tasks.image_config import ImageConfig
+from foveal.tasks.image_config import LabelledConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class DenseConfig(ImageConfig):
-    mask_values: tuple[int, ...] = setting((), "The pixel values of class 0, 1, ... in masks.", reads_labels=True)
-    ignore: int | None = setting(None, "The pixel value that means unlabelled.", reads_labels=True)
+class DenseConfig(LabelledConfig):
     class_weights: Literal["none", "sqrt", "balanced"] = setting("sqrt", "Weigh rare classes more.")
     scale: float | None = setting(
         None, "Resize all images by this factor; 0 resizes each to --size.", at_least=0, at_most=16

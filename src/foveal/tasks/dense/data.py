@@ -19,8 +19,6 @@ from foveal.tasks.dense.config import DenseConfig
 from foveal.tasks.dense.network import Architecture, Size, on_grid
 from foveal.tasks.dense.tiles import Box, tiles_of
 
-TOKEN_STEPS = 15.875
-"""A cached token is a byte that holds its value times this."""
 _GREY = 114
 
 cv2.setNumThreads(0)  # its thread pool does not survive the fork of a data worker

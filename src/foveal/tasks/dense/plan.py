@@ -15,7 +15,7 @@ from foveal.nn.pyramid import FeaturePyramid, token_maps
 from foveal.tasks.dense.config import DenseConfig
 from foveal.tasks.dense.network import GRID, on_grid
 from foveal.tasks.dense.tiles import TILE
-from foveal.tasks.image_config import ALL_LAYERS
+from foveal.tasks.image_config import ALL_LAYERS, ImageConfig
 
 C = TypeVar("C", bound=DenseConfig)
 FROM_SCRATCH = "hrnet_w18_small"
@@ -85,7 +85,7 @@ def plan(config: C, backbone: Backbone, data: Facts, context: Context) -> C:
     )
 
 
-def backbone_rate(config: DenseConfig, backbone: Backbone) -> float:
+def backbone_rate(config: ImageConfig, backbone: Backbone) -> float:
     """The backbone's learning rate over the decoder's."""
     if not config.pretrained:
         return 1.0

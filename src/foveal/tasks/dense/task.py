@@ -13,7 +13,6 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from foveal.data.cache import ArrayCache
-from foveal.data.label_check import CheckedSet, check_labelled
 from foveal.data.labels import LabelledImage
 from foveal.data.splits import interleave
 from foveal.engine.context import Context
@@ -23,15 +22,14 @@ from foveal.errors import counted
 from foveal.nn import dinov2
 from foveal.nn.backbones import backbone_named, decayed_rates, layers_of
 from foveal.nn.frozen import quickened
-from foveal.nn.pyramid import token_maps
+from foveal.nn.pyramid import TOKEN_STEPS, token_maps
 from foveal.report import drawing
 from foveal.report.panels import Confusion, Gallery, Panel, jpeg, per_class_table
 from foveal.tasks.dense import check, semantic
 from foveal.tasks.dense.config import DenseConfig
-from foveal.tasks.dense.data import TOKEN_STEPS, Crops, Tiles, Views, Whole, WholeImages
+from foveal.tasks.dense.data import Crops, Tiles, Views, Whole, WholeImages
 from foveal.tasks.dense.network import Architecture, DenseNetwork
 from foveal.tasks.dense.plan import FEATURES_SHARE, FROM_SCRATCH, Facts, backbone_rate, plan
-from foveal.tasks.image_config import CHECK_SHARE
 from foveal.tasks.origin import Origin
 from foveal.tasks.weighting import class_weights
 
@@ -53,7 +51,7 @@ class DenseTask(Task):
         config = origin.inherited(cast(DenseConfig, context.config))
         config = config.filled(model=dinov2.SMALL if config.pretrained else FROM_SCRATCH)
         backbone = origin.backbone(config)
-        config, self.checked = self._check(config)
+        config, self.checked = check.for_training(self.data, config, context, need_objects=self.finds_objects)
         self.weights = origin.weights(config)
         self.names, self.category_ids = self.checked.data.classes, self.checked.data.category_ids
 
@@ -81,20 +79,6 @@ class DenseTask(Task):
         if len(self.val) < len(val):
             context.note(f"Validating on a fixed {len(self.val):,} of {len(val):,} images; foveal eval uses all.")
         return config
-
-    def _check(self, config: DenseConfig) -> tuple[DenseConfig, CheckedSet]:
-        context = self.context
-        read = functools.partial(
-            check_labelled, check.read(self.data, config), need_objects=self.finds_objects, splits=("train", "val")
-        )
-        seconds = None if context.settled else context.seconds_left()
-        checked = read(seconds=seconds and CHECK_SHARE * seconds, limit=config.max_images)
-        count, is_complete = context.agreed((checked.checked, checked.complete))
-        if count != checked.checked:
-            checked = read(limit=count)
-        context.accept(checked.findings)
-        context.note(check.summary(checked))
-        return config if is_complete else dataclasses.replace(config, max_images=config.max_images or count), checked
 
     def build_model(self) -> DenseNetwork:
         return DenseNetwork(self.architecture, len(self.names), self.weights)
@@ -168,12 +152,7 @@ class DenseTask(Task):
         return [per_class_table(self.score(counts)["per_class"]), confusion]
 
     def fingerprint(self) -> dict[str, str]:
-        summaries = self.checked.summaries
-        return {
-            image.name: f"{summaries[image.name].image_digest[:16]} {split} {summaries[image.name].digest[:16]}"
-            for split, images in self.checked.splits.items()
-            for image in images
-        }
+        return self.checked.fingerprint()
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -53,6 +53,7 @@ class InstancesModel(DenseModel[Instances]):
     min_score = SURE
     """Predictions below it are dropped. `evaluate` always keeps them down to 0.01."""
     _task = InstancesTask
+    _flags = ("min_score",)
     _outputs = ("annotations.json",)
 
     def _build(self, description: dict[str, Any]) -> InstanceNetwork:

@@ -1,0 +1,1 @@
+"""From a box to an editable polygon."""

@@ -1,0 +1,173 @@
+"""The objects of labelled images, as examples and as batches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from foveal.data.cache import ArrayCache
+from foveal.data.label_check import CheckedSet
+from foveal.data.labels import LabelledImage
+from foveal.data.splits import interleave
+from foveal.geometry import masks, polygons
+from foveal.tasks.dense.data import recoloured
+from foveal.tasks.outline import recurrent, recurrent_loss
+from foveal.tasks.outline.architecture import Architecture
+from foveal.tasks.outline.config import SMALLEST_AREA
+from foveal.tasks.outline.crops import MOST_VERTICES, Example, Frame
+from foveal.tasks.outline.head import STRIDE
+
+# Mirrored first, then the quarter turns: with few views, most stay upright.
+_TURNS = (0, 1, 5, 6, 2, 4, 3, 7)
+_HINTED_SHARE = 0.25
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """An object with all that it takes to score an outline of it."""
+
+    index: int
+    label: str
+    frame: Frame
+    rle: masks.Rle
+    example: Example
+
+    @property
+    def nbytes(self) -> int:
+        return self.example.pixels.nbytes
+
+
+@dataclass
+class Cases(Dataset[Case]):
+    """Every object that is no crowd and not too small, in a stable order of which each prefix is a fair sample."""
+
+    images: list[LabelledImage]
+    places: list[tuple[int, int]]
+    """Each object's image, and its number among that image's objects that are no crowds."""
+    classes: list[str]
+    side: int
+    cache: ArrayCache[Case]
+    _by_image: dict[int, list[int]] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, checked: CheckedSet, images: list[LabelledImage], side: int, cache_mb: int, limit: int | None = None
+    ) -> "Cases":
+        places = [
+            (at, number)
+            for at, image in enumerate(images)
+            for number, (_, area) in enumerate(checked.summaries[image.name].objects)
+            if area >= SMALLEST_AREA
+        ]
+        order = interleave([f"{images[at].name}/{number}" for at, number in places])[:limit]
+        return cls(images, [places[at] for at in order], checked.data.classes, side, ArrayCache(cache_mb))
+
+    def __post_init__(self) -> None:
+        for index, (image, _) in enumerate(self.places):
+            self._by_image.setdefault(image, []).append(index)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: int) -> Case:
+        if case := self.cache.get(index):
+            return case
+        image, labels = self.images[self.places[index][0]].read()
+        objects = [each for each in labels.objects if not each.crowd]
+
+        def cut(at: int) -> Case:
+            item = objects[self.places[at][1]]
+            frame = Frame.around(masks.box_xywh(item.rle), image.size)
+            return Case(at, self.classes[item.category], frame, item.rle, Example.of(image, frame, self.side, item))
+
+        # While the image is decoded, its other objects cost little.
+        for sibling in self._by_image[self.places[index][0]]:
+            if not self.cache.put(sibling, cut(sibling)):
+                break
+        return self.cache.get(index) or cut(index)
+
+    def name_of(self, index: int) -> str:
+        image, number = self.places[index]
+        return f"{self.images[image].name}, object {number + 1}"
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    turns: int
+    """How many of a square's symmetries to use: 1, 2 or 8."""
+    looseness: float
+    seed: int
+
+    def view(self, example: Example, key: int, number: int) -> Example:
+        """A fixed variation of the example that `key` names. The first two keep the box as it is."""
+        is_loose = number >= 2 and number % 4 < 2 if self.turns == 8 else number >= self.turns
+        generator = np.random.default_rng([self.seed, key, number])
+        framed = example.loosened(generator, self.looseness) if is_loose and self.looseness else example.plain()
+        return framed.turned(_TURNS[number % self.turns])
+
+
+def inputs_of(view: Example, fixed: np.ndarray) -> dict[str, Tensor]:
+    """What a network reads of a crop without its border. `fixed` [K, 2] are in unit coordinates."""
+    side = view.side // STRIDE
+    x, y = np.exp(-np.square(np.arange(side) + 0.5 - side * fixed.T[..., None]) / 4.5).astype(np.float32)
+    return {
+        "image": torch.from_numpy(np.ascontiguousarray(view.pixels[..., :3].transpose(2, 0, 1))),
+        "layout": torch.from_numpy(view.layout),
+        "hints": torch.from_numpy(y.T @ x).clamp_(max=1)[None],
+    }
+
+
+def training_sample(view: Example, architecture: Architecture, recolour: bool) -> dict[str, Any]:
+    generator, fixed = np.random.default_rng(np.random.randint(2**31)), np.zeros((0, 2))
+    if generator.random() < _HINTED_SHARE:  # the corners that a person would mend, so that corrections are heeded
+        corners = polygons.simplified(view.polygon, 12)
+        fixed = generator.permutation(corners)[: generator.geometric(0.4)]
+    sample: dict[str, Any] = inputs_of(view, fixed) | {"mask": np.ascontiguousarray(view.pixels[..., 3])}
+    if recolour:
+        sample["image"] = torch.from_numpy(recoloured(view.pixels[..., :3], 0.2)).permute(2, 0, 1)
+    if architecture.preset:
+        sample |= recurrent_loss.targets(view.polygon, view.side // recurrent.CELL, MOST_VERTICES, generator)
+    return sample
+
+
+@dataclass
+class Views(Dataset[Tensor]):
+    """The images of each object's first view, then of each one's second, for a frozen backbone to see once."""
+
+    cases: Cases
+    augmentation: Augmentation
+    views: int
+
+    def __len__(self) -> int:
+        return len(self.cases) * self.views
+
+    def __getitem__(self, index: int) -> Tensor:
+        number, key = divmod(index, len(self.cases))
+        return inputs_of(self.augmentation.view(self.cases[key].example, key, number), np.zeros((0, 2)))["image"]
+
+
+@dataclass
+class Samples(Dataset[dict[str, Any]]):
+    """Each object in a random view. With the `tokens` of the first `Views`, it is one of those."""
+
+    cases: Cases
+    architecture: Architecture
+    augmentation: Augmentation
+    tokens: Sequence[Tensor] = ()
+
+    def __len__(self) -> int:
+        return min(len(self.cases), len(self.tokens) or len(self.cases))
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        stored = range(index, len(self.tokens), len(self.cases))
+        number = np.random.randint(len(stored) or 2**30)
+        view = self.augmentation.view(self.cases[index].example, index, number)
+        sample = training_sample(view, self.architecture, recolour=True)
+        return sample | {"tokens": self.tokens[stored[number]]} if stored else sample
+
+    def name_of(self, index: int) -> str:
+        return self.cases.name_of(index)

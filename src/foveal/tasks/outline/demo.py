@@ -1,0 +1,7 @@
+"""`foveal demo outline`."""
+
+from foveal.tasks.dense.demo import write_data
+
+__all__ = ["SETTINGS", "write_data"]
+
+SETTINGS = {"pretrained": False, "minutes": 0.9}

@@ -1,0 +1,204 @@
+"""Learning from objects as they come. `foveal adapt` and the annotator both run this."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+from foveal.data.cache import ArrayCache
+from foveal.engine.config import TrainConfig
+from foveal.engine.hardware import Hardware
+from foveal.engine.loading import Part
+from foveal.engine.seeds import Stream, derive, seed_all
+from foveal.engine.step import Outcome, Stepper
+from foveal.engine.task import Objective, Stage
+from foveal.engine.world import World, even_parts
+from foveal.errors import RunFailed, UsageError
+from foveal.tasks.outline import recurrent_loss
+from foveal.tasks.outline.config import AdaptConfig, OutlineConfig
+from foveal.tasks.outline.crops import Example
+from foveal.tasks.outline.data import Augmentation, inputs_of, training_sample
+from foveal.tasks.outline.network import MaskNetwork, Network, mask_loss
+from foveal.tasks.outline.outliner import NO_VERTICES, Outliner
+
+_ASIDE_EVERY = 5
+_MOST_ASIDE = 16
+_VIEWS = 8
+_WARMUP_STEPS = 8
+_AVERAGE = 0.97
+_HOPELESS = 0.1
+"""New weights that are worse by this much IoU are given up, and learning goes on from the old ones."""
+_TOKEN_MB = 1024
+
+Key = tuple[str, int]
+"""An example: ("new", its number) or ("replay", its number)."""
+
+
+@dataclass(frozen=True)
+class Review:
+    """The IoU of the old and the new weights on the objects set aside."""
+
+    old: float
+    new: float
+
+    @property
+    def is_taken(self) -> bool:
+        return self.new >= self.old
+
+
+class Learner:
+    """A student learns. `network` takes the student's weights only when they do no worse on objects set aside.
+
+    Those are the newest of every fifth object, and older ones join the rest: on a fixed few, one lucky
+    set of weights would keep out every later one.
+    """
+
+    def __init__(self, network: Network, replay: list[Example], config: AdaptConfig, hardware: Hardware) -> None:
+        self.network, self.config, self.hardware = network, config, hardware
+        self.examples: dict[int, Example] = {}
+        self.steps = 0
+        self._replay, self._uses = replay, dict[int, int]()
+        self._augmentation = Augmentation(8 if config.turn else 1, OutlineConfig.looseness, config.seed)
+        self._caches = isinstance(network, MaskNetwork) and network.architecture.blocks is not None
+        self._tokens, self._as_bytes = ArrayCache[Tensor](_TOKEN_MB), None
+        self._student = self.twin()
+        self._stepper = self._new_stepper()
+
+    def twin(self) -> Network:
+        """A copy of the network, which shares its backbone if that stays frozen."""
+        return copy.deepcopy(self.network, {id(self.network.backbone): self.network.backbone} if self._caches else {})
+
+    def _new_stepper(self) -> Stepper:
+        student, config = self._student, self.config
+        if isinstance(student, MaskNetwork):
+            if config.reward:
+                raise UsageError("--reward is for the recurrent model. The default model learns from masks as it is.")
+            rates = dict.fromkeys(student.head.parameters(), 1.0)
+            rates |= {} if self._caches else dict.fromkeys(student.backbone.parameters(), 0.3)
+            objectives = [Objective(mask_loss, rates, lr=config.lr or 2e-3)]
+        elif config.reward:
+            temperatures = OutlineConfig.vertex_temperature, OutlineConfig.offset_temperature
+            objectives = recurrent_loss.rewards(student, temperatures, config.lr or 1e-4)
+        else:
+            objectives = [Objective(recurrent_loss.supervised, lr=config.lr or 2e-4)]
+        self._batch_size = config.batch_size or (16 if isinstance(student, MaskNetwork) else 4)
+        settings = TrainConfig(out="unused", weight_decay=0.05, ema=_AVERAGE, batch_size=self._batch_size)
+        stage = Stage("online", objectives)
+        return Stepper(student, stage, lambda _: {}, list(student.parameters()), settings, self.hardware, World())
+
+    def add(self, number: int, example: Example) -> None:
+        """Take in an object. Numbers rise, and none is used twice."""
+        self.examples[number] = example
+
+    def forget(self, number: int) -> None:
+        self.examples.pop(number, None)
+
+    @property
+    def _aside(self) -> list[int]:
+        return [number for number in self.examples if number % _ASIDE_EVERY == 2][-_MOST_ASIDE:]
+
+    @property
+    def can_learn(self) -> bool:
+        return len(self.examples) > len(self._aside)
+
+    def step(self) -> Outcome:
+        """One update, on the objects that were used the least and a share of the run's own crops."""
+        seed = derive(self.config.seed, Stream.MODEL, self.steps)
+        seed_all(seed)
+        aside, generator = set(self._aside), np.random.default_rng(seed)
+        numbers = [number for number in self.examples if number not in aside]
+        replayed = min(self._batch_size - 1, round(self.config.replay_share * self._batch_size)) if self._replay else 0
+        needs = 1 / np.square([8 + self._uses.get(number, 0) for number in numbers])
+        chosen = generator.choice(numbers, self._batch_size - replayed, p=needs / needs.sum()).tolist()
+        wanted = [(("new", number), generator.integers(_VIEWS)) for number in chosen]
+        wanted += [(("replay", at), 0) for at in generator.integers(max(1, len(self._replay)), size=replayed).tolist()]
+        for number in chosen:
+            self._uses[number] = self._uses.get(number, 0) + 1
+
+        samples = [training_sample(self._view(*each), self.network.architecture, recolour=True) for each in wanted]
+        if self._caches:
+            samples = [each | {"tokens": own} for each, own in zip(samples, self._tokens_of(wanted), strict=True)]
+
+        def in_parts(count: int) -> list[Part]:
+            if len(parts := even_parts(len(samples), count, smallest=2)) < count:
+                raise RunFailed(f"{self.hardware.device} ran out of memory. Pass --device cpu.")
+            return [Part(default_collate(samples[part]), len(samples[part])) for part in parts]
+
+        self.steps += 1
+        self._stepper.train_mode()
+        rate = min(1.0, self.steps / _WARMUP_STEPS)
+        outcome = self._stepper.step(in_parts(1), len(samples), rate, seed, lambda parts: in_parts(parts + 1))
+        self._stepper.average.update(self.steps)
+        return outcome
+
+    def review(self) -> Review | None:
+        """Give `network` the student's weights if they pass. None while no object is set aside."""
+        if not (aside := self._aside):
+            return None
+        examples, tokens = [self.examples[number] for number in aside], self.tokens(aside)
+
+        def iou(network: Network) -> float:
+            rings = Outliner(network.eval())(examples, tokens=tokens)
+            return float(np.mean([example.iou(ring.points) for example, ring in zip(examples, rings, strict=True)]))
+
+        with self._stepper.average.applied():
+            review = Review(iou(self.network), iou(self._student))
+            if review.is_taken:
+                self.network.load_state_dict(self.weights(self._student), strict=False)
+        if review.new < review.old - _HOPELESS:
+            self.restart_from(self.weights(self.network))
+        return review
+
+    def weights(self, network: Network) -> dict[str, Tensor]:
+        """A copy of the tensors that learning changes."""
+        tensors = network.state_dict().items()
+        return {name: each.clone() for name, each in tensors if not (self._caches and name.startswith("backbone."))}
+
+    def restart_from(self, weights: dict[str, Tensor]) -> None:
+        for network in (self.network, self._student):
+            network.load_state_dict(weights, strict=False)
+        self._stepper = self._new_stepper()
+
+    def tokens(self, numbers: list[int]) -> Tensor | None:
+        """The frozen backbone's tokens of objects as they are, or None if the backbone learns too."""
+        return torch.stack(self._tokens_of([(("new", number), 0) for number in numbers])) if self._caches else None
+
+    def _view(self, key: Key, view: int) -> Example:
+        return self._augmentation.view(
+            (self._replay if key[0] == "replay" else self.examples)[key[1]], key[1], int(view)
+        )
+
+    @torch.no_grad()
+    def _tokens_of(self, wanted: list[tuple[Key, int]]) -> list[Tensor]:
+        assert isinstance(self.network, MaskNetwork)
+
+        def images(views: list[Example]) -> Tensor:
+            return torch.stack([inputs_of(view, NO_VERTICES)["image"] for view in views]).to(self.hardware.device)
+
+        found = {each: self._tokens.get(each) for each in wanted}
+        if missing := [each for each, tokens in found.items() if tokens is None]:
+            if not self._as_bytes:
+                first = [*self._replay[:12], *list(self.examples.values())[:4]]
+                calibration = images([each.plain() for each in first])
+                self._as_bytes = self.network.token_bytes(self.hardware.precision, calibration)
+            for each, tokens in zip(
+                missing, self._as_bytes(images([self._view(*e) for e in missing])).cpu(), strict=True
+            ):
+                found[each] = tokens
+                self._tokens.put(each, tokens)
+        return [found[each] for each in wanted]
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the examples, which their owner adds again."""
+        weights = {"network": self.weights(self.network), "student": self.weights(self._student)}
+        return {**weights, "stepper": self._stepper.state_dict(), "steps": self.steps, "uses": self._uses}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.network.load_state_dict(state["network"], strict=False)
+        self._student.load_state_dict(state["student"], strict=False)
+        self._stepper.load_state_dict(state["stepper"])
+        self.steps, self._uses = state["steps"], state["uses"]

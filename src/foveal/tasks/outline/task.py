@@ -1,0 +1,146 @@
+"""What the engine sees of `outline`: one stage for the default model, and three for the recurrent one."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from foveal.engine.context import Context
+from foveal.engine.task import Counts, Objective, Stage, Task
+from foveal.errors import UsageError, counted
+from foveal.nn.backbones import backbone_named, decayed_rates, layers_of
+from foveal.report.panels import Panel, per_class_table
+from foveal.tasks.dense import check
+from foveal.tasks.dense.plan import backbone_rate
+from foveal.tasks.origin import Origin
+from foveal.tasks.outline import metrics, recurrent_loss, replay
+from foveal.tasks.outline.architecture import Architecture
+from foveal.tasks.outline.config import DETAIL, SMALLEST_AREA, STAGES, OutlineConfig
+from foveal.tasks.outline.data import Augmentation, Case, Cases, Samples, Views
+from foveal.tasks.outline.network import MaskNetwork, Network, build_network, mask_loss
+from foveal.tasks.outline.outliner import Outliner
+from foveal.tasks.outline.plan import FEATURES_SHARE, architecture_of, plan
+from foveal.tasks.outline.recurrent import RecurrentNetwork
+
+
+class OutlineTask(Task):
+    metric = "iou"
+    lower_is_better = frozenset({"loss", "vertices", "degenerate"})
+    detail, beam = DETAIL, 1
+    threshold: float | None = None
+    """With one, validation also runs the simulated annotator."""
+
+    def __init__(self, data: Path) -> None:
+        self.data = data
+
+    @property
+    def name(self) -> str:
+        return "outline"
+
+    def prepare(self, context: Context) -> OutlineConfig:
+        self.context, config, origin = context, cast(OutlineConfig, context.config), Origin.of(context, self.name)
+        earlier = Architecture(**origin.earlier["architecture"]) if origin.earlier else None
+        self.architecture = architecture = architecture_of(config, earlier, context.hardware.device.type == "cpu")
+        if STAGES[0] not in config.stages and not config.init:
+            raise UsageError(f"--stages without {STAGES[0]} needs a trained encoder. Pass --init RUN.")
+        config, self.checked = check.for_training(self.data, config, context, need_objects=True, by_class=False)
+        self.weights = origin.weights(
+            dataclasses.replace(config, model=architecture.backbone, blocks=architecture.blocks)
+        )
+
+        cases = functools.partial(Cases.of, self.checked, side=architecture.size)
+        self.train = cases(self.checked.splits["train"], cache_mb=config.cache_mb * 7 // 8, limit=config.max_objects)
+        if not len(self.train):
+            raise UsageError(
+                f"{self.data} has no object of {SMALLEST_AREA} pixels or more to train on. Label larger ones."
+            )
+        self.config = config = config if context.settled else plan(config, architecture, len(self.train), context)
+        self.val = cases(self.checked.splits["val"], cache_mb=config.cache_mb // 8, limit=config.val_samples)
+        self.augmentation = Augmentation((8 if config.turn else 2) if config.flip else 1, config.looseness, config.seed)
+
+        kind = f"the {architecture.preset} recurrent model" if architecture.preset else "a mask head"
+        how = f", frozen, with {counted(config.views, 'view')} of each" if config.views else ""
+        objects = f"{counted(len(self.train), 'object')} of {SMALLEST_AREA} px or more"
+        context.note(f"Plan: {objects}; {kind} on {architecture.backbone}{how}; crops of {architecture.size} px.")
+        if len(self.val) == config.val_samples:
+            context.note(f"Validating on a fixed {len(self.val):,} objects; foveal eval uses all.")
+        return config
+
+    def build_model(self) -> Network:
+        return build_network(self.architecture, self.weights)
+
+    def train_data(self) -> Samples:
+        return Samples(self.train, self.architecture, self.augmentation)
+
+    def val_data(self) -> Cases:
+        return self.val
+
+    def collate(self, samples: list[Any]) -> Any:
+        return samples if isinstance(samples[0], Case) else default_collate(samples)
+
+    def loss(self, model: Network, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        return (
+            mask_loss(model, batch) if isinstance(model, MaskNetwork) else recurrent_loss.teacher_forcing(model, batch)
+        )
+
+    def stages(self, model: Network) -> list[Stage]:
+        if kept := range(min(self.config.replay, len(self.train))):
+            self.context.keep(replay.FILE, lambda: replay.packed(self.train[at].example for at in kept))
+        if isinstance(model, MaskNetwork):
+            data = functools.partial(self._cached_data, model) if self.config.views else None
+            return [Stage("train", [Objective(self.loss, self._rates(model, model.backbone))], data=data)]
+        return [stage for stage in self._recurrent_stages(model) if stage.name in self.config.stages]
+
+    def _recurrent_stages(self, model: RecurrentNetwork) -> list[Stage]:
+        config, offsets = self.config, set(model.offsets.parameters())
+        rates = {each: rate for each, rate in self._rates(model, model.pyramid.backbone).items() if each not in offsets}
+        decoders = dict.fromkeys(model.decoder.parameters(), 0.2) | dict.fromkeys(model.offsets.parameters(), 2.0)
+        temperatures = config.vertex_temperature, config.offset_temperature
+        return [
+            Stage(STAGES[0], [Objective(self.loss, rates)], share=0.65),
+            Stage(STAGES[1], [Objective(recurrent_loss.joint, decoders)], share=0.17),
+            Stage(STAGES[2], recurrent_loss.rewards(model, temperatures, 0.03 * (config.lr or 0)), share=0.18),
+        ]
+
+    def _rates(self, model: nn.Module, backbone: nn.Module) -> dict[nn.Parameter, float]:
+        config, in_backbone = self.config, set(backbone.parameters())
+        layers = layers_of(backbone)[-config.tune_layers :] if config.tune_layers else []
+        top = backbone_rate(config, backbone_named(self.architecture.backbone))
+        rates = {each: 1.0 for each in model.parameters() if each not in in_backbone}
+        return rates | decayed_rates(layers, top, config.layer_decay or 1.0)
+
+    def _cached_data(self, model: MaskNetwork) -> tuple[Samples, Cases]:
+        context, views = self.context, Views(self.train, self.augmentation, self.config.views or 1)
+        calibration = torch.stack([views[at % len(views)] for at in range(16)]).to(context.hardware.device)
+        as_bytes, seconds = model.token_bytes(context.hardware.precision, calibration), context.seconds_left()
+        tokens = context.precompute("features", views, as_bytes, 16, seconds and 1.3 * FEATURES_SHARE * seconds)
+        if len(tokens) < len(self.train):
+            used = f"{len(tokens):,} of {len(self.train):,} objects"
+            context.warn(f"The budget is too short for one pass over the data: training on {used}.")
+        return dataclasses.replace(self.train_data(), tokens=tokens), self.val
+
+    def count(self, model: Network, batch: list[Case], samples: int) -> Counts:
+        return metrics.count(Outliner(model, self.detail, self.beam), batch, self.threshold)
+
+    def score(self, counts: Counts) -> dict[str, Any]:
+        return metrics.score(counts)
+
+    def panels(self, model: Network, counts: Counts) -> list[Panel]:
+        return [*metrics.galleries(Outliner(model), self.val, counts), per_class_table(self.score(counts)["per_class"])]
+
+    def fingerprint(self) -> dict[str, str]:
+        return self.checked.fingerprint()
+
+    def describe(self) -> dict[str, Any]:
+        labels = {"mask_values": self.config.mask_values, "ignore": self.config.ignore}
+        return describe(self.architecture) | {"labels": labels}
+
+
+def describe(architecture: Architecture) -> dict[str, Any]:
+    """The model knows no classes."""
+    preprocessing = Origin.normalisation(architecture.backbone)
+    return {"architecture": dataclasses.asdict(architecture), "classes": [], "preprocessing": preprocessing}
