@@ -48,3 +48,21 @@ def crash_at(monkeypatch):
             yield
 
     return crashing
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """Scenes of shapes, labelled as COCO."""
+    from foveal.tasks.dense.demo import write_data
+
+    write_data(folder := tmp_path_factory.mktemp("shapes"), images=48, side=128)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def outline_run(shapes, tmp_path_factory):
+    import foveal
+
+    settings = {"model": "test_resnet", "pretrained": False, "size": 64, "precision": "fp32", "device": "cpu"}
+    out = tmp_path_factory.mktemp("outline")
+    return foveal.train("outline", shapes, out=out, steps=150, val_every=1000, replay=24, **settings).folder

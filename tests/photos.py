@@ -31,3 +31,9 @@ def cli_json(capsys, *arguments, expect=0):
     capsys.readouterr()
     assert cli(*arguments, "--json") == expect
     return json.loads(capsys.readouterr().out)
+
+
+def cli_result(capsys, *arguments):
+    """The exit code, standard output and standard error."""
+    capsys.readouterr()
+    return cli(*arguments), *capsys.readouterr()

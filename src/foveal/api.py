@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from foveal.annotate.config import AnnotateConfig
 from foveal.data.findings import Findings
 from foveal.engine.clock import Clock
 from foveal.engine.config import BUDGETS, TrainConfig
@@ -61,6 +62,14 @@ def adapt(run: str | Path, data: str | Path, **settings: Any) -> Run:
     from foveal.tasks.outline.adapt import adapt as learn
 
     return learn(data, config)
+
+
+def annotate(images: str | Path, **settings: Any) -> None:
+    """Serve the annotator for a folder of images until Ctrl-C. `settings` are the command line's flags."""
+    config = AnnotateConfig.from_values(settings)
+    from foveal.annotate.serving import serve
+
+    serve(Path(os.path.abspath(images)), config)  # noqa: PTH100 (keeps the user's links)
 
 
 def load(run: str | Path, device: str = "auto") -> "Model[Any]":

@@ -45,6 +45,13 @@ TINY = {
         overfitted=0.5,
         hazards={"zoom": 1.5, "colour": 0.3},
     ),
+    "outline": Tiny(
+        data={"images": 6, "side": 96},
+        settings={"model": "test_resnet", "size": 64, "looseness": 0},
+        steps_to_overfit=60,
+        overfitted=0.88,
+        hazards={"looseness": 0.02},
+    ),
 }
 COMMON = {"pretrained": False, "flip": False, "device": "cpu", "precision": "fp32"}
 

@@ -53,6 +53,10 @@ def adapt(run: str, data: str, **settings: Any) -> None:
     _sum_up(api.adapt(run, data, **settings))
 
 
+def annotate(images: str, **settings: Any) -> None:
+    api.annotate(images, **settings)
+
+
 def evaluate(
     run: str, data: str, split: str | None, json: bool, batch_size: int | None, device: str, **flags: Any
 ) -> None:

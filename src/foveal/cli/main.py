@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import foveal
+from foveal.annotate.config import AnnotateConfig
 from foveal.cli.flags import Parser, add_settings
 from foveal.engine.config import TrainConfig
 from foveal.errors import RunFailed, UsageError, printable
@@ -105,6 +106,10 @@ def _parser() -> Parser:
     adapt.add_argument("run", metavar="RUN")
     adapt.add_argument("data", metavar="DATA")
     add_settings(adapt, (each for each in AdaptConfig.declared().values() if each.name != "init"))
+
+    annotate = command("annotate", "label images in the browser, with a model that learns from you")
+    annotate.add_argument("images", metavar="IMAGES", help="a folder of images")
+    add_settings(annotate, AnnotateConfig.declared().values())
 
     convert = command("convert", "write masks or polygons in another format")
     convert.add_argument("data", metavar="DATA")

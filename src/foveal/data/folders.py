@@ -31,20 +31,26 @@ def children(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names, key=natural_key)]
 
 
-def walk(folder: Path, suffixes: Collection[str] | None = None) -> Iterator[Path]:
+def names_below(folder: Path, suffixes: Collection[str] | None = None) -> Iterator[str]:
     """Every file below `folder` with one of `suffixes` (in any letter case), following links but not loops."""
 
-    def visit(current: Path, above: frozenset[str]) -> Iterator[Path]:
-        real = os.path.realpath(current)
-        if real in above:
+    def visit(current: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
+        if (real := os.path.realpath(current)) in above:
             return
-        for path in children(current):
-            if path.is_dir():
-                yield from visit(path, above | {real})
-            elif suffixes is None or path.suffix.lower() in suffixes:
-                yield path
+        with os.scandir(current) as listing:
+            entries = [entry for entry in listing if not is_litter(entry.name)]
+        for entry in sorted(entries, key=lambda each: natural_key(each.name)):
+            if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112 (it never raises)
+                yield from visit(entry.path, f"{prefix}{entry.name}/", above | {real})
+            elif suffixes is None or entry.name[entry.name.rfind(".") :].lower() in suffixes:
+                yield prefix + entry.name
 
-    return visit(folder, frozenset())
+    return visit(str(folder), "", frozenset())
+
+
+def walk(folder: Path, suffixes: Collection[str] | None = None) -> Iterator[Path]:
+    """`names_below` as paths."""
+    return map(folder.joinpath, names_below(folder, suffixes))
 
 
 def find_images(folder: Path) -> list[Path]:

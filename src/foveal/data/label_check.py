@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 
 from foveal.data.findings import Findings
-from foveal.data.formats.class_table import is_background
 from foveal.data.images import decode, opened, upright_size
-from foveal.data.labels import LabelledImage, LabelledSet, SizeMismatch, UnknownValue
+from foveal.data.labels import LabelledImage, LabelledSet, SizeMismatch, UnknownValue, is_background
 from foveal.data.splits import SPLITS, hold_out, interleave
 from foveal.errors import UsageError, counted, some
 from foveal.geometry import masks

@@ -1,5 +1,6 @@
 """The one in-memory form of pixel labels, whichever format they came in."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,6 +37,8 @@ class Object:
     crowd: bool = False
     polygons: tuple[np.ndarray, ...] | None = None
     """The vertices [N, 2] of x, y of each part, where the mask is the union of polygons in the file."""
+    score: float | None = None
+    """Only a prediction has one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +112,15 @@ class LabelledSet:
     images: list[LabelledImage]
     findings: Findings
     """What reading assumed and skipped."""
+
+    @property
+    def object_ids(self) -> dict[int, int]:
+        """`category_ids`; where the format has no objects, each class but the background under its index."""
+        return self.category_ids or {at: at for at, name in enumerate(self.classes) if not is_background(name)}
+
+
+def is_background(name: str) -> bool:
+    return re.sub(r"[\W_]", "", name).casefold() in (BACKGROUND, "bg")
 
 
 def largest_first(objects: Sequence[Object]) -> list[Object]:

@@ -71,8 +71,8 @@ def read_recipe(path: Path) -> Recipe:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, flag: str = "--out") -> None:
+        self.path, self._flag = path, flag
         self.quoted = shlex.quote(shown(path))
         self.config = path / "config.toml"
         self.best = path / "model.safetensors"
@@ -88,16 +88,18 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Keep other processes out. The system holds the lock, so it ends with its process, however that ends."""
         if self.path.exists() and not self.path.is_dir():
-            raise UsageError(f"--out {self.path} is a file. Name a folder.")
+            raise UsageError(f"{self._flag} {self.path} is a file. Name a folder.")
         is_new, lock, key = not self.path.exists(), self.path / ".lock", self.path.resolve()
-        busy = UsageError(f"{self.path} is in use by another foveal process. Wait for it, or pass another --out.")
+        busy = UsageError(
+            f"{self.path} is in use by another foveal process. Wait for it, or pass another {self._flag}."
+        )
         if key in _held:
             raise busy
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             file = lock.open("ab")
         except (PermissionError, NotADirectoryError) as error:
-            raise UsageError(f"--out {self.path} cannot be written: {error.strerror}.") from error
+            raise UsageError(f"{self._flag} {self.path} cannot be written: {error.strerror}.") from error
         with file:
             if not _try_lock(file.fileno()):
                 raise busy

@@ -48,6 +48,11 @@ class Hardware:
             workers if config.workers is None else config.workers,
         )
 
+    @classmethod
+    def for_inference(cls, device: str) -> Self:
+        _keep_freed_memory()
+        return cls(choose_device(device))
+
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self.precision == "fp32":
             return contextlib.nullcontext()

@@ -9,6 +9,8 @@ import functools
 import cv2
 import numpy as np
 
+from foveal.geometry.polygons import cross, signed_area, untangled
+
 _CANDIDATES = 56
 _SAMPLES = 12
 """Along each edge. The field that is sampled is smooth, so few are enough."""
@@ -34,9 +36,13 @@ def fit_polygon(
     points, sources = _with_fixed(_thinned(contour, _CANDIDATES + int(0.02 / max(vertex_cost, 2e-4))), fixed)
     for strides in (_STRIDES[:2], _STRIDES):  # a vertex that has moved into a corner may make its neighbour idle
         chosen = _best_cycle(edges, points, sources >= 0, cost)
+        if (order := untangled(points[chosen], sources[chosen] >= 0)) is not None:
+            chosen = chosen[order][:: 1 if signed_area(points[chosen][order]) > 0 else -1]
         points, sources = points[chosen], sources[chosen]
         for stride in strides:
-            points = _moved(edges, points, sources >= 0, stride, bounds)
+            points = _kept_simple(points, _moved(edges, points, sources >= 0, stride, bounds))
+            if stride == 1:
+                points, sources = _sharpened(edges, points, sources, cost, bounds)
     return points.astype(float), sources
 
 
@@ -59,7 +65,7 @@ class _EdgeGains:
         field = np.einsum("nsc->nc", sampled) / _SAMPLES
         flux = field[:, 0] * (b - a)[:, 1] - field[:, 1] * (b - a)[:, 0]
         # A periodic field cannot carry the mean, so that goes by the area.
-        return (flux + self._mean * (a[:, 0] * b[:, 1] - a[:, 1] * b[:, 0]) / 2).reshape(starts.shape[:-1])
+        return (flux + self._mean * cross(a, b) / 2).reshape(starts.shape[:-1])
 
 
 @functools.lru_cache(maxsize=4)
@@ -138,7 +144,52 @@ def _sharpest(points: np.ndarray) -> int:
     if len(points) > _CANDIDATES // 2:
         return 0
     before, after = points - np.roll(points, 1, axis=0), np.roll(points, -1, axis=0) - points
-    return int((before[:, 0] * after[:, 1] - before[:, 1] * after[:, 0]).argmax())
+    return int(cross(before, after).argmax())
+
+
+def _sharpened(
+    edges: _EdgeGains, points: np.ndarray, sources: np.ndarray, cost: float, bounds: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Where an edge only cuts a corner off, its ends become the one vertex in which its neighbours meet."""
+    while len(points) > 3:
+        before, start, end, after = (np.roll(points, -shift, axis=0) for shift in (-1, 0, 1, 2))
+        entering, leaving, across = start - before, after - end, end - start
+        turns = cross(entering, leaving)
+        reach = cross(across, leaving) / np.where(np.abs(turns) < 1e-3, np.inf, turns)
+        corners = np.clip(start + reach[:, None] * entering, *bounds).astype(np.float32)
+        sides = edges(np.stack([before, corners, before, start, end]), np.stack([corners, after, start, end, after]))
+        is_near = np.linalg.norm(corners - start, axis=1) < 3 * np.linalg.norm(across, axis=1)
+        is_free = (sources < 0) & (np.roll(sources, -1) < 0)
+        changes = np.where(is_near & is_free, sides[:2].sum(axis=0) - sides[2:].sum(axis=0) + cost, 0)
+        for at in np.argsort(-changes)[: np.count_nonzero(changes > 0)]:
+            kept = np.arange(len(points)) != (at + 1) % len(points)
+            merged = np.where(np.arange(len(points))[:, None] == at, corners, points)[kept]
+            if signed_area(merged) > 0 and not _crossing(merged).any():
+                points, sources = merged, sources[kept]
+                break
+        else:
+            break
+    return points, sources
+
+
+def _kept_simple(points: np.ndarray, moved: np.ndarray) -> np.ndarray:
+    """Take back the moves that make edges cross: a loop that runs backwards would gain by what it should avoid."""
+    while (crossing := _crossing(moved)).any():
+        taken_back = (crossing | np.roll(crossing, 1)) & (moved != points).any(axis=1)
+        if not taken_back.any():
+            break
+        moved = np.where(taken_back[:, None], points, moved)
+    return moved if signed_area(moved) > 0 else points
+
+
+def _crossing(points: np.ndarray) -> np.ndarray:
+    """Which edges meet one that is not their neighbour."""
+    ring = np.concatenate([points, points[:1]])
+    along, offsets = np.diff(ring, axis=0)[:, None], ring - points[:, None]
+    sides = along[..., 0] * offsets[..., 1] - along[..., 1] * offsets[..., 0]
+    straddles = (sides[:, :-1] * sides[:, 1:] <= 0) & (sides[:, :-1] != sides[:, 1:])
+    gaps = np.subtract.outer(*[np.arange(len(points))] * 2) % len(points)
+    return (straddles & straddles.T & (gaps > 1) & (gaps < len(points) - 1)).any(axis=1)
 
 
 def _moved(

@@ -64,7 +64,7 @@ def bridge(rings: list[np.ndarray]) -> np.ndarray:
 
 def signed_area(polygon: np.ndarray) -> float:
     """Positive if the polygon runs clockwise on the screen."""
-    return float(_cross(polygon - polygon[0], np.roll(polygon, -1, axis=0) - polygon[0]).sum() / 2)
+    return float(cross(polygon - polygon[0], np.roll(polygon, -1, axis=0) - polygon[0]).sum() / 2)
 
 
 def clockwise(polygon: np.ndarray) -> np.ndarray:
@@ -74,7 +74,7 @@ def clockwise(polygon: np.ndarray) -> np.ndarray:
 def simplified(polygon: np.ndarray, most: int, smallest: float = 0.0) -> np.ndarray:
     """At most `most` of the vertices, none of which spans less than the area `smallest` with its neighbours."""
     while len(polygon) > 3:
-        areas = np.abs(_cross(polygon - np.roll(polygon, 1, axis=0), np.roll(polygon, -1, axis=0) - polygon)) / 2
+        areas = np.abs(cross(polygon - np.roll(polygon, 1, axis=0), np.roll(polygon, -1, axis=0) - polygon)) / 2
         if len(polygon) <= most and areas.min() >= smallest:
             break
         polygon = np.delete(polygon, areas.argmin(), axis=0)
@@ -120,5 +120,5 @@ def untangled(polygon: np.ndarray, keep: np.ndarray) -> np.ndarray | None:
     return None
 
 
-def _cross(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def cross(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a[:, 0] * b[:, 1] - a[:, 1] * b[:, 0]

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import timm
 import torch
@@ -31,13 +32,23 @@ _RENAMES = (
 
 
 class _Linear(nn.Linear):
-    """In fp32 inference on an x86 CPU it calls oneDNN, which on AMD's cores takes two thirds of MKL's time."""
+    """Frozen, in fp32 on an x86 CPU, it calls oneDNN on packed weights: two thirds of MKL's time on AMD's cores."""
 
     def forward(self, inputs: Tensor) -> Tensor:
         is_plain = inputs.is_cpu and inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if is_plain and not torch.is_grad_enabled() and int8.is_available() and not torch.compiler.is_compiling():
-            return torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
-        return super().forward(inputs)
+        is_frozen = not (self.weight.requires_grad or inputs.requires_grad)
+        if not (is_plain and is_frozen and int8.is_available()) or torch.compiler.is_compiling():
+            _PACKED.pop(self, None)
+            return super().forward(inputs)
+        state = self.weight.data_ptr(), self.weight._version
+        if self not in _PACKED or _PACKED[self][0] != state:
+            _PACKED[self] = state, torch.ops.mkldnn._reorder_linear_weight(self.weight, _TYPICAL_ROWS)
+        return torch.ops.mkldnn._linear_pointwise(inputs, _PACKED[self][1], self.bias, "none", [], "")
+
+
+# Outside the modules, since a packed tensor cannot be copied.
+_PACKED: WeakKeyDictionary[_Linear, tuple[object, Tensor]] = WeakKeyDictionary()
+_TYPICAL_ROWS = 128
 
 
 class Dinov2(nn.Module):

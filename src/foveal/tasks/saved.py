@@ -12,7 +12,7 @@ from foveal.data.findings import Findings
 from foveal.data.splits import split_named
 from foveal.engine.evaluation import Evaluator
 from foveal.engine.folder import RunFolder
-from foveal.engine.hardware import Hardware, choose_device
+from foveal.engine.hardware import Hardware
 from foveal.engine.task import Task
 from foveal.engine.weights import read_weights
 from foveal.engine.world import joined
@@ -36,7 +36,7 @@ class Model(ABC, Generic[Result]):
     """The flags of `eval` and `predict` that are for its task: attributes, or else arguments."""
 
     def __init__(self, folder: Path, description: dict[str, Any], device: str = "auto") -> None:
-        self._folder, self._hardware = RunFolder(folder), Hardware(choose_device(device))
+        self._folder, self._hardware = RunFolder(folder), Hardware.for_inference(device)
         try:
             self.classes = description["classes"]
             self.module = self._build(description)

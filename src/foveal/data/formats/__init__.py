@@ -1,13 +1,16 @@
 """Labels as people have them. Each format's module has `find`, which lists its label files, and `read`."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from foveal.data.folders import walk
-from foveal.data.formats import ade20k, cityscapes, coco, cvat, labelme, layout, masks, via, voc, yolo
+from foveal.data.formats import ade20k, annotated, cityscapes, coco, cvat, labelme, layout, masks, via, voc, yolo
 from foveal.data.formats.documents import mentions
 from foveal.data.formats.source import BoxesOnly, Source
 from foveal.data.labels import LabelledSet, LabelOptions
+from foveal.data.store import FILE as STORE
+from foveal.data.store import is_store
 from foveal.errors import UsageError, counted
 
 # The more particular layouts come first: any of the first three would also pass for a folder of masks.
@@ -16,14 +19,23 @@ _FORMATS = (*_PARTICULAR, coco, labelme, cvat, via, yolo, masks)
 _NO_OPTIONS = LabelOptions()
 
 
-def read_labelled(data: Path, options: LabelOptions = _NO_OPTIONS) -> LabelledSet:
-    """Find the format, classes and splits of a folder, or of one COCO, CVAT, VIA or data.yaml file."""
+class NoLabels(UsageError):
+    """A folder with nothing in it that looks like labels."""
+
+
+def read_labelled(data: Path, options: LabelOptions = _NO_OPTIONS, images: Sequence[Path] = ()) -> LabelledSet:
+    """Find the format, classes and splits of a folder, or of one COCO, CVAT, VIA or data.yaml file.
+
+    The labels may also be of `images` that lie elsewhere.
+    """
     values = options.mask_values or ()
     if len(set(values)) < len(values):
         raise UsageError(f"--mask-values {','.join(map(str, values))} repeats a value. Give each class its own.")
     root, chosen = _locate(Path(data))
+    if is_store(store := chosen or root / STORE):
+        return annotated.read_file(store)
     try:
-        files = list(walk(root))
+        files = list(dict.fromkeys([*walk(root), *images]))
     except OSError as error:
         raise UsageError(f"{error.filename} cannot be read: {error.strerror}.") from error
 
@@ -72,7 +84,7 @@ def _nothing_found(source: Source) -> UsageError:
             f"{source.chosen} is not a COCO, LabelMe, CVAT, VIA or data.yaml file. "
             "Pass one of those, or the unpacked folder that holds the images and their labels."
         )
-    return UsageError(
+    return NoLabels(
         f"{source.root} has {counted(len(source.images), 'image')} and no labels in a known format. "
         "Put photos in `images` and masks of the same names in `masks` or `instances`, or export the "
         "labels as COCO, Pascal VOC, LabelMe, YOLO, CVAT XML or VIA JSON."

@@ -75,10 +75,6 @@ def class_name(label: Any) -> str:
     return name
 
 
-def is_background(name: str) -> bool:
-    return layout.words(name) in (["background"], ["bg"])
-
-
 def is_void(name: str) -> bool:
     return layout.words(name) in (["void"], ["ignore"], ["unlabeled"], ["unlabelled"])
 

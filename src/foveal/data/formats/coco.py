@@ -1,5 +1,6 @@
 """COCO JSON: polygons, RLE and crowds, in COCO's own layout or Roboflow's."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.data.formats import layout
-from foveal.data.formats.class_table import class_name, is_background
+from foveal.data.formats.class_table import class_name
 from foveal.data.formats.documents import expecting, mentions, read_json, stated_size, whole
 from foveal.data.formats.export import Export, Item, covered
 from foveal.data.formats.pairing import ImageFinder
@@ -21,7 +22,7 @@ from foveal.data.formats.shapes import (
     points,
 )
 from foveal.data.formats.source import BoxesOnly, Source
-from foveal.data.labels import VOID, LabelledImage, LabelledSet, Object
+from foveal.data.labels import VOID, LabelledImage, LabelledSet, Object, is_background
 from foveal.data.splits import SPLITS
 from foveal.errors import UsageError
 from foveal.files import write_json
@@ -153,6 +154,8 @@ def _shape(source: Source, annotation: dict[str, Any], names: dict[int, str], wh
     if number not in names:
         raise ValueError(f'its category {number} is not in "categories"')
     shape = Shape(names[number], crowd=bool(whole(annotation.get("iscrowd") or 0)))
+    if isinstance(score := annotation.get("score"), int | float) and math.isfinite(score):
+        shape.score = float(score)
     if isinstance(segmentation, dict):
         shape.rle = _rle(segmentation)
     elif not isinstance(segmentation, list):

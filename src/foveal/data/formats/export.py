@@ -7,8 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from foveal.data.formats.class_table import is_background
-from foveal.data.labels import VOID, LabelledSet, Labels, Object
+from foveal.data.labels import VOID, LabelledSet, Labels, Object, is_background
 from foveal.files import write_bytes
 from foveal.geometry import masks
 from foveal.geometry.masks import Size
@@ -53,8 +52,7 @@ class Export:
     @property
     def category_ids(self) -> dict[int, int]:
         """The id of each class that `objects` can yield."""
-        indices = [index for index, name in enumerate(self.data.classes) if not is_background(name)]
-        return self.data.category_ids or {index: index for index in indices}
+        return self.data.object_ids
 
     def objects(self, item: Item) -> list[Object]:
         """The labels of an image for a format that holds nothing but objects."""

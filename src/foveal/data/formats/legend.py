@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from foveal.data.formats import rasters
-from foveal.data.formats.class_table import ClassTable, is_background, is_void
+from foveal.data.formats.class_table import ClassTable, is_void
 from foveal.data.formats.source import Source
 from foveal.data.formats.survey import WHITES, Survey, survey, white_of
-from foveal.data.labels import BACKGROUND, VOID, UnknownValue
+from foveal.data.labels import BACKGROUND, VOID, UnknownValue, is_background
 from foveal.errors import UsageError, counted, some
 from foveal.geometry.masks import Size
 

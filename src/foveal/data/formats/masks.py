@@ -9,14 +9,23 @@ import numpy as np
 from PIL import Image
 
 from foveal.data.formats import layout, rasters
-from foveal.data.formats.class_table import ClassTable, find_table, is_background
+from foveal.data.formats.class_table import ClassTable, find_table
 from foveal.data.formats.export import Export, Item
 from foveal.data.formats.layout import Role
 from foveal.data.formats.legend import Legend, infer_legend
 from foveal.data.formats.pairing import pair_by_name, splits_of
 from foveal.data.formats.source import Source
 from foveal.data.formats.survey import WHITES, survey
-from foveal.data.labels import BACKGROUND, VOID, LabelledImage, LabelledSet, Labels, Object, largest_first
+from foveal.data.labels import (
+    BACKGROUND,
+    VOID,
+    LabelledImage,
+    LabelledSet,
+    Labels,
+    Object,
+    is_background,
+    largest_first,
+)
 from foveal.data.splits import stable_rank
 from foveal.errors import UsageError, some
 from foveal.files import write_bytes, write_text

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from foveal.data.formats.class_table import is_background
 from foveal.data.formats.source import Source
-from foveal.data.labels import BACKGROUND, Labels, Object, paint_semantic, require_size
+from foveal.data.labels import BACKGROUND, Labels, Object, is_background, paint_semantic, require_size
 from foveal.geometry import masks
 from foveal.geometry.masks import Rle, Size
 
@@ -39,6 +38,7 @@ class Shape:
     rle: Rle | None = None
     """A mask of the whole image."""
     crowd: bool = False
+    score: float | None = None
 
     @property
     def has_parts(self) -> bool:
@@ -60,6 +60,15 @@ class Drawing:
     """Whether a background shape cuts a hole in those before it."""
 
     def __call__(self, size: Size) -> Labels:
+        objects, void = self._filled(size)
+        visible = tuple(item for item in objects if masks.area(item.rle))
+        return Labels(paint_semantic(visible, size, void), visible, len(objects) - len(visible))
+
+    def objects(self, size: Size) -> list[Object]:
+        """Without the cost of painting every pixel."""
+        return [item for item in self._filled(size)[0] if masks.area(item.rle)]
+
+    def _filled(self, size: Size) -> tuple[list[Object], list[Rle]]:
         require_size(self.path, self.size or size, size)
         objects: list[Object] = []
         void = []
@@ -70,11 +79,10 @@ class Drawing:
                 void.append(rle)
             elif not is_background(shape.label):
                 outline = None if shape.patches or shape.rle else tuple(polygons)
-                objects.append(Object(self.indices[shape.label], rle, shape.crowd, outline))
+                objects.append(Object(self.indices[shape.label], rle, shape.crowd, outline, shape.score))
             elif self.erases:
                 objects = [_without(item, rle) for item in objects]
-        visible = tuple(item for item in objects if masks.area(item.rle))
-        return Labels(paint_semantic(visible, size, void), visible, len(objects) - len(visible))
+        return objects, void
 
     def fill(self, shape: Shape, polygons: list[np.ndarray], size: Size) -> Rle:
         parts = [masks.from_patch(masks.decode(part.rle), part.left, part.top, size) for part in shape.patches]

@@ -24,7 +24,7 @@ from foveal.report.reporter import Reporter
 from foveal.tasks.outline import metrics, replay
 from foveal.tasks.outline.config import SMALLEST_AREA, AdaptConfig, OutlineConfig
 from foveal.tasks.outline.data import Cases
-from foveal.tasks.outline.online import Learner
+from foveal.tasks.outline.online import Learner, twin_of
 from foveal.tasks.outline.outliner import Outliner
 from foveal.tasks.outline.predict import OutlineModel, load_outliner
 from foveal.tasks.outline.task import OutlineTask
@@ -79,7 +79,7 @@ class _Adaptation:
         if not self.replay and config.replay_share:
             reporter.warn(f"{config.init} has no {replay.FILE}, so the model may forget what it knew.")
         self.learner = Learner(model.module, self.replay, config, hardware)
-        self.frozen = self.learner.twin()
+        self.frozen = twin_of(model.module)
         self.ious: dict[str, list[float]] = {"adapted": [], "frozen": []}
 
     def run(self) -> Run:

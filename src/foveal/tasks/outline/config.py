@@ -45,7 +45,7 @@ class AdaptConfig(Settings):
     init: Path | str | None = setting(None, "The run to start from.")
     objects: int | None = setting(None, "Stop after N objects.", at_least=1)
     round: int = setting(10, "Objects to take in at a time.", at_least=1)
-    steps_per_object: float = setting(2.0, "Optimiser steps for each new object.", above=0, at_most=1000)
+    steps_per_object: float = setting(1.25, "Optimiser steps for each new object.", above=0, at_most=1000)
     batch_size: int | None = setting(None, "Crops in a step.", at_least=2)
     lr: float | None = setting(None, "The learning rate.", above=0)
     replay_share: float = setting(0.125, "The share of a batch from the run's own crops.", at_least=0, at_most=0.9)

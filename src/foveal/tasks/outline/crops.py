@@ -54,6 +54,10 @@ class Frame:
     def to_unit(self, points: np.ndarray) -> np.ndarray:
         return (points - self.box[0]) / self.extent + MARGIN
 
+    def reach(self, size: Size) -> np.ndarray:
+        """The corners of an image of `size`, in unit coordinates."""
+        return self.to_unit(np.array([(0, 0), size], float))
+
     def cut(self, image: Image.Image, side: int, fill: int = _GREY, origin: tuple[int, int] = (0, 0)) -> np.ndarray:
         """The crop of `side` pixels with its `border`, from an image whose corner lies at `origin`."""
         wide, step = side + 2 * border(side), self.extent / side
@@ -89,7 +93,7 @@ class Example:
 
     @classmethod
     def of(cls, image: Image.Image, frame: Frame, side: int, item: Object | None = None) -> Self:
-        rgb, reach = frame.cut(image, side), frame.to_unit(np.array([(0, 0), image.size], float))
+        rgb, reach = frame.cut(image, side), frame.reach(image.size)
         if item is None:
             return cls(side, np.dstack([rgb, np.zeros_like(rgb[..., 0])]), np.zeros((0, 2)), reach, frame.extent)
         patch, left, top = masks.patch(item.rle)

@@ -37,6 +37,10 @@ class Case:
     example: Example
 
     @property
+    def size(self) -> masks.Size:
+        return self.rle["size"][1], self.rle["size"][0]
+
+    @property
     def nbytes(self) -> int:
         return self.example.pixels.nbytes
 

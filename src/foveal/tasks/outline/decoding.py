@@ -73,7 +73,8 @@ def search(decoder: VertexDecoder, features: Tensor, first: Tensor, width: int, 
     while len(cells) and cells.shape[1] < MOST_VERTICES:
         logits, trail = decoder(trail, cells)
         totals = scores[:, None] + F.log_softmax(_allowed(logits, cells), dim=1)
-        scores, best = totals.flatten().topk(min(width - len(finished), decoder.end - cells.shape[1]))
+        possible = int((totals > _NEVER / 2).sum())
+        scores, best = totals.flatten().topk(min(width - len(finished), possible))
         parents, choices = best // logits.shape[1], best % logits.shape[1]
         ends = choices == decoder.end
         # By the mean, or the shortest polygon would always win.

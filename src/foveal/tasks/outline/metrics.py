@@ -23,7 +23,7 @@ def truth_of(case: Case) -> Truth:
 
 
 def iou_of(case: Case, ring: Ring) -> float:
-    return 0.0 if ring.is_box else float(truth_of(case).ious([ring.in_image(case.frame, case.example)])[0])
+    return 0.0 if ring.is_box else float(truth_of(case).ious([ring.in_image(case.frame, case.size)])[0])
 
 
 def count(outliner: Outliner, cases: list[Case], threshold: float | None = None) -> Counts:
@@ -40,9 +40,9 @@ def _effort(outliner: Outliner, case: Case, ring: Ring, threshold: float) -> dic
     truth, frame, example = truth_of(case), case.frame, case.example
 
     def redraw(fixed: np.ndarray) -> np.ndarray:
-        return outliner([example], frame.to_unit(fixed))[0].in_image(frame, example, fixed)
+        return outliner([example], frame.to_unit(fixed))[0].in_image(frame, case.size, fixed)
 
-    mended = truth.mend(ring.in_image(frame, example), threshold, redraw)
+    mended = truth.mend(ring.in_image(frame, case.size), threshold, redraw)
     return {
         "edits": mended.edits,
         "clicks_by_hand": truth.clicks_by_hand(threshold),

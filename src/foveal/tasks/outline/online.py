@@ -27,7 +27,7 @@ from foveal.tasks.outline.outliner import NO_VERTICES, Outliner
 
 _ASIDE_EVERY = 5
 _MOST_ASIDE = 16
-_VIEWS = 8
+_VIEWS = 4
 _WARMUP_STEPS = 8
 _AVERAGE = 0.97
 _HOPELESS = 0.1
@@ -50,6 +50,22 @@ class Review:
         return self.new >= self.old
 
 
+def _keeps_backbone(network: Network) -> bool:
+    """DINOv2 stays frozen online, so its tokens can be cached."""
+    return isinstance(network, MaskNetwork) and network.architecture.blocks is not None
+
+
+def twin_of(network: Network) -> Network:
+    """A copy, which shares what learning never changes."""
+    return copy.deepcopy(network, {id(network.backbone): network.backbone} if _keeps_backbone(network) else {})
+
+
+def learned_weights(network: Network) -> dict[str, Tensor]:
+    """A copy of the tensors that learning changes."""
+    frozen = ("backbone.",) if _keeps_backbone(network) else ()
+    return {name: each.clone() for name, each in network.state_dict().items() if not name.startswith(frozen)}
+
+
 class Learner:
     """A student learns. `network` takes the student's weights only when they do no worse on objects set aside.
 
@@ -63,14 +79,10 @@ class Learner:
         self.steps = 0
         self._replay, self._uses = replay, dict[int, int]()
         self._augmentation = Augmentation(8 if config.turn else 1, OutlineConfig.looseness, config.seed)
-        self._caches = isinstance(network, MaskNetwork) and network.architecture.blocks is not None
+        self._caches = _keeps_backbone(network)
         self._tokens, self._as_bytes = ArrayCache[Tensor](_TOKEN_MB), None
-        self._student = self.twin()
+        self._student = twin_of(network)
         self._stepper = self._new_stepper()
-
-    def twin(self) -> Network:
-        """A copy of the network, which shares its backbone if that stays frozen."""
-        return copy.deepcopy(self.network, {id(self.network.backbone): self.network.backbone} if self._caches else {})
 
     def _new_stepper(self) -> Stepper:
         student, config = self._student, self.config
@@ -148,15 +160,10 @@ class Learner:
         with self._stepper.average.applied():
             review = Review(iou(self.network), iou(self._student))
             if review.is_taken:
-                self.network.load_state_dict(self.weights(self._student), strict=False)
+                self.network.load_state_dict(learned_weights(self._student), strict=False)
         if review.new < review.old - _HOPELESS:
-            self.restart_from(self.weights(self.network))
+            self.restart_from(learned_weights(self.network))
         return review
-
-    def weights(self, network: Network) -> dict[str, Tensor]:
-        """A copy of the tensors that learning changes."""
-        tensors = network.state_dict().items()
-        return {name: each.clone() for name, each in tensors if not (self._caches and name.startswith("backbone."))}
 
     def restart_from(self, weights: dict[str, Tensor]) -> None:
         for network in (self.network, self._student):
@@ -194,7 +201,7 @@ class Learner:
 
     def state_dict(self) -> dict[str, Any]:
         """All but the examples, which their owner adds again."""
-        weights = {"network": self.weights(self.network), "student": self.weights(self._student)}
+        weights = {"network": learned_weights(self.network), "student": learned_weights(self._student)}
         return {**weights, "stepper": self._stepper.state_dict(), "steps": self.steps, "uses": self._uses}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

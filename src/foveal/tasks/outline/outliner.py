@@ -14,6 +14,7 @@ from torch.utils.data import default_collate
 from foveal.errors import UsageError
 from foveal.geometry import polygons
 from foveal.geometry.fitting import fit_polygon
+from foveal.geometry.masks import Size
 from foveal.tasks.outline import decoding
 from foveal.tasks.outline.config import DETAIL
 from foveal.tasks.outline.crops import MARGIN, Example, Frame
@@ -25,6 +26,10 @@ NO_VERTICES = np.zeros((0, 2))
 _BOX = np.array([[MARGIN] * 2, [1 - MARGIN] * 2])
 # A person's box may cut a little off the object.
 _SLACK = np.array([[-0.01], [0.01]])
+_SMALLEST_GRID = 64
+_SURE = 4.0
+_BEND = 0.15
+"""How far a fixed vertex pulls, as a share of the crop."""
 _MOST_BEAM = 64
 _MOST_FIXED = 150
 
@@ -38,9 +43,8 @@ class Ring(NamedTuple):
     is_box: bool = False
     """The network found nothing, and the box stands in."""
 
-    def in_image(self, frame: Frame, example: Example, fixed: np.ndarray = NO_VERTICES) -> np.ndarray:
-        """In the image's pixels, with the `fixed` vertices exactly as they were given."""
-        size = np.round(frame.to_image(example.reach[1]))
+    def in_image(self, frame: Frame, size: Size, fixed: np.ndarray = NO_VERTICES) -> np.ndarray:
+        """In the pixels of an image of `size`, with the `fixed` vertices exactly as they were given."""
         points = np.clip(frame.to_image(self.points), 0, size)
         points[self.sources >= 0] = fixed[self.sources[self.sources >= 0]]
         rounded = np.where(self.sources[:, None] >= 0, points, points.round(2))
@@ -59,11 +63,6 @@ class Outliner:
         if not 1 <= self.beam <= _MOST_BEAM:
             raise UsageError(f"--beam is a whole number from 1 to {_MOST_BEAM}, not {self.beam}.")
 
-    @property
-    def _vertex_cost(self) -> float:
-        """The share of the object's area that a vertex must win."""
-        return 0.002 * 100 ** (DETAIL - self.detail)
-
     @torch.no_grad()
     def __call__(
         self, examples: Sequence[Example], fixed: np.ndarray = NO_VERTICES, tokens: Tensor | None = None
@@ -72,15 +71,16 @@ class Outliner:
         network, device = self.network, next(self.network.parameters()).device
         batch = default_collate([inputs_of(example.plain(), fixed) for example in examples])
         batch = {name: each.to(device) for name, each in (batch | {"tokens": tokens}).items() if each is not None}
-        bounds = [np.clip(_BOX + _SLACK, *example.reach) for example in examples]
         if isinstance(network, RecurrentNetwork):
             seen = network(batch["image"])
-            each_seen = [Seen(*(part[at : at + 1] for part in seen)) for at in range(len(examples))]
-            found = [self._decoded(network, each, fixed, own) for each, own in zip(each_seen, bounds, strict=True)]
-        else:
-            logits = network(batch)[0][:, 0].nan_to_num(-10.0).cpu().numpy()
-            found = [self._fitted(each, fixed, own) for each, own in zip(logits, bounds, strict=True)]
-        return [_made_simple(ring) or _box_through(fixed) for ring in found]
+            each_seen = (Seen(*(part[at : at + 1] for part in seen)) for at in range(len(examples)))
+            return [
+                self._decoded(network, own, fixed, each.reach) for own, each in zip(each_seen, examples, strict=True)
+            ]
+        masks = network(batch)[0][:, 0].nan_to_num(-10.0).cpu().numpy()
+        return [
+            ring_from_logits(own, fixed, each.reach, self.detail) for own, each in zip(masks, examples, strict=True)
+        ]
 
     def in_image(
         self, image: Image.Image, frames: Sequence[Frame], fixed: np.ndarray = NO_VERTICES, batch_size: int = 16
@@ -89,22 +89,40 @@ class Outliner:
         for start in range(0, len(frames), batch_size):
             some = frames[start : start + batch_size]
             examples = [Example.of(image, frame, self.network.architecture.size) for frame in some]
-            for frame, example, ring in zip(some, examples, self(examples, some[0].to_unit(fixed)), strict=True):
-                yield ring.in_image(frame, example, fixed), ring.is_box
+            for frame, ring in zip(some, self(examples, some[0].to_unit(fixed)), strict=True):
+                yield ring.in_image(frame, image.size, fixed), ring.is_box
 
-    def _fitted(self, logits: np.ndarray, fixed: np.ndarray, bounds: np.ndarray) -> Ring | None:
-        side = 2 * len(logits)
-        gain = np.tanh(cv2.resize(logits, (side, side), interpolation=cv2.INTER_CUBIC) / 2)
-        fitted = fit_polygon(gain, self._vertex_cost, fixed * side, bounds * side)
-        return fitted and Ring(fitted[0] / side, fitted[1])
-
-    def _decoded(self, network: RecurrentNetwork, seen: Seen, fixed: np.ndarray, bounds: np.ndarray) -> Ring | None:
+    def _decoded(self, network: RecurrentNetwork, seen: Seen, fixed: np.ndarray, reach: np.ndarray) -> Ring:
         points, sources = decoding.outline(network, seen, fixed, self.beam)
-        points = np.where(sources[:, None] >= 0, points, np.clip(points, *bounds))
-        if self.detail >= DETAIL or len(fixed):  # it draws its own vertices, so detail can only take some away
-            return Ring(points, sources)
-        points = polygons.simplified(points, len(points), self._vertex_cost * abs(polygons.signed_area(points)))
-        return Ring(points, np.full(len(points), -1))
+        points = np.where(sources[:, None] >= 0, points, np.clip(points, *np.clip(_BOX + _SLACK, *reach)))
+        if self.detail < DETAIL and not len(fixed):  # it draws its own vertices, so detail can only take some away
+            smallest = _vertex_cost(self.detail) * abs(polygons.signed_area(points))
+            points = polygons.simplified(points, len(points), smallest)
+        return _made_simple(Ring(points, sources[: len(points)])) or _box_through(fixed)
+
+
+def ring_from_logits(logits: np.ndarray, fixed: np.ndarray, reach: np.ndarray, detail: float) -> Ring:
+    """The polygon of a crop's mask. Where the mask is unsure it gains little, so there vertices are spared."""
+    side = max(2 * len(logits), _SMALLEST_GRID)
+    logits = cv2.resize(logits, (side, side), interpolation=cv2.INTER_CUBIC)
+    gain = np.tanh((_bent_through(logits, fixed) if len(fixed) else logits) / 2)
+    fitted = fit_polygon(gain, _vertex_cost(detail), fixed * side, np.clip(_BOX + _SLACK, *reach) * side)
+    return (fitted and _made_simple(Ring(fitted[0] / side, fitted[1]))) or _box_through(fixed)
+
+
+def _bent_through(logits: np.ndarray, fixed: np.ndarray) -> np.ndarray:
+    """The smoothest change that puts the mask's edge on the fixed vertices, so that their neighbours follow them."""
+    side, logits = len(logits), np.clip(logits, -_SURE, _SURE)
+    x, y = np.exp(-np.square(((np.arange(side) + 0.5) / side - fixed.T[..., None]) / _BEND) / 2)
+    together = np.exp(-np.square((fixed[:, None] - fixed) / _BEND).sum(axis=2) / 2) + 0.05 * np.eye(len(fixed))
+    columns, rows = np.clip(fixed * side, 0, side - 1).astype(int).T
+    weights = np.linalg.solve(together, -1.2 * logits[rows, columns])
+    return logits + ((y.T * weights) @ x).astype(np.float32)
+
+
+def _vertex_cost(detail: float) -> float:
+    """The share of the object's area that a vertex must win."""
+    return 0.003 * 100 ** (DETAIL - detail)
 
 
 def fixed_vertices(given: object) -> np.ndarray:
@@ -121,9 +139,9 @@ def fixed_vertices(given: object) -> np.ndarray:
     return points[np.sort(np.unique(points, axis=0, return_index=True)[1])]
 
 
-def _made_simple(ring: Ring | None, is_box: bool = False) -> Ring | None:
-    order = ring and polygons.untangled(ring.points, ring.sources >= 0)
-    return None if ring is None or order is None else Ring(ring.points[order], ring.sources[order], is_box)
+def _made_simple(ring: Ring) -> Ring | None:
+    order = polygons.untangled(ring.points, ring.sources >= 0)
+    return None if order is None else Ring(ring.points[order], ring.sources[order], ring.is_box)
 
 
 def _box_through(fixed: np.ndarray) -> Ring:
@@ -131,4 +149,5 @@ def _box_through(fixed: np.ndarray) -> Ring:
     for row, vertex in enumerate(fixed):
         at = polygons.nearest_edge(points, vertex) + 1
         points, sources = np.insert(points, at, vertex, axis=0), np.insert(sources, at, row)
-    return _made_simple(Ring(points, sources), is_box=True) or Ring(points, sources, is_box=True)
+    box = Ring(points, sources, is_box=True)
+    return _made_simple(box) or box

@@ -122,7 +122,7 @@ def reward_vertices(network: RecurrentNetwork, batch: Batch, temperature: float)
     with torch.no_grad():
         greedy = draw(network.decoder, trail, first)
         rewards = [
-            _iou(network, drawn, network.offsets(maps, drawn.cells, drawn.lengths).argmax(dim=2), batch["mask"])
+            iou(network, drawn, network.offsets(maps, drawn.cells, drawn.lengths).argmax(dim=2), batch["mask"])
             for drawn, maps in ((sampled, fine[again]), (greedy, fine))
         ]
     return self_critical(rewards[0], rewards[1][again], sampled.log_probability)
@@ -137,12 +137,12 @@ def reward_offsets(network: RecurrentNetwork, batch: Batch, temperature: float) 
     logits = network.offsets(fine, drawn.cells, drawn.lengths)
     live = drawn.cells != network.decoder.end
     shifts, log_probability = choose(logits.expand(4 * _SAMPLES, -1, -1, -1), temperature)
-    sampled = torch.stack([_iou(network, drawn, each, batch["mask"]) for each in shifts])
-    greedy = _iou(network, drawn, logits.argmax(dim=2), batch["mask"])
+    sampled = torch.stack([iou(network, drawn, each, batch["mask"]) for each in shifts])
+    greedy = iou(network, drawn, logits.argmax(dim=2), batch["mask"])
     return self_critical(sampled, greedy, (log_probability * live).sum(dim=2))
 
 
-def _iou(network: RecurrentNetwork, drawn: Drawn, shifts: Tensor, masks: Tensor) -> Tensor:
+def iou(network: RecurrentNetwork, drawn: Drawn, shifts: Tensor, masks: Tensor) -> Tensor:
     """Of each polygon with its mask, in the crop. More polygons than `masks` [B, S, S] take them in turn again."""
     truths, polygons = masks.cpu().numpy() > 127, shifted(network, drawn, shifts)
     return torch.tensor(list(map(filled_iou, polygons, itertools.cycle(truths))), device=masks.device)

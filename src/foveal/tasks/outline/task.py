@@ -77,6 +77,8 @@ class OutlineTask(Task):
         return Samples(self.train, self.architecture, self.augmentation)
 
     def val_data(self) -> Cases:
+        for at in range(len(self.val)):  # cut them now, or the engine would expect every validation to take as long
+            self.val[at]
         return self.val
 
     def collate(self, samples: list[Any]) -> Any:
@@ -121,7 +123,7 @@ class OutlineTask(Task):
         if len(tokens) < len(self.train):
             used = f"{len(tokens):,} of {len(self.train):,} objects"
             context.warn(f"The budget is too short for one pass over the data: training on {used}.")
-        return dataclasses.replace(self.train_data(), tokens=tokens), self.val
+        return dataclasses.replace(self.train_data(), tokens=tokens), self.val_data()
 
     def count(self, model: Network, batch: list[Case], samples: int) -> Counts:
         return metrics.count(Outliner(model, self.detail, self.beam), batch, self.threshold)

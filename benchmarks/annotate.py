@@ -1,0 +1,120 @@
+"""The simulated annotator labels a data set's train split through the real server, at one object a second.
+
+python benchmarks/annotate.py DATA RUN [--objects 300]
+"""
+
+import argparse
+import functools
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import machine
+import numpy as np
+
+import foveal
+from foveal.data.formats import read_labelled
+from foveal.data.splits import interleave
+from foveal.geometry import masks
+from foveal.tasks.outline.clicks import THRESHOLD, Truth
+from foveal.tasks.outline.crops import polygon_of
+
+LAST = 100
+
+
+@contextmanager
+def server(images: Path, run: Path) -> Iterator[Callable[..., dict]]:
+    command = [sys.executable, "-m", "foveal", "annotate", images, "--run", run, "--port", "0", "--no-browser"]
+    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    url = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def call(method: str, route: str, **body: object) -> dict:
+        content = json.dumps(body).encode() if body else None
+        request = urllib.request.Request(url + route, content, {"Content-Type": "application/json"}, method=method)
+        return json.load(opener.open(request))
+
+    try:
+        yield call
+    finally:
+        process.terminate()
+        print(process.communicate()[1], end="")
+
+
+def label(call: Callable[..., dict], work: list[tuple[str, tuple, Truth]]) -> tuple[list[tuple], list[float]]:
+    """Each object's first IoU and edits, and the seconds that each request for a polygon took."""
+    results, waits, sheets, start = [], [], {}, time.monotonic()
+
+    def outline(name: str, box: tuple, fixed: np.ndarray) -> np.ndarray:
+        begun = time.monotonic()
+        answer = call("POST", "api/outline", name=name, box=box, fixed=fixed.tolist())
+        waits.append(time.monotonic() - begun)
+        return np.array(answer["polygon"])
+
+    for number, (name, box, truth) in enumerate(work):
+        time.sleep(max(0, start + number - time.monotonic()))
+        sheet = sheets.setdefault(name, {"revision": 0, "done": False, "objects": []})
+        first = outline(name, box, np.zeros((0, 2)))
+        mended = truth.mend(first, THRESHOLD, functools.partial(outline, name, box))
+        record = {"first": first.tolist(), "edits": mended.edits, "source": "model", "box": box}
+        sheet["objects"].append(
+            {"id": str(number), "class": 1, "parts": [mended.polygon.tolist()], "accepted": True} | record
+        )
+        sheet |= call("PUT", "api/labels", name=name, **sheet)
+        results.append((truth.ious([first])[0], mended.edits))
+    return results, waits
+
+
+def frozen(run: Path, images: Path, work: list[tuple[str, tuple, Truth]]) -> Iterator[tuple]:
+    model = foveal.load(run)
+    for name, box, truth in work:
+
+        def outline(fixed: object = (), name: str = name, box: tuple = box) -> np.ndarray:
+            return np.array(model.outline(images / name, box, fixed).vertices)
+
+        first = outline()
+        yield truth.ious([first])[0], truth.mend(first, THRESHOLD, outline).edits
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--objects", type=int, default=300)
+    arguments = parser.parse_args()
+    train = [image for image in read_labelled(arguments.data).images if image.split == "train"]
+    with tempfile.TemporaryDirectory() as scratch:
+        images, work = Path(scratch) / "images", []
+        images.mkdir()
+        for image in (train[at] for at in interleave([image.name for image in train])):
+            shutil.copy(image.files[0], images)
+            objects = [each for each in image.read_labels().objects if not each.crowd and masks.area(each.rle) >= 100]
+            work += [
+                (image.files[0].name, masks.box_xywh(each.rle), Truth(each.rle, polygon_of(each))) for each in objects
+            ]
+        work = work[: arguments.objects]
+        with server(images, arguments.run) as call:
+            results, waits = label(call, work)
+            learning = call("GET", "api/learning")
+        print(machine.describe())
+        for name, rows in (
+            ("learning", results[-LAST:]),
+            ("frozen", list(frozen(arguments.run, images, work[-LAST:]))),
+        ):
+            iou, edits = np.mean(rows, axis=0)
+            print(f"{name:9} last {len(rows)} objects: first-try iou {iou:.3f}, {edits:.2f} edits an object")
+    median, tail = np.percentile(waits, (50, 95)) * 1000
+    print(f"box to polygon: median {median:.0f} ms, 95th percentile {tail:.0f} ms, over {len(waits)} requests")
+    print(f"the model in use at the end is version {learning['version']}, of {learning['objects']} objects")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""The images being labelled. Only a listed name is ever opened, and only while it leads into the folder."""
+
+import contextlib
+import functools
+import io
+import os
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from PIL import ExifTags, Image
+
+from foveal.data import images
+from foveal.data.folders import IMAGE_SUFFIXES, names_below
+from foveal.data.formats.layout import Role, role_of
+from foveal.data.images import UnreadableImage
+from foveal.errors import UsageError
+
+_LONGEST_SIDE = 16384
+"""Browsers draw nothing larger."""
+
+
+class NoSuchImage(LookupError):
+    pass
+
+
+class Album:
+    def __init__(self, root: Path, apart: Path, has_masks: bool = False) -> None:
+        """Lists `root` without the folder `apart`. With `has_masks`, folders of masks are left out too."""
+        self.root, self._real_root = root, root.resolve()
+        inside = f"{os.path.relpath(apart.resolve(), self._real_root)}/" if apart.drive == root.drive else "/"
+        files = [name for name in names_below(root) if not name.startswith(inside.replace(os.sep, "/"))]
+        names = [name for name in files if name[name.rfind(".") :].lower() in IMAGE_SUFFIXES]
+        role = functools.cache(lambda folder: role_of(folder.split("/")))
+        photos = [name for name in names if role(name.rpartition("/")[0]) is Role.PHOTOS]
+        self.may_hold_labels = len(photos) < len(files)
+        photos = photos if has_masks else names
+        self.names = [name for name in photos or names if _is_text(name)]
+        self.unnameable = len(photos or names) - len(self.names)
+        """How many files are left out because their names are not valid Unicode."""
+        if not self.names:
+            raise UsageError(f"There are no images in {root}.")
+        self.broken: dict[str, str] = {}
+        """The cause, for each image that has failed to open."""
+        self._known = set(self.names)
+        self._decoding, self._decoded = threading.Lock(), functools.lru_cache(maxsize=3)(self._decode)
+
+    def path(self, name: str) -> Path:
+        if name not in self._known:
+            raise NoSuchImage(f"There is no image named {name!r}.")
+        if not (path := self.root / name).resolve().is_relative_to(self._real_root):
+            raise UnreadableImage(Path(name), "it is a link that leads out of the folder of images")
+        return path
+
+    def size(self, name: str) -> tuple[int, int]:
+        with self._opened(name) as image:
+            return images.upright_size(image)
+
+    def pixels(self, name: str) -> Image.Image:
+        """As displayed. The last few are kept."""
+        with self._decoding:
+            return self._decoded(name)
+
+    def warm(self, name: str) -> None:
+        """Decode an image before its first box waits for that."""
+        with contextlib.suppress(UnreadableImage):  # it is in `broken` now
+            self.pixels(name)
+
+    def _decode(self, name: str) -> Image.Image:
+        with self._opened(name) as image:
+            return images.decode(image)
+
+    def picture(self, name: str, side: int) -> bytes:
+        """A JPEG that a browser shows as foveal reads the image. `side`, unless it is 0, bounds the long side."""
+        with self._opened(name) as stored:
+            side = min(side or _LONGEST_SIDE, _LONGEST_SIDE)
+            is_whole, kind = max(stored.size) <= side, stored.format
+            is_plain = stored.mode == "RGB" and not stored.has_transparency_data and "icc_profile" not in stored.info
+            is_upright = stored.getexif().get(ExifTags.Base.Orientation, 1) == 1
+            image = (
+                self.pixels(name)
+                if is_whole
+                else images.decode(stored, max(1, side * min(stored.size) // max(stored.size)))
+            )
+            if is_whole and is_plain and is_upright and kind == "JPEG":
+                return self.path(name).read_bytes()
+        encoded = io.BytesIO()
+        image.save(encoded, "JPEG", quality=95 if is_whole else 88, subsampling=0 if is_whole else 2)
+        return encoded.getvalue()
+
+    @contextlib.contextmanager
+    def _opened(self, name: str) -> Iterator[Image.Image]:
+        try:
+            with images.opened(self.path(name)) as image:
+                yield image
+        except UnreadableImage as error:
+            self.broken[name] = error.cause
+            raise UnreadableImage(Path(name), error.cause) from error
+
+
+def _is_text(name: str) -> bool:
+    return name.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in name)

@@ -1,0 +1,22 @@
+"""The settings of `foveal annotate`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from foveal.settings import Settings, setting
+
+PORT = 8765
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnnotateConfig(Settings):
+    run: Path | str | None = setting(None, "The outline run to start from. It is only read.")
+    labels: Path | str | None = setting(None, "The folder to keep labels in, or labels to correct [IMAGES-labels].")
+    import_from: Path | str | None = setting(None, "Labels in any format, for the images that have none yet.")
+    review: bool = setting(False, "Take imported labels as suggestions, even those with no score.")
+    sam: bool = setting(True, "Without --run, let SAM propose polygons if it is installed.")
+    host: str = setting("127.0.0.1", "The address to listen on. Any but loopback needs the token.")
+    port: int | None = setting(None, f"0 takes any free one [{PORT}, or the next free].", at_least=0, at_most=65535)
+    token: str | None = setting(None, "The secret that browsers must bring; made up off loopback.")
+    browser: bool = setting(True, "Open the page.")
+    device: str = setting("auto", "auto, cpu, cuda, cuda:N or mps.")

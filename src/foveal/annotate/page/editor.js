@@ -1,0 +1,128 @@
+// What can be done to the objects of the open image. Each action is one step of undo.
+
+import { counted, newId, toast } from "./dom.js";
+import { area, boxAround, contains, equal } from "./geometry.js";
+import { request } from "./server.js";
+
+export class Editor extends EventTarget {
+  sheet = null;
+  selectedId = null;
+  classId = null;
+  detail = 0.5;
+  waiting = new Set(); // boxes whose polygons are on their way
+
+  get objects() { return this.sheet?.content.objects ?? []; }
+
+  get selected() { return this.objects.find((each) => each.id === this.selectedId); }
+
+  get pending() { return this.objects.filter((each) => !each.accepted); }
+
+  changed() { this.dispatchEvent(new Event("change")); }
+
+  open(sheet) {
+    Object.assign(this, { sheet, selectedId: null, waiting: new Set() });
+    this.changed();
+  }
+
+  select(object) {
+    this.selectedId = object?.id ?? null;
+    this.changed();
+  }
+
+  selectNext(step) {
+    const at = this.objects.indexOf(this.selected);
+    this.select(this.objects.at((at < 0 ? Math.min(step, 0) : at + step) % this.objects.length));
+  }
+
+  // The smallest, so that a cup on a table can be picked.
+  objectAt(point) {
+    const size = (object) => object.parts.reduce((sum, ring) => sum + area(ring), 0);
+    return this.objects.filter((each) => each.parts.some((ring) => contains(ring, point))).sort((a, b) => size(a) - size(b))[0];
+  }
+
+  #add(fields, sheet = this.sheet) {
+    const object = { id: newId(), class: this.classId, accepted: false, edits: 0, ...fields };
+    if (sheet === this.sheet) this.selectedId = object.id;
+    sheet.change({ objects: [...sheet.content.objects, object] });
+  }
+
+  #replace(old, object, sheet = this.sheet) {
+    sheet.change({ objects: sheet.content.objects.flatMap((each) => (each.id === old.id ? object ?? [] : each)) });
+  }
+
+  addByHand(ring) {
+    if (area(ring) > 0) this.#add({ parts: [ring], accepted: true, source: "hand", edits: ring.length });
+  }
+
+  async addFromBox(box) {
+    const { sheet, waiting, classId } = this;
+    waiting.add(box);
+    this.changed();
+    try {
+      const { polygon, source } = await request("POST", "outline", { name: sheet.name, box, detail: this.detail });
+      this.#add({ class: classId, parts: [polygon], box, source, ...(source === "hand" ? {} : { first: polygon }) }, sheet);
+    } finally {
+      waiting.delete(box);
+      this.changed();
+    }
+  }
+
+  // The model draws again, through the vertices that were placed by hand.
+  async redraw() {
+    const { sheet, selected: object } = this;
+    if (!object) return;
+    const fixed = object.fixed ?? [];
+    const [x, y, width, height] = object.box ?? boxAround(object.parts.flat());
+    const box = boxAround([[x, y], [x + width, y + height], ...fixed]);
+    const ticket = (this.ticket = newId());
+    const { polygon, source } = await request("POST", "outline", { name: sheet.name, box, fixed, detail: this.detail });
+    if (source === "hand") return toast("The model is not ready to redraw yet.");
+    if (ticket !== this.ticket || !sheet.content.objects.includes(object)) return; // it was edited meanwhile
+    const { mask, ...rest } = object;
+    this.#replace(object, { ...rest, parts: [polygon] }, sheet);
+  }
+
+  // One edit by hand, which leaves the selected object with `parts`. `placed` is the vertex that it set.
+  reshape(parts, placed) {
+    const { mask, ...object } = this.selected;
+    const remains = (vertex) => parts.some((ring) => ring.some((each) => equal(each, vertex)));
+    const fixed = [...(object.fixed ?? []).filter(remains), ...(placed ? [placed] : [])].slice(-100);
+    this.#replace(object, { ...object, parts, fixed, edits: (object.edits ?? 0) + 1 });
+  }
+
+  removeVertex({ part, at }) {
+    const parts = this.selected.parts.with(part, this.selected.parts[part].toSpliced(at, 1)).filter((ring) => ring.length > 2);
+    if (parts.length) this.reshape(parts);
+    else toast("A polygon needs three vertices. Press Delete to remove the object.");
+  }
+
+  remove(object = this.selected) {
+    if (object) this.#replace(object, null);
+  }
+
+  relabel(classId) {
+    this.classId = classId;
+    if (this.selected) this.#replace(this.selected, { ...this.selected, class: classId });
+    this.changed();
+  }
+
+  // Going through imported suggestions, the next one is selected.
+  accept() {
+    const object = this.selected;
+    if (!object) return;
+    this.#replace(object, { ...object, accepted: true });
+    this.select(object.source === "import" && !object.accepted ? this.pending[0] : null);
+  }
+
+  acceptAll() {
+    this.sheet?.change({ objects: this.objects.map((each) => (each.accepted ? each : { ...each, accepted: true })) });
+  }
+
+  markDone(done) {
+    if (!this.sheet) return;
+    this.sheet.change({ done });
+    if (done && this.pending.length) {
+      toast(`${counted(this.pending.length, "object")} here will not be trained on until accepted. Shift+Enter accepts all.`);
+    }
+  }
+}

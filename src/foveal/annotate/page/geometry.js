@@ -1,0 +1,39 @@
+// Points are [x, y] in the image's pixels, and a ring is a list of them.
+
+export const distance = (a, b) => Math.hypot(a[0] - b[0], a[1] - b[1]);
+
+export const equal = (a, b) => a[0] === b[0] && a[1] === b[1];
+
+export function boxAround(points) {
+  const [low, high] = [Math.min, Math.max].map((pick) => points.reduce((a, b) => [pick(a[0], b[0]), pick(a[1], b[1])]));
+  return [...low, high[0] - low[0], high[1] - low[1]];
+}
+
+const edgesOf = (ring) => ring.map((start, at) => [start, ring[(at + 1) % ring.length]]);
+
+export const area = (ring) => Math.abs(edgesOf(ring).reduce((sum, [a, b]) => sum + a[0] * b[1] - a[1] * b[0], 0)) / 2;
+
+export function contains(ring, [x, y]) {
+  const crosses = ([a, b]) => a[1] > y !== b[1] > y && x < a[0] + ((y - a[1]) * (b[0] - a[0])) / (b[1] - a[1]);
+  return edgesOf(ring).filter(crosses).length % 2 === 1;
+}
+
+function nearestOn([a, b], point) {
+  const along = [b[0] - a[0], b[1] - a[1]];
+  const share = ((point[0] - a[0]) * along[0] + (point[1] - a[1]) * along[1]) / (along[0] ** 2 + along[1] ** 2 || 1);
+  return [0, 1].map((axis) => a[axis] + Math.min(1, Math.max(0, share)) * along[axis]);
+}
+
+// The vertex within `reach` of a point, or else the place on an edge that is: {part, at, point, isEdge}.
+export function handleNear(parts, point, reach) {
+  for (const isEdge of [false, true]) {
+    let best = null;
+    parts.forEach((ring, part) => edgesOf(ring).forEach((edge, at) => {
+      const spot = isEdge ? nearestOn(edge, point) : edge[0];
+      const gap = distance(spot, point);
+      if (gap < (best?.gap ?? reach * (isEdge ? 0.7 : 1))) best = { part, at, point: spot, isEdge, gap };
+    }));
+    if (best) return best;
+  }
+  return null;
+}

@@ -1,0 +1,39 @@
+// One table gives both the keys and the sheet that lists them.
+
+import { $, element } from "./dom.js";
+
+const MOUSE = [
+  ["drag a vertex", "Move it; it turns yellow, and Redraw keeps it"],
+  ["click an edge", "Add a vertex"],
+  ["right-click a vertex", "Delete it (or Alt+click)"],
+  ["wheel", "Zoom"],
+  ["Space+drag", "Pan (or drag with the right or middle button)"],
+];
+
+// `table` has rows of [keys, what they do, action]. An action is given the position of the key that was pressed.
+export function bindKeys(table) {
+  const shown = (keys) => (keys.length > 3 ? `${keys[0]} … ${keys.at(-1)}` : keys.join("  "));
+  const rows = [...table.map(([keys, meaning]) => [shown(keys), meaning]), ...MOUSE];
+  $("key-list").replaceChildren(...rows.flatMap(([dt, dd]) => [element("dt", {}, dt), element("dd", {}, dd)]));
+
+  addEventListener("keydown", (event) => {
+    if (isForThePage(event)) return;
+    const name = nameOf(event);
+    const row = table.find(([keys]) => keys.includes(name));
+    if (!row) return;
+    event.preventDefault();
+    row[2](row[0].indexOf(name));
+  });
+}
+
+export function isForThePage({ target, key }) {
+  const isTyping = target.matches("select, input:not([type=range], [type=color])");
+  const pressesButton = target.matches("button") && (key === "Enter" || key === " ");
+  return isTyping || pressesButton || Boolean(document.querySelector("dialog[open]"));
+}
+
+function nameOf({ key, ctrlKey, metaKey, shiftKey, altKey }) {
+  const isSymbol = key.length === 1 && key.toUpperCase() === key.toLowerCase(); // Shift is part of typing it
+  const modifiers = [(ctrlKey || metaKey) && "Ctrl", altKey && "Alt", shiftKey && !isSymbol && "Shift"];
+  return [...modifiers.filter(Boolean), key.length === 1 ? key.toUpperCase() : key].join("+");
+}

@@ -1,0 +1,204 @@
+// Puts the parts together.
+
+import { Classes } from "./classes.js";
+import { $, counted, toast } from "./dom.js";
+import { Editor } from "./editor.js";
+import { bindKeys, isForThePage } from "./keys.js";
+import { Learning } from "./learning.js";
+import { ImageList } from "./list.js";
+import { Painter } from "./painter.js";
+import { Pointer } from "./pointer.js";
+import { link, Refused, request } from "./server.js";
+import { Sheets } from "./sheets.js";
+import { View } from "./view.js";
+
+addEventListener("unhandledrejection", (event) => toast(event.reason.message));
+
+const project = await request("GET", "project");
+const sheets = new Sheets(project.id);
+await sheets.recover();
+const list = new ImageList(await request("GET", "images"), open);
+const editor = new Editor();
+const classes = new Classes(project.classes, editor);
+const view = new View($("photo"));
+const pointer = new Pointer($("shapes"), view, editor);
+const painter = new Painter($("shapes"), view, editor, pointer, (id) => classes.of(id));
+const learning = new Learning(() => toast("Your model is ready. Press B and drag a box.", 15));
+const PLACE = `foveal-place/${project.id}`;
+
+async function open(name) {
+  if (name === undefined) return;
+  const before = list.current;
+  list.goTo(name);
+  try {
+    const [sheet, preview] = await Promise.all([sheets.open(name), View.preview(name)]);
+    if (list.current !== name) return;
+    show(name, sheet, preview);
+    if (sheet.labelledAt) toast(`This image was ${sheet.labelledAt.join("×")} when it was labelled. Check its objects.`, 20);
+  } catch (error) {
+    if (list.current !== name) return;
+    if (!link.isUp || error instanceof TypeError) {
+      list.goTo(editor.sheet?.name ?? before);
+      return toast("Another image cannot be opened until the server is back.");
+    }
+    return show(name, null, null, error.message);
+  }
+  await request("PUT", "place", { name });
+}
+
+function show(name, sheet, preview, fault) {
+  document.title = `${name} – foveal`;
+  Object.assign($("placard"), { hidden: !fault, textContent: fault ?? "" });
+  list.markBroken(name, fault);
+  pointer.cancel();
+  editor.open(sheet);
+  view.show(name, sheet?.size ?? [1, 1], preview);
+}
+
+function hint() {
+  if (!editor.sheet) return "";
+  if (editor.waiting.size) return learning.status.proposer === "sam" ? "SAM is reading the image…" : "Outlining…";
+  if (pointer.sketch.length) return "Click the first vertex, or press Enter, to close the polygon.";
+  if (editor.selected) return "Drag a vertex, click an edge to add one, right-click one to delete it.";
+  return { box: "Drag a box around an object.", polygon: "Click around an object.", move: "Click an object to edit it." }[pointer.tool];
+}
+
+function render() {
+  const { sheet, selected } = editor;
+  const enabled = {
+    undo: sheet?.past.length, redo: sheet?.future.length, done: sheet, redraw: selected, accept: selected && !selected.accepted,
+  };
+  for (const [id, isEnabled] of Object.entries(enabled)) $(id).disabled = !isEnabled;
+  $("done").ariaPressed = Boolean(sheet?.content.done);
+  $("done").firstChild.textContent = sheet?.content.done ? "Done " : "Mark done ";
+  $("accept-all").hidden = !editor.pending.length;
+  classes.render();
+  renderSaving();
+  renderPointer();
+}
+
+function renderPointer() {
+  for (const tool of ["box", "polygon", "move"]) $(`tool-${tool}`).ariaPressed = pointer.tool === tool;
+  $("hint").textContent = hint();
+  $("fit").textContent = `${Math.round(view.scale * 100)}%`;
+  painter.paintSoon();
+}
+
+function renderSaving() {
+  const { unsaved } = sheets;
+  const failure = unsaved.find((each) => each.failure)?.failure;
+  const state = failure ? "failed" : unsaved.length ? "saving" : "saved";
+  $("saving").dataset.state = state;
+  $("saving").textContent = { failed: "Not saved", saving: "Saving…", saved: "Saved" }[state];
+  const cause = failure instanceof Refused ? failure.message : "The server is not answering.";
+  $("offline").hidden = link.isUp && !failure;
+  $("offline").textContent = `${cause} Your edits are kept in this browser, and are sent as soon as they can be.`;
+}
+
+async function exportLabels() {
+  $("export-go").disabled = true;
+  $("export-result").textContent = "Exporting…";
+  try {
+    if (sheets.unsaved.length) throw new Error("Some edits are not saved yet. Try again when they are.");
+    const fields = { format: $("format").value, unfinished: $("unfinished").checked };
+    const { folder, images, notes } = await request("POST", "export", fields, 3600);
+    $("export-result").textContent = [`Wrote ${counted(images, "image")} to ${folder}`, ...notes].join("\n");
+  } catch (error) {
+    $("export-result").textContent = error.message;
+  }
+  $("export-go").disabled = false;
+}
+
+const step = (by) => open(list.neighbour(by));
+const toggleDone = () => editor.markDone(!editor.sheet?.content.done);
+const undo = () => (pointer.sketch.pop() ? pointer.changed() : editor.sheet?.undo());
+const remove = () => (pointer.sketch.length ? undo() : editor.remove());
+const escape = () => (pointer.sketch.length || pointer.gesture ? pointer.cancel() : editor.select(null));
+
+function finishImage() {
+  editor.markDone(true);
+  step(1);
+}
+
+function toggleObjects() {
+  painter.isHidden = !painter.isHidden;
+  painter.paintSoon();
+}
+
+bindKeys([
+  [["B"], "Box: drag one, and get a polygon", () => pointer.use("box")],
+  [["P", "N"], "Polygon: draw one by hand", () => pointer.use("polygon")],
+  [["V"], "Move: select and pan", () => pointer.use("move")],
+  [["Enter"], "Accept the object, or close the polygon", () => (pointer.sketch.length ? pointer.finishSketch() : editor.accept())],
+  [["Shift+Enter"], "Accept all objects", () => editor.acceptAll()],
+  [["R"], "Redraw around the vertices that you placed", () => editor.redraw()],
+  [["Delete", "Backspace"], "Delete the object", remove],
+  [["Escape"], "Cancel, or deselect", escape],
+  [["Q", "E"], "Previous and next object", (at) => editor.selectNext(at ? 1 : -1)],
+  [[..."1234567890"], "Choose a class, and give it to the object", (at) => classes.choose(at)],
+  [["Ctrl+Z"], "Undo", undo],
+  [["Ctrl+Shift+Z", "Ctrl+Y"], "Redo", () => editor.sheet?.redo()],
+  [["A", "D"], "Previous and next image", (at) => step(at ? 1 : -1)],
+  [["M"], "Mark the image done, or not", toggleDone],
+  [["Ctrl+Enter"], "Mark it done and go to the next", finishImage],
+  [["F"], "Fit the image to the window", () => view.fit()],
+  [["-", "+", "="], "Zoom", (at) => view.zoom(at ? 1.5 : 1 / 1.5)],
+  [["H"], "Hide and show the other objects", toggleObjects],
+  [["?"], "This sheet", () => $("keys").showModal()],
+]);
+
+const buttons = {
+  "tool-box": () => pointer.use("box"),
+  "tool-polygon": () => pointer.use("polygon"),
+  "tool-move": () => pointer.use("move"),
+  "accept-all": () => editor.acceptAll(),
+  "export-open": () => $("export").showModal(),
+  "export-go": exportLabels,
+  "keys-open": () => $("keys").showModal(),
+  accept: () => editor.accept(),
+  redraw: () => editor.redraw(),
+  redo: () => editor.sheet.redo(),
+  fit: () => view.fit(),
+  previous: () => step(-1),
+  next: () => step(1),
+  done: toggleDone,
+  undo,
+};
+for (const [id, action] of Object.entries(buttons)) $(id).onclick = action;
+// A button that kept the focus after a click would take the next Enter.
+addEventListener("mousedown", (event) => event.target.closest("button") && event.preventDefault());
+$("detail").oninput = () => (editor.detail = Number($("detail").value));
+$("detail").onchange = () => editor.selected?.accepted === false && editor.redraw();
+$("train-command").textContent = `foveal train instances '${project.labels.replaceAll("'", "'\\''")}' --out RUN`;
+
+for (const kind of ["keydown", "keyup", "blur"]) {
+  addEventListener(kind, (event) => {
+    if (kind !== "blur" && (event.key !== " " || isForThePage(event))) return;
+    event.preventDefault();
+    pointer.isSpaceDown = kind === "keydown";
+    pointer.changed();
+  });
+}
+addEventListener("focus", () => link.isUp && editor.sheet && Promise.all([classes.refresh(), sheets.open(editor.sheet.name)]));
+addEventListener("beforeunload", (event) => sheets.unsaved.length && event.preventDefault());
+addEventListener("pagehide", () => {
+  const zoomed = view.isFitted ? null : [view.scale, view.origin];
+  sessionStorage.setItem(PLACE, JSON.stringify({ name: list.current, zoomed, classId: editor.classId, detail: editor.detail }));
+});
+sheets.addEventListener("change", (event) => {
+  list.follow(event.detail);
+  render();
+});
+editor.addEventListener("change", render);
+link.addEventListener("change", renderSaving);
+pointer.addEventListener("change", renderPointer);
+view.addEventListener("move", renderPointer);
+
+await learning.start();
+pointer.use(learning.status.proposer === "hand" ? "polygon" : "box");
+const place = JSON.parse(sessionStorage.getItem(PLACE)) ?? {};
+Object.assign(editor, { classId: place.classId ?? editor.classId, detail: place.detail ?? editor.detail });
+$("detail").value = editor.detail;
+await open([place.name, project.place].find((name) => list.names.includes(name)) ?? list.names[0]);
+if (place.zoomed && place.name === list.current) view.lookAt(...place.zoomed);
+document.body.dataset.ready = "true";

@@ -1,0 +1,96 @@
+"""SAM 2, which proposes polygons until foveal's own model does as well."""
+
+import importlib.util
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from PIL import Image
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+
+from foveal.engine.hardware import Hardware
+from foveal.nn.backbones import Normalise
+from foveal.tasks.outline.crops import Frame
+from foveal.tasks.outline.outliner import ring_from_logits
+
+NAME = "facebook/sam2.1-hiera-tiny"
+_SIDE = 1024
+_CROP = 48
+_KEPT = 8
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("transformers") is not None
+
+
+class Sam:
+    """Embeds images on a thread of its own, which starts by loading the weights."""
+
+    def __init__(self, read: Callable[[str], Image.Image], hardware: Hardware, warn: Callable[[str], None]) -> None:
+        self.has_failed = False
+        self._read, self._hardware, self._warn = read, hardware, warn
+        self._model: Any = None
+        self._embeddings: OrderedDict[str, Future[Any]] = OrderedDict()
+        self._wanted: list[tuple[str, Future[Any]]] = []
+        self._changed = threading.Condition()
+        threading.Thread(target=self._work, name="sam", daemon=True).start()
+
+    def look_ahead(self, names: list[str]) -> Future[Any]:
+        """Embed these before any others, in order. Returns the first one's embedding."""
+        with self._changed:
+            for name in reversed(names):
+                future = self._embeddings[name] = self._embeddings.pop(name, None) or Future()
+                self._wanted = [each for each in self._wanted if each[1] is not future] + [(name, future)]
+            while len(self._embeddings) > _KEPT:
+                self._embeddings.popitem(last=False)[1].cancel()
+            self._changed.notify()
+            return future
+
+    def has_embedded(self, name: str) -> bool:
+        return name in self._embeddings and self._embeddings[name].done()
+
+    def _work(self) -> None:
+        try:
+            from transformers import Sam2Model
+
+            self._model = Sam2Model.from_pretrained(NAME).to(self._hardware.device).eval()
+        except (OSError, ImportError, RuntimeError, ValueError) as error:
+            self.has_failed = True
+            self._warn(f"SAM cannot be loaded, so draw the first objects by hand. {str(error).splitlines()[0]}")
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._wanted)
+                name, future = self._wanted.pop()
+            if not future.done() and future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(None if self.has_failed else self._embed(self._read(name)))
+                except Exception as error:  # it reaches whoever waits for this image
+                    future.set_exception(error)
+
+    @torch.no_grad()
+    def _embed(self, image: Image.Image) -> Any:
+        pixels = torch.from_numpy(np.array(image.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=2)))
+        normalised = Normalise(IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)(pixels.permute(2, 0, 1)[None])
+        with self._hardware.autocast():
+            return self._model.get_image_embeddings(normalised.to(self._hardware.device))
+
+    @torch.no_grad()
+    def outline(
+        self, name: str, size: tuple[int, int], frame: Frame, fixed: np.ndarray, detail: float
+    ) -> np.ndarray | None:
+        """The polygon in the image's pixels, once its embedding is there. None if SAM could not be loaded."""
+        if (embedding := self.look_ahead([name]).result()) is None:
+            return None
+        box = torch.tensor(frame.box / size * _SIDE, dtype=torch.float32, device=self._hardware.device).view(1, 1, 4)
+        with self._hardware.autocast():
+            result = self._model(image_embeddings=embedding, input_boxes=box, multimask_output=False)
+        logits = result.pred_masks[0, 0, 0].float().cpu().numpy()
+        centres = frame.to_image((np.arange(_CROP)[:, None] + 0.5) / _CROP) / size * len(logits) - 0.5
+        x, y = np.meshgrid(*centres.T.astype(np.float32))
+        crop = cv2.remap(logits, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+        return ring_from_logits(crop, frame.to_unit(fixed), frame.reach(size), detail).in_image(frame, size, fixed)

@@ -1,0 +1,144 @@
+"""The annotator's model: an ordinary run folder, with the earlier weights that it can go back to."""
+
+import contextlib
+import hashlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from foveal.engine.folder import RunFolder
+from foveal.engine.weights import FORMAT as WEIGHTS_FORMAT
+from foveal.engine.weights import read_weights, write_weights
+from foveal.errors import UsageError
+from foveal.files import read_json, write_bytes, write_json
+from foveal.nn.backbones import backbone_named
+from foveal.tasks.outline import replay
+from foveal.tasks.outline.network import Network, build_network
+from foveal.tasks.outline.online import learned_weights
+from foveal.tasks.outline.plan import FROM_SCRATCH, PRETRAINED
+from foveal.tasks.outline.predict import load_outliner
+from foveal.tasks.outline.task import describe
+
+FORMAT = 1
+_KEPT = 12
+_SECONDS_TO_WAIT = 30
+
+
+class Versions:
+    """One process writes them, and any reads. `versions.json` is written last, so what it lists is whole."""
+
+    def __init__(self, path: Path) -> None:
+        self.folder, self._index = RunFolder(path), path / "versions.json"
+
+    @property
+    def exist(self) -> bool:
+        return self._index.exists()
+
+    def index(self) -> dict[str, Any]:
+        """The `current` version, the `kept` ones, the first that was `ready` to propose, and their `origin`."""
+        return read_json(self._index, FORMAT)
+
+    @property
+    def current(self) -> int:
+        return self.index()["current"]
+
+    @property
+    def is_ready(self) -> bool:
+        return is_ready(self.index())
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Waits for the process of a server that was just killed, which may still be saving."""
+        deadline = time.monotonic() + _SECONDS_TO_WAIT
+        with contextlib.ExitStack() as stack:
+            while True:
+                try:
+                    stack.enter_context(self.folder.locked())
+                    break
+                except UsageError:
+                    if time.monotonic() > deadline:
+                        raise
+                    time.sleep(0.2)
+            yield
+
+    def begin_from(self, run: Path) -> None:
+        network = load_outliner(run, "cpu").module
+        replay.read_replay(run)  # to refuse a damaged one now
+        if (run / replay.FILE).exists():
+            write_bytes(self.folder.path / replay.FILE, (run / replay.FILE).read_bytes())
+        self._begin(network, RunFolder(run).read_description(), origin_of(run))
+
+    def begin_untrained(self, warn: Callable[[str], None]) -> None:
+        """Does nothing if there is a model."""
+        if self.exist:
+            return
+        try:
+            network = build_network(PRETRAINED, backbone_named(PRETRAINED.backbone).weights(None))
+        except UsageError:
+            warn(f"{PRETRAINED.backbone} cannot be fetched, so the model starts from nothing and needs more objects.")
+            network = build_network(FROM_SCRATCH)
+        self._begin(network, {"task": "outline", **describe(network.architecture)}, origin=None)
+
+    def _begin(self, network: Network, description: dict[str, Any], origin: str | None) -> None:
+        self.folder.describe_model(description)
+        self.publish(network)
+        self._write(0, learned_weights(network))
+        index = {"current": 0, "ready": 0 if origin else None, "origin": origin, "kept": [{"version": 0, "objects": 0}]}
+        write_json(self._index, {"format": FORMAT, **index})
+
+    def network(self, device: torch.device) -> Network:
+        network = load_outliner(self.folder.path, str(device)).module
+        network.load_state_dict(self.weights(self.current), strict=False)
+        return network
+
+    def publish(self, network: Network) -> None:
+        """Make the run's own weights file current. It is large, so this is done less often than `add`."""
+        write_weights(self.folder.best, network)
+
+    def weights(self, version: int) -> dict[str, Tensor]:
+        return read_weights(self._path(version))
+
+    def add(self, weights: dict[str, Tensor], objects: int) -> None:
+        index = self.index()
+        version = index["kept"][-1]["version"] + 1
+        self._write(version, weights)
+        kept = [*index["kept"], {"version": version, "objects": objects}]
+        # The start and the last few stay. Of the rest, the one closest to its neighbours goes.
+        gaps = {at: kept[at + 1]["version"] - kept[at - 1]["version"] for at in range(1, len(kept) - 4)}
+        dropped = kept.pop(min(gaps, key=gaps.__getitem__)) if len(kept) > _KEPT else None
+        write_json(self._index, index | {"current": version, "kept": kept})
+        if dropped:
+            self._path(dropped["version"]).unlink(missing_ok=True)
+
+    def go_back(self, version: int) -> dict[str, Tensor]:
+        """Later versions stay, so this can be undone."""
+        weights = self.weights(version)
+        write_json(self._index, self.index() | {"current": version})
+        return weights
+
+    def mark_ready(self) -> None:
+        write_json(self._index, self.index() | {"ready": self.current})
+
+    def _write(self, version: int, weights: dict[str, Tensor]) -> None:
+        tensors = {name: each.cpu().contiguous() for name, each in weights.items()}
+        write_bytes(self._path(version), safetensors.torch.save(tensors, {"foveal_format": str(WEIGHTS_FORMAT)}))
+
+    def _path(self, version: int) -> Path:
+        return self.folder.snapshots / f"version-{version:06d}.safetensors"
+
+
+def is_ready(index: dict[str, Any]) -> bool:
+    return index["ready"] is not None and index["current"] >= index["ready"]
+
+
+def origin_of(run: Path) -> str:
+    """What tells one run's weights from another's, wherever it is moved."""
+    RunFolder(run).read_description()
+    if not (weights := RunFolder(run).best).is_file():
+        raise UsageError(f"{run} has no {weights.name} yet. Wait for its first validation, or name another --run.")
+    return hashlib.sha256(weights.read_bytes()).hexdigest()[:16]

@@ -1,0 +1,264 @@
+import hashlib
+import http.client
+import io
+import json
+import os
+import random
+import shutil
+import sqlite3
+import threading
+
+import numpy as np
+import pytest
+import shapely
+from annotator import SQUARE, Server, square, until
+from photos import cli_result
+from PIL import Image
+from pycocotools import mask as coco
+
+import foveal
+from foveal.annotate.config import AnnotateConfig
+from foveal.annotate.project import open_project, places
+from foveal.data.formats import read_labelled
+from foveal.geometry import masks
+from foveal.report.reporter import Reporter
+from foveal.tasks.outline.crops import polygon_of
+
+FIRST, SECOND, THIRD = (f"val-000{number}.png" for number in range(3))
+
+
+def copy_of_val(shapes, folder):
+    return shutil.copytree(shapes / "images/val", folder / "photos")
+
+
+@pytest.fixture(scope="module")
+def server(shapes, outline_run, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    images = copy_of_val(shapes, folder)
+    shutil.copy(images / FIRST, folder / "secret.png")
+    (images / "link.png").symlink_to(folder / "secret.png")
+    (images / "notes.txt").write_text("private")
+    (images / "cut.png").write_bytes((images / FIRST).read_bytes()[:300])
+    with Server(images, "--run", outline_run) as running:
+        running.ask("POST", "learning", paused=True)
+        yield running
+
+
+@pytest.mark.parametrize("name", ["../secret.png", "link.png", "notes.txt", "../photos-labels/labels.sqlite", "\0"])
+def test_nothing_but_the_folders_own_images_is_served(server, name):
+    assert server.ask("GET", "image", 422 if name == "link.png" else 404, name=name)["error"]
+    assert server.raw("GET", "/page/../routes.py")[0] == server.raw("GET", "/page/%2e%2e/routes.py")[0] == 404
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Host": "evil.example"},
+        {"Host": "localhost.evil.example"},
+        {"Origin": "http://evil.example"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Origin": "null"},
+        {"Sec-Fetch-Site": "cross-site"},
+    ],
+)
+def test_other_sites_are_refused(server, headers):
+    assert server.raw("GET", "/api/images", headers=headers)[0] == 403
+    assert server.raw("GET", "/api/images", headers={"Origin": server.url[:-1]})[0] == 200
+
+
+def sheet(**fields):
+    return json.dumps({"name": THIRD, "revision": 0, "done": False, "objects": [square(**fields)]})
+
+
+@pytest.mark.parametrize(
+    ("request_line", "body", "status", "words"),
+    [
+        ("PUT /api/labels", "{", 400, "not valid JSON"),
+        ("PUT /api/labels", "[" * 10**5, 400, "not valid JSON"),
+        ("PUT /api/labels", "[]", 400, "not a JSON object"),
+        ("PUT /api/labels", "{}", 400, "name"),
+        ("PUT /api/labels", sheet(parts=[SQUARE[:2]]), 400, "three or more"),
+        ("PUT /api/labels", sheet(parts=[[[0, float("nan")], *SQUARE]]), 400, "three or more"),
+        ("PUT /api/labels", sheet(**{"class": 99}), 400, "no class 99"),
+        ("PUT /api/labels", sheet(mask={"size": [1, 1], "counts": "!"}), 400, "mask"),
+        ("PUT /api/labels", sheet(colour="red"), 400, "no key"),
+        ("PUT /api/labels", sheet().replace("{", '{"project": "other", ', 1), 412, "other labels"),
+        ("POST /api/outline", json.dumps({"name": FIRST, "box": [1, 1, 0, 5]}), 400, "no area"),
+        ("POST /api/outline", json.dumps({"name": FIRST, "box": {"x": 1}}), 400, "four numbers"),
+        ("POST /api/outline", json.dumps({"name": FIRST, "box": [1, 1, 9, 9], "fixed": [1]}), 400, "points"),
+        ("POST /api/outline", json.dumps({"name": FIRST, "box": [1, 1, 9, 9], "detail": "x"}), 400, "detail"),
+        ("POST /api/classes", json.dumps({"name": "Background"}), 400, "cannot be a class"),
+        ("POST /api/classes", json.dumps({"name": "object"}), 400, "already"),
+        ("POST /api/classes", json.dumps({"name": "a", "colour": "url(x)"}), 400, "#rrggbb"),
+        ("POST /api/learning", json.dumps({"version": 77}), 400, "no version"),
+        ("POST /api/export", json.dumps({"format": ["coco"]}), 400, "one of"),
+        (f"GET /api/image?name={FIRST}&side=-4", None, 400, "side"),
+        ("DELETE /api/labels", None, 405, "Not Allowed"),
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_a_malformed_request_gets_a_clear_4xx(server, request_line, body, status, words):
+    answer = server.raw(*request_line.split(), body)
+    assert answer[0] == status
+    assert words in json.loads(answer[1])["error"]
+    assert server.objects(THIRD) == []
+
+
+def test_oversized_and_form_requests_are_refused(server):
+    assert server.raw("PUT", "/api/labels", headers={"Content-Length": str(10**9)})[0] == 413
+    assert server.raw("POST", "/api/export", "{}", {"Content-Type": "text/plain"})[0] == 415
+
+
+def test_a_broken_image_is_marked_and_stops_nothing(server):
+    assert "truncated" in server.ask("GET", "image", 422, name="cut.png", side=128)["error"]
+    assert "cut.png" in server.ask("GET", "images")["broken"]
+    assert Image.open(io.BytesIO(server.raw("GET", f"/api/image?name={FIRST}&side=32")[1])).size == (32, 32)
+
+
+def test_a_stale_save_is_refused_with_what_is_there(server):
+    server.save(SECOND, [square("mine")])
+    clash = server.ask("PUT", "labels", 409, name=SECOND, revision=0, done=False, objects=[square("theirs")])
+    assert clash["objects"] == server.objects(SECOND) == [square("mine")]
+
+
+def test_a_second_server_on_the_same_labels_is_refused(server, capsys):
+    code, _, said = cli_result(capsys, "annotate", server.ask("GET", "project")["images"], "--no-browser", "--port", 0)
+    assert code == 2 and "in use by another foveal" in said
+
+
+def test_any_other_address_needs_the_token(shapes, outline_run, tmp_path):
+    with Server(copy_of_val(shapes, tmp_path), "--run", outline_run, "--host", "0.0.0.0") as server:
+        token = server.said.partition("token=")[2].split()[0]
+        assert [server.raw("GET", path)[0] for path in ("/", "/api/images", "/?token=%C3%A9")] == [401] * 3
+        assert server.raw("GET", "/api/images", headers={"Authorization": "Bearer wrong"})[0] == 401
+        assert server.raw("GET", "/api/images", headers={"Authorization": f"Bearer {token}"})[0] == 200
+        assert server.raw("GET", f"/?token={token}")[0] == 303
+        assert server.raw("GET", "/", headers={"Cookie": f"foveal-{server.port}={token}"})[0] == 200
+
+
+def test_a_kill_loses_no_acknowledged_edit(shapes, outline_run, tmp_path):
+    images, chance, acknowledged = copy_of_val(shapes, tmp_path), random.Random(0), 0
+    for _ in range(3):
+        server = Server(images, "--run", outline_run)
+        stored = server.objects(FIRST)
+        assert len(stored) in (acknowledged, acknowledged + 1)
+        threading.Timer(chance.uniform(0.2, 0.5), server.kill).start()
+        with pytest.raises((OSError, http.client.HTTPException)):
+            while True:
+                stored.append(square(str(len(stored)), accepted=False))
+                server.save(FIRST, stored)
+                acknowledged = len(stored)
+    assert acknowledged > 3
+
+
+def true_objects(shapes, split):
+    """Each image's name, with its objects as a person would have drawn them."""
+    for image in read_labelled(shapes).images:
+        if image.split == split:
+            rings = [polygon_of(each).tolist() for each in image.read_labels().objects]
+            yield image.files[0].name, [square(str(at), parts=[ring]) for at, ring in enumerate(rings)]
+
+
+def test_offline_it_starts_by_hand_learns_takes_over_and_rolls_back(shapes, tmp_path):
+    images = shutil.copytree(shapes / "images/train", tmp_path / "photos")
+    digests = {path: hashlib.sha256(path.read_bytes()).digest() for path in images.iterdir()}
+    offline, box = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}, [10, 10, 60, 60]
+    with Server(images, "--no-sam", env=offline) as server:
+        assert server.ask("POST", "outline", name="train-0000.png", box=box)["source"] == "hand"
+        for name, objects in true_objects(shapes, "train"):
+            server.save(name, objects[-1:], done=True)
+        until(lambda: server.ask("GET", "learning")["proposer"] == "model", 300)
+        server.ask("POST", "learning", paused=True)
+        learned = until(lambda: not (status := server.ask("GET", "learning"))["busy"] and status)
+        assert learned["objects"] >= 8
+        assert server.ask("POST", "outline", name="train-0000.png", box=box)["source"] == "model"
+        server.ask("POST", "learning", version=0)
+        until(lambda: server.ask("GET", "learning")["proposer"] == "hand")
+        server.ask("POST", "learning", version=learned["version"])
+        until(lambda: server.ask("GET", "learning")["proposer"] == "model")
+    assert foveal.load(tmp_path / "photos-labels/model").evaluate(shapes)["iou"] > 0.55
+    assert digests == {path: hashlib.sha256(path.read_bytes()).digest() for path in images.iterdir()}
+    with Server(images, env=offline) as server:
+        status = server.ask("GET", "learning")
+        assert (status["proposer"], status["paused"], status["version"]) == ("model", True, learned["version"])
+
+
+def test_predictions_count_only_once_accepted_and_done_in_training_and_exports(shapes, outline_run, tmp_path):
+    images, labels = copy_of_val(shapes, tmp_path), json.loads((shapes / "annotations/instances_val.json").read_text())
+    labels["annotations"] = [each | {"score": 0.5} for each in labels["annotations"]]
+    labels["categories"][0]["name"] = "=<b>1</b>"
+    (tmp_path / "predicted").mkdir()
+    (predictions := tmp_path / "predicted/annotations.json").write_text(text := json.dumps(labels))
+    store = tmp_path / "predicted/annotations-corrected"
+
+    with Server(images, "--run", outline_run, "--labels", predictions) as server:
+        assert str(store) in server.said
+        with pytest.raises(foveal.UsageError, match="no image that is marked done"):
+            foveal.train("instances", store, out=tmp_path / "none", pretrained=False)
+        one, *others = server.objects(FIRST)
+        assert others and not any(each["accepted"] for each in (one, *others))
+        server.save(FIRST, [one | {"accepted": True}, *others], done=True)
+        server.save(SECOND, [square()], done=True)
+        server.save(THIRD, [square()], done=False)
+        exports = [server.ask("POST", "export", format=to)["folder"] for to in ("coco", "labelme", "yolo", "masks")]
+        assert server.ask("POST", "export", format="coco", unfinished=True)["images"] == 3
+
+    drawn = coco.decode(coco.frPyObjects([np.ravel(SQUARE).tolist()], 128, 128))[..., 0]
+    for data in (store, *exports):
+        read = read_labelled(data)
+        found = [[masks.decode(each.rle) for each in image.read_labels().objects] for image in read.images]
+        assert np.array_equal(found, [[coco.decode(labels["annotations"][0]["segmentation"])], [drawn]])
+        assert "=<b>1</b>" in read.classes
+    assert predictions.read_text() == text
+    settings = {"model": "test_resnet", "pretrained": False, "steps": 1, "batch_size": 1}
+    assert foveal.train("instances", store, out=tmp_path / "run", **settings).steps == 1
+
+
+def opened(images, **settings):
+    config = AnnotateConfig(**settings)
+    folder, source = places(images, config)
+    folder.mkdir(exist_ok=True)
+    return open_project(images, folder, source, config.review, Reporter(silent=True))
+
+
+@pytest.mark.parametrize("to", ["coco", "labelme", "yolo", "masks"])
+def test_labels_among_the_images_are_imported_whole_and_once(to, shapes, tmp_path):
+    foveal.convert(shapes / "annotations/instances_val.json", to, tmp_path / "data")
+    album, store = opened(tmp_path / "data")
+    assert len(album.names) == 7, "masks are no images to label"
+    for old, new in zip(read_labelled(tmp_path / "data").images, read_labelled(store.path).images, strict=True):
+        assert [each.rle for each in old.read_labels().objects] == [each.rle for each in new.read_labels().objects]
+    assert opened(tmp_path / "data", import_from=tmp_path / "data")[1].sheet(album.names[0]).revision == 1
+
+
+def test_labels_move_with_their_images_and_fit_no_others(shapes, tmp_path):
+    foveal.convert(shapes / "annotations/instances_val.json", "coco", tmp_path / "old/data")
+    opened(tmp_path / "old/data")[1].close()
+    moved = (tmp_path / "old").rename(tmp_path / "new")
+    assert len(read_labelled(moved / "data-labels").images) == 7
+    with pytest.raises(foveal.UsageError, match="holds the labels of"):
+        opened(shapes / "images/train", labels=moved / "data-labels")
+
+
+def test_a_later_format_and_a_damaged_file_are_refused(shapes, tmp_path):
+    path = opened(copy_of_val(shapes, tmp_path))[1].path
+    sqlite3.connect(path).execute("PRAGMA user_version = 2").connection.close()
+    with pytest.raises(foveal.UsageError, match="Upgrade foveal"):
+        read_labelled(path)
+    path.write_bytes(b"not a database" * 100)
+    with pytest.raises(foveal.UsageError, match="cannot be opened"):
+        read_labelled(path)
+
+
+def test_sam_proposes_the_first_polygon(shapes, tmp_path):
+    pytest.importorskip("transformers")
+    name, objects = next(true_objects(shapes, "val"))
+    truth = shapely.Polygon(objects[-1]["parts"][0])
+    with Server(copy_of_val(shapes, tmp_path)) as server:
+        left, top, right, bottom = truth.bounds
+        answer = server.ask("POST", "outline", name=name, box=[left, top, right - left, bottom - top])
+        if "SAM cannot be loaded" in server.said:
+            pytest.skip("SAM's weights cannot be fetched")
+    own = shapely.Polygon(answer["polygon"])
+    assert answer["source"] == "sam"
+    assert own.intersection(truth).area / own.union(truth).area > 0.8

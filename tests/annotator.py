@@ -1,0 +1,76 @@
+"""A real `foveal annotate` process, and requests to it."""
+
+import http.client
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from urllib.parse import urlencode
+
+SQUARE = [[10, 10], [40, 10], [40, 40], [10, 40]]
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return result
+
+
+def square(name="a", **fields):
+    return {"id": name, "class": 1, "parts": [SQUARE], "accepted": True} | fields
+
+
+class Server:
+    def __init__(self, images, *flags, port=0, env=None):
+        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        command = [sys.executable, "-m", "foveal", "annotate", images, "--port", port, "--no-browser", *flags]
+        self.process = subprocess.Popen(list(map(str, command)), stderr=self._log, env=env)
+        until(lambda: "Open http" in self.said or self.process.poll() is not None)
+        assert self.process.poll() is None, self.said
+        self.port = int(re.search(r"http://\S+:(\d+)/", self.said)[1])
+        self.url = f"http://127.0.0.1:{self.port}/"
+
+    @property
+    def said(self):
+        return Path(self._log.name).read_text()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        self.process.wait(120)
+        assert "Traceback" not in self.said, self.said
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def raw(self, method, path, body=None, headers=None):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=300)
+        try:
+            connection.request(method, path, body, {"Content-Type": "application/json", **(headers or {})})
+            response = connection.getresponse()
+            return response.status, response.read()
+        finally:
+            connection.close()
+
+    def ask(self, method, route, expect=200, **fields):
+        path, body = (
+            (f"/api/{route}?{urlencode(fields)}", None) if method == "GET" else (f"/api/{route}", json.dumps(fields))
+        )
+        status, content = self.raw(method, path, body)
+        assert status == expect, content
+        return json.loads(content)
+
+    def objects(self, name):
+        return self.ask("GET", "labels", name=name)["objects"]
+
+    def save(self, name, objects, done=False):
+        revision = self.ask("GET", "labels", name=name)["revision"]
+        return self.ask("PUT", "labels", name=name, revision=revision, objects=objects, done=done)

@@ -1,0 +1,70 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+from safetensors.torch import load_file
+from toy import last_bytes, records
+
+import foveal
+from foveal.tasks.outline import adapt
+
+
+@pytest.fixture(scope="module")
+def negatives(shapes, tmp_path_factory):
+    """A new domain: dark shapes on a light ground."""
+    folder = shutil.copytree(shapes, tmp_path_factory.mktemp("new") / "negatives")
+    for path in folder.rglob("*.png"):
+        ImageOps.invert(Image.open(path)).save(path)
+    return folder
+
+
+def test_it_learns_a_new_domain_and_keeps_the_old(outline_run, shapes, negatives, tmp_path):
+    run = foveal.adapt(outline_run, negatives, out=tmp_path, objects=80, replay_share=0.3)
+    before, after = foveal.load(outline_run), foveal.load(run.folder)
+    assert after.evaluate(negatives)["iou"] > before.evaluate(negatives)["iou"] + 0.1
+    assert after.evaluate(shapes)["iou"] > before.evaluate(shapes)["iou"] - 0.06
+
+    rounds = [record for record in records(tmp_path) if "objects" in record]
+    assert [record["objects"] for record in rounds] == list(range(10, 81, 10))
+    assert rounds[0]["iou"] == rounds[0]["frozen_iou"], "the first objects are scored before any learning"
+    assert np.mean([record["iou"] - record["frozen_iou"] for record in rounds[-3:]]) > 0.1
+    assert ">frozen</text>" in run.report.read_text()
+
+
+def test_the_guard_keeps_the_old_weights_when_the_new_are_worse(outline_run, shapes, tmp_path):
+    foveal.adapt(outline_run, shapes, out=tmp_path, objects=20, lr=5.0)
+    assert [record["guard"]["taken"] for record in records(tmp_path) if "guard" in record] == [False, False]
+    old, new = (load_file(run / "model.safetensors") for run in (outline_run, tmp_path))
+    assert all(old[name].equal(new[name]) for name in old)
+
+
+def test_it_resumes_bit_identically(outline_run, negatives, tmp_path, crash_at, monkeypatch):
+    monkeypatch.setattr(adapt, "_CHECKPOINT_SECONDS", 0)
+    settings = {"objects": 16, "round": 4, "steps_per_object": 0.5}
+    whole = foveal.adapt(outline_run, negatives, out=tmp_path / "whole", **settings)
+    with crash_at(6):
+        foveal.adapt(outline_run, negatives, out=tmp_path / "broken", **settings)
+    resumed = foveal.resume(tmp_path / "broken")
+    assert last_bytes(resumed.folder) == last_bytes(whole.folder) != last_bytes(outline_run)
+    assert [each.get("iou") for each in records(resumed.folder)] == [each.get("iou") for each in records(whole.folder)]
+    assert foveal.adapt(outline_run, negatives, out=tmp_path / "broken", **settings) == resumed
+
+
+def test_val_is_never_learned_from(outline_run, negatives, tmp_path):
+    other = shutil.copytree(negatives, tmp_path / "other")
+    labels = json.loads((other / "annotations/instances_val.json").read_text())
+    labels["annotations"] = labels["annotations"][:3]
+    (other / "annotations/instances_val.json").write_text(json.dumps(labels))
+    runs = [
+        foveal.adapt(outline_run, data, out=tmp_path / f"{data.name}-run", objects=6) for data in (negatives, other)
+    ]
+    assert last_bytes(runs[0].folder) == last_bytes(runs[1].folder)
+
+
+def test_damaged_replay_is_named(outline_run, shapes, tmp_path):
+    run = shutil.copytree(outline_run, tmp_path / "run")
+    (run / "replay.crops").write_bytes((run / "replay.crops").read_bytes()[:-9])
+    with pytest.raises(foveal.UsageError, match=r"replay\.crops is damaged"):
+        foveal.adapt(run, shapes, out=tmp_path / "new")
