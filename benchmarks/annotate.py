@@ -5,18 +5,13 @@ python benchmarks/annotate.py DATA RUN [--objects 300]
 
 import argparse
 import functools
-import json
-import re
 import shutil
-import subprocess
-import sys
 import tempfile
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
+import launch
 import machine
 import numpy as np
 
@@ -28,25 +23,6 @@ from foveal.tasks.outline.clicks import THRESHOLD, Truth
 from foveal.tasks.outline.crops import polygon_of
 
 LAST = 100
-
-
-@contextmanager
-def server(images: Path, run: Path) -> Iterator[Callable[..., dict]]:
-    command = [sys.executable, "-m", "foveal", "annotate", images, "--run", run, "--port", "0", "--no-browser"]
-    process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-    url = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-    def call(method: str, route: str, **body: object) -> dict:
-        content = json.dumps(body).encode() if body else None
-        request = urllib.request.Request(url + route, content, {"Content-Type": "application/json"}, method=method)
-        return json.load(opener.open(request))
-
-    try:
-        yield call
-    finally:
-        process.terminate()
-        print(process.communicate()[1], end="")
 
 
 def label(call: Callable[..., dict], work: list[tuple[str, tuple, Truth]]) -> tuple[list[tuple], list[float]]:
@@ -101,9 +77,9 @@ def main() -> None:
                 (image.files[0].name, masks.box_xywh(each.rle), Truth(each.rle, polygon_of(each))) for each in objects
             ]
         work = work[: arguments.objects]
-        with server(images, arguments.run) as call:
-            results, waits = label(call, work)
-            learning = call("GET", "api/learning")
+        with launch.Annotator(images, arguments.run) as server:
+            results, waits = label(server.call, work)
+            learning = server.call("GET", "api/learning")
         print(machine.describe())
         for name, rows in (
             ("learning", results[-LAST:]),

@@ -1,9 +1,11 @@
 """Running foveal and its peers as their users would: each in a fresh process."""
 
 import json
+import re
 import subprocess
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
 
@@ -22,3 +24,25 @@ def peer(script: str, *arguments: object) -> dict:
 
 def last_line_of(command: list) -> dict:
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
+
+
+class Annotator:
+    """A real `foveal annotate`, on a free port of loopback."""
+
+    def __init__(self, images: Path, run: Path) -> None:
+        command = [sys.executable, "-m", "foveal", "annotate", images, "--run", run, "--port", "0", "--no-browser"]
+        self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        self.url = next(found[0] for line in self.process.stderr if (found := re.search(r"http://\S+", line)))
+        self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def call(self, method: str, route: str, **body: object) -> dict:
+        content = json.dumps(body).encode() if body else None
+        request = urllib.request.Request(self.url + route, content, {"Content-Type": "application/json"}, method=method)
+        return json.load(self._opener.open(request))
+
+    def __enter__(self) -> "Annotator":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.terminate()
+        print(self.process.communicate()[1], end="", file=sys.stderr)

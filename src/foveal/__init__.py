@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from foveal.tasks.classify.predict import Classification
     from foveal.tasks.instances.predict import Instance, Instances
     from foveal.tasks.outline.predict import Outline
+    from foveal.tasks.register.predict import Registration
     from foveal.tasks.saved import Model
     from foveal.tasks.segment.predict import Segmentation
 
@@ -25,6 +26,7 @@ __all__ = [
     "Model",
     "Objective",
     "Outline",
+    "Registration",
     "Run",
     "RunFailed",
     "Segmentation",
@@ -54,6 +56,7 @@ _HOMES = {
     "tasks.classify.predict": ("Classification",),
     "tasks.instances.predict": ("Instance", "Instances"),
     "tasks.outline.predict": ("Outline",),
+    "tasks.register.predict": ("Registration",),
     "tasks.saved": ("Model",),
     "tasks.segment.predict": ("Segmentation",),
 }

@@ -167,6 +167,7 @@ def test_two_tabs_merge_their_edits_and_say_so(server, open_tab):
     two.page.locator("#objects li").first.click()
     two.drag((10, 10), (5, 30))
     two.saved(2)
+    one.page.locator("#objects li").first.click()
     one.drag((10, 10), (20, 2))
     one.saved(3)
     expect(one.page.locator("#toasts")).to_contain_text("every version is kept")
@@ -186,6 +187,8 @@ def test_names_stay_text_classes_have_keys_and_a_broken_image_stops_nothing(serv
     expect(tab.page.locator("#objects li")).to_contain_text(HOSTILE)
     expect(tab.page.locator(".image.current")).to_contain_text(HOSTILE)
     tab.press("1")
+    expect(tab.page.locator("#objects li")).to_contain_text(HOSTILE)
+    tab.press("e", "1")
     tab.saved(1)
     assert server.objects(name)[0]["class"] == 1
     tab.press("Delete")
@@ -198,6 +201,23 @@ def test_names_stay_text_classes_have_keys_and_a_broken_image_stops_nothing(serv
     tab.press("a", "?")
     expect(tab.page.locator("#placard")).to_be_hidden()
     expect(tab.page.locator("#keys")).to_contain_text("Previous and next image")
+
+
+def test_quick_hands_lose_nothing(server, open_tab):
+    tab = open_tab(server, name := "val-0003.png")
+    tab.drag((60, 60), (110, 110))
+    tab.press("Enter")
+    tab.saved(1)
+    for corners, key in ((((10, 10), (40, 10), (40, 40)), "n"), (((25, 25), (40, 40), (10, 40)), "Control+Enter")):
+        tab.press("p")
+        for corner in corners:
+            tab.page.mouse.click(*tab.at(corner))
+        tab.press(key)
+    expect(tab.page.locator(".image.current")).to_contain_text("val-0004.png")
+    tab.saved(0)
+    box, *drawn = server.objects(name)
+    assert box["accepted"] and [len(each["parts"][0]) for each in drawn] == [3, 3]
+    assert server.ask("GET", "labels", name=name)["done"]
 
 
 def test_edits_made_while_the_server_is_gone_are_sent_later(shapes, outline_run, tmp_path, open_tab):

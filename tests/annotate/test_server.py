@@ -1,3 +1,4 @@
+import dataclasses
 import hashlib
 import http.client
 import io
@@ -229,6 +230,43 @@ def test_labels_among_the_images_are_imported_whole_and_once(to, shapes, tmp_pat
     for old, new in zip(read_labelled(tmp_path / "data").images, read_labelled(store.path).images, strict=True):
         assert [each.rle for each in old.read_labels().objects] == [each.rle for each in new.read_labels().objects]
     assert opened(tmp_path / "data", import_from=tmp_path / "data")[1].sheet(album.names[0]).revision == 1
+
+
+def test_labels_of_a_namesake_are_not_taken_and_a_refused_import_writes_nothing(shapes, tmp_path):
+    data = shutil.copytree(shapes, tmp_path / "data")
+    (data / "images/val/val-0000.png").rename(data / "images/val/train-0000.png")
+    val = data / "annotations/instances_val.json"
+    val.write_text(val.read_text().replace("val-0000", "train-0000"))
+    store = opened(data / "images/train", labels=data)[1]
+    own = read_labelled(shapes).images[0].read_labels().objects
+    assert [each["mask"] for each in store.sheet("train-0000.png").objects] == [each.rle for each in own]
+    with pytest.raises(foveal.UsageError, match="holds the labels of"):
+        opened(data / "images/val", labels=data)
+    assert len(store.marks()) == 41
+
+
+def test_newer_predictions_replace_only_those_that_nobody_touched(shapes, outline_run, tmp_path):
+    images, boxes = copy_of_val(shapes, tmp_path), json.loads((shapes / "annotations/instances_val.json").read_text())
+
+    def imported(annotations):
+        (tmp_path / "boxes.json").write_text(json.dumps(boxes | {"annotations": annotations}))
+        foveal.load(outline_run).write_predictions(images, tmp_path / "out", boxes=tmp_path / "boxes.json")
+        return opened(images, import_from=tmp_path / "out/annotations.json")[1]
+
+    store = imported([each for each in boxes["annotations"] if each["image_id"] < 2])
+    assert [(mark["done"], mark["accepted"]) for mark in store.marks().values()] == [(False, 0)] * 2
+    store.save(FIRST, dataclasses.replace(store.sheet(FIRST), objects=store.sheet(FIRST).objects[:1]))
+    store = imported([each | {"bbox": [1, 1, 9, 9]} for each in boxes["annotations"]])
+    assert len(store.sheet(FIRST).objects) == 1 and len(store.marks()) == 7
+    assert np.max(store.sheet(SECOND).objects[0]["parts"]) < 11
+
+
+def test_only_a_class_without_objects_can_be_removed(server):
+    added = server.ask("POST", "classes", name="typo")["classes"][-1]["id"]
+    server.save("val-0005.png", [square(**{"class": added})])
+    assert "val-0005.png" in server.ask("POST", "classes", 400, id=added, remove=True)["error"]
+    server.save("val-0005.png", [])
+    assert [each["name"] for each in server.ask("POST", "classes", id=added, remove=True)["classes"]] == ["object"]
 
 
 def test_labels_move_with_their_images_and_fit_no_others(shapes, tmp_path):

@@ -52,8 +52,17 @@ TINY = {
         overfitted=0.88,
         hazards={"looseness": 0.02},
     ),
+    "register": Tiny(
+        data={"rooms": 2, "scans": 3, "points": 2000},
+        settings={"cells": 400, "width": 8, "saliency_after": 0, "val_samples": 100},
+        steps_to_overfit=120,
+        overfitted=0.3,
+    ),
 }
-COMMON = {"pretrained": False, "flip": False, "device": "cpu", "precision": "fp32"}
+COMMON = {"device": "cpu", "precision": "fp32"}
+for name in TINY.keys() - {"register"}:
+    TINY[name].settings |= {"pretrained": False, "flip": False}
+    TINY[name].hazards |= {"flip": True}
 
 
 @pytest.fixture(scope="module", params=TASKS)
@@ -78,7 +87,9 @@ def trained(task, data, tmp_path_factory):
 
 
 def flat(metrics):
-    per_class = {(name, key): value for name, scores in metrics["per_class"].items() for key, value in scores.items()}
+    per_class = {
+        (name, key): value for name, scores in metrics.get("per_class", {}).items() for key, value in scores.items()
+    }
     return {key: value for key, value in metrics.items() if key != "per_class"} | per_class
 
 
@@ -88,7 +99,7 @@ def test_it_overfits_a_tiny_set(task, data, trained):
 
 
 def test_it_resumes_bit_identically_with_any_workers(task, data, tmp_path, crash_at):
-    settings = COMMON | TINY[task].settings | TINY[task].hazards | {"flip": True, "ema": 0.9}
+    settings = COMMON | TINY[task].settings | TINY[task].hazards | {"ema": 0.9}
     settings |= {"steps": 9, "batch_size": 3, "checkpoint_every": 4, "val_every": 6}
     whole = foveal.train(task, data, out=tmp_path / "whole", **settings)
     with crash_at(5):
@@ -118,7 +129,7 @@ def test_two_files_alone_predict_as_the_trained_network_did(data, trained, tmp_p
         shutil.copy(run.folder / name, tmp_path)
     loaded, in_memory = foveal.load(tmp_path), foveal.load(run.folder)
     in_memory.module = network.eval()
-    images = sorted(data.rglob("*.png"))[:3]
+    inputs = sorted(data.rglob("*.png"))[:3] or [tuple(sorted(data.rglob("*.ply"))[:2])]
     with torch.no_grad():
-        assert loaded.predict(images) == in_memory.predict(images)
+        assert loaded.predict(inputs) == in_memory.predict(inputs)
     assert flat(loaded.evaluate(data)) == pytest.approx(flat(run.metrics), abs=1e-5)

@@ -16,7 +16,7 @@ import torch
 from foveal.annotate import sam
 from foveal.annotate.album import Album
 from foveal.annotate.config import AnnotateConfig
-from foveal.annotate.versions import Versions, is_ready, origin_of
+from foveal.annotate.versions import Versions, current_of, is_ready, origin_of
 from foveal.data.store import Store
 from foveal.engine.config import TrainConfig
 from foveal.engine.hardware import Hardware, usable_cores
@@ -40,7 +40,7 @@ class Assistant:
         self._hardware = Hardware.set_up(TrainConfig(out="unused", device=config.device, threads=self._threads))
         if config.run:
             self._start_from(Path(config.run))
-        self._index: dict[str, Any] = {"current": None, "ready": None, "kept": []}
+        self._index: dict[str, Any] = {"current": None, "kept": []}
         self._network: Network | None = None
         self._follow_versions()
         self._status: dict[str, Any] = {"busy": False}
@@ -133,7 +133,7 @@ class Assistant:
             "paused": self.store.get("paused", False),
             "version": index["current"],
             "versions": index["kept"],
-            "objects": next((each["objects"] for each in index["kept"] if each["version"] == index["current"]), 0),
+            "objects": current_of(index)["objects"],
             "history": [{"iou": each.first_iou, "edits": each.edits} for each in lessons if each.source != "import"],
         }
 

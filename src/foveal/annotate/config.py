@@ -12,7 +12,7 @@ PORT = 8765
 class AnnotateConfig(Settings):
     run: Path | str | None = setting(None, "The outline run to start from. It is only read.")
     labels: Path | str | None = setting(None, "The folder to keep labels in, or labels to correct [IMAGES-labels].")
-    import_from: Path | str | None = setting(None, "Labels in any format, for the images that have none yet.")
+    import_from: Path | str | None = setting(None, "Labels in any format, for the images not worked on yet.")
     review: bool = setting(False, "Take imported labels as suggestions, even those with no score.")
     sam: bool = setting(True, "Without --run, let SAM propose polygons if it is installed.")
     host: str = setting("127.0.0.1", "The address to listen on. Any but loopback needs the token.")

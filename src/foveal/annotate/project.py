@@ -25,6 +25,8 @@ def places(images: Path, config: AnnotateConfig) -> tuple[Path, Path | None]:
     given = Path(config.labels)
     if given.name == stores.FILE:
         return given.parent, source
+    if not given.exists() and given.suffix.lower() in (".json", ".xml", ".yaml", ".yml"):
+        raise UsageError(f"--labels {given} does not exist. Name labels to correct, or a folder to keep new ones in.")
     if not given.exists() or (given.is_dir() and (stores.is_store(given / stores.FILE) or not children(given))):
         return given, source
     if source:
@@ -39,6 +41,12 @@ def open_project(
     store = Store(path, images) if path.exists() else None
     is_new = not store or not store.classes()
     album = Album(images, folder, has_masks=bool(store and store.get("has_masks")))
+    labelled_names = store.marks().keys() if store else set()
+    missing = sorted(labelled_names - set(album.names))
+    is_elsewhere = store and store.images.resolve() != images.resolve()
+    if store and is_elsewhere and labelled_names and (store.images.is_dir() or len(missing) == len(labelled_names)):
+        raise UsageError(f"{folder} holds the labels of {store.images}, not of {images}. Pass another --labels.")
+
     labelled = read_for(album, source) if source else _labels_among(album, reporter) if is_new else None
     store = store or Store(path, images)
     if labelled:
@@ -49,11 +57,6 @@ def open_project(
     if not store.classes():
         store.put_class(1, "object", colour_of(0))
 
-    labelled_names = store.marks().keys()
-    missing = sorted(labelled_names - set(album.names))
-    is_elsewhere = store.images.resolve() != images.resolve()
-    if is_elsewhere and labelled_names and (store.images.is_dir() or len(missing) == len(labelled_names)):
-        raise UsageError(f"{folder} holds the labels of {store.images}, not of {images}. Pass another --labels.")
     store.point_at(images)
     if missing:
         reporter.warn(f"Labelled images are gone, and their labels are kept: {some(missing)}.")

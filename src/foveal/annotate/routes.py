@@ -98,11 +98,16 @@ class Routes:
 
     def put_class(self, fields: Fields) -> Fields:
         classes = self.store.classes()
-        old = next((each for each in classes if each["id"] == fields.get("id")), {"colour": colour_of(len(classes))})
+        old: Fields = next(
+            (each for each in classes if each["id"] == fields.get("id")), {"colour": colour_of(len(classes))}
+        )
         if "id" in fields and "id" not in old:
             raise UsageError(f"There is no class {fields['id']!r}.")
         new = old | fields
-        self.store.put_class(old.get("id"), checked_name(new.get("name")), checked_colour(new["colour"]))
+        if fields.get("remove") is True and "id" in old:
+            self.store.remove_class(old["id"])
+        else:
+            self.store.put_class(old.get("id"), checked_name(new.get("name")), checked_colour(new["colour"]))
         return {"classes": self.store.classes()}
 
     def outline(self, fields: Fields) -> Fields:

@@ -44,7 +44,8 @@ class Sam:
         """Embed these before any others, in order. Returns the first one's embedding."""
         with self._changed:
             for name in reversed(names):
-                future = self._embeddings[name] = self._embeddings.pop(name, None) or Future()
+                future = self._embeddings.setdefault(name, Future())
+                self._embeddings.move_to_end(name)
                 self._wanted = [each for each in self._wanted if each[1] is not future] + [(name, future)]
             while len(self._embeddings) > _KEPT:
                 self._embeddings.popitem(last=False)[1].cancel()

@@ -46,6 +46,7 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "first": (_is_ring, "a polygon"),
     "fixed": (lambda value: _is_list(value, _is_point, 0), "a list of [x, y]"),
     "edits": (lambda value: _is_whole(value) and value >= 0, "a count"),
+    "batch": (_is_whole, "the revision that imported it"),
     "score": (is_number, "a number"),
     "source": (_is_word, "text of up to 64 letters"),
     "mask": (lambda value: isinstance(value, dict) and value.keys() == {"size", "counts"}, "COCO's RLE"),

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from foveal.annotate.versions import Versions
+from foveal.annotate.versions import Versions, current_of
 from foveal.data.formats.annotated import shape_of
 from foveal.data.formats.shapes import Drawing
 from foveal.data.images import read_image
@@ -44,6 +44,8 @@ _SECONDS_BETWEEN_SAVES = 30
 _TRIALS = 8
 _GOOD_ENOUGH = 0.75
 """The first-try IoU at which a model that began untrained beats drawing by hand."""
+_AS_GOOD_AS_ANY = 0.88
+"""A polygon of SAM's that is accepted as it is scores 1, which no other outline can. This counts as a tie."""
 
 
 @dataclasses.dataclass
@@ -63,6 +65,7 @@ class Tutor:
         network = versions.network(hardware.device)
         self.learner = Learner(network, read_replay(versions.folder.path), AdaptConfig(), hardware)
         self.progress, self._skipped, self._saved_at, self._is_saved = _Progress(), set[int](), time.monotonic(), True
+        self._met = set[tuple[str, str]]()
         if stored := self.checkpoints.load_newest(_warn):
             self.progress = _Progress(**stored["progress"])
             self.learner.load_state_dict(stored["learner"])
@@ -85,7 +88,9 @@ class Tutor:
                 return self.save(even_if_fresh=True)
             if "version" in order:
                 self.learner.restart_from(self.versions.go_back(order["version"]))
-                self._is_saved = False
+                unlearned = len(self.learner.examples) - current_of(self.versions.index())["objects"]
+                self.progress.owed, self.progress.unreviewed = _STEPS_FOR_A_LESSON * max(0, unlearned), 0
+                self.progress.trials, self._is_saved = [], False
                 self.save(even_if_fresh=True)
 
     def work(self) -> bool:
@@ -116,9 +121,11 @@ class Tutor:
             for lesson, example in self._examples(now):
                 learner.add(lesson.number, example)
                 if lesson.number > self.progress.newest:
-                    if not self.versions.is_ready:
+                    is_new = (lesson.image, lesson.object) not in self._met  # and no edit of an object that it knows
+                    if is_new and not self.versions.is_ready:
                         self._try(lesson, example)
-                    self._owe_for(lesson, example)
+                    self._owe_for(lesson)
+                self._met.add((lesson.image, lesson.object))
         except UsageError as error:
             _warn(f"{error} Its objects are not learned from.")
         return len(waiting) > len(now)
@@ -135,14 +142,14 @@ class Tutor:
                 examples.append((lesson, Example.of(image, frame, self.learner.network.architecture.size, item)))
         return examples
 
-    def _owe_for(self, lesson: Lesson, example: Example) -> None:
+    def _owe_for(self, lesson: Lesson) -> None:
         self.progress.newest = lesson.number
         self.progress.owed += _STEPS_FOR_A_LESSON if self.versions.is_ready else _STEPS_WHEN_UNTRAINED
 
     def _try(self, lesson: Lesson, example: Example) -> None:
         """An untrained model takes over once it does as well as SAM did, or well enough, on objects new to it."""
         ring = Outliner(self.learner.network)([example], tokens=self.learner.tokens([lesson.number]))[0]
-        rival = lesson.first_iou if lesson.source == "sam" and lesson.first_iou is not None else _GOOD_ENOUGH
+        rival = min(lesson.first_iou or 0, _AS_GOOD_AS_ANY) if lesson.source == "sam" else _GOOD_ENOUGH
         trials = self.progress.trials = [*self.progress.trials, [0 if ring.is_box else example.iou(ring.points), rival]]
         del trials[:-_TRIALS]
         own, others = np.mean(trials, axis=0)

@@ -40,7 +40,7 @@ class Versions:
         return self._index.exists()
 
     def index(self) -> dict[str, Any]:
-        """The `current` version, the `kept` ones, the first that was `ready` to propose, and their `origin`."""
+        """The `current` version, the `kept` ones, each saying if it is `ready` to propose, and their `origin`."""
         return read_json(self._index, FORMAT)
 
     @property
@@ -88,8 +88,8 @@ class Versions:
         self.folder.describe_model(description)
         self.publish(network)
         self._write(0, learned_weights(network))
-        index = {"current": 0, "ready": 0 if origin else None, "origin": origin, "kept": [{"version": 0, "objects": 0}]}
-        write_json(self._index, {"format": FORMAT, **index})
+        kept = [{"version": 0, "objects": 0, "ready": origin is not None}]
+        write_json(self._index, {"format": FORMAT, "current": 0, "origin": origin, "kept": kept})
 
     def network(self, device: torch.device) -> Network:
         network = load_outliner(self.folder.path, str(device)).module
@@ -107,7 +107,7 @@ class Versions:
         index = self.index()
         version = index["kept"][-1]["version"] + 1
         self._write(version, weights)
-        kept = [*index["kept"], {"version": version, "objects": objects}]
+        kept = [*index["kept"], {"version": version, "objects": objects, "ready": is_ready(index)}]
         # The start and the last few stay. Of the rest, the one closest to its neighbours goes.
         gaps = {at: kept[at + 1]["version"] - kept[at - 1]["version"] for at in range(1, len(kept) - 4)}
         dropped = kept.pop(min(gaps, key=gaps.__getitem__)) if len(kept) > _KEPT else None
@@ -122,7 +122,8 @@ class Versions:
         return weights
 
     def mark_ready(self) -> None:
-        write_json(self._index, self.index() | {"ready": self.current})
+        current_of(index := self.index())["ready"] = True
+        write_json(self._index, index)
 
     def _write(self, version: int, weights: dict[str, Tensor]) -> None:
         tensors = {name: each.cpu().contiguous() for name, each in weights.items()}
@@ -132,8 +133,12 @@ class Versions:
         return self.folder.snapshots / f"version-{version:06d}.safetensors"
 
 
+def current_of(index: dict[str, Any]) -> dict[str, Any]:
+    return next((each for each in index["kept"] if each["version"] == index["current"]), {"objects": 0, "ready": False})
+
+
 def is_ready(index: dict[str, Any]) -> bool:
-    return index["ready"] is not None and index["current"] >= index["ready"]
+    return current_of(index)["ready"]
 
 
 def origin_of(run: Path) -> str:

@@ -13,6 +13,7 @@ from foveal.engine.config import TrainConfig
 from foveal.errors import RunFailed, UsageError, printable
 from foveal.tasks import TASKS
 from foveal.tasks.outline.config import AdaptConfig
+from foveal.tasks.register.config import ESTIMATORS, SAMPLINGS
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -88,8 +89,8 @@ def _parser() -> Parser:
     evaluate.add_argument("--json", action="store_true", help="print one JSON object")
     evaluate.add_argument("--batch-size", type=int, metavar="N", help="changes speed and memory, not the metrics")
 
-    predict = _with_model(command("predict", "apply a run's model to images"))
-    predict.add_argument("inputs", metavar="INPUT", nargs="+", help="files, and folders to search")
+    predict = _with_model(command("predict", "apply a run's model to new data"))
+    predict.add_argument("inputs", metavar="INPUT", nargs="*", help="files, and folders to search; or two clouds")
     predict.add_argument("--out", metavar="DIR", required=True)
     predict.add_argument("--draw", action="store_true", help="also write overlay pictures")
     _task_flag(predict, "--min-score", "instances: drop objects below it [0.3]", type=float, metavar="X")
@@ -101,6 +102,12 @@ def _parser() -> Parser:
         _task_flag(parser, "--beam", "outline: the width of a recurrent model's search [1]", type=int, metavar="N")
     _task_flag(evaluate, "--clicks", "outline: count the edits of a simulated annotator", action="store_true")
     _task_flag(evaluate, "--threshold", "outline: the IoU that --clicks mends up to [0.8]", type=float, metavar="X")
+    _task_flag(predict, "--pairs", "register: a file of SOURCE<tab>TARGET lines", metavar="FILE")
+    for parser in (evaluate, predict):
+        _task_flag(parser, "--voxel-size", "register: a cell's side in the files' units", type=float, metavar="X")
+        _task_flag(parser, "--estimator", "register: how wrong matches are rejected [consistency]", choices=ESTIMATORS)
+        _task_flag(parser, "--sampling", "register: which points are matched [scores]", choices=SAMPLINGS)
+    _task_flag(evaluate, "--rotate", "register: first turn each source at random", action="store_true")
 
     adapt = command("adapt", "teach an outline model a new domain, a few objects at a time")
     adapt.add_argument("run", metavar="RUN")

@@ -31,8 +31,10 @@ def headline(metrics: dict[str, Any]) -> str:
 
 
 def print_metrics(metrics: dict[str, Any]) -> None:
-    print_table(per_class_table(metrics["per_class"]))
-    say("\n" + headline(metrics), "bold")
+    if "per_class" in metrics:
+        print_table(per_class_table(metrics["per_class"]))
+        say("")
+    say(headline(metrics), "bold")
 
 
 def print_findings(findings: Findings, panels: list[Panel]) -> None:

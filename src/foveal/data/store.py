@@ -138,6 +138,15 @@ class Store:
                 raise UsageError(f"There is already a class named {name}.")
             self._rows("INSERT OR REPLACE INTO classes VALUES (?, ?, ?)", number, name, colour)
 
+    def remove_class(self, number: int) -> None:
+        with self.transaction():
+            in_use = "SELECT image FROM sheets, json_each(objects) WHERE json_extract(value, '$.class') = ? LIMIT 1"
+            if rows := self._rows(in_use, number):
+                raise UsageError(f"That class has objects, as in {rows[0][0]}. Relabel or delete them first.")
+            if len(self.classes()) == 1:
+                raise UsageError("The last class cannot be removed. Rename it.")
+            self._rows("DELETE FROM classes WHERE id = ?", number)
+
     def sheet(self, image: str) -> Sheet:
         return self._sheets("image = ?", image).get(image, Sheet())
 

@@ -116,3 +116,16 @@ def _shrunk(labels: np.ndarray, size: masks.Size) -> np.ndarray:
 
 def _edges(owners: np.ndarray) -> np.ndarray:
     return (np.diff(owners, axis=0, append=owners[-1:]) != 0) | (np.diff(owners, axis=1, append=owners[:, -1:]) != 0)
+
+
+def cloud(points: np.ndarray, normals: np.ndarray, colours: np.ndarray, axes: np.ndarray, side: int) -> Image.Image:
+    """Points about one unit apart as shaded discs, seen along the last of the `axes` [3, 3]."""
+    seen = points @ axes
+    low, high = np.percentile(seen[:, :2], (0.2, 99.8), axis=0)
+    scale = 0.94 * side / max((high - low).max(), 1e-9)
+    places = np.clip((seen[:, :2] - (low + high) / 2) * scale + side / 2, -side, 2 * side)
+    shaded = colours * (0.45 + 0.55 * np.abs(normals @ (axes @ np.array([0.35, 0.45, 0.82]))))[:, None]
+    pixels, radius = np.full((side, side, 3), 255, np.uint8), round(16 * min(max(0.62 * scale, 0.8), side / 60))
+    for at in np.argsort(seen[:, 2]):
+        cv2.circle(pixels, (places[at] * 16).astype(int).tolist(), radius, shaded[at].tolist(), cv2.FILLED, shift=4)
+    return Image.fromarray(pixels)

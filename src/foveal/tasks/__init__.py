@@ -40,6 +40,7 @@ TASKS = {
         Entry("segment", "image to the class of each pixel"),
         Entry("instances", "image to a mask, class and score for each object"),
         Entry("outline", "image and box to an editable polygon", "YOUR_IMAGES --boxes BOXES.json"),
+        Entry("register", "two point clouds to the rigid transform between them", "SOURCE TARGET"),
     )
 }
 

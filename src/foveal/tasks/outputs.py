@@ -13,8 +13,8 @@ _MARK = ".foveal-predictions"
 
 def images_in(inputs: Inputs, out: Path) -> list[Path]:
     inputs = [inputs] if isinstance(inputs, str | Path) else inputs
-    if out.exists() and not out.is_dir():
-        raise UsageError(f"--out {out} is a file. Name a folder.")
+    if not inputs:
+        raise UsageError("INPUT is needed: image files, or folders to search for them.")
     paths: list[Path] = []
     for source in map(Path, inputs):
         if not source.exists():
@@ -31,10 +31,17 @@ def images_in(inputs: Inputs, out: Path) -> list[Path]:
 
 def claim(out: Path, outputs: Sequence[str]) -> None:
     """Predictions replace only earlier predictions. People's own labels have the very same file names."""
+    if out.exists() and not out.is_dir():
+        raise UsageError(f"--out {out} is a file. Name a folder.")
     if not (out / _MARK).exists():
         if taken := [name for name in outputs if (out / name).exists()]:
             raise UsageError(f"--out {out} holds {some(taken)}, which foveal predict did not write. Name a new folder.")
         write_text(out / _MARK, "foveal predict may replace its outputs in this folder.\n")
+
+
+def is_prediction(path: Path) -> bool:
+    """Whether `predict` wrote this file."""
+    return any((folder / _MARK).exists() for folder in path.parents[: 1 + (path.parent.name == "masks")])
 
 
 def output_stems(paths: list[Path], warn: Callable[[str], None] | None) -> dict[Path, str]:

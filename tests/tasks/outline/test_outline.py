@@ -175,6 +175,15 @@ def test_the_pixels_the_mask_and_the_polygon_of_a_crop_stay_together(turn, seed)
     assert polygons.signed_area(view.polygon) > 0
 
 
+@pytest.mark.parametrize("side", [20, 3000])
+def test_a_crop_keeps_all_of_its_object(side):
+    rle = masks.from_patch(np.ones((side, side), bool), 500, 500, (4000, 4000))
+    example = Example.of(
+        Image.new("RGB", (4000, 4000)), Frame.around(masks.box_xywh(rle), (4000, 4000)), 144, Object(0, rle)
+    )
+    assert example.plain().pixels[..., 3].mean() / 255 == pytest.approx(0.8**2, rel=0.003)
+
+
 def test_the_simulated_annotator_counts_what_a_person_would():
     square = np.array([[10.0, 10], [50, 10], [50, 50], [10, 50]])
     truth, unchanged = Truth(masks.from_polygons([square], (64, 64)), square), lambda _: square[:3]

@@ -37,6 +37,7 @@ export class Classes {
 
   render() {
     const { editor, list } = this;
+    if (this.of(editor.classId) === UNLABELLED) editor.classId = list[0].id;
     const current = editor.selected?.class ?? editor.classId;
     if (this.shownClasses !== list) $("classes").replaceChildren(...list.map((each, at) => this.#classRow(each, at)));
     list.forEach((each, at) => $("classes").children[at].classList.toggle("current", each.id === current));
@@ -54,15 +55,18 @@ export class Classes {
     const swatch = element("input", { type: "color", value: colour, title: "Change the colour" });
     swatch.onclick = (event) => event.stopPropagation();
     swatch.onchange = () => this.#put({ id, colour: swatch.value });
-    const rename = () => {
-      const wanted = prompt("Rename the class", name);
-      if (wanted) this.#put({ id, name: wanted });
+    const rename = element("button", { className: "link", textContent: "✎", title: "Rename or remove" });
+    rename.onclick = (event) => {
+      event.stopPropagation();
+      const wanted = prompt("Rename the class, or clear the name to remove it", name);
+      if (wanted !== null) this.#put(wanted ? { id, name: wanted } : { id, remove: true });
     };
     return element(
       "li",
-      { title: "Double-click to rename", onclick: () => this.editor.relabel(id), ondblclick: rename },
+      { onclick: () => this.editor.relabel(id) },
       swatch,
       element("span", { className: "name", textContent: name }),
+      rename,
       element("kbd", { textContent: position < 10 ? (position + 1) % 10 : "" }),
     );
   }

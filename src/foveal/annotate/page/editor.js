@@ -4,6 +4,8 @@ import { counted, newId, toast } from "./dom.js";
 import { area, boxAround, contains, equal } from "./geometry.js";
 import { request } from "./server.js";
 
+const MOST_FIXED = 100;
+
 export class Editor extends EventTarget {
   sheet = null;
   selectedId = null;
@@ -42,7 +44,8 @@ export class Editor extends EventTarget {
 
   #add(fields, sheet = this.sheet) {
     const object = { id: newId(), class: this.classId, accepted: false, edits: 0, ...fields };
-    if (sheet === this.sheet) this.selectedId = object.id;
+    // An accepted object is let go, or the next click or class key would change it.
+    if (sheet === this.sheet) this.selectedId = object.accepted ? null : object.id;
     sheet.change({ objects: [...sheet.content.objects, object] });
   }
 
@@ -51,18 +54,19 @@ export class Editor extends EventTarget {
   }
 
   addByHand(ring) {
-    if (area(ring) > 0) this.#add({ parts: [ring], accepted: true, source: "hand", edits: ring.length });
+    if (area(ring) > 0) this.#add({ parts: [ring], accepted: true, source: "hand", edits: ring.length, fixed: ring.slice(0, MOST_FIXED) });
   }
 
   async addFromBox(box) {
     const { sheet, waiting, classId } = this;
-    waiting.add(box);
-    this.changed();
+    const order = { box, accepted: false };
+    waiting.add(order);
+    this.select(null);
     try {
       const { polygon, source } = await request("POST", "outline", { name: sheet.name, box, detail: this.detail });
-      this.#add({ class: classId, parts: [polygon], box, source, ...(source === "hand" ? {} : { first: polygon }) }, sheet);
+      this.#add({ ...order, class: classId, parts: [polygon], source, ...(source === "hand" ? {} : { first: polygon }) }, sheet);
     } finally {
-      waiting.delete(box);
+      waiting.delete(order);
       this.changed();
     }
   }
@@ -71,6 +75,7 @@ export class Editor extends EventTarget {
   async redraw() {
     const { sheet, selected: object } = this;
     if (!object) return;
+    if (object.parts.length > 1) return toast("Redraw makes one polygon, and this object has several parts.");
     const fixed = object.fixed ?? [];
     const [x, y, width, height] = object.box ?? boxAround(object.parts.flat());
     const box = boxAround([[x, y], [x + width, y + height], ...fixed]);
@@ -79,15 +84,22 @@ export class Editor extends EventTarget {
     if (source === "hand") return toast("The model is not ready to redraw yet.");
     if (ticket !== this.ticket || !sheet.content.objects.includes(object)) return; // it was edited meanwhile
     const { mask, ...rest } = object;
-    this.#replace(object, { ...rest, parts: [polygon] }, sheet);
+    this.#replace(object, { ...rest, parts: [polygon], accepted: false }, sheet);
   }
 
   // One edit by hand, which leaves the selected object with `parts`. `placed` is the vertex that it set.
   reshape(parts, placed) {
     const { mask, ...object } = this.selected;
     const remains = (vertex) => parts.some((ring) => ring.some((each) => equal(each, vertex)));
-    const fixed = [...(object.fixed ?? []).filter(remains), ...(placed ? [placed] : [])].slice(-100);
+    const fixed = [...(object.fixed ?? []).filter(remains), ...(placed ? [placed] : [])].slice(-MOST_FIXED);
     this.#replace(object, { ...object, parts, fixed, edits: (object.edits ?? 0) + 1 });
+  }
+
+  shift(by) {
+    const { mask, box, ...object } = this.selected;
+    const shifted = (ring) => ring.map(([x, y]) => [x + by[0], y + by[1]]);
+    const moved = { parts: object.parts.map(shifted), fixed: shifted(object.fixed ?? []) };
+    this.#replace(object, { ...object, ...moved, edits: (object.edits ?? 0) + 1 });
   }
 
   removeVertex({ part, at }) {
@@ -109,7 +121,7 @@ export class Editor extends EventTarget {
   // Going through imported suggestions, the next one is selected.
   accept() {
     const object = this.selected;
-    if (!object) return;
+    if (!object) return this.waiting.forEach((order) => (order.accepted = true)); // Enter came before the polygon
     this.#replace(object, { ...object, accepted: true });
     this.select(object.source === "import" && !object.accepted ? this.pending[0] : null);
   }
@@ -118,11 +130,12 @@ export class Editor extends EventTarget {
     this.sheet?.change({ objects: this.objects.map((each) => (each.accepted ? each : { ...each, accepted: true })) });
   }
 
+  // Returns whether it was marked.
   markDone(done) {
-    if (!this.sheet) return;
+    const left = counted(this.pending.length, "object");
+    const question = `This image has ${left} not accepted, which training will take for background. Mark it done anyway?`;
+    if (!this.sheet || (done && this.pending.length && !confirm(question))) return false;
     this.sheet.change({ done });
-    if (done && this.pending.length) {
-      toast(`${counted(this.pending.length, "object")} here will not be trained on until accepted. Shift+Enter accepts all.`);
-    }
+    return true;
   }
 }

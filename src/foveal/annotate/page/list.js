@@ -62,7 +62,7 @@ export class ImageList {
 
   #make(name) {
     const thumbnail = element("img", { alt: "", onerror: () => this.#diagnose(name) });
-    const text = element("div", {}, element("span", { className: "name", textContent: name.split("/").at(-1) }), element("small"));
+    const text = element("div", {}, element("span", { className: "name" }, element("bdi", {}, name.split("/").at(-1))), element("small"));
     const row = element("div", { onclick: () => this.open(name) }, thumbnail, text);
     // Rows that are scrolled past at once ask for nothing.
     setTimeout(() => row.isConnected && (thumbnail.src = address("image", { name, side: 128 })), 120);

@@ -1,7 +1,7 @@
 // Puts the parts together.
 
 import { Classes } from "./classes.js";
-import { $, counted, toast } from "./dom.js";
+import { $, counted, element, toast } from "./dom.js";
 import { Editor } from "./editor.js";
 import { bindKeys, isForThePage } from "./keys.js";
 import { Learning } from "./learning.js";
@@ -28,6 +28,7 @@ const PLACE = `foveal-place/${project.id}`;
 
 async function open(name) {
   if (name === undefined) return;
+  pointer.finishSketch();
   const before = list.current;
   list.goTo(name);
   try {
@@ -59,7 +60,7 @@ function hint() {
   if (!editor.sheet) return "";
   if (editor.waiting.size) return learning.status.proposer === "sam" ? "SAM is reading the image…" : "Outlining…";
   if (pointer.sketch.length) return "Click the first vertex, or press Enter, to close the polygon.";
-  if (editor.selected) return "Drag a vertex, click an edge to add one, right-click one to delete it.";
+  if (editor.selected) return "Drag vertices. Click an edge to add one.";
   return { box: "Drag a box around an object.", polygon: "Click around an object.", move: "Click an object to edit it." }[pointer.tool];
 }
 
@@ -92,33 +93,44 @@ function renderSaving() {
   $("saving").textContent = { failed: "Not saved", saving: "Saving…", saved: "Saved" }[state];
   const cause = failure instanceof Refused ? failure.message : "The server is not answering.";
   $("offline").hidden = link.isUp && !failure;
-  $("offline").textContent = `${cause} Your edits are kept in this browser, and are sent as soon as they can be.`;
+  $("give-up").hidden = !unsaved.some((each) => each.isRefused);
+  $("offline-text").textContent = `${cause} Your edits are kept in this browser, and are sent as soon as they can be.`;
 }
 
 async function exportLabels() {
   $("export-go").disabled = true;
   $("export-result").textContent = "Exporting…";
   try {
-    if (sheets.unsaved.length) throw new Error("Some edits are not saved yet. Try again when they are.");
+    if (sheets.unsaved.some((each) => !each.isRefused)) throw new Error("Some edits are not saved yet. Try again when they are.");
     const fields = { format: $("format").value, unfinished: $("unfinished").checked };
     const { folder, images, notes } = await request("POST", "export", fields, 3600);
-    $("export-result").textContent = [`Wrote ${counted(images, "image")} to ${folder}`, ...notes].join("\n");
+    const unsaved = sheets.unsaved.map(({ name }) => `The last edits of ${name} could not be saved, and are not in it.`);
+    $("export-result").textContent = [`Wrote ${counted(images, "image")} to ${folder}`, ...notes, ...unsaved].join("\n");
   } catch (error) {
     $("export-result").textContent = error.message;
   }
   $("export-go").disabled = false;
 }
 
+// Edits that the server will never take, as when their image was deleted, leave as a file.
+function giveUp() {
+  const edits = sheets.unsaved.filter((each) => each.isRefused).map((each) => each.giveUp());
+  const href = URL.createObjectURL(new Blob([JSON.stringify(edits)], { type: "application/json" }));
+  element("a", { href, download: "unsaved-edits.json" }).click();
+}
+
 const step = (by) => open(list.neighbour(by));
-const toggleDone = () => editor.markDone(!editor.sheet?.content.done);
 const undo = () => (pointer.sketch.pop() ? pointer.changed() : editor.sheet?.undo());
 const remove = () => (pointer.sketch.length ? undo() : editor.remove());
 const escape = () => (pointer.sketch.length || pointer.gesture ? pointer.cancel() : editor.select(null));
 
-function finishImage() {
-  editor.markDone(true);
-  step(1);
+function markDone(done) {
+  pointer.finishSketch();
+  return editor.markDone(done);
 }
+
+const toggleDone = () => markDone(!editor.sheet?.content.done);
+const finishImage = () => markDone(true) && step(1);
 
 function toggleObjects() {
   painter.isHidden = !painter.isHidden;
@@ -128,7 +140,7 @@ function toggleObjects() {
 bindKeys([
   [["B"], "Box: drag one, and get a polygon", () => pointer.use("box")],
   [["P", "N"], "Polygon: draw one by hand", () => pointer.use("polygon")],
-  [["V"], "Move: select and pan", () => pointer.use("move")],
+  [["V"], "Move: select, drag an object, and pan", () => pointer.use("move")],
   [["Enter"], "Accept the object, or close the polygon", () => (pointer.sketch.length ? pointer.finishSketch() : editor.accept())],
   [["Shift+Enter"], "Accept all objects", () => editor.acceptAll()],
   [["R"], "Redraw around the vertices that you placed", () => editor.redraw()],
@@ -144,6 +156,7 @@ bindKeys([
   [["F"], "Fit the image to the window", () => view.fit()],
   [["-", "+", "="], "Zoom", (at) => view.zoom(at ? 1.5 : 1 / 1.5)],
   [["H"], "Hide and show the other objects", toggleObjects],
+  [["Ctrl+S"], "Nothing: every edit is saved as you make it", () => toast("Every edit is saved as you make it.")],
   [["?"], "This sheet", () => $("keys").showModal()],
 ]);
 
@@ -153,6 +166,7 @@ const buttons = {
   "tool-move": () => pointer.use("move"),
   "accept-all": () => editor.acceptAll(),
   "export-open": () => $("export").showModal(),
+  "give-up": giveUp,
   "export-go": exportLabels,
   "keys-open": () => $("keys").showModal(),
   accept: () => editor.accept(),
@@ -180,7 +194,7 @@ for (const kind of ["keydown", "keyup", "blur"]) {
   });
 }
 addEventListener("focus", () => link.isUp && editor.sheet && Promise.all([classes.refresh(), sheets.open(editor.sheet.name)]));
-addEventListener("beforeunload", (event) => sheets.unsaved.length && event.preventDefault());
+addEventListener("beforeunload", (event) => (sheets.unsaved.length || pointer.sketch.length) && event.preventDefault());
 addEventListener("pagehide", () => {
   const zoomed = view.isFitted ? null : [view.scale, view.origin];
   sessionStorage.setItem(PLACE, JSON.stringify({ name: list.current, zoomed, classId: editor.classId, detail: editor.detail }));

@@ -34,6 +34,8 @@ export class Pointer extends EventTarget {
   changed() { this.dispatchEvent(new Event("change")); }
 
   use(tool) {
+    this.finishSketch();
+    if (this.editor.selected?.accepted && tool !== "move") this.editor.select(null);
     this.tool = tool;
     this.cancel();
   }
@@ -73,7 +75,9 @@ export class Pointer extends EventTarget {
       this.gesture = { kind: "vertex", object, parts, part, at, isNew: isEdge, ...start };
     } else if (this.tool === "polygon") this.#addToSketch();
     else if (this.tool === "box") this.gesture = { kind: "box", corner: this.point, ...start };
-    else this.gesture = { kind: "pan", origin: this.view.origin, selects: true, ...start };
+    else if (editor.selected && editor.objectAt(this.point) === editor.selected) {
+      this.gesture = { kind: "shift", object: editor.selected, corner: this.point, ...start };
+    } else this.gesture = { kind: "pan", origin: this.view.origin, selects: true, ...start };
   }
 
   #addToSketch() {
@@ -89,7 +93,10 @@ export class Pointer extends EventTarget {
     if (gesture.kind === "pan") {
       this.view.lookAt(this.view.scale, gesture.origin.map((each, axis) => each + this.at[axis] - gesture.from[axis]));
     } else if (gesture.kind === "box") gesture.box = boxAround([gesture.corner, this.point]);
-    else gesture.parts = gesture.parts.with(gesture.part, gesture.parts[gesture.part].with(gesture.at, this.point));
+    else if (gesture.kind === "shift") {
+      const by = (gesture.by = this.point.map((each, axis) => each - gesture.corner[axis]));
+      gesture.parts = gesture.object.parts.map((ring) => ring.map(([x, y]) => [x + by[0], y + by[1]]));
+    } else gesture.parts = gesture.parts.with(gesture.part, gesture.parts[gesture.part].with(gesture.at, this.point));
   }
 
   #release() {
@@ -99,6 +106,8 @@ export class Pointer extends EventTarget {
     if (gesture?.kind === "vertex") {
       const isEdit = (gesture.hasMoved || gesture.isNew) && editor.selected === gesture.object;
       if (isEdit) editor.reshape(gesture.parts, gesture.parts[gesture.part][gesture.at]);
+    } else if (gesture?.by) {
+      if (editor.selected === gesture.object) editor.shift(gesture.by);
     } else if (gesture?.box) {
       if (Math.min(gesture.box[2], gesture.box[3]) >= 1) editor.addFromBox(gesture.box);
     } else if (!gesture?.hasMoved && (gesture?.kind === "box" || gesture?.selects)) {

@@ -22,6 +22,18 @@ class Sheet {
 
   get isSaved() { return this.content === this.base; }
 
+  get isRefused() { return this.failure instanceof Refused && this.failure.status < 500; }
+
+  // Returns the edits that are dropped.
+  giveUp() {
+    const dropped = { name: this.name, ...this.content };
+    Object.assign(this, { unanswered: [], failure: null });
+    this.change(this.base);
+    this.content = this.base;
+    this.#stash();
+    return dropped;
+  }
+
   change(changes) {
     const content = { ...this.content, ...changes };
     if (same(content, this.content)) return;

@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 from urllib.parse import unquote
 
 from foveal.data.folders import IMAGE_SUFFIXES
@@ -13,6 +14,8 @@ from foveal.data.formats.source import Source
 from foveal.data.splits import SPLITS, split_named
 from foveal.data.text import read_text
 
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
 Key = Callable[[Path], Hashable]
 
 SHARED_STEM = "Images that share a name, so that their labels cannot be told apart, are skipped"
@@ -29,10 +32,10 @@ def path_parts(written: str) -> list[str]:
     return [part for part in written.strip().replace("\\", "/").split("/") if part not in ("", ".")]
 
 
-def grouped(paths: Iterable[Path], key: Key) -> dict[Hashable, list[Path]]:
-    groups: dict[Hashable, list[Path]] = defaultdict(list)
-    for path in paths:
-        groups[key(path)].append(path)
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups: dict[K, list[T]] = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
     return dict(groups)
 
 
@@ -106,7 +109,7 @@ def _match_words(source: Source, images: list[Path], labels: list[Path], place: 
     return matches
 
 
-def _matches(images: dict[Hashable, list[Path]], labels: dict[Hashable, list[Path]]) -> Matches:
+def _matches(images: dict[Any, list[Path]], labels: dict[Any, list[Path]]) -> Matches:
     return [(images[key], labels[key]) for key in images if key in labels]
 
 

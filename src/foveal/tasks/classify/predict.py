@@ -60,7 +60,7 @@ class ClassifyModel(ImageModel[Classification]):
         split = split or self._default_split({sample.split for sample in samples}, digests, findings)
         if split in ("train", "val"):
             samples = with_validation(samples, findings)
-        cache = ArrayCache(2048)
+        cache = ArrayCache[Any](2048)
         inspection = Inspection(
             [s for s in samples if split in (s.split, "all")], decoded_side(self.module.size), cache
         )

@@ -49,7 +49,7 @@ class ClassifyTask(Task):
         config = config.filled(model=dinov2.SMALL if config.pretrained else FROM_SCRATCH)
         backbone = origin.backbone(config)
         side = decoded_side(config.size or backbone.size)
-        cache = ArrayCache(config.cache_mb)
+        cache = ArrayCache[Any](config.cache_mb)
         config, self.sound = self._check(config, side, cache)
         self.weights = origin.weights(config)
 
@@ -61,7 +61,7 @@ class ClassifyTask(Task):
         self.config, size = config, config.size or backbone.size
         self.architecture = Architecture(backbone.name, size, config.blocks)
         if decoded_side(size) != side:  # predictions decode for the final size, and training must see the same
-            cache = ArrayCache(0)
+            cache = ArrayCache[Any](0)
         self.train = self.images(train, size, cache)
         self.val = self.images(val[: config.val_samples], size, cache)
         self.class_weights = class_weights(torch.tensor(self.train.labels).bincount(), config.class_weights)

@@ -1,5 +1,6 @@
 """The user's COCO file of boxes, which `predict` gives back with a polygon for each."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -62,7 +63,7 @@ class BoxFile:
         by_name, pairs, unpaired = grouped(paths, lambda path: folded(path.name)), [], defaultdict(list)
         for image in self.images:
             parts = [folded(part) for part in reversed(path_parts(image.name))]
-            fits = grouped(by_name.get(parts[0], []) if parts else [], lambda path, parts=parts: _shared(path, parts))
+            fits = grouped(by_name.get(parts[0], []) if parts else [], functools.partial(_shared, parts))
             if len(best := fits[max(fits)] if fits else []) == 1:
                 pairs.append((best[0], image))
             else:
@@ -82,5 +83,5 @@ class BoxFile:
         return pairs
 
 
-def _shared(path: Path, reversed_parts: list[str]) -> int:
+def _shared(reversed_parts: list[str], path: Path) -> int:
     return shared_start([folded(part) for part in reversed(path.absolute().parts)], reversed_parts)

@@ -68,7 +68,7 @@ class Frame:
         if (stop > start).all():
             region = np.clip([corner + start * step, corner + stop * step], 0, image.size).ravel().tolist()
             resized = image.resize((stop - start).tolist(), Image.Resampling.BILINEAR, region, reducing_gap=2)
-            pixels[start[1] : stop[1], start[0] : stop[0]] = resized
+            pixels[start[1] : stop[1], start[0] : stop[0]] = np.asarray(resized)
         return pixels
 
 
@@ -97,7 +97,8 @@ class Example:
         if item is None:
             return cls(side, np.dstack([rgb, np.zeros_like(rgb[..., 0])]), np.zeros((0, 2)), reach, frame.extent)
         patch, left, top = masks.patch(item.rle)
-        mask = frame.cut(Image.fromarray(np.pad(patch, 2).astype(np.uint8) * 255), side, 0, (left - 2, top - 2))
+        pad = math.ceil(frame.extent.max() / side) + 2  # so that no pixel of the crop is only partly on the patch
+        mask = frame.cut(Image.fromarray(np.pad(patch, pad).astype(np.uint8) * 255), side, 0, (left - pad, top - pad))
         polygon = polygons.simplified(frame.to_unit(polygon_of(item)), MOST_VERTICES, smallest=2e-4)
         return cls(side, np.dstack([rgb, mask]), polygon, reach, frame.extent)
 
@@ -140,7 +141,7 @@ def filled_iou(polygon: np.ndarray, mask: np.ndarray) -> float:
     """Of a polygon in unit coordinates with a crop's `mask` [S, S] of bool."""
     filled = np.zeros(mask.shape, np.uint8)
     cv2.fillPoly(filled, [np.round((polygon * len(mask) - 0.5) * 16).astype(np.int32)], 1, shift=4)
-    return np.count_nonzero(filled & mask) / max(1, np.count_nonzero(filled | mask))
+    return cv2.countNonZero(filled & mask) / max(1, cv2.countNonZero(filled | mask))
 
 
 def polygon_of(item: Object) -> np.ndarray:

@@ -56,7 +56,9 @@ def score(counts: Counts) -> dict[str, Any]:
     def means(chosen: np.ndarray | slice) -> dict[str, float]:
         return {"iou": float(ious[chosen].mean()), "vertices": float(vertices[chosen].mean())}
 
-    effort = {name: counts[name] / len(ious) for name in ("edits", "clicks_by_hand", "reached") if name in counts}
+    effort: dict[str, float] = {
+        name: counts[name] / len(ious) for name in ("edits", "clicks_by_hand", "reached") if name in counts
+    }
     effort |= {"clicks": effort["edits"] + BOX_CLICKS} if effort else {}
     per_class = {
         str(name): means(labels == name) | {"objects": int((labels == name).sum())} for name in np.unique(labels)

@@ -1,6 +1,7 @@
 """Learning from objects as they come. `foveal adapt` and the annotator both run this."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -80,7 +81,8 @@ class Learner:
         self._replay, self._uses = replay, dict[int, int]()
         self._augmentation = Augmentation(8 if config.turn else 1, OutlineConfig.looseness, config.seed)
         self._caches = _keeps_backbone(network)
-        self._tokens, self._as_bytes = ArrayCache[Tensor](_TOKEN_MB), None
+        self._tokens = ArrayCache[Tensor](_TOKEN_MB)
+        self._as_bytes: Callable[[Tensor], Tensor] | None = None
         self._student = twin_of(network)
         self._stepper = self._new_stepper()
 
@@ -126,7 +128,7 @@ class Learner:
         replayed = min(self._batch_size - 1, round(self.config.replay_share * self._batch_size)) if self._replay else 0
         needs = 1 / np.square([8 + self._uses.get(number, 0) for number in numbers])
         chosen = generator.choice(numbers, self._batch_size - replayed, p=needs / needs.sum()).tolist()
-        wanted = [(("new", number), generator.integers(_VIEWS)) for number in chosen]
+        wanted = [(("new", number), int(generator.integers(_VIEWS))) for number in chosen]
         wanted += [(("replay", at), 0) for at in generator.integers(max(1, len(self._replay)), size=replayed).tolist()]
         for number in chosen:
             self._uses[number] = self._uses.get(number, 0) + 1
@@ -175,9 +177,7 @@ class Learner:
         return torch.stack(self._tokens_of([(("new", number), 0) for number in numbers])) if self._caches else None
 
     def _view(self, key: Key, view: int) -> Example:
-        return self._augmentation.view(
-            (self._replay if key[0] == "replay" else self.examples)[key[1]], key[1], int(view)
-        )
+        return self._augmentation.view((self._replay if key[0] == "replay" else self.examples)[key[1]], key[1], view)
 
     @torch.no_grad()
     def _tokens_of(self, wanted: list[tuple[Key, int]]) -> list[Tensor]:
@@ -186,8 +186,8 @@ class Learner:
         def images(views: list[Example]) -> Tensor:
             return torch.stack([inputs_of(view, NO_VERTICES)["image"] for view in views]).to(self.hardware.device)
 
-        found = {each: self._tokens.get(each) for each in wanted}
-        if missing := [each for each, tokens in found.items() if tokens is None]:
+        found = {each: tokens for each in wanted if (tokens := self._tokens.get(each)) is not None}
+        if missing := [each for each in dict.fromkeys(wanted) if each not in found]:
             if not self._as_bytes:
                 first = [*self._replay[:12], *list(self.examples.values())[:4]]
                 calibration = images([each.plain() for each in first])

@@ -159,7 +159,7 @@ def _frame(box_xywh: ArrayLike, image: Image.Image) -> Frame:
     try:
         return Frame.around(box_xywh, image.size)
     except ValueError as error:
-        raise UsageError(f"The box {box_xywh} {error}.") from error
+        raise UsageError(f"The box {box_xywh!r} {error}.") from error
 
 
 def _overlay(image: Image.Image, rings: list[np.ndarray]) -> Image.Image:

@@ -125,6 +125,7 @@ class VertexDecoder(nn.Module):
         nn.init.zeros_(self.attention.weight)
         self.lower, self.upper = ConvLstm(_CLUES, hidden[0]), ConvLstm(*hidden)
         self.output = nn.Conv2d(sum(hidden), 2, 3, padding=1)
+        assert self.output.bias is not None
         nn.init.constant_(self.output.bias[1:], 1.0)  # the end is likelier than any one cell, also before training
         self.register_buffer("cells", as_xy(torch.arange(self.end), grid).float(), persistent=False)
 

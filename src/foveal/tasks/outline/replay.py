@@ -36,5 +36,5 @@ def _packed(example: Example) -> dict[str, Any]:
 
 
 def _unpacked(stored: dict[str, Any]) -> Example:
-    pixels = np.dstack([Image.open(io.BytesIO(stored[name])) for name in ("image", "mask")])
+    pixels = np.dstack([np.asarray(Image.open(io.BytesIO(stored[name]))) for name in ("image", "mask")])
     return Example(stored["side"], pixels, *(np.array(stored[name]) for name in ("polygon", "reach", "extent")))

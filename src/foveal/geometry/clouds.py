@@ -1,0 +1,82 @@
+"""Point clouds [N, 3]: thinning them, their neighbourhoods and their normals."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.spatial import KDTree
+
+_VIEWPOINT_ROUNDS = 4
+
+
+def tree_of(points: np.ndarray) -> KDTree:
+    return KDTree(points, balanced_tree=False, compact_nodes=False)
+
+
+def at_most(points: np.ndarray, count: int) -> np.ndarray:
+    """A random sample that is the same each time."""
+    if len(points) <= count:
+        return points
+    return points[np.sort(np.random.default_rng(0).choice(len(points), count, replace=False))]
+
+
+def cell_keys(points: np.ndarray, cell: float) -> np.ndarray:
+    """A number for each point's cell. The grid wraps after 2 million cells a side."""
+    return (np.floor(points / cell).astype(np.int64) & (2**21 - 1)) @ np.array([1, 2**21, 2**42])
+
+
+def voxel_means(points: np.ndarray, cell: float) -> np.ndarray:
+    _, members, counts = np.unique(cell_keys(points, cell), return_inverse=True, return_counts=True)
+    return np.column_stack([np.bincount(members, column) for column in points.T]) / counts[:, None]
+
+
+def spacing(points: np.ndarray) -> float:
+    """The typical distance from a point to the nearest other. Points must not repeat."""
+    return float(np.median(tree_of(points).query(at_most(points, 1000), 2)[0][:, 1]))
+
+
+def cell_for(points: np.ndarray, cells: int, finest: float) -> float:
+    """The side, from `finest` up, at which a surface fills no more than about this many cells."""
+    cell = finest
+    for _ in range(8):
+        filled = len(np.unique(cell_keys(points, cell)))
+        # While most points have a cell to themselves, the count says little of how much larger cells must be.
+        cell = max(finest, cell * (filled / cells) ** (1.0 if filled > 0.8 * len(points) > 2 * cells else 0.5))
+    return cell
+
+
+class Neighbours(NamedTuple):
+    indices: np.ndarray
+    """[N, K]. A place past the radius repeats the nearest neighbour."""
+    within: np.ndarray
+
+
+def neighbours(tree: KDTree, queries: np.ndarray, count: int, radius: float) -> Neighbours:
+    """Each query must have a point within the radius."""
+    distances, indices = tree.query(queries, count, distance_upper_bound=radius)
+    within = np.isfinite(distances)
+    return Neighbours(np.where(within, indices, indices[:, :1]), within)
+
+
+def surfaces(points: np.ndarray, around: Neighbours) -> tuple[np.ndarray, np.ndarray]:
+    """For each neighbourhood in `points`, a normal [N, 3] of either sign, and the spreads [N, 3] from least up."""
+    weights = around.within / around.within.sum(axis=1, keepdims=True, dtype=points.dtype)
+    patches = points[around.indices]
+    patches -= weights[:, None] @ patches
+    variances, axes = np.linalg.eigh((patches.mT * weights[:, None]) @ patches)
+    return axes[:, :, 0], np.sqrt(np.maximum(variances, 0))
+
+
+def viewpoint(points: np.ndarray, normals: np.ndarray) -> np.ndarray:
+    """A guess at where a scan was taken from: out of its hollow side. Unlike its origin, this moves with it."""
+    centre = guess = points.mean(axis=0)
+    radius = np.sqrt(np.square(points - centre).sum(axis=1).mean())
+    for _ in range(_VIEWPOINT_ROUNDS):
+        direction = (normals * np.tanh(4 * facing(points, normals, guess))[:, None]).mean(axis=0)
+        guess = centre + radius * direction / (np.linalg.norm(direction) + 0.05)
+    return guess
+
+
+def facing(points: np.ndarray, normals: np.ndarray, place: np.ndarray) -> np.ndarray:
+    """The cosine between each normal and the way to `place`."""
+    ways = place - points
+    return np.einsum("nc,nc->n", normals, ways) / (np.linalg.norm(ways, axis=1) + 1e-6)

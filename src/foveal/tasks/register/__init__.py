@@ -1,0 +1,1 @@
+"""From two point clouds to the rigid transform between them."""

@@ -1,0 +1,139 @@
+"""Pairs as training samples, and as cases to score."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from foveal.data.formats.pairing import grouped
+from foveal.data.splits import interleave
+from foveal.geometry import clouds, rigid
+from foveal.tasks.register.levels import Level, levels_of
+from foveal.tasks.register.loss import POSITIVE, Sample
+from foveal.tasks.register.scans import Scan, common_cell
+from foveal.tasks.register.scenes import Library, Pair
+
+_ZOOM = (0.95, 1.3)
+_CROPPED_SHARE = 0.75
+_CUTS_TO_SCORE = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    index: int
+    pair: Pair
+    source: Scan
+    target: Scan
+    truth: np.ndarray
+    """From the source's coordinates, with its centre, into the target's."""
+
+
+def scans_of(pair: Pair, library: Library, generator: np.random.Generator) -> tuple[Scan, Scan, np.ndarray]:
+    source = library[pair.source]
+    if pair.transform is not None:
+        return source, library[pair.target], pair.transform
+    # Two parts that share a slab. Each has its own points and noise, or the network would match those.
+    heights = source.points @ rigid.random_rotation(generator)[0]
+    shared = generator.uniform(0.08, 0.45)
+    middle = generator.uniform(0.42, 0.58)
+    low, high = np.quantile(heights, [middle - shared / 2, middle + shared / 2])
+    parts = [_roughened(source.points[inside], source.cell, generator) for inside in (heights <= high, heights >= low)]
+    own, other = (Scan(part - part.mean(axis=0), source.centre + part.mean(axis=0), source.cell) for part in parts)
+    return own, other, np.eye(4)
+
+
+def _roughened(points: np.ndarray, cell: float, generator: np.random.Generator) -> np.ndarray:
+    """As another scan of the same surfaces might be: with gaps where it saw nothing, slightly bent, and noisy."""
+    waves = np.sin(points @ generator.normal(0, 0.15 / cell, (3, 12)) + generator.uniform(0, 2 * np.pi, 12))
+    shade = waves.sum(axis=1)
+    is_seen = (shade >= np.quantile(shade, generator.uniform(0, 0.25))) & (generator.random(len(points)) < 0.92)
+    bent = points + waves @ generator.normal(0, 0.06 * cell, (12, 3)) + generator.normal(0, 0.08 * cell, points.shape)
+    return bent[is_seen] if is_seen.sum() > 10 else bent
+
+
+def labelled(levels: list[Level], source: np.ndarray, target: np.ndarray, truth: np.ndarray) -> Sample:
+    """`source` and `target` are the finest of `levels`, and `truth` leads from the one to the other."""
+    aligned = rigid.moved(source, truth)
+    sides = (aligned, target), (target, aligned)
+    overlaps = [np.isfinite(clouds.tree_of(other).query(own, distance_upper_bound=POSITIVE)[0]) for own, other in sides]
+    both = torch.from_numpy(np.concatenate([aligned, target], dtype=np.float32))
+    return Sample(levels, both, torch.from_numpy(np.concatenate(overlaps)))
+
+
+@dataclass
+class Samples(Dataset[Sample]):
+    """An epoch has each scan once, with a random partner."""
+
+    pairs: list[Pair]
+    library: Library
+
+    def __post_init__(self) -> None:
+        ends = [(path, pair) for pair in self.pairs for path in dict.fromkeys((pair.source, pair.target))]
+        self._by_scan = list(grouped(ends, lambda end: end[0]).values())
+
+    def __len__(self) -> int:
+        return len(self._by_scan)
+
+    def __getitem__(self, index: int) -> Sample:
+        generator, options = np.random.default_rng(np.random.randint(2**31)), self._by_scan[index]
+        source, target, truth = scans_of(options[generator.integers(len(options))][1], self.library, generator)
+        cell = common_cell([source, target]) * np.exp(generator.uniform(*np.log(_ZOOM)))
+        own = rigid.moved(source.points, target.to_cells(cell) @ truth @ rigid.compose(np.eye(3), source.centre))
+        own, other = _around_the_overlap(own, target.points / cell, generator)
+        # One change of shape for both, mirror images included, makes a new room of an old one.
+        stretch = (
+            rigid.random_rotation(generator) * np.exp(generator.uniform(-0.12, 0.12, 3)) * generator.choice([-1, 1])
+        )
+        turns = [rigid.random_rotation(generator) for _ in range(2)]
+        own, other = [
+            clouds.voxel_means(points @ (stretch @ turn.T) + generator.normal(0, 0.04, points.shape), 1.0)
+            for points, turn in zip((own, other), turns, strict=True)
+        ]
+        return labelled(levels_of(own, other), own, other, rigid.compose(turns[1] @ turns[0].T, np.zeros(3)))
+
+    def name_of(self, index: int) -> str:
+        return self.library.name(self._by_scan[index][0][0])
+
+
+def _around_the_overlap(own: np.ndarray, other: np.ndarray, generator: np.random.Generator) -> list[np.ndarray]:
+    """Most often, each cloud loses its part that is farthest from some shared place: that part teaches the least."""
+    probes = generator.choice(own, 64)
+    place = probes[clouds.tree_of(other[::4]).query(probes)[0].argmin()]
+    kept = []
+    for points in (own, other):
+        distances = np.square(points - place - generator.normal(0, 8, 3)).sum(axis=1)
+        share = generator.uniform(0.45, 0.9) if generator.random() < _CROPPED_SHARE and len(points) > 1000 else 1.0
+        kept.append(points[distances <= np.quantile(distances, share)])
+    return kept
+
+
+@dataclass
+class Cases(Dataset[Case]):
+    pairs: list[Pair]
+    library: Library
+    rotates: bool = False
+
+    @classmethod
+    def of(cls, pairs: list[Pair], library: Library, limit: int | None = None, rotates: bool = False) -> "Cases":
+        """Those that are not neighbours, if there are any, in an order of which each prefix is a fair sample."""
+        pairs = [pair for pair in pairs if not pair.are_neighbours] or pairs
+        pairs = [pair for pair in pairs for _ in range(_CUTS_TO_SCORE if pair.transform is None else 1)]
+        order = interleave([f"{library.name(pair.source)} {pair.target.name} {at}" for at, pair in enumerate(pairs)])
+        return cls([pairs[at] for at in order[:limit]], library, rotates)
+
+    def __len__(self) -> int:
+        return len(self.pairs)
+
+    def __getitem__(self, index: int) -> Case:
+        pair, generator = self.pairs[index], np.random.default_rng(index)
+        source, target, truth = scans_of(pair, self.library, generator)
+        if self.rotates or pair.transform is None:
+            turn = rigid.random_rotation(generator)
+            source = Scan(source.points @ turn.T, turn @ source.centre, source.cell)
+            truth = truth @ rigid.compose(turn.T, np.zeros(3))
+        return Case(index, pair, source, target, truth)
+
+    def name_of(self, index: int) -> str:
+        pair = self.pairs[index]
+        return f"{self.library.name(pair.source)} to {pair.target.name}"

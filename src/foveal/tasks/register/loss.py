@@ -1,0 +1,70 @@
+"""The circle, overlap and saliency losses of one pair. Distances are in cells."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from foveal.tasks.register.levels import Level
+from foveal.tasks.register.network import Described
+
+POSITIVE = 1.5
+NEGATIVE = 4.0
+_ANCHORS = 256
+_MARGINS = 0.1, 1.4
+_SCALE = 16.0
+_NEVER = -1e4
+
+
+@dataclass(frozen=True)
+class Sample:
+    levels: list[Level]
+    aligned: Tensor
+    """The finest points of both clouds, in the target's frame."""
+    overlaps: Tensor
+    """Whether each of them has a partner."""
+
+
+def losses(sample: Sample, described: tuple[Described, Described]) -> dict[str, Tensor]:
+    """Terms that start with `_` are only logged."""
+    sources = sample.levels[0].sources
+    places, overlaps = (each.tensor_split([sources]) for each in (sample.aligned, sample.overlaps))
+    circles, is_matched, saliency = [], [], []
+    with torch.autocast(sample.aligned.device.type, enabled=False):
+        for own, other in ((0, 1), (1, 0)):
+            candidates = overlaps[own].nonzero()[:, 0]
+            anchors = candidates[torch.randperm(len(candidates))[: _ANCHORS // 2].to(candidates.device)]
+            apart = torch.cdist(places[own][anchors], places[other])
+            cosines = described[own].descriptors[anchors] @ described[other].descriptors.T
+            circles.append(_circle((2 - 2 * cosines).clamp_min(1e-6).sqrt(), apart))
+            is_matched.append(apart.gather(1, cosines.argmax(dim=1, keepdim=True))[:, 0] < 2)
+            saliency.append(described[own].saliency[anchors])
+    matched = torch.cat(is_matched)
+    terms = {"circle": _mean(torch.cat(circles)), "_matching_recall": _mean(matched.float())}
+    overlap = torch.cat([each.overlap for each in described])
+    return terms | _balanced("overlap", overlap, sample.overlaps) | _balanced("saliency", torch.cat(saliency), matched)
+
+
+def _circle(distances: Tensor, apart: Tensor) -> Tensor:
+    """For each anchor, against every point of the other cloud."""
+    above, below = (distances - _MARGINS[0]).clamp_min(0), (_MARGINS[1] - distances).clamp_min(0)
+    positives = (_SCALE * above * above.detach()).masked_fill(apart > POSITIVE + 0.01, _NEVER).logsumexp(dim=1)
+    negatives = (_SCALE * below * below.detach()).masked_fill(apart < NEGATIVE, _NEVER).logsumexp(dim=1)
+    return F.softplus(positives + negatives) / _SCALE
+
+
+def _balanced(name: str, logits: Tensor, truth: Tensor) -> dict[str, Tensor]:
+    """Cross-entropy in which each class weighs as much as the other is frequent, with precision and recall."""
+    share, chosen = _mean(truth.float()), logits.detach() > 0
+    errors = F.binary_cross_entropy_with_logits(logits, truth.float(), reduction="none")
+    loss, hits = _mean(errors * torch.where(truth, 1 - share, share)), (chosen & truth).sum()
+    return {
+        name: loss,
+        f"_{name}_precision": hits / chosen.sum().clamp_min(1),
+        f"_{name}_recall": hits / truth.sum().clamp_min(1),
+    }
+
+
+def _mean(values: Tensor) -> Tensor:
+    return values.sum() / max(1, len(values))

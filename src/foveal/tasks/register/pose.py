@@ -1,0 +1,129 @@
+"""From what the network says of two clouds to the transform between them, and how far to trust it. Units are cells."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from foveal.geometry import clouds, consensus, icp
+from foveal.geometry.consensus import Matches
+from foveal.geometry.rigid import moved
+from foveal.tasks.register.levels import Level
+from foveal.tasks.register.network import Described
+
+_SAMPLED = 1500
+_MATCHES = 2000
+_TOLERANCE = 2.0
+_CANDIDATES = 40
+_FINALISTS = 8
+_OTHER_POSE = 6.0
+"""Poses that put the overlap this far apart are rivals, not variants of one."""
+_LOOSEST = 0.003
+_ESTIMATORS = {"consistency": consensus.by_consistency, "ransac": consensus.by_ransac}
+
+
+@dataclass(frozen=True)
+class Side:
+    """One cloud, with the network's word on each point."""
+
+    points: np.ndarray
+    surface: icp.Surface
+    descriptors: np.ndarray
+    overlap: np.ndarray
+    saliency: np.ndarray
+
+    @classmethod
+    def both(cls, finest: Level, described: tuple[Described, Described]) -> tuple["Side", "Side"]:
+        def side(rows: slice, own: Described) -> "Side":
+            points, normals = (each[rows].cpu().numpy().astype(float) for each in (finest.points, finest.normals))
+            outputs = own.descriptors, own.overlap.sigmoid(), own.saliency.sigmoid()
+            return cls(points, icp.Surface(clouds.tree_of(points), normals), *(each.cpu().numpy() for each in outputs))
+
+        return side(slice(finest.sources), described[0]), side(slice(finest.sources, None), described[1])
+
+
+class Pose(NamedTuple):
+    transform: np.ndarray
+    confidence: float
+    doubt: str | None
+    """Why the confidence is low, if it is."""
+    matches: Matches
+
+
+def estimate(source: Side, target: Side, estimator: str, sampling: str) -> Pose:
+    matches, evidence = _matched(source, target, sampling)
+    candidates = consensus.polished(matches, _ESTIMATORS[estimator](matches, _TOLERANCE), _TOLERANCE, _CANDIDATES)
+    leaders = candidates[np.argsort([-evidence(each, stride=3) for each in candidates], kind="stable")[:_FINALISTS]]
+    finalists = [icp.refine(source.surface, target.surface, each, (2.0, 1.5, 1.5), stride=3) for each in leaders]
+    ranked = sorted(((evidence(each), at) for at, each in enumerate(finalists)), reverse=True)
+    best = icp.refine(source.surface, target.surface, finalists[ranked[0][1]], (1.5, 1.0, 1.0))
+
+    near, partners = target.surface.partners(moved(source.points, best), 1.5)
+    shared = source.points[near] if near.any() else source.points
+    rivals = [score for score, at in ranked if _gap(shared, best, finalists[at]) > _OTHER_POSE]
+    firmness = icp.firmness(target.points[partners], target.surface.normals[partners])
+    return Pose(best, *_confidence(ranked[0][0], max(rivals, default=0.0), firmness), matches)
+
+
+def _gap(points: np.ndarray, a: np.ndarray, b: np.ndarray) -> float:
+    return float(np.sqrt(np.square(moved(points, a) - moved(points, b)).sum(axis=1).mean()))
+
+
+def _confidence(best: float, rival: float, firmness: float) -> tuple[float, str | None]:
+    """Wrong poses show what chance scores on this very pair, so the lead over them means the same for any model."""
+    lead = np.log((max(best, 0) + 3) / (max(rival, 0) + 3))
+    confidence = float(1 / (1 + np.exp(-6 * (lead - 0.45))))
+    if firmness < _LOOSEST:
+        return min(confidence, 0.1), "the surfaces that meet can slide on each other, as planes and lines do"
+    return confidence, None if confidence > 0.5 else "other poses fit about as well, so the scans may not overlap"
+
+
+@dataclass(frozen=True)
+class _Evidence:
+    """How much better than by chance the descriptors agree where a pose lays the clouds on each other."""
+
+    source: Side
+    target: Side
+    baselines: tuple[np.ndarray, np.ndarray]
+    """For each point of each cloud, the log of its mean affinity to the other cloud."""
+
+    def __call__(self, transform: np.ndarray, stride: int = 1) -> float:
+        source, target = self.source, self.target
+        near, partners = target.surface.partners(moved(source.points[::stride], transform), 1.5)
+        own = np.flatnonzero(near) * stride
+        cosines = np.einsum("nc,nc->n", source.descriptors[own], target.descriptors[partners])
+        odds = np.exp(_SHARPNESS * cosines - (self.baselines[0][own] + self.baselines[1][partners]) / 2)
+        alike = np.einsum(
+            "nc,nc->n", source.surface.normals[own] @ transform[:3, :3].T, target.surface.normals[partners]
+        )
+        return stride * float(np.log(0.3 + 0.7 * odds * np.square(alike)).sum())
+
+
+_SHARPNESS = 12.0
+
+
+def _matched(source: Side, target: Side, sampling: str) -> tuple[Matches, _Evidence]:
+    """Points are drawn from each cloud, and matched with the nearest descriptor of the other. The best come first."""
+    generator, sides = np.random.default_rng(0), (source, target)
+    scores = [each.overlap * each.saliency if sampling == "scores" else np.ones(len(each.points)) for each in sides]
+    descriptors = [torch.from_numpy(each.descriptors) for each in sides]
+    baselines = [_baseline(own, other) for own, other in (descriptors, descriptors[::-1])]
+    pairs = []
+    for own, other in ((0, 1), (1, 0)):
+        drawn = np.argsort(generator.exponential(size=len(scores[own])) / (scores[own] + 1e-9))[:_SAMPLED]
+        # A point that is like everything would be everyone's nearest.
+        bias = torch.from_numpy((np.log(scores[other] + 1e-6) - baselines[other]).astype(np.float32)) / 2
+        nearest = torch.addmm(bias, descriptors[own][drawn], descriptors[other].T, alpha=_SHARPNESS).max(dim=1)[1]
+        pairs.append(np.column_stack([drawn, nearest.numpy()])[:, :: 1 - 2 * own])
+    i, j = np.unique(np.concatenate(pairs), axis=0).T
+    merit = _SHARPNESS * np.einsum("nc,nc->n", source.descriptors[i], target.descriptors[j])
+    merit += (np.log(scores[0][i] * scores[1][j] + 1e-12) - baselines[0][i] - baselines[1][j]) / 2
+    i, j = (each[np.argsort(-merit, kind="stable")[:_MATCHES]] for each in (i, j))
+    matches = Matches(source.points[i], target.points[j], source.surface.normals[i], target.surface.normals[j])
+    return matches, _Evidence(source, target, (baselines[0], baselines[1]))
+
+
+def _baseline(own: Tensor, other: Tensor) -> np.ndarray:
+    return (own @ other[:: max(1, len(other) // 1200)].T).mul_(_SHARPNESS).exp_().mean(dim=1).log_().numpy()

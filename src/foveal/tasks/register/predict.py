@@ -1,0 +1,157 @@
+"""A trained registration model."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from foveal.data.clouds import CloudSource, UnreadableCloud, read_cloud, write_ply
+from foveal.data.findings import Findings
+from foveal.data.text import read_text
+from foveal.errors import UsageError, counted
+from foveal.files import write_bytes, write_json
+from foveal.geometry.rigid import moved
+from foveal.report.panels import jpeg
+from foveal.report.reporter import Reporter
+from foveal.tasks.outputs import Inputs, claim
+from foveal.tasks.register import pictures
+from foveal.tasks.register.aligner import Aligner
+from foveal.tasks.register.check import check_scenes
+from foveal.tasks.register.config import ESTIMATORS, SAMPLINGS
+from foveal.tasks.register.data import Cases
+from foveal.tasks.register.network import Architecture, OverlapNetwork
+from foveal.tasks.register.scans import Scan
+from foveal.tasks.register.scenes import Library, find_scenes
+from foveal.tasks.register.task import RegisterTask
+from foveal.tasks.saved import Model
+
+_PICTURE = 640
+
+
+@dataclass(frozen=True)
+class Registration:
+    transform: tuple[tuple[float, ...], ...]
+    """4×4 rows. It maps the source into the target's frame, in their own units."""
+    confidence: float
+    """From 0 to 1. Do not trust a transform at 0.5 or below."""
+    warning: str | None
+    """Why the confidence is low, if it is."""
+
+
+class RegisterModel(Model[Registration]):
+    module: OverlapNetwork
+    voxel_size: float | None = None
+    """A cell's side in the clouds' units. None: it follows from each pair."""
+    estimator, sampling = ESTIMATORS[0], SAMPLINGS[0]
+    _batch_size, _input = 1, "pair"
+    _flags = ("pairs", "voxel_size", "estimator", "sampling", "rotate")
+
+    def register(self, source: CloudSource, target: CloudSource) -> Registration:
+        """Each cloud is a path, or an array [N, 3]."""
+        return self._registered(source, target, lambda _: None)
+
+    def predict(self, pairs: Iterable[tuple[CloudSource, CloudSource]]) -> list[Registration]:
+        """One result for each pair of a source and a target."""
+        pairs = list(pairs)
+        if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+            raise UsageError("predict takes a list of pairs, as in [(source, target)]. For one pair there is register.")
+        return [self.register(*pair) for pair in pairs]
+
+    def evaluate(
+        self, data: str | Path, split: str | None = None, batch_size: int | None = None, rotate: bool = False
+    ) -> dict[str, Any]:
+        """With `rotate`, each source is first turned by a uniformly random rotation."""
+        self._rotates = rotate
+        return self._measured(data, split, batch_size, estimator=self.estimator, sampling=self.sampling)
+
+    def write_predictions(
+        self, inputs: Inputs, out: str | Path, draw: bool = False, pairs: str | Path | None = None
+    ) -> int:
+        """Align the two `inputs`, or each line of the file `pairs`, into the folder `out`. Returns how many pairs."""
+        out, given = Path(out), [inputs] if isinstance(inputs, str | Path) else list(inputs)
+        if len(given) != (0 if pairs else 2):
+            raise UsageError("A register model takes two clouds, SOURCE and TARGET, or else --pairs FILE.")
+        work, results = _read_pairs(Path(pairs)) if pairs else [(Path(given[0]), Path(given[1]))], []
+        name = "transforms.json" if pairs else "transform.json"
+        claim(out, [name, "aligned.ply", "before-after.jpg", "aligned"] if draw else [name])
+        with Reporter() as reporter, reporter.activity("aligning", len(work)) as advance:
+            for number, (source, target) in enumerate(work, 1):
+                stems = [out / "aligned" / f"{number:04d}"] * 2 if pairs else [out / "aligned", out / "before-after"]
+                try:
+                    result = vars(self._registered(source, target, reporter.note, stems if draw else None))
+                except UnreadableCloud as error:
+                    if not pairs:
+                        raise
+                    result = {"transform": None, "confidence": 0.0, "warning": str(error).rstrip(".")}
+                if result["warning"]:
+                    reporter.warn(
+                        f"{source} to {target} has the confidence {result['confidence']:.2f}: {result['warning']}."
+                    )
+                results.append({"source": str(source), "target": str(target), **result})
+                advance(1)
+        write_json(out / name, results if pairs else results[0])
+        return len(results)
+
+    def _registered(
+        self, source: CloudSource, target: CloudSource, note: Callable[[str], None], stems: list[Path] | None = None
+    ) -> Registration:
+        """With `stems`, it also writes the aligned cloud and a picture there."""
+        points, scans = list[np.ndarray | None](), []
+        for each in (source, target):
+            cloud = read_cloud(each)
+            if cloud.dropped:
+                note(f"Dropped {counted(cloud.dropped, 'point')} with NaN or infinity from {each}.")
+            scans.append(Scan.of(cloud.points, self.module.architecture.cells, self._checked_voxel_size()))
+            points.append(cloud.points if stems and not points else None)
+        alignment = Aligner(self.module, self.estimator, self.sampling)(scans[0], scans[1])
+        if stems and points[0] is not None:
+            write_ply(stems[0].with_suffix(".ply"), moved(points[0], alignment.transform))
+            before = scans[1].to_cells(alignment.cell) @ np.linalg.inv(scans[0].to_cells(alignment.cell))
+            write_bytes(stems[1].with_suffix(".jpg"), jpeg(pictures.before_and_after(alignment, before, _PICTURE)))
+        return Registration(
+            tuple(map(tuple, alignment.transform.tolist())), alignment.pose.confidence, alignment.pose.doubt
+        )
+
+    def _checked_voxel_size(self) -> float | None:
+        if self.voxel_size is not None and not 0 < self.voxel_size < np.inf:
+            raise UsageError(f"--voxel-size must be above 0, not {self.voxel_size}.")
+        return self.voxel_size
+
+    def _build(self, description: dict[str, Any]) -> OverlapNetwork:
+        self.voxel_size = description["preprocessing"]["voxel_size"]
+        return OverlapNetwork(Architecture(**description["architecture"]))
+
+    def _labelled(self, data: Path, split: str | None) -> tuple[RegisterTask, Cases, Findings]:
+        scenes, findings = find_scenes(data, use_poses=True), Findings()
+        library = Library(data, self.module.architecture.cells, self._checked_voxel_size())
+        digests = {
+            library.name(path): functools.partial(library.digest, path) for scene in scenes for path in scene.scans
+        }
+        split = split or self._default_split({scene.split for scene in scenes}, digests, findings)
+        if split == "all":
+            split, scenes = "test", [dataclasses.replace(scene, split="test") for scene in scenes]
+        checked, task = check_scenes(scenes, library, (split,)), RegisterTask(data)
+        checked.findings.notes += findings.notes
+        task.unit = checked.unit if checked.findings.ok else 1.0
+        return task, Cases.of(checked.splits[split], library, rotates=self._rotates), checked.findings
+
+
+def _read_pairs(path: Path) -> list[tuple[Path, Path]]:
+    """A relative path is taken from the working folder, or else from the file's own."""
+    pairs = []
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        cells = [cell.strip().strip('"') for cell in line.split("\t") if cell.strip()]
+        if not cells or cells[0].startswith("#") or [cell.lower() for cell in cells] == ["source", "target"]:
+            continue
+        if len(cells) != 2:
+            raise UsageError(f"{path}, line {number}: {line.strip()[:80]!r} is not SOURCE, a tab and TARGET.")
+        ways = [(Path(cell), path.parent / cell, path.parent / cell.replace("\\", "/")) for cell in cells]
+        source, target = (next((way for way in own if way.exists()), own[0]) for own in ways)
+        pairs.append((source, target))
+    if not pairs:
+        raise UsageError(f"{path} lists no pairs. Write SOURCE, a tab and TARGET on each line.")
+    return pairs

@@ -1,0 +1,192 @@
+"""What a data folder holds: scenes of scans, and the pairs among them whose transform is known."""
+
+import contextlib
+import hashlib
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from foveal.data.cache import ArrayCache
+from foveal.data.clouds import CLOUD_SUFFIXES, UnreadableCloud, read_cloud
+from foveal.data.findings import Findings
+from foveal.data.folders import walk
+from foveal.data.formats import layout
+from foveal.data.formats.pairing import grouped
+from foveal.data.poses import read_log, read_poses
+from foveal.data.tables import readings
+from foveal.errors import UsageError, some
+from foveal.geometry import clouds
+from foveal.geometry.rigid import moved
+from foveal.tasks.register.scans import Scan
+
+LEAST_OVERLAP = 0.1
+_CANDIDATES = 40
+_POSE_FILE = re.compile(
+    r"(.*[-_ ])?(poses?|groundtruth|ground_truth|gt|trajectory|traj|odometry)([-_ ].*)?\.(txt|csv|tum)"
+)
+_NO_CLOUDS = re.compile(r"(calib|times|pairs|readme|licen[cs]e|notes?|rgb|depth|.*\.info|gt_overlap)\.(txt|csv)")
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    source: Path
+    target: Path
+    transform: np.ndarray | None
+    """From the source's file into the target's. None: the pair is two parts, cut from the one scan."""
+    overlap: float | None = None
+    are_neighbours: bool = False
+    """Taken one after the other, and so too easy to be scored."""
+    information: np.ndarray | None = None
+
+
+@dataclass
+class Scene:
+    name: str
+    split: str | None
+    scans: list[Path]
+    poses: Path | None
+
+
+@dataclass
+class Library:
+    """Reads scans, and keeps as many as fit."""
+
+    root: Path
+    cells: int
+    voxel_size: float | None
+    cache: ArrayCache[Scan] = field(default_factory=lambda: ArrayCache(2048))
+    facts: dict[Path, tuple[int, int, float, str]] = field(default_factory=dict)
+    """For each scan that was read: its points, its dropped points, its cell size, and a digest."""
+
+    def __getitem__(self, path: Path) -> Scan:
+        if not (scan := self.cache.get(path)):
+            cloud = read_cloud(path)
+            self.cache.put(path, scan := Scan.of(cloud.points, self.cells, self.voxel_size).lighter())
+            self.facts[path] = (
+                len(cloud.points),
+                cloud.dropped,
+                scan.cell,
+                hashlib.sha256(cloud.points.tobytes()).hexdigest()[:16],
+            )
+        return scan
+
+    def digest(self, path: Path) -> str | None:
+        with contextlib.suppress(UnreadableCloud):  # the check names it
+            self[path]
+        return self.facts[path][3] if path in self.facts else None
+
+    def name(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()
+
+
+def find_scenes(root: Path, use_poses: bool) -> list[Scene]:
+    """Each folder of clouds is a scene."""
+    if not root.is_dir():
+        raise UsageError(f"{root} is not a folder. Name the folder that holds the scans.")
+    files = list(walk(root))
+    logs = {
+        path.parent: path for path in files if path.name.lower() == "gt.log" or _POSE_FILE.fullmatch(path.name.lower())
+    }
+    logs |= {path.parent: path for path in files if path.name.lower() == "gt.log"}
+    scans = [
+        path
+        for path in files
+        if path.suffix.lower() in CLOUD_SUFFIXES
+        and not (_POSE_FILE.fullmatch(path.name.lower()) or _NO_CLOUDS.fullmatch(path.name.lower()))
+    ]
+    if not scans:
+        raise UsageError(f"{root} has no point clouds. Their names end in {some(sorted(CLOUD_SUFFIXES), 20)}.")
+    folders, scenes = grouped(scans, lambda path: path.parent), []
+    for members in folders.values():
+        folder = members[0].parent
+        siblings = sum(other[0].parent.parent == folder.parent for other in folders.values())
+        # Beside the scans; in 3DMatch's `-evaluation` folder; or, as in KITTI, one folder up.
+        places = [folder, folder.with_name(f"{folder.name}-evaluation"), *([folder.parent] if siblings == 1 else [])]
+        poses = next((logs[place] for place in places if place in logs), None)
+        kitti = root / "poses" / f"{folder.parent.name}.txt"
+        poses = poses or (kitti if kitti in files else None)
+        if folder != root / "poses":
+            parts = folder.relative_to(root).parts
+            scenes.append(
+                Scene("/".join(parts) or root.name, layout.split_of(parts), members, poses if use_poses else None)
+            )
+    return scenes
+
+
+def read_pairs(scene: Scene, library: Library, findings: Findings) -> list[Pair]:
+    """Reads every scan of the scene. Those that cannot be read are named, and are in no pair."""
+    sound = []
+    for path in scene.scans:
+        try:
+            library[path]
+            sound.append(path)
+        except UnreadableCloud as error:
+            findings.facts.setdefault("unreadable", []).append({"path": library.name(path), "cause": str(error)})
+    if scene.poses is None:
+        return [Pair(path, path, None) for path in sound]
+    if scene.poses.name.lower() == "gt.log":
+        return _logged_pairs(scene.poses, scene, set(sound), findings)
+    poses = dict(zip(scene.scans, read_poses(scene.poses, scene.scans), strict=True))
+    pairs = _overlapping_pairs(sound, poses, library)
+    if not pairs:
+        findings.warnings.append(
+            f"No two scans of {scene.name} overlap under {scene.poses.name}. Each pose must lead from its scan into "
+            "the world, in the scans' units. Mend them, or pass --no-poses."
+        )
+    return pairs
+
+
+def _logged_pairs(log: Path, scene: Scene, sound: set[Path], findings: Findings) -> list[Pair]:
+    numbered = [(int(found[1]), path) for path in scene.scans if (found := re.search(r"(\d+)$", path.stem))]
+    if twice := [number for number, count in Counter(number for number, _ in numbered).items() if count > 1]:
+        raise UsageError(f"Several scans of {scene.name} end in the number {some(twice)}, so {log} is ambiguous.")
+    scans, transforms, info = dict(numbered), read_log(log, 4), log.with_suffix(".info")
+    information, overlaps = read_log(info, 6) if info.is_file() else {}, _listed_overlaps(log.with_name("pairs.csv"))
+    if absent := sorted({number for key in transforms for number in key} - scans.keys()):
+        findings.warnings.append(f"{log} names scans that are not there, and their pairs are skipped: {some(absent)}.")
+    return [
+        Pair(scans[j], scans[i], transform, overlaps.get((i, j)), abs(j - i) <= 1, information.get((i, j)))
+        for (i, j), transform in transforms.items()
+        if {scans.get(i), scans.get(j)} <= sound
+    ]
+
+
+def _listed_overlaps(path: Path) -> dict[tuple[int, int], float]:
+    if not path.is_file():
+        return {}
+    rows = next(readings(path))
+    start = next((at for at, row in enumerate(rows) if {"i", "j", "overlap"} <= set(map(str.lower, row.cells))), None)
+    if start is None:
+        raise UsageError(f"{path} has no header with the columns i, j and overlap. Add it, or remove the file.")
+    columns, overlaps = [[cell.lower() for cell in rows[start].cells].index(name) for name in ("i", "j", "overlap")], {}
+    for row in rows[start + 1 :]:
+        try:
+            i, j, overlap = (float(row.cells[at].replace(",", ".")) for at in columns)
+        except (ValueError, IndexError) as error:
+            raise UsageError(f"{path}, line {row.line}: i, j and overlap are not three numbers.") from error
+        if not 0 <= overlap <= 1:
+            raise UsageError(f"{path}, line {row.line}: an overlap is from 0 to 1, not {overlap:g}.")
+        overlaps[int(i), int(j)] = overlap
+    return overlaps
+
+
+def _overlapping_pairs(scans: list[Path], poses: dict[Path, np.ndarray], library: Library) -> list[Pair]:
+    """Each scan is tried with the few whose middles are nearest, on a sample of its points."""
+    if len(scans) < 2:
+        return []
+    probes = [moved(clouds.at_most(library[path].points, 300) + library[path].centre, poses[path]) for path in scans]
+    middles = np.array([each.mean(axis=0) for each in probes])
+    nearest = clouds.tree_of(middles).query(middles, min(len(scans), _CANDIDATES + 1))[1]
+    tried, pairs = {(min(i, j), max(i, j)) for i, row in enumerate(nearest.tolist()) for j in row if i != j}, []
+    for j, group in grouped(sorted(tried), lambda key: key[1]).items():
+        scan, into_source = library[scans[j]], np.linalg.inv(poses[scans[j]])
+        tree = clouds.tree_of(scan.points)
+        for i, _ in group:
+            distances = tree.query(moved(probes[i], into_source) - scan.centre, distance_upper_bound=1.5 * scan.cell)[0]
+            if (overlap := float(np.isfinite(distances).mean())) >= LEAST_OVERLAP:
+                transform = np.linalg.inv(poses[scans[i]]) @ poses[scans[j]]
+                pairs.append(Pair(scans[j], scans[i], transform, overlap, j - i == 1))
+    return pairs

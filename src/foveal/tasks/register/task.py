@@ -1,0 +1,134 @@
+"""What the engine sees of `register`."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from foveal.engine.context import Context
+from foveal.engine.evaluation import add_counts
+from foveal.engine.hardware import Hardware
+from foveal.engine.task import Counts, Task, total_of
+from foveal.errors import counted
+from foveal.report.panels import Panel
+from foveal.tasks.origin import Origin
+from foveal.tasks.register import metrics, pictures
+from foveal.tasks.register.aligner import Aligner
+from foveal.tasks.register.check import check_scenes
+from foveal.tasks.register.config import ESTIMATORS, SAMPLINGS, RegisterConfig
+from foveal.tasks.register.data import Case, Cases, Samples, labelled
+from foveal.tasks.register.loss import Sample, losses
+from foveal.tasks.register.network import Architecture, OverlapNetwork
+from foveal.tasks.register.scans import CELLS
+from foveal.tasks.register.scenes import Library, find_scenes
+
+_VALIDATION_SHARE = 0.006
+_SECONDS_FOR_A_PAIR = 0.4
+_STEPS = 3000
+
+
+class RegisterTask(Task):
+    metric = "inlier_ratio"
+    """It picks the best weights, since recall on a few dozen pairs is mostly luck."""
+    lower_is_better = frozenset({"loss", "rre_degrees", "rte"})
+    estimator, sampling = ESTIMATORS[0], SAMPLINGS[0]
+
+    def __init__(self, data: Path) -> None:
+        self.data, self.unit, self.learns_saliency = data, 1.0, False
+
+    @property
+    def name(self) -> str:
+        return "register"
+
+    def prepare(self, context: Context) -> RegisterConfig:
+        self.context, config, on_cpu = (
+            context,
+            cast(RegisterConfig, context.config),
+            context.hardware.device.type == "cpu",
+        )
+        if earlier := Origin.of(context, self.name).earlier.get("architecture"):
+            config = config.filled(model=earlier["kernel"], width=earlier["width"], cells=earlier["cells"])
+        config = config.filled(model="invariant", width=32 if on_cpu else 64, cells=CELLS)
+        self.architecture = Architecture(config.model or "", config.width or 0, config.cells or 0)
+        library = Library(self.data, self.architecture.cells, config.voxel_size)
+        self.checked = check_scenes(find_scenes(self.data, config.poses), library, ("train", "val"))
+        context.accept(self.checked.findings)
+        self.unit, self.train = self.checked.unit, Samples(self.checked.splits["train"], library)
+
+        affordable = _VALIDATION_SHARE * (config.minutes or 30) * 60 / _SECONDS_FOR_A_PAIR
+        self.config = config = (config if config.budget else config.filled(steps=_STEPS)).filled(
+            val_samples=max(6, min(200, round(affordable))),
+            batch_size=1 if on_cpu else 4,
+            lr=0.005 if config.optimizer in ("sgd", "nesterov") else 2e-3,
+            weight_decay=0.05 if config.optimizer == "adamw" else 1e-6,
+        )
+        self.val = Cases.of(self.checked.splits["val"], library, config.val_samples)
+        self.learns_saliency = not len(self.val)  # with no validation to switch it on
+        context.note(
+            f"Plan: {counted(len(self.train), 'scan')}, of up to about {config.cells:,} cells; {config.model} kernel."
+        )
+        if len(self.val) == config.val_samples:
+            context.note(f"Validating on a fixed {len(self.val):,} pairs; foveal eval uses all.")
+        return config
+
+    def build_model(self) -> OverlapNetwork:
+        return OverlapNetwork(self.architecture)
+
+    def train_data(self) -> Samples:
+        return self.train
+
+    def val_data(self) -> Cases:
+        return self.val
+
+    def collate(self, samples: list[Any]) -> list[Any]:
+        return samples
+
+    def loss(self, model: OverlapNetwork, batch: list[Sample]) -> dict[str, Tensor]:
+        each = [losses(sample, model(sample.levels)) for sample in batch]
+        terms = {name: torch.stack([own[name] for own in each]).mean() for name in each[0]}
+        return terms | {"saliency": terms["saliency"] * self.learns_saliency}
+
+    def validated(self, metrics: Mapping[str, Any]) -> None:
+        """Until descriptors match, which of them match well is noise."""
+        if not self.learns_saliency and metrics["matching_recall"] >= self.config.saliency_after:
+            self.learns_saliency = True
+            self.context.note(
+                f"Matching recall has passed {self.config.saliency_after}, so saliency is learned from now on."
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"learns_saliency": self.learns_saliency}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.learns_saliency = state["learns_saliency"]
+
+    def count(self, model: OverlapNetwork, batch: list[Case], samples: int) -> Counts:
+        return add_counts(self._count(Aligner(model, self.estimator, self.sampling), case) for case in batch)
+
+    def _count(self, aligner: Aligner, case: Case) -> Counts:
+        alignment = aligner(case.source, case.target)
+        points = [side.points for side in alignment.sides]
+        sample = labelled(alignment.levels, points[0], points[1], metrics.truth_in_cells(case, alignment.cell))
+        torch.default_generator.manual_seed(case.index)  # the loss draws its anchors
+        terms = losses(Hardware(alignment.levels[0].points.device).place(sample), alignment.described)
+        logged = {name[1:]: float(value) for name, value in terms.items() if name[0] == "_"}
+        return {"results": [metrics.result_of(case, alignment, self.unit)], "loss": float(total_of(terms)), **logged}
+
+    def score(self, counts: Counts) -> dict[str, Any]:
+        means = {
+            name: total / counts["samples"] for name, total in counts.items() if name not in ("results", "samples")
+        }
+        return metrics.score(counts["results"]) | means
+
+    def panels(self, model: OverlapNetwork, counts: Counts) -> list[Panel]:
+        return pictures.panels(Aligner(model), self.val, counts["results"])
+
+    def fingerprint(self) -> dict[str, str]:
+        return self.checked.fingerprint()
+
+    def describe(self) -> dict[str, Any]:
+        reading = {"voxel_size": self.config.voxel_size}
+        return {"architecture": dataclasses.asdict(self.architecture), "classes": [], "preprocessing": reading}

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.spatial.transform import Rotation
+
+from foveal.geometry import clouds, consensus, icp, rigid
+
+seeds = st.integers(0, 10**6)
+
+
+def random_transform(generator):
+    return rigid.compose(rigid.random_rotation(generator), generator.normal(0, 5, 3))
+
+
+@given(seeds, st.booleans())
+def test_the_fit_is_scipys_and_never_a_mirror_image(seed, is_flat):
+    generator = np.random.default_rng(seed)
+    source, weights = generator.normal(size=(9, 3)) * (1, 1, not is_flat), generator.random(9)
+    target = rigid.moved(source, random_transform(generator)) + generator.normal(0, 0.1, (9, 3))
+    own, other = (each - np.average(each, axis=0, weights=weights) for each in (source, target))
+    expected = Rotation.align_vectors(other, own, weights)[0].as_matrix()
+    assert rigid.fit_rigid(source, target, weights)[:3, :3] == pytest.approx(expected, abs=1e-6)
+
+
+@given(seeds)
+def test_voxel_means_are_those_of_brute_force(seed):
+    points, cells = np.random.default_rng(seed).normal(0, 2, (60, 3)), {}
+    for point in points:
+        cells.setdefault(tuple(point // 1.5), []).append(point)
+    expected = sorted(np.mean(members, axis=0).tolist() for members in cells.values())
+    assert np.allclose(sorted(clouds.voxel_means(points, 1.5).tolist()), expected)
+
+
+def test_a_dense_square_gets_the_cell_that_its_area_implies():
+    points = np.random.default_rng(0).random((100_000, 3)) * (10, 10, 0)
+    assert clouds.cell_for(points, 2500, clouds.spacing(points)) == pytest.approx(0.2, rel=0.05)
+
+
+@pytest.mark.parametrize("estimator", [consensus.by_consistency, consensus.by_ransac])
+def test_a_pose_is_found_from_matches_of_which_4_percent_are_right(estimator):
+    generator = np.random.default_rng(1)
+    truth, (source, target) = random_transform(generator), generator.uniform(-30, 30, (2, 1000, 3))
+    normals, other_normals = (np.array([rigid.random_rotation(generator)[0] for _ in source]) for _ in range(2))
+    target[::25] = rigid.moved(source[::25], truth) + generator.normal(0, 0.3, (40, 3))
+    other_normals[::25] = normals[::25] @ truth[:3, :3].T
+    matches = consensus.Matches(source, target, normals, other_normals)
+    assert consensus.polished(matches, estimator(matches, 2.0), 2.0, 5)[0] == pytest.approx(truth, abs=0.2)
+
+
+def test_icp_closes_a_small_gap_and_only_a_corner_holds_the_pose():
+    generator = np.random.default_rng(0)
+    normals = np.eye(3).repeat(600, axis=0)
+    points = generator.uniform(0, 20, (1800, 3)) * (1 - normals)
+    surface = icp.Surface(clouds.tree_of(points), normals)
+    off = rigid.compose(Rotation.from_rotvec([0.02, -0.01, 0.02]).as_matrix(), np.array([0.5, -0.4, 0.3]))
+    assert icp.refine(surface, surface, off, [2, 1, 1, 1]) == pytest.approx(np.eye(4), abs=0.01)
+    assert icp.firmness(points, normals) > 0.03
+    assert icp.firmness(points[:1200], normals[:1200]) == pytest.approx(0, abs=1e-9)

@@ -1,0 +1,171 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from photos import cli_result
+from scipy.spatial.transform import Rotation
+from toy import last_bytes, records
+
+import foveal
+from foveal.data.clouds import read_cloud, write_ply
+from foveal.geometry import clouds, rigid
+from foveal.tasks.register.demo import write_data
+from foveal.tasks.register.levels import levels_of
+
+TINY = {"cells": 800, "width": 12, "device": "cpu", "val_samples": 2}
+
+
+@pytest.fixture(scope="module")
+def rooms(tmp_path_factory):
+    write_data(folder := tmp_path_factory.mktemp("rooms"), rooms=4, scans=4, points=4000)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run(rooms, tmp_path_factory):
+    return foveal.train("register", rooms, out=tmp_path_factory.mktemp("run"), steps=150, val_every=50, **TINY).folder
+
+
+@pytest.fixture(scope="module")
+def model(run):
+    return foveal.load(run)
+
+
+def poses_of(scene):
+    return [np.vstack([row.reshape(3, 4), [0, 0, 0, 1]]) for row in np.loadtxt(scene / "poses.txt")]
+
+
+@pytest.fixture(scope="module")
+def pair(rooms):
+    scene, poses = rooms / "val/room-3", poses_of(rooms / "val/room-3")
+    source, target = (read_cloud(scene / f"scan-{at}.ply").points for at in (2, 0))
+    return source, target, np.linalg.inv(poses[0]) @ poses[2]
+
+
+def rmse(points, a, b):
+    return np.sqrt(np.square(rigid.moved(points, np.array(a)) - rigid.moved(points, np.array(b))).sum(axis=1).mean())
+
+
+@pytest.mark.parametrize("estimator", ["consistency", "ransac"])
+def test_predict_writes_the_transform_and_the_aligned_cloud(estimator, run, rooms, pair, tmp_path, capsys):
+    scans = [rooms / f"val/room-3/scan-{at}.ply" for at in (2, 0)]
+    assert cli_result(capsys, "predict", run, *scans, "--out", tmp_path, "--draw", "--estimator", estimator)[0] == 0
+    result = json.loads((tmp_path / "transform.json").read_text())
+    assert rmse(pair[0], result["transform"], pair[2]) < 0.05 and result["confidence"] > 0.5
+    assert np.allclose(read_cloud(tmp_path / "aligned.ply").points, rigid.moved(pair[0], np.array(result["transform"])))
+    assert (tmp_path / "before-after.jpg").exists()
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1000, 0), (1, 1e7)])
+def test_millimetres_and_far_offsets_give_the_same_alignment(model, pair, scale, shift):
+    source, target, _ = pair
+    expected = rigid.moved(source, np.array(model.register(source, target).transform))
+    found = model.register(source * scale + shift, target * scale - shift).transform
+    assert np.abs((rigid.moved(source * scale + shift, np.array(found)) + shift) / scale - expected).max() < 0.005
+
+
+def test_the_invariant_kernel_gives_the_same_descriptors_after_a_turn(model, pair):
+    """A quarter turn keeps the grid of cells, so nothing but the coordinates changes."""
+    source, target = (clouds.voxel_means((each - each.mean(axis=0)) / 0.2, 1.0) for each in pair[:2])
+    turned = source @ Rotation.from_euler("zx", [90, 90], degrees=True).as_matrix().round()
+    before, after = (model.module(levels_of(each, target))[0].descriptors for each in (source, turned))
+    assert torch.cosine_similarity(before, after).median() > 0.999
+
+
+def test_scans_of_other_rooms_get_a_low_confidence_and_a_warning(run, rooms, tmp_path, capsys):
+    lines = [f"{rooms}/train/room-{at}/scan-0.ply\t{rooms}/val/room-3/scan-{at}.ply" for at in range(3)]
+    (tmp_path / "pairs.txt").write_text("\r\n".join([*lines, "", f"gone.ply\t{rooms}/val/room-3/scan-0.ply"]))
+    code, _, said = cli_result(capsys, "predict", run, "--pairs", tmp_path / "pairs.txt", "--out", tmp_path / "out")
+    results = json.loads((tmp_path / "out/transforms.json").read_text())
+    assert code == 0 and said.count("warning:") == 4
+    assert [each["confidence"] < 0.5 for each in results] == [True] * 4
+    assert results[3]["transform"] is None and "gone.ply" in results[3]["warning"]
+
+
+@pytest.mark.parametrize(("extent", "word"), [((3, 2, 0), "plane"), ((3, 0, 0), "line")])
+def test_a_plane_or_a_line_gets_a_low_confidence_and_the_reason(model, extent, word):
+    points = np.random.default_rng(0).random((2000, 3)) * extent
+    result = model.register(points, points @ rigid.random_rotation(np.random.default_rng(1)))
+    assert result.confidence <= 0.1 and f"single {word}" in result.warning
+
+
+def test_a_few_points_are_an_error(model, pair):
+    with pytest.raises(foveal.UsageError, match="has 5 distinct points"):
+        model.register(pair[0][:5], pair[1])
+
+
+def as_3dmatch(scene, poses):
+    (scene / "poses.txt").unlink()
+    for at in range(4):
+        (scene / f"scan-{at}.ply").rename(scene / f"cloud_bin_{at}.ply")
+    blocks = [(i, j, np.linalg.inv(poses[i]) @ poses[j]) for j in range(4) for i in range(j)]
+    rows = [f"{i}\t{j}\t4\n" + "".join("\t".join(map(str, row)) + "\n" for row in matrix) for i, j, matrix in blocks]
+    (scene / "gt.log").write_text("".join(rows))
+
+
+def as_tum(scene, poses):
+    (scene / "poses.txt").unlink()
+    rows = [[100.5 + at, *pose[:3, 3], *Rotation.from_matrix(pose[:3, :3]).as_quat()] for at, pose in enumerate(poses)]
+    np.savetxt(scene / "groundtruth.txt", [[99, 0, 0, 0, 0, 0, 0, 1], *rows], header="timestamp tx ty tz qx qy qz qw")
+    for at in range(4):
+        (scene / f"scan-{at}.ply").rename(scene / f"{100.51 + at:.2f}.ply")
+
+
+def as_kitti(scene, poses):
+    to_camera = rigid.compose(rigid.random_rotation(np.random.default_rng(0)), np.ones(3))
+    (scene / "calib.txt").write_text("P0: 1 2\nTr: " + " ".join(map(str, to_camera[:3].ravel())))
+    np.savetxt(scene / "poses.txt", [(pose @ np.linalg.inv(to_camera))[:3].ravel() for pose in poses])
+    (scene / "velodyne").mkdir()
+    for at in range(4):
+        points = read_cloud(path := scene / f"scan-{at}.ply").points
+        np.pad(points, ((0, 0), (0, 1))).astype("<f4").tofile(scene / f"velodyne/{at:06d}.bin")
+        path.unlink()
+
+
+@pytest.mark.parametrize("rewrite", [as_3dmatch, as_tum, as_kitti])
+def test_every_layout_gives_the_pairs_that_are_no_neighbours(rewrite, model, rooms, tmp_path):
+    scene = shutil.copytree(rooms / "val/room-3", tmp_path / "scene")
+    rewrite(scene, poses_of(scene))
+    metrics = model.evaluate(scene)
+    assert (metrics["samples"], metrics["recall"]) == (3, 1.0)
+    assert metrics["rre_degrees"] < 2
+
+
+def test_a_wrong_truth_is_scored_as_wrong(model, rooms, tmp_path):
+    scene = shutil.copytree(rooms / "val/room-3", tmp_path / "scene")
+    poses = poses_of(scene)
+    poses[3][:3, 3] += 0.6
+    as_3dmatch(scene, poses)
+    assert model.evaluate(scene, rotate=True)["recall"] == pytest.approx(1 / 3)
+
+
+def test_scans_without_poses_train_kpconv_and_a_broken_one_is_skipped(rooms, tmp_path, capsys):
+    for number, path in enumerate(sorted(rooms.rglob("scan-0.ply"))):
+        write_ply(tmp_path / f"scans/{number}.ply", read_cloud(path).points)
+    (tmp_path / "scans/0-broken.pcd").write_text("VERSION .7")
+    run = foveal.train("register", tmp_path / "scans", out=tmp_path / "run", steps=30, model="kpconv", **TINY)
+    losses = [record["terms"]["circle"] for record in records(run.folder)]
+    assert np.mean(losses[-10:]) < np.mean(losses[:5])
+    said = capsys.readouterr().err
+    assert "0-broken.pcd" in said and "cut from single scans" in said and "held out" in said
+
+
+def test_saliency_switches_on_by_validation_and_stays_on_after_a_resume(rooms, tmp_path, crash_at):
+    settings = TINY | {"steps": 6, "val_every": 2, "checkpoint_every": 1, "saliency_after": 0, "val_samples": 1}
+    whole = foveal.train("register", rooms, out=tmp_path / "whole", **settings).folder
+    with crash_at(4):
+        foveal.train("register", rooms, out=tmp_path / "broken", **settings)
+    assert last_bytes(foveal.resume(tmp_path / "broken").folder) == last_bytes(whole)
+    assert [record["terms"]["saliency"] > 0 for record in records(whole)][:3] == [False, False, True]
+    assert {path.stem for path in (whole / "snapshots").iterdir()} == {"best-loss", "best-recall"}
+
+
+def test_poses_that_do_not_fit_are_named(rooms, tmp_path):
+    scene = shutil.copytree(rooms / "val/room-3", tmp_path / "scene")
+    lines = (scene / "poses.txt").read_text().splitlines()
+    for text, message in (("\n".join(lines[:3]), "3 poses for 4 scans"), ("0 " * 12, "line 1: the matrix is not")):
+        (scene / "poses.txt").write_text(text)
+        with pytest.raises(foveal.UsageError, match=message):
+            foveal.check("register", scene)
