@@ -7,7 +7,7 @@ demo: .venv/base
 	$(BIN)/foveal demo
 
 test: .venv/dev
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -86,7 +86,7 @@ def main() -> None:
     arguments = parser.parse_args()
     checked = check_scenes(find_scenes(arguments.data, True), Library(arguments.data, CELLS, None), ("val",))
     chosen = Cases.of(checked.splits["val"], checked.library, arguments.pairs)
-    cases, unit = [chosen[at] for at in range(len(chosen))], checked.unit
+    cases, unit = [chosen[at] for at in range(len(chosen))], chosen[0].unit
     clouds = [[scan.points + scan.centre for scan in (case.source, case.target)] for case in cases]
     print(f"{machine.describe()}\n{len(cases)} pairs")
 
@@ -96,7 +96,7 @@ def main() -> None:
         found = [method(*pair) for pair in clouds]
         seconds = (time.monotonic() - start) / len(cases)
         results[name] = [
-            metrics.judged(case, transform, unit)._replace(confidence=confidence)
+            metrics.judged(case, transform)._replace(confidence=confidence)
             for case, (transform, confidence) in zip(cases, found, strict=True)
         ]
         scores = metrics.score(results[name])

@@ -56,7 +56,9 @@ WRITERS = {
     "a.npy": np.save,
     "columns.npy": lambda path, points: np.save(path, points.T),
     "a.npz": lambda path, points: np.savez(path, points=points, colours=points * 0),
-    "a.pcd": lambda path, points: PointCloud.from_points(points, "xyz", [np.float64] * 3).save(path, Encoding.BINARY),
+    "a.pcd": lambda path, points: PointCloud.from_points(points, ("x", "y", "z"), [np.float64] * 3).save(
+        path, Encoding.BINARY
+    ),
 }
 
 

@@ -56,7 +56,7 @@ TINY = {
         data={"rooms": 2, "scans": 3, "points": 2000},
         settings={"cells": 400, "width": 8, "saliency_after": 0, "val_samples": 100},
         steps_to_overfit=120,
-        overfitted=0.3,
+        overfitted=0.15,
     ),
 }
 COMMON = {"device": "cpu", "precision": "fp32"}

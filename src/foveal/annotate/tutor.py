@@ -32,6 +32,7 @@ from foveal.errors import RunFailed, UsageError
 from foveal.geometry import masks
 from foveal.tasks.outline.config import AdaptConfig
 from foveal.tasks.outline.crops import Example, Frame
+from foveal.tasks.outline.network import MaskNetwork
 from foveal.tasks.outline.online import Learner, learned_weights
 from foveal.tasks.outline.outliner import Outliner
 from foveal.tasks.outline.replay import read_replay
@@ -63,9 +64,12 @@ class Tutor:
     def __init__(self, store: Store, versions: Versions, hardware: Hardware) -> None:
         self.store, self.versions, self.checkpoints = store, versions, Checkpoints(versions.folder.checkpoints)
         network = versions.network(hardware.device)
-        self.learner = Learner(network, read_replay(versions.folder.path), AdaptConfig(), hardware)
+        # Accepted polygons are rougher than a data set's, so a model that knows something moves more gently.
+        is_gentle = isinstance(network, MaskNetwork) and versions.index()["origin"]
+        config = AdaptConfig(views=8, lr=1e-3 if is_gentle else None)
+        self.learner = Learner(network, read_replay(versions.folder.path), config, hardware)
         self.progress, self._skipped, self._saved_at, self._is_saved = _Progress(), set[int](), time.monotonic(), True
-        self._met = set[tuple[str, str]]()
+        self._met, self._was_taken = set[tuple[str, str]](), True
         if stored := self.checkpoints.load_newest(_warn):
             self.progress = _Progress(**stored["progress"])
             self.learner.load_state_dict(stored["learner"])
@@ -104,7 +108,7 @@ class Tutor:
             progress.owed, progress.unreviewed, self._is_saved = progress.owed - 1, progress.unreviewed + 1, False
         is_done = not (progress.owed and self.learner.can_learn)
         if progress.unreviewed >= (1 if is_done else _STEPS_BETWEEN_REVIEWS) and (review := self.learner.review()):
-            progress.unreviewed = 0
+            progress.unreviewed, self._was_taken = 0, review.is_taken
             if review.is_taken:
                 self.versions.add(learned_weights(self.learner.network), len(self.learner.examples))
         return has_more or not is_done
@@ -119,7 +123,7 @@ class Tutor:
         self._skipped.update(each.number for each in now)
         try:
             for lesson, example in self._examples(now):
-                learner.add(lesson.number, example)
+                learner.add(lesson.number, example, is_echo=lesson.source == "model" and not lesson.edits)
                 if lesson.number > self.progress.newest:
                     is_new = (lesson.image, lesson.object) not in self._met  # and no edit of an object that it knows
                     if is_new and not self.versions.is_ready:
@@ -138,7 +142,7 @@ class Tutor:
         for lesson in (each for each in lessons if each.object in items):
             drawing = Drawing(self.store.path, [shape_of(items[lesson.object], "object")], {"object": 1}, sheet.size)
             for item in drawing.objects(image.size):
-                frame = Frame.around(masks.box_xywh(item.rle), image.size)
+                frame = _frame(masks.box_xywh(item.rle), items[lesson.object].get("box"), image.size)
                 examples.append((lesson, Example.of(image, frame, self.learner.network.architecture.size, item)))
         return examples
 
@@ -165,7 +169,19 @@ class Tutor:
 
     def tell(self, is_busy: bool) -> None:
         trial = dict(zip(("own", "needed"), np.mean(self.progress.trials or [[0, 0]], axis=0).tolist(), strict=True))
-        _print({"busy": is_busy, "trial": trial | {"objects": len(self.progress.trials), "of": _TRIALS}})
+        trial |= {"objects": len(self.progress.trials), "of": _TRIALS}
+        _print({"busy": is_busy, "held_back": not self._was_taken, "trial": trial})
+
+
+def _frame(tight: tuple[int, ...], drawn: list[float] | None, size: tuple[int, int]) -> Frame:
+    """The box that the person drew, if the object still fits it: that is the kind the model will be given."""
+    own = Frame.around(tight, size)
+    if drawn is not None:
+        corners = np.cumsum(np.reshape(drawn, (2, 2)), axis=0)
+        outward = (corners - own.box) * [[-1], [1]] / (own.box[1] - own.box[0])
+        if outward.min() > -0.05 and outward.max() < 0.3:
+            return Frame.around(drawn, size)
+    return own
 
 
 _read = functools.lru_cache(maxsize=1)(read_image)

@@ -14,12 +14,12 @@ from foveal.geometry import clouds, rigid
 from foveal.tasks.register.demo import write_data
 from foveal.tasks.register.levels import levels_of
 
-TINY = {"cells": 800, "width": 12, "device": "cpu", "val_samples": 2}
+TINY = {"cells": 1200, "width": 12, "device": "cpu", "val_samples": 2}
 
 
 @pytest.fixture(scope="module")
 def rooms(tmp_path_factory):
-    write_data(folder := tmp_path_factory.mktemp("rooms"), rooms=4, scans=4, points=4000)
+    write_data(folder := tmp_path_factory.mktemp("rooms"), rooms=4, scans=4, points=8000)
     return folder
 
 
@@ -146,7 +146,7 @@ def test_scans_without_poses_train_kpconv_and_a_broken_one_is_skipped(rooms, tmp
         write_ply(tmp_path / f"scans/{number}.ply", read_cloud(path).points)
     (tmp_path / "scans/0-broken.pcd").write_text("VERSION .7")
     run = foveal.train("register", tmp_path / "scans", out=tmp_path / "run", steps=30, model="kpconv", **TINY)
-    losses = [record["terms"]["circle"] for record in records(run.folder)]
+    losses = [record["terms"]["contrast"] for record in records(run.folder)]
     assert np.mean(losses[-10:]) < np.mean(losses[:5])
     said = capsys.readouterr().err
     assert "0-broken.pcd" in said and "cut from single scans" in said and "held out" in said

@@ -48,9 +48,10 @@ export class Learning {
   }
 }
 
-function summary({ error, paused, busy, proposer, trial }) {
+function summary({ error, paused, busy, proposer, trial, held_back: isHeldBack }) {
   if (error) return `Learning has stopped; your labels are still saved. ${error}`;
-  const state = paused ? "Paused." : busy ? "Learning now." : "Up to date.";
+  const idle = isHeldBack ? "Its newest weights did worse, and are not used." : "Up to date.";
+  const state = paused ? "Paused." : busy ? "Learning now." : idle;
   if (proposer === "model") return `Your model proposes the polygons. ${state}`;
   const who = proposer === "sam" ? "SAM proposes until your model does as well." : "Draw by hand until your model is ready.";
   const isTried = trial && trial.objects === trial.of;

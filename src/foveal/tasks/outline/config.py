@@ -46,6 +46,7 @@ class AdaptConfig(Settings):
     objects: int | None = setting(None, "Stop after N objects.", at_least=1)
     round: int = setting(10, "Objects to take in at a time.", at_least=1)
     steps_per_object: float = setting(1.25, "Optimiser steps for each new object.", above=0, at_most=1000)
+    views: int = setting(4, "Mirrored and turned copies of each object.", at_least=1, at_most=64)
     batch_size: int | None = setting(None, "Crops in a step.", at_least=2)
     lr: float | None = setting(None, "The learning rate.", above=0)
     replay_share: float = setting(0.125, "The share of a batch from the run's own crops.", at_least=0, at_most=0.9)

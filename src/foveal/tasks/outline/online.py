@@ -28,11 +28,14 @@ from foveal.tasks.outline.outliner import NO_VERTICES, Outliner
 
 _ASIDE_EVERY = 5
 _MOST_ASIDE = 16
-_VIEWS = 4
 _WARMUP_STEPS = 8
 _AVERAGE = 0.97
 _HOPELESS = 0.1
 """New weights that are worse by this much IoU are given up, and learning goes on from the old ones."""
+_ECHO_WORTH = 0.08
+"""How often an echo is learned from, against a polygon that a person shaped."""
+_ECHO_IOU = 0.85
+"""The old weights match their own echo perfectly, so the guard counts any IoU from this up as equal."""
 _TOKEN_MB = 1024
 
 Key = tuple[str, int]
@@ -79,6 +82,7 @@ class Learner:
         self.examples: dict[int, Example] = {}
         self.steps = 0
         self._replay, self._uses = replay, dict[int, int]()
+        self._echoes: set[int] = set()
         self._augmentation = Augmentation(8 if config.turn else 1, OutlineConfig.looseness, config.seed)
         self._caches = _keeps_backbone(network)
         self._tokens = ArrayCache[Tensor](_TOKEN_MB)
@@ -104,9 +108,11 @@ class Learner:
         stage = Stage("online", objectives)
         return Stepper(student, stage, lambda _: {}, list(student.parameters()), settings, self.hardware, World())
 
-    def add(self, number: int, example: Example) -> None:
-        """Take in an object. Numbers rise, and none is used twice."""
+    def add(self, number: int, example: Example, is_echo: bool = False) -> None:
+        """Take in an object. Numbers rise, and none is used twice. An echo is a proposal that was accepted as it was."""
         self.examples[number] = example
+        if is_echo:
+            self._echoes.add(number)
 
     def forget(self, number: int) -> None:
         self.examples.pop(number, None)
@@ -126,9 +132,11 @@ class Learner:
         aside, generator = set(self._aside), np.random.default_rng(seed)
         numbers = [number for number in self.examples if number not in aside]
         replayed = min(self._batch_size - 1, round(self.config.replay_share * self._batch_size)) if self._replay else 0
-        needs = 1 / np.square([8 + self._uses.get(number, 0) for number in numbers])
+        worths = [_ECHO_WORTH if number in self._echoes else 1.0 for number in numbers]
+        needs = 1 / np.square([8 + self._uses.get(n, 0) / worth for n, worth in zip(numbers, worths, strict=True)])
+        needs *= worths
         chosen = generator.choice(numbers, self._batch_size - replayed, p=needs / needs.sum()).tolist()
-        wanted = [(("new", number), int(generator.integers(_VIEWS))) for number in chosen]
+        wanted = [(("new", number), int(generator.integers(self.config.views))) for number in chosen]
         wanted += [(("replay", at), 0) for at in generator.integers(max(1, len(self._replay)), size=replayed).tolist()]
         for number in chosen:
             self._uses[number] = self._uses.get(number, 0) + 1
@@ -157,7 +165,8 @@ class Learner:
 
         def iou(network: Network) -> float:
             rings = Outliner(network.eval())(examples, tokens=tokens)
-            return float(np.mean([example.iou(ring.points) for example, ring in zip(examples, rings, strict=True)]))
+            ious = [example.iou(ring.points) for example, ring in zip(examples, rings, strict=True)]
+            return float(np.minimum(ious, [_ECHO_IOU if number in self._echoes else 1 for number in aside]).mean())
 
         with self._stepper.average.applied():
             review = Review(iou(self.network), iou(self._student))

@@ -15,20 +15,12 @@ from foveal.tasks.register.config import RegisterConfig
 from foveal.tasks.register.scans import CELLS
 from foveal.tasks.register.scenes import Library, Pair, Scene, find_scenes, read_pairs
 
-_ROOM_CELL = 0.05
-
 
 @dataclass
 class Checked:
     library: Library
     splits: dict[str, list[Pair]]
     findings: Findings
-
-    @property
-    def unit(self) -> float:
-        """What the metrics' distances scale with: the typical cell, or for rooms in metres exactly 5 cm."""
-        cell = float(np.median([cell for _, _, cell, _ in self.library.facts.values()]))
-        return _ROOM_CELL if _ROOM_CELL / 2 <= cell <= 2 * _ROOM_CELL else cell
 
     def fingerprint(self) -> dict[str, str]:
         """Each scan's digest, with that of the pairs whose source it is."""

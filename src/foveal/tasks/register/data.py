@@ -16,6 +16,7 @@ from foveal.tasks.register.scenes import Library, Pair
 
 _ZOOM = (0.95, 1.3)
 _CROPPED_SHARE = 0.75
+_ROOM_CELL = 0.05
 _CUTS_TO_SCORE = 3
 
 
@@ -27,6 +28,12 @@ class Case:
     target: Scan
     truth: np.ndarray
     """From the source's coordinates, with its centre, into the target's."""
+
+    @property
+    def unit(self) -> float:
+        """What the metrics' distances scale with: the pair's cell, or for rooms in metres exactly 5 cm."""
+        cell = common_cell([self.source, self.target])
+        return _ROOM_CELL if _ROOM_CELL / 2 <= cell <= 2.5 * _ROOM_CELL else cell
 
 
 def scans_of(pair: Pair, library: Library, generator: np.random.Generator) -> tuple[Scan, Scan, np.ndarray]:

@@ -21,7 +21,7 @@ def write_data(folder: Path, rooms: int = 8, scans: int = 5, points: int = 5000)
         )
         rows, start = [], generator.uniform(0, 2 * np.pi)
         for at in range(scans):
-            angle = start + 0.45 * at
+            angle = start + 0.35 * at
             seen = room[room[:, :2] @ (np.cos(angle), np.sin(angle)) > -0.3]
             seen = seen[generator.random(len(seen)) < 0.8]
             pose = rigid.compose(rigid.random_rotation(generator), generator.normal(size=3))
@@ -34,7 +34,7 @@ def write_data(folder: Path, rooms: int = 8, scans: int = 5, points: int = 5000)
 
 
 def _room(generator: np.random.Generator, count: int) -> np.ndarray:
-    """A floor of 4 by 4 with tilted boxes and balls on it."""
+    """An uneven floor of 4 by 4 with tilted boxes and balls on it."""
     parts = [np.column_stack([generator.uniform(-2, 2, (count // 3, 2)), np.zeros(count // 3)])]
     for _ in range(12):
         directions, sides = generator.normal(size=(count // 14, 3)), generator.uniform(0.15, 0.55, 3)
@@ -44,4 +44,6 @@ def _room(generator: np.random.Generator, count: int) -> np.ndarray:
         tilted = Rotation.from_rotvec(generator.normal(0, (0.25, 0.25, 2))).apply(surface * sides)
         parts.append(tilted + np.array([*generator.uniform(-1.7, 1.7, 2), 0.7 * sides[2]]))
     room = np.concatenate(parts)
-    return room[room[:, 2] >= 0]
+    room = room[room[:, 2] >= 0]
+    room[:, 2] += 0.07 * np.sin(room[:, :2] @ generator.normal(0, 2.5, (2, 8)) + generator.uniform(0, 7, 8)).sum(axis=1)
+    return room

@@ -1,4 +1,4 @@
-"""The circle, overlap and saliency losses of one pair. Distances are in cells."""
+"""The descriptor, overlap and saliency losses of one pair. Distances are in cells."""
 
 from dataclasses import dataclass
 
@@ -14,6 +14,9 @@ NEGATIVE = 4.0
 _ANCHORS = 256
 _MARGINS = 0.1, 1.4
 _SCALE = 16.0
+SHARPNESS = 14.0
+"""A cosine between descriptors times this is the log of the odds that they match."""
+_WEIGHT = 0.25
 _NEVER = -1e4
 
 
@@ -30,7 +33,7 @@ def losses(sample: Sample, described: tuple[Described, Described]) -> dict[str, 
     """Terms that start with `_` are only logged."""
     sources = sample.levels[0].sources
     places, overlaps = (each.tensor_split([sources]) for each in (sample.aligned, sample.overlaps))
-    circles, is_matched, saliency = [], [], []
+    circles, contrasts, is_matched, saliency = [], [], [], []
     with torch.autocast(sample.aligned.device.type, enabled=False):
         for own, other in ((0, 1), (1, 0)):
             candidates = overlaps[own].nonzero()[:, 0]
@@ -38,10 +41,12 @@ def losses(sample: Sample, described: tuple[Described, Described]) -> dict[str, 
             apart = torch.cdist(places[own][anchors], places[other])
             cosines = described[own].descriptors[anchors] @ described[other].descriptors.T
             circles.append(_circle((2 - 2 * cosines).clamp_min(1e-6).sqrt(), apart))
+            contrasts.append(_contrast(cosines, apart))
             is_matched.append(apart.gather(1, cosines.argmax(dim=1, keepdim=True))[:, 0] < 2)
             saliency.append(described[own].saliency[anchors])
     matched = torch.cat(is_matched)
-    terms = {"circle": _mean(torch.cat(circles)), "_matching_recall": _mean(matched.float())}
+    terms = {name: _WEIGHT * _mean(torch.cat(each)) for name, each in (("circle", circles), ("contrast", contrasts))}
+    terms["_matching_recall"] = _mean(matched.float())
     overlap = torch.cat([each.overlap for each in described])
     return terms | _balanced("overlap", overlap, sample.overlaps) | _balanced("saliency", torch.cat(saliency), matched)
 
@@ -52,6 +57,13 @@ def _circle(distances: Tensor, apart: Tensor) -> Tensor:
     positives = (_SCALE * above * above.detach()).masked_fill(apart > POSITIVE + 0.01, _NEVER).logsumexp(dim=1)
     negatives = (_SCALE * below * below.detach()).masked_fill(apart < NEGATIVE, _NEVER).logsumexp(dim=1)
     return F.softplus(positives + negatives) / _SCALE
+
+
+def _contrast(cosines: Tensor, apart: Tensor) -> Tensor:
+    """Cross-entropy of picking any partner. Circle loss alone, which wants the worst one to win, starts far slower."""
+    logits, is_partner = SHARPNESS * cosines, apart <= POSITIVE + 0.01
+    everyone = logits.masked_fill(~is_partner & (apart < NEGATIVE), _NEVER).logsumexp(dim=1)
+    return everyone - logits.masked_fill(~is_partner, _NEVER).logsumexp(dim=1)
 
 
 def _balanced(name: str, logits: Tensor, truth: Tensor) -> dict[str, Tensor]:

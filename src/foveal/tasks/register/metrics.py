@@ -1,4 +1,4 @@
-"""Scoring alignments. Distances are in units: 5 cm for rooms in metres, and else the data's typical cell."""
+"""Scoring alignments. Distances are multiples of `Case.unit`."""
 
 from typing import Any, NamedTuple
 
@@ -27,46 +27,46 @@ class Result(NamedTuple):
     inlier_ratio: float
 
 
-def judged(case: Case, transform: np.ndarray, unit: float) -> Result:
+def judged(case: Case, transform: np.ndarray) -> Result:
     """Of a transform between the files' coordinates, without what only foveal's own alignments have."""
     source, target = (clouds.at_most(scan.points, 20_000) + scan.centre for scan in (case.source, case.target))
     truly = rigid.moved(source, case.truth)
 
     def shared(own: np.ndarray, other: np.ndarray) -> np.ndarray:
-        return np.isfinite(clouds.tree_of(other).query(own, distance_upper_bound=_PARTNER * unit)[0])
+        return np.isfinite(clouds.tree_of(other).query(own, distance_upper_bound=_PARTNER * case.unit)[0])
 
     has_partner = shared(truly, target)
     chosen = has_partner if has_partner.any() else slice(None)
     rmse = np.sqrt(np.square(rigid.moved(source[chosen], transform) - truly[chosen]).sum(axis=1).mean())
     overlap = float(shared(target, truly).mean()) if case.pair.overlap is None else case.pair.overlap
     # The benchmarks measure the shift at the origin, which says nothing of a cloud that lies far from it.
-    pivot = case.source.centre[None] * (np.linalg.norm(case.source.centre) > 1000 * unit)
+    pivot = case.source.centre[None] * (np.linalg.norm(case.source.centre) > 1000 * case.unit)
     shift = float(np.linalg.norm(rigid.moved(pivot, transform) - rigid.moved(pivot, case.truth)))
     degrees = rigid.degrees_between(transform, case.truth)
     return Result(
-        case.index, overlap, bool(rmse < RIGHT * unit), _officially(case, transform, unit), degrees, shift, 0, 0
+        case.index, overlap, bool(rmse < RIGHT * case.unit), _officially(case, transform), degrees, shift, 0, 0
     )
 
 
-def _officially(case: Case, transform: np.ndarray, unit: float) -> bool | None:
+def _officially(case: Case, transform: np.ndarray) -> bool | None:
     """3DMatch's own estimate of the RMSE, from its information matrix."""
     pair = case.pair
     if pair.information is None or pair.transform is None:
         return None
     error = np.linalg.inv(pair.transform) @ transform @ np.linalg.inv(case.truth) @ pair.transform
     twist = np.concatenate([error[:3, 3], Rotation.from_matrix(error[:3, :3]).as_quat(canonical=True)[:3]])
-    return bool(twist @ pair.information @ twist / pair.information[0, 0] <= (RIGHT * unit) ** 2)
+    return bool(twist @ pair.information @ twist / pair.information[0, 0] <= (RIGHT * case.unit) ** 2)
 
 
 def truth_in_cells(case: Case, cell: float) -> np.ndarray:
     return case.target.to_cells(cell) @ case.truth @ np.linalg.inv(case.source.to_cells(cell))
 
 
-def result_of(case: Case, alignment: Alignment, unit: float) -> Result:
+def result_of(case: Case, alignment: Alignment) -> Result:
     matches, cell = alignment.pose.matches, alignment.cell
     misses = np.linalg.norm(rigid.moved(matches.source, truth_in_cells(case, cell)) - matches.target, axis=1)
-    inliers = float(np.mean(misses * cell < _INLIER * unit))
-    return judged(case, alignment.transform, unit)._replace(confidence=alignment.pose.confidence, inlier_ratio=inliers)
+    inliers = float(np.mean(misses * cell < _INLIER * case.unit))
+    return judged(case, alignment.transform)._replace(confidence=alignment.pose.confidence, inlier_ratio=inliers)
 
 
 def score(results: list[Result]) -> dict[str, Any]:

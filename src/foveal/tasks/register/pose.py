@@ -11,6 +11,7 @@ from foveal.geometry import clouds, consensus, icp
 from foveal.geometry.consensus import Matches
 from foveal.geometry.rigid import moved
 from foveal.tasks.register.levels import Level
+from foveal.tasks.register.loss import SHARPNESS
 from foveal.tasks.register.network import Described
 
 _SAMPLED = 1500
@@ -20,6 +21,8 @@ _CANDIDATES = 40
 _FINALISTS = 8
 _OTHER_POSE = 6.0
 """Poses that put the overlap this far apart are rivals, not variants of one."""
+_CHANCE = 0.12
+"""The evidence, for each point of the smaller cloud, that scans of different rooms reach."""
 _LOOSEST = 0.003
 _ESTIMATORS = {"consistency": consensus.by_consistency, "ransac": consensus.by_ransac}
 
@@ -64,7 +67,11 @@ def estimate(source: Side, target: Side, estimator: str, sampling: str) -> Pose:
     shared = source.points[near] if near.any() else source.points
     rivals = [score for score, at in ranked if _gap(shared, best, finalists[at]) > _OTHER_POSE]
     firmness = icp.firmness(target.points[partners], target.surface.normals[partners])
-    return Pose(best, *_confidence(ranked[0][0], max(rivals, default=0.0), firmness), matches)
+    return Pose(
+        best,
+        *_confidence(ranked[0][0], max([_CHANCE * min(len(source.points), len(target.points)), *rivals]), firmness),
+        matches,
+    )
 
 
 def _gap(points: np.ndarray, a: np.ndarray, b: np.ndarray) -> float:
@@ -72,9 +79,8 @@ def _gap(points: np.ndarray, a: np.ndarray, b: np.ndarray) -> float:
 
 
 def _confidence(best: float, rival: float, firmness: float) -> tuple[float, str | None]:
-    """Wrong poses show what chance scores on this very pair, so the lead over them means the same for any model."""
-    lead = np.log((max(best, 0) + 3) / (max(rival, 0) + 3))
-    confidence = float(1 / (1 + np.exp(-6 * (lead - 0.45))))
+    """The best wrong pose shows what chance scores on this very pair. Even odds are half as much again."""
+    confidence = max(best, 0) ** 6 / (max(best, 0) ** 6 + (1.5 * rival) ** 6)
     if firmness < _LOOSEST:
         return min(confidence, 0.1), "the surfaces that meet can slide on each other, as planes and lines do"
     return confidence, None if confidence > 0.5 else "other poses fit about as well, so the scans may not overlap"
@@ -94,14 +100,11 @@ class _Evidence:
         near, partners = target.surface.partners(moved(source.points[::stride], transform), 1.5)
         own = np.flatnonzero(near) * stride
         cosines = np.einsum("nc,nc->n", source.descriptors[own], target.descriptors[partners])
-        odds = np.exp(_SHARPNESS * cosines - (self.baselines[0][own] + self.baselines[1][partners]) / 2)
+        odds = np.exp(SHARPNESS * cosines - (self.baselines[0][own] + self.baselines[1][partners]) / 2)
         alike = np.einsum(
             "nc,nc->n", source.surface.normals[own] @ transform[:3, :3].T, target.surface.normals[partners]
         )
         return stride * float(np.log(0.3 + 0.7 * odds * np.square(alike)).sum())
-
-
-_SHARPNESS = 12.0
 
 
 def _matched(source: Side, target: Side, sampling: str) -> tuple[Matches, _Evidence]:
@@ -115,10 +118,10 @@ def _matched(source: Side, target: Side, sampling: str) -> tuple[Matches, _Evide
         drawn = np.argsort(generator.exponential(size=len(scores[own])) / (scores[own] + 1e-9))[:_SAMPLED]
         # A point that is like everything would be everyone's nearest.
         bias = torch.from_numpy((np.log(scores[other] + 1e-6) - baselines[other]).astype(np.float32)) / 2
-        nearest = torch.addmm(bias, descriptors[own][drawn], descriptors[other].T, alpha=_SHARPNESS).max(dim=1)[1]
+        nearest = torch.addmm(bias, descriptors[own][drawn], descriptors[other].T, alpha=SHARPNESS).max(dim=1)[1]
         pairs.append(np.column_stack([drawn, nearest.numpy()])[:, :: 1 - 2 * own])
     i, j = np.unique(np.concatenate(pairs), axis=0).T
-    merit = _SHARPNESS * np.einsum("nc,nc->n", source.descriptors[i], target.descriptors[j])
+    merit = SHARPNESS * np.einsum("nc,nc->n", source.descriptors[i], target.descriptors[j])
     merit += (np.log(scores[0][i] * scores[1][j] + 1e-12) - baselines[0][i] - baselines[1][j]) / 2
     i, j = (each[np.argsort(-merit, kind="stable")[:_MATCHES]] for each in (i, j))
     matches = Matches(source.points[i], target.points[j], source.surface.normals[i], target.surface.normals[j])
@@ -126,4 +129,4 @@ def _matched(source: Side, target: Side, sampling: str) -> tuple[Matches, _Evide
 
 
 def _baseline(own: Tensor, other: Tensor) -> np.ndarray:
-    return (own @ other[:: max(1, len(other) // 1200)].T).mul_(_SHARPNESS).exp_().mean(dim=1).log_().numpy()
+    return (own @ other[:: max(1, len(other) // 1200)].T).mul_(SHARPNESS).exp_().mean(dim=1).log_().numpy()

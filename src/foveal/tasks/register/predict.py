@@ -136,7 +136,6 @@ class RegisterModel(Model[Registration]):
             split, scenes = "test", [dataclasses.replace(scene, split="test") for scene in scenes]
         checked, task = check_scenes(scenes, library, (split,)), RegisterTask(data)
         checked.findings.notes += findings.notes
-        task.unit = checked.unit if checked.findings.ok else 1.0
         return task, Cases.of(checked.splits[split], library, rotates=self._rotates), checked.findings
 
 

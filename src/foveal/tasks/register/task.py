@@ -37,7 +37,7 @@ class RegisterTask(Task):
     estimator, sampling = ESTIMATORS[0], SAMPLINGS[0]
 
     def __init__(self, data: Path) -> None:
-        self.data, self.unit, self.learns_saliency = data, 1.0, False
+        self.data, self.learns_saliency = data, False
 
     @property
     def name(self) -> str:
@@ -56,7 +56,7 @@ class RegisterTask(Task):
         library = Library(self.data, self.architecture.cells, config.voxel_size)
         self.checked = check_scenes(find_scenes(self.data, config.poses), library, ("train", "val"))
         context.accept(self.checked.findings)
-        self.unit, self.train = self.checked.unit, Samples(self.checked.splits["train"], library)
+        self.train = Samples(self.checked.splits["train"], library)
 
         affordable = _VALIDATION_SHARE * (config.minutes or 30) * 60 / _SECONDS_FOR_A_PAIR
         self.config = config = (config if config.budget else config.filled(steps=_STEPS)).filled(
@@ -115,7 +115,7 @@ class RegisterTask(Task):
         torch.default_generator.manual_seed(case.index)  # the loss draws its anchors
         terms = losses(Hardware(alignment.levels[0].points.device).place(sample), alignment.described)
         logged = {name[1:]: float(value) for name, value in terms.items() if name[0] == "_"}
-        return {"results": [metrics.result_of(case, alignment, self.unit)], "loss": float(total_of(terms)), **logged}
+        return {"results": [metrics.result_of(case, alignment)], "loss": float(total_of(terms)), **logged}
 
     def score(self, counts: Counts) -> dict[str, Any]:
         means = {
