@@ -49,6 +49,10 @@ def write_las(path, points):
     file.write(path)
 
 
+def write_pcd(path, points):
+    PointCloud.from_points(points, ("x", "y", "z"), [np.float64] * 3).save(path, Encoding.BINARY)
+
+
 WRITERS = {
     "a.ply": write_ply,
     "a.las": write_las,
@@ -56,9 +60,7 @@ WRITERS = {
     "a.npy": np.save,
     "columns.npy": lambda path, points: np.save(path, points.T),
     "a.npz": lambda path, points: np.savez(path, points=points, colours=points * 0),
-    "a.pcd": lambda path, points: PointCloud.from_points(points, ("x", "y", "z"), [np.float64] * 3).save(
-        path, Encoding.BINARY
-    ),
+    "a.pcd": write_pcd,
 }
 
 
@@ -88,6 +90,8 @@ def test_points_with_nan_are_dropped_and_counted(tmp_path):
         ("a.xyz", "1 2 3\n" * 99, "has 1 distinct point"),
         ("a.xyz", "nan nan nan\n" * 99, "besides 99 that are not finite"),
         ("a.xyz", rows("{} {} {}") + "1 2\n", "line 41"),
+        ("a.csv", "x,y,z\nn/a,1,2\n" + rows("{},{},{}"), "line 2"),
+        ("a.csv", '"1,377.5",1,2\n' + rows("{},{},{}"), "commas both"),
         ("a.csv", "name,size\n", "no row of x, y and z"),
         ("a.ply", PLY.replace("40", "9000000000"), "past the limit"),
         ("a.ply", PLY + "1 2 3\n", "a.ply cannot be read"),

@@ -27,9 +27,13 @@ def number_rows(path: Path) -> Iterator[tuple[int, list[float]]]:
 
 def read_points(path: Path) -> np.ndarray:
     """[N, 3] from the columns that a header calls x, y and z, or else from the first three."""
-    text = read_text(path).replace('"', "").replace("−", "-")
+    text = read_text(path)
+    has_quoted_commas = '"' in text and re.search(r'"[-+]?[\d.]+,[\d.,]+"', text)
+    text = text.replace('"', "").replace("−", "-")
     *first, _ = (text + "\n").split("\n", _FIRST_LINES)
     delimiter = next((mark for mark in ";\t," if _splits(first, mark)), None)
+    if has_quoted_commas and delimiter == ",":
+        raise UsageError(f"{path} has commas both between its numbers and in them, as in {has_quoted_commas[0]}.")
     if delimiter != ",":
         text, first = text.replace(",", "."), [line.replace(",", ".") for line in first]
     rows = [[cell.strip() for cell in line.split(delimiter)] for line in first]
@@ -38,7 +42,8 @@ def read_points(path: Path) -> np.ndarray:
     for at, cells in enumerate(rows):
         if named := _named_columns(cells):
             columns = named
-        elif len(cells) > max(columns) and all(_NUMBER.fullmatch(cells[column]) for column in columns):
+        elif len(cells) > max(columns) and sum(bool(_NUMBER.fullmatch(cells[column])) for column in columns) >= 2:
+            # Two are enough, or a first row with a fault would pass for a title.
             start = at
             break
     if start is None:

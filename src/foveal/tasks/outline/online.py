@@ -109,7 +109,7 @@ class Learner:
         return Stepper(student, stage, lambda _: {}, list(student.parameters()), settings, self.hardware, World())
 
     def add(self, number: int, example: Example, is_echo: bool = False) -> None:
-        """Take in an object. Numbers rise, and none is used twice. An echo is a proposal that was accepted as it was."""
+        """Take in an object. Numbers rise, and none is used twice. An echo is a proposal, accepted unchanged."""
         self.examples[number] = example
         if is_echo:
             self._echoes.add(number)
