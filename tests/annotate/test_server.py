@@ -280,6 +280,8 @@ def test_labels_move_with_their_images_and_fit_no_others(shapes, tmp_path):
 
 def test_a_later_format_and_a_damaged_file_are_refused(shapes, tmp_path):
     path = opened(copy_of_val(shapes, tmp_path))[1].path
+    with pytest.raises(foveal.UsageError, match="photos-labels: pass that"):
+        read_labelled(tmp_path / "photos")
     sqlite3.connect(path).execute("PRAGMA user_version = 2").connection.close()
     with pytest.raises(foveal.UsageError, match="Upgrade foveal"):
         read_labelled(path)

@@ -31,9 +31,8 @@ def resume(run: str, **settings: Any) -> None:
 
 
 def check(task: str, data: str, json: bool, out: str | None, **settings: Any) -> None:
-    if (
-        out is None and not json and task not in ("classify", "register")
-    ):  # overlays are the only way to see shifted labels
+    has_overlays = task not in ("classify", "register")
+    if out is None and not json and has_overlays:  # they are the only way to see shifted labels
         out = tempfile.mkdtemp(prefix="foveal-check-")
     try:
         findings, panels = api.inspect(task, data, out, settings)

@@ -25,7 +25,10 @@ class Parser(argparse.ArgumentParser):
                 flag = word.partition("=")[0]
                 if re.fullmatch(r"--?[a-zA-Z][\w-]*", flag) and flag not in self._option_string_actions:
                     raise UsageError(f"{self.prog} has no flag {flag}.{nearest(flag, self._option_string_actions)}")
-        return super().parse_known_args(args, namespace)
+        values, rest = super().parse_known_args(args, namespace)
+        if self._subparsers is None and hasattr(values, "inputs"):  # argparse drops a list that follows a flag
+            values.inputs, rest = [*values.inputs, *(word for word in rest if word != "--")], []
+        return values, rest
 
     def _check_value(self, action: argparse.Action, value: Any) -> None:
         if action.choices is not None and value not in action.choices:

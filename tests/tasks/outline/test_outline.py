@@ -92,6 +92,8 @@ def test_odd_boxes_are_clipped_or_named_and_every_field_is_kept(outline_run, sha
         ("predict RUN IMAGES --out OUT --boxes BOXES --detail 3", "--detail is a number from 0 to 1"),
         ("predict RUN IMAGES --out OUT --boxes BOXES --min-score 0.5", "--min-score is not for"),
         ("predict RUN TRAIN --out OUT --boxes BOXES", "is not among the inputs"),
+        ("predict RUN --out OUT --boxes BOXES --beam 3 IMAGES", "--beam is for the recurrent"),
+        ("predict RUN --out OUT --boxes BOXES", "INPUT is needed"),
         ("eval RUN DATA --threshold 0.9", "for --clicks"),
         ("train outline DATA --out OUT --stages joint", "Pass --model recurrent"),
         ("train outline DATA --out OUT --model recurrent --stages joint", "Pass --init"),

@@ -84,6 +84,10 @@ def _nothing_found(source: Source) -> UsageError:
             f"{source.chosen} is not a COCO, LabelMe, CVAT, VIA or data.yaml file. "
             "Pass one of those, or the unpacked folder that holds the images and their labels."
         )
+    if is_store(kept := source.root.parent / f"{source.root.name}-labels" / STORE):
+        return NoLabels(
+            f"{source.root} has only images. The annotator's labels of them are in {kept.parent}: pass that."
+        )
     return NoLabels(
         f"{source.root} has {counted(len(source.images), 'image')} and no labels in a known format. "
         "Put photos in `images` and masks of the same names in `masks` or `instances`, or export the "

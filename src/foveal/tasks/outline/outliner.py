@@ -62,6 +62,8 @@ class Outliner:
             raise UsageError(f"--detail is a number from 0 to 1, not {self.detail}.")
         if not 1 <= self.beam <= _MOST_BEAM:
             raise UsageError(f"--beam is a whole number from 1 to {_MOST_BEAM}, not {self.beam}.")
+        if self.beam > 1 and not isinstance(self.network, RecurrentNetwork):
+            raise UsageError("--beam is for the recurrent model, and this run has the default one.")
 
     @torch.no_grad()
     def __call__(
