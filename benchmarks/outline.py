@@ -66,6 +66,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("runs", type=Path, nargs="+")
     parser.add_argument("--images", type=int, help="a fixed sample of val, since SAM takes seconds for each")
+    parser.add_argument("--no-sam", action="store_true")
     arguments = parser.parse_args()
     val = [image for image in read_labelled(arguments.data).images if image.split == "val"]
     scenes = []
@@ -76,7 +77,8 @@ def main() -> None:
     print(f"{machine.describe()}\n{sum(len(truths) for _, truths in scenes)} objects in {len(scenes)} images")
 
     methods = {"the box": boxes_themselves, "an ellipse": ellipses}
-    methods |= {f"foveal {run.name}": with_foveal(run) for run in arguments.runs} | {"SAM ViT-B": with_sam()}
+    methods |= {f"foveal {run.name}": with_foveal(run) for run in arguments.runs}
+    methods |= {} if arguments.no_sam else {"SAM ViT-B": with_sam()}
     for name, method in methods.items():
         ious, vertices, seconds = [], [], 0.0
         for image, truths in scenes:

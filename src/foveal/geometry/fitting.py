@@ -12,11 +12,12 @@ import numpy as np
 from foveal.geometry.polygons import cross, signed_area, untangled
 
 _CANDIDATES = 56
-_SAMPLES = 12
+_SAMPLES = 8
 """Along each edge. The field that is sampled is smooth, so few are enough."""
 _PADDING = 8
 _MOVES = np.array([(x, y) for x in (0, -1, 1) for y in (0, -1, 1)], np.float32)
-_STRIDES = (2.0, 1.0, 0.5, 0.25)
+_PASSES = ((2.0, 1.0), (1.0, 0.4))
+"""The strides by which vertices move, after each choice of them."""
 # A part this much smaller than the largest is not worth the vertices of a bridge.
 _SMALLEST_PART = 0.12
 
@@ -34,7 +35,7 @@ def fit_polygon(
         return None
     edges, cost = _EdgeGains(gain), vertex_cost * np.count_nonzero(gain > 0)
     points, sources = _with_fixed(_thinned(contour, _CANDIDATES + int(0.02 / max(vertex_cost, 2e-4))), fixed)
-    for strides in (_STRIDES[:2], _STRIDES):  # a vertex that has moved into a corner may make its neighbour idle
+    for strides in _PASSES:  # a vertex that has moved into a corner may make its neighbour idle
         chosen = _best_cycle(edges, points, sources >= 0, cost)
         if (order := untangled(points[chosen], sources[chosen] >= 0)) is not None:
             chosen = chosen[order][:: 1 if signed_area(points[chosen][order]) > 0 else -1]
