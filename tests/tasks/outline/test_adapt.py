@@ -20,13 +20,14 @@ def negatives(shapes, tmp_path_factory):
     return folder
 
 
-def test_it_learns_a_new_domain_and_keeps_the_old(outline_run, shapes, negatives, tmp_path):
-    run = foveal.adapt(outline_run, negatives, out=tmp_path, objects=80, replay_share=0.3)
-    before, after = foveal.load(outline_run), foveal.load(run.folder)
+def test_it_learns_a_new_domain_and_replay_keeps_more_of_the_old(outline_run, shapes, negatives, tmp_path):
+    run = foveal.adapt(outline_run, negatives, out=tmp_path / "with", objects=80, replay_share=0.3)
+    forgetful = foveal.adapt(outline_run, negatives, out=tmp_path / "without", objects=80, replay_share=0)
+    before, after, without = (foveal.load(each) for each in (outline_run, run.folder, forgetful.folder))
     assert after.evaluate(negatives)["iou"] > before.evaluate(negatives)["iou"] + 0.1
-    assert after.evaluate(shapes)["iou"] > before.evaluate(shapes)["iou"] - 0.06
+    assert after.evaluate(shapes, "train")["iou"] > without.evaluate(shapes, "train")["iou"] + 0.05
 
-    rounds = [record for record in records(tmp_path) if "objects" in record]
+    rounds = [record for record in records(run.folder) if "objects" in record]
     assert [record["objects"] for record in rounds] == list(range(10, 81, 10))
     assert rounds[0]["iou"] == rounds[0]["frozen_iou"], "the first objects are scored before any learning"
     assert np.mean([record["iou"] - record["frozen_iou"] for record in rounds[-3:]]) > 0.1

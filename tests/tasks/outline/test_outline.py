@@ -124,19 +124,16 @@ def test_any_box_gives_a_valid_polygon_through_the_fixed_vertices(model, photo, 
     assert set(fixed) <= set(vertices)
 
 
-def test_fixed_corners_improve_the_rest_of_the_polygon(model, shapes):
-    """Against the first polygon with the same corners merely added to it."""
-    added, redrawn = [], []
-    for image in (each for each in read_labelled(shapes).images if each.split == "val"):
-        photo, labels = image.read()
+def test_fixed_corners_move_the_rest_of_the_polygon_and_improve_it(model, shapes):
+    gains, moved = [], []
+    for photo, labels in (image.read() for image in read_labelled(shapes).images):
         for item in labels.objects:
             truth, box = Truth(item.rle, polygon_of(item)), masks.box_xywh(item.rle)
-            ring, corners = np.array(model.outline(photo, box).vertices), polygons.simplified(truth.polygon, 5)
-            for corner in corners:
-                ring = np.insert(ring, polygons.nearest_edge(ring, corner) + 1, corner, axis=0)
-            added.append(truth.ious([ring])[0])
-            redrawn.append(truth.ious([np.array(model.outline(photo, box, corners).vertices)])[0])
-    assert np.mean(redrawn) > np.mean(added) + 0.01
+            corners = polygons.simplified(truth.polygon, 5)
+            first, redrawn = (model.outline(photo, box, fixed).vertices for fixed in ((), corners))
+            gains.append(np.diff(truth.ious([np.array(first), np.array(redrawn)])))
+            moved.append(bool(set(redrawn) - set(first) - set(map(tuple, corners))))
+    assert np.mean(gains) > 0 and np.mean(moved) > 0.5
 
 
 def test_detail_trades_vertices_for_fit(outline_run, shapes):

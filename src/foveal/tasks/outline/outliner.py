@@ -27,9 +27,6 @@ _BOX = np.array([[MARGIN] * 2, [1 - MARGIN] * 2])
 # A person's box may cut a little off the object.
 _SLACK = np.array([[-0.01], [0.01]])
 _SMALLEST_GRID = 64
-_SURE = 4.0
-_BEND = 0.15
-"""How far a fixed vertex pulls, as a share of the crop."""
 _MOST_BEAM = 64
 _MOST_FIXED = 150
 
@@ -106,20 +103,9 @@ class Outliner:
 def ring_from_logits(logits: np.ndarray, fixed: np.ndarray, reach: np.ndarray, detail: float) -> Ring:
     """The polygon of a crop's mask. Where the mask is unsure it gains little, so there vertices are spared."""
     side = max(2 * len(logits), _SMALLEST_GRID)
-    logits = cv2.resize(logits, (side, side), interpolation=cv2.INTER_CUBIC)
-    gain = np.tanh((_bent_through(logits, fixed) if len(fixed) else logits) / 2)
+    gain = np.tanh(cv2.resize(logits, (side, side), interpolation=cv2.INTER_CUBIC) / 2)
     fitted = fit_polygon(gain, _vertex_cost(detail), fixed * side, np.clip(_BOX + _SLACK, *reach) * side)
     return (fitted and _made_simple(Ring(fitted[0] / side, fitted[1]))) or _box_through(fixed)
-
-
-def _bent_through(logits: np.ndarray, fixed: np.ndarray) -> np.ndarray:
-    """The smoothest change that puts the mask's edge on the fixed vertices, so that their neighbours follow them."""
-    side, logits = len(logits), np.clip(logits, -_SURE, _SURE)
-    x, y = np.exp(-np.square(((np.arange(side) + 0.5) / side - fixed.T[..., None]) / _BEND) / 2)
-    together = np.exp(-np.square((fixed[:, None] - fixed) / _BEND).sum(axis=2) / 2) + 0.05 * np.eye(len(fixed))
-    columns, rows = np.clip(fixed * side, 0, side - 1).astype(int).T
-    weights = np.linalg.solve(together, -1.2 * logits[rows, columns])
-    return logits + ((y.T * weights) @ x).astype(np.float32)
 
 
 def _vertex_cost(detail: float) -> float:
