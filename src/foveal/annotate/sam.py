@@ -52,9 +52,6 @@ class Sam:
             self._changed.notify()
             return future
 
-    def has_embedded(self, name: str) -> bool:
-        return name in self._embeddings and self._embeddings[name].done()
-
     def _work(self) -> None:
         try:
             from transformers import Sam2Model

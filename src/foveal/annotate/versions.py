@@ -7,13 +7,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from torch import Tensor
 
 from foveal.engine.folder import RunFolder
-from foveal.engine.weights import FORMAT as WEIGHTS_FORMAT
-from foveal.engine.weights import read_weights, write_weights
+from foveal.engine.weights import read_weights, write_tensors, write_weights
 from foveal.errors import UsageError
 from foveal.files import read_json, write_bytes, write_json
 from foveal.nn.backbones import backbone_named
@@ -87,7 +85,7 @@ class Versions:
     def _begin(self, network: Network, description: dict[str, Any], origin: str | None) -> None:
         self.folder.describe_model(description)
         self.publish(network)
-        self._write(0, learned_weights(network))
+        write_tensors(self._path(0), learned_weights(network))
         kept = [{"version": 0, "objects": 0, "ready": origin is not None}]
         write_json(self._index, {"format": FORMAT, "current": 0, "origin": origin, "kept": kept})
 
@@ -106,7 +104,7 @@ class Versions:
     def add(self, weights: dict[str, Tensor], objects: int) -> None:
         index = self.index()
         version = index["kept"][-1]["version"] + 1
-        self._write(version, weights)
+        write_tensors(self._path(version), weights)
         kept = [*index["kept"], {"version": version, "objects": objects, "ready": is_ready(index)}]
         # The start and the last few stay. Of the rest, the one closest to its neighbours goes.
         gaps = {at: kept[at + 1]["version"] - kept[at - 1]["version"] for at in range(1, len(kept) - 4)}
@@ -124,10 +122,6 @@ class Versions:
     def mark_ready(self) -> None:
         current_of(index := self.index())["ready"] = True
         write_json(self._index, index)
-
-    def _write(self, version: int, weights: dict[str, Tensor]) -> None:
-        tensors = {name: each.cpu().contiguous() for name, each in weights.items()}
-        write_bytes(self._path(version), safetensors.torch.save(tensors, {"foveal_format": str(WEIGHTS_FORMAT)}))
 
     def _path(self, version: int) -> Path:
         return self.folder.snapshots / f"version-{version:06d}.safetensors"

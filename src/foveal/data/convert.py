@@ -22,18 +22,14 @@ _NO_OPTIONS = LabelOptions()
 
 def convert(data: Path, to: str, out: Path, options: LabelOptions = _NO_OPTIONS) -> Findings:
     """Copy the images of `data` into the new folder `out`, with their labels in the format `to`."""
-    _require_writable(to, out)
-    labelled = read_labelled(data, options)
-    if out.resolve().is_relative_to(labelled.root.resolve()):
-        raise UsageError(f"{out} is inside the data folder {labelled.root}, which is only read. Choose another --out.")
-    return write_as(labelled, to, out)
-
-
-def _require_writable(to: str, out: Path) -> None:
     if to not in WRITERS:
         raise UsageError(f"--to {to} is not one of {some(WRITERS)}.{nearest(to, WRITERS)}")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists and is not an empty folder. Nothing is overwritten: choose another --out.")
+    labelled = read_labelled(data, options)
+    if out.resolve().is_relative_to(labelled.root.resolve()):
+        raise UsageError(f"{out} is inside the data folder {labelled.root}, which is only read. Choose another --out.")
+    return write_as(labelled, to, out)
 
 
 def write_as(labelled: LabelledSet, to: str, out: Path) -> Findings:

@@ -19,11 +19,13 @@ _WRAPPERS = ("module.", "model.", "_orig_mod.", "pyramid.", "backbone.")
 
 
 def write_weights(path: Path, model: nn.Module) -> None:
+    write_tensors(path, model.state_dict())
+
+
+def write_tensors(path: Path, state: Mapping[str, Any]) -> None:
     # Copies, since safetensors refuses tied weights. One metadata key, since it orders several at random.
     tensors = {
-        name: tensor.to("cpu", copy=True).contiguous()
-        for name, tensor in model.state_dict().items()
-        if isinstance(tensor, Tensor)
+        name: tensor.to("cpu", copy=True).contiguous() for name, tensor in state.items() if isinstance(tensor, Tensor)
     }
     write_bytes(path, safetensors.torch.save(tensors, {"foveal_format": str(FORMAT)}))
 

@@ -1,7 +1,7 @@
 """The objects of labelled images, as examples and as batches."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from foveal.data.cache import ArrayCache
+from foveal.data.formats.pairing import grouped
 from foveal.data.label_check import CheckedSet
 from foveal.data.labels import LabelledImage
 from foveal.data.splits import interleave
@@ -55,7 +56,6 @@ class Cases(Dataset[Case]):
     classes: list[str]
     side: int
     cache: ArrayCache[Case]
-    _by_image: dict[int, list[int]] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -71,8 +71,7 @@ class Cases(Dataset[Case]):
         return cls(images, [places[at] for at in order], checked.data.classes, side, ArrayCache(cache_mb))
 
     def __post_init__(self) -> None:
-        for index, (image, _) in enumerate(self.places):
-            self._by_image.setdefault(image, []).append(index)
+        self._by_image = grouped(range(len(self.places)), lambda index: self.places[index][0])
 
     def __len__(self) -> int:
         return len(self.places)
@@ -125,14 +124,13 @@ def inputs_of(view: Example, fixed: np.ndarray) -> dict[str, Tensor]:
     }
 
 
-def training_sample(view: Example, architecture: Architecture, recolour: bool) -> dict[str, Any]:
+def training_sample(view: Example, architecture: Architecture) -> dict[str, Any]:
     generator, fixed = np.random.default_rng(np.random.randint(2**31)), np.zeros((0, 2))
     if generator.random() < _HINTED_SHARE:  # the corners that a person would mend, so that corrections are heeded
         corners = polygons.simplified(view.polygon, 12)
         fixed = generator.permutation(corners)[: generator.geometric(0.4)]
     sample: dict[str, Any] = inputs_of(view, fixed) | {"mask": np.ascontiguousarray(view.pixels[..., 3])}
-    if recolour:
-        sample["image"] = torch.from_numpy(recoloured(view.pixels[..., :3], 0.2)).permute(2, 0, 1)
+    sample["image"] = torch.from_numpy(recoloured(view.pixels[..., :3], 0.2)).permute(2, 0, 1)
     if architecture.preset:
         sample |= recurrent_loss.targets(view.polygon, view.side // recurrent.CELL, MOST_VERTICES, generator)
     return sample
@@ -170,7 +168,7 @@ class Samples(Dataset[dict[str, Any]]):
         stored = range(index, len(self.tokens), len(self.cases))
         number = np.random.randint(len(stored) or 2**30)
         view = self.augmentation.view(self.cases[index].example, index, number)
-        sample = training_sample(view, self.architecture, recolour=True)
+        sample = training_sample(view, self.architecture)
         return sample | {"tokens": self.tokens[stored[number]]} if stored else sample
 
     def name_of(self, index: int) -> str:

@@ -141,7 +141,7 @@ class Learner:
         for number in chosen:
             self._uses[number] = self._uses.get(number, 0) + 1
 
-        samples = [training_sample(self._view(*each), self.network.architecture, recolour=True) for each in wanted]
+        samples = [training_sample(self._view(*each), self.network.architecture) for each in wanted]
         if self._caches:
             samples = [each | {"tokens": own} for each, own in zip(samples, self._tokens_of(wanted), strict=True)]
 
