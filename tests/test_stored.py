@@ -1,0 +1,37 @@
+"""What an earlier foveal stored still opens. Each folder of `stored/` was written in the format version of its name."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from toy import Toy, fit, records
+
+import foveal
+
+STORED = Path(__file__).with_name("stored") / "1"
+MODELS = json.loads((STORED / "models.json").read_text())
+
+
+def test_an_unfinished_run_ends_where_it_would_have(tmp_path):
+    shutil.copytree(STORED / "unfinished", run := tmp_path / "run")
+    fit(run, Toy(hazards=True), steps=20, batch_size=8, checkpoint_every=4, val_every=6, ema=0.9)
+    assert [record["step"] for record in records(run)] == list(range(1, 21))
+    assert records(run)[:12] == records(STORED / "unfinished")[:12]
+    # The bias before a batch norm has only rounding errors for a gradient, which Adam makes full steps of.
+    now, then = load_file(run / "last.safetensors"), load_file(STORED / "finished.safetensors")
+    drifting = ("0.bias", "1.running_mean")
+    torch.testing.assert_close(*({k: v for k, v in each.items() if k not in drifting} for each in (now, then)))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_loads_with_every_tensor(name, tmp_path):
+    """Only the weights' names and shapes are kept here, since the weights are large."""
+    weights = {key: torch.full(shape, 2.0) for key, shape in MODELS[name]["shapes"].items()}
+    save_file(weights, tmp_path / "model.safetensors", {"foveal_format": "1"})
+    (tmp_path / "model.json").write_text(json.dumps(MODELS[name]["description"]))
+    loaded = foveal.load(tmp_path, "cpu").module.state_dict()
+    assert loaded.keys() == weights.keys()
+    assert all((tensor == 2).all() for tensor in loaded.values())
