@@ -53,7 +53,7 @@ def crash_at(monkeypatch):
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     """Scenes of shapes, labelled as COCO."""
-    from foveal.tasks.dense.demo import write_data
+    from foveal.tasks.labelled.demo import write_data
 
     write_data(folder := tmp_path_factory.mktemp("shapes"), images=48, side=128)
     return folder

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from foveal.api import adapt, check, convert, load, resume, train
+    from foveal.api import adapt, check, convert, export, load, resume, train
     from foveal.data.findings import Findings
     from foveal.engine.config import TrainConfig
     from foveal.engine.folder import Run
@@ -38,6 +38,7 @@ __all__ = [
     "adapt",
     "check",
     "convert",
+    "export",
     "load",
     "resume",
     "train",
@@ -45,7 +46,7 @@ __all__ = [
 
 # Imported on first use, since torch takes seconds and `foveal --help` must not.
 _HOMES = {
-    "api": ("adapt", "check", "convert", "load", "resume", "train"),
+    "api": ("adapt", "check", "convert", "export", "load", "resume", "train"),
     "data.findings": ("Findings",),
     "engine.config": ("TrainConfig",),
     "engine.folder": ("Run",),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from foveal import deploy
 from foveal.annotate.config import AnnotateConfig
 from foveal.data.findings import Findings
 from foveal.engine.clock import Clock
@@ -73,15 +74,41 @@ def annotate(images: str | Path, **settings: Any) -> None:
 
 
 def load(run: str | Path, device: str = "auto") -> "Model[Any]":
-    """The best model of a run, ready to predict and evaluate."""
-    path = Path(run)
-    description = RunFolder(path).read_description()
+    """The best model of a run, or an exported one, ready to predict and evaluate."""
+    path, exported = Path(run), None
+    if path.suffix.lower() == ".onnx" and not path.is_dir():
+        if not path.exists():
+            raise UsageError(f"{run} does not exist. Name a run, or a file that foveal export wrote.")
+        deploy.require("onnxruntime")
+        from foveal.deploy.runtime import read_file
+
+        exported, description = read_file(path, device)
+    else:
+        description = RunFolder(path).read_description()
     if description.get("task") not in TASKS:
         raise UsageError(
             f"{run} trains {description.get('task')}, which is not built in. Build its model, "
             f"and load {path / 'model.safetensors'} into it with safetensors."
         )
-    return TASKS[description["task"]].model(path, description, device)
+    return TASKS[description["task"]].model(path, description, device, exported)
+
+
+def export(run: str | Path, out: str | Path, *, int8: bool = False, data: str | Path | None = None) -> dict[str, Any]:
+    """Write a run's model as the ONNX file `out`, and return the figures of its check.
+
+    The check and `int8` use `data`, which by default is what the run trained on.
+    """
+    folder = RunFolder(Path(run))
+    folder.read_description()
+    if data is None and folder.config.is_file():
+        own = read_recipe(folder.config).data
+        data = own if own and own.exists() else None
+    if data is not None:
+        _require_outside(Path(out), Path(data))
+    deploy.require("onnx", "onnxruntime", "onnxscript")
+    from foveal.tasks.exporting import export as write
+
+    return write(load(run, "cpu"), Path(out), None if data is None else Path(data), int8)
 
 
 def check(task: str, data: str | Path, *, out: str | Path | None = None, **settings: Any) -> Findings:

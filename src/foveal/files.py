@@ -1,9 +1,10 @@
 """Writing files so that a crash leaves the old one or the new one, never a part of either."""
 
 import contextlib
+import itertools
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -46,13 +47,30 @@ def write_bytes(path: Path, content: bytes) -> None:
         file.write(content)
 
 
+def encoded(text: str) -> bytes:
+    """A file name that is not valid UTF-8 reaches Python as lone surrogates, which are escaped."""
+    return text.encode("utf-8", "backslashreplace")
+
+
 def write_text(path: Path, text: str) -> None:
-    # A file name that is not valid UTF-8 reaches Python as lone surrogates.
-    write_bytes(path, text.encode("utf-8", "backslashreplace"))
+    write_bytes(path, encoded(text))
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
     write_text(path, as_json(value, indent) + "\n")
+
+
+@contextlib.contextmanager
+def json_list(file: BinaryIO) -> Iterator[Callable[[Any], None]]:
+    """Write a list that is never in memory whole, an item to a line. Call what it yields with each."""
+    separators = itertools.chain(["\n"], itertools.repeat(",\n"))
+
+    def add(item: Any) -> None:
+        file.write(encoded(next(separators) + as_json(item)))
+
+    file.write(b"[")
+    yield add
+    file.write(b"\n]")
 
 
 def as_json(value: Any, indent: int | None = None, ascii_only: bool = False) -> str:

@@ -113,10 +113,7 @@ class Assistant:
     def outline(self, name: str, box_xywh: object, fixed: np.ndarray, detail: float) -> dict[str, Any]:
         torch.set_num_threads(self._threads)  # each thread of the server has its own count
         image, source = self.album.pixels(name), self.proposer
-        try:
-            frame = Frame.around(box_xywh, image.size)
-        except ValueError as error:
-            raise UsageError(f"The box {error}.") from error
+        frame = Frame.given(box_xywh, image.size)
         points = None
         if source == "model" and self._network:
             points, _ = next(Outliner(self._network, detail).in_image(image, [frame], fixed))

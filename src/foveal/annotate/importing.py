@@ -12,11 +12,12 @@ from foveal.annotate.classes import colour_of
 from foveal.data.formats import read_labelled
 from foveal.data.formats.annotated import UNLABELLED
 from foveal.data.formats.export import covered
-from foveal.data.formats.pairing import folded, grouped
+from foveal.data.formats.pairing import folded
 from foveal.data.labels import VOID, LabelledImage, LabelledSet, Labels, Object
 from foveal.data.store import Sheet, Store
 from foveal.errors import UsageError, counted, some
 from foveal.geometry import masks, polygons
+from foveal.grouping import grouped
 from foveal.report.reporter import Reporter
 from foveal.tasks.outputs import is_prediction
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foveal import api
-from foveal.cli.printing import headline, print_findings, print_metrics, say
+from foveal.cli.printing import headline, print_export, print_findings, print_metrics, say
 from foveal.data.findings import Findings
 from foveal.engine.folder import Run, RunFolder, read_recipe, shown
 from foveal.errors import UsageError, counted
@@ -73,6 +73,11 @@ def predict(run: str, inputs: list[str], out: str, draw: bool, device: str, **fl
         raise UsageError("--min-score is a number from 0 to 1.")
     count = model.write_predictions(inputs, out, draw, **_applied(model, flags))
     say(f"Wrote the predictions for {counted(count, model._input)} to {out}")
+
+
+def export(run: str, out: str, int8: bool, data: str | None, json: bool) -> None:
+    result = api.export(run, out, int8=int8, data=data)
+    (_print_json if json else print_export)(result)
 
 
 def _applied(model: "Model[Any]", flags: dict[str, Any]) -> dict[str, Any]:

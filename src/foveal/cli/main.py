@@ -109,6 +109,13 @@ def _parser() -> Parser:
         _task_flag(parser, "--sampling", "register: which points are matched [scores]", choices=SAMPLINGS)
     _task_flag(evaluate, "--rotate", "register: first turn each source at random", action="store_true")
 
+    export = command("export", "write a run's model as one ONNX file")
+    export.add_argument("run", metavar="RUN")
+    export.add_argument("--out", metavar="FILE.onnx", required=True)
+    export.add_argument("--int8", action="store_true", help="quantise as far as costs at most a point")
+    export.add_argument("--data", metavar="DATA", help="to check and calibrate on [the run's own]")
+    export.add_argument("--json", action="store_true", help="print one JSON object")
+
     adapt = command("adapt", "teach an outline model a new domain, a few objects at a time")
     adapt.add_argument("run", metavar="RUN")
     adapt.add_argument("data", metavar="DATA")
@@ -141,6 +148,6 @@ def _by_task(command: Any) -> list[tuple[Any, list[Any]]]:
 
 
 def _with_model(parser: Any) -> Any:
-    parser.add_argument("run", metavar="RUN")
+    parser.add_argument("run", metavar="RUN", help="a run folder, or an exported .onnx file")
     parser.add_argument("--device", default="auto", metavar="NAME", help="auto, cpu, cuda, cuda:N or mps")
     return parser

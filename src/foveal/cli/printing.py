@@ -1,5 +1,6 @@
 """Results on standard output, for people."""
 
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console
@@ -7,7 +8,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from foveal.data.findings import Findings
-from foveal.errors import printable
+from foveal.errors import counted, printable
 from foveal.report.panels import Panel, Table, cell_text, per_class_table
 
 
@@ -46,3 +47,20 @@ def print_findings(findings: Findings, panels: list[Panel]) -> None:
         say(note)
     for warning in findings.warnings:
         say(f"warning: {warning}", "yellow")
+
+
+def print_export(result: dict[str, Any]) -> None:
+    inputs = f"{counted(result['checked'], 'real input')} and on noise" if result["checked"] else "noise alone"
+    say(f"In float, it is within {result['difference']:.1e} of PyTorch on {inputs}.")
+    if "scores" in result:
+        scores, times, layers = result["scores"], result["milliseconds"], result["layers"]
+        quantised = f"ONNX, {layers['int8']} of {sum(layers.values())} layers in int8"
+        names = {"float": "ONNX", "int8": quantised}
+        rows = [
+            [name, scores[key], f"{times[key]:.2f}", f"{times['pytorch'] / times[key]:.1f}×"]
+            for key, name in names.items()
+        ]
+        print_table(Table("", ["", result["metric"], "ms a sample", "speed over PyTorch"], rows))
+        change = scores["int8"] - scores["float"]
+        say(f"int8 changes {result['metric']} by {change:+.4f}, on {counted(result['scored'], 'sample')} of val.")
+    say(f"Wrote {result['path']} ({Path(result['path']).stat().st_size / 1e6:.1f} MB).", "bold")

@@ -30,6 +30,14 @@ class UnreadableImage(UsageError):
         return f"{self.path} cannot be read: {self.cause}."
 
 
+def read_file(path: Path) -> bytes:
+    """An image file as it is stored."""
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UnreadableImage(path, error.strerror or str(error)) from error
+
+
 @contextlib.contextmanager
 def opened(path: Path, content: bytes | None = None) -> Iterator[Image.Image]:
     """An image whose pixels are not decoded yet, read from `content` if that is given.

@@ -2,19 +2,19 @@
 
 import copy
 import hashlib
-import os
 import time
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from foveal.data.findings import Findings
+from foveal.data.findings import Findings, size_facts
 from foveal.data.images import decode, opened, upright_size
 from foveal.data.labels import LabelledImage, LabelledSet, SizeMismatch, UnknownValue, is_background
+from foveal.data.reading import read_each
 from foveal.data.splits import SPLITS, hold_out, interleave
 from foveal.errors import UsageError, counted, some
 from foveal.geometry import masks
@@ -129,18 +129,15 @@ def _summarise_all(
     """Results are taken in the order of the queue, so that stopping early leaves a prefix of it."""
     summaries, failures = {}, {}
     lacking = {split_of[image.name] for image in queue}
-    pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
-    try:
-        for image, job in [(image, pool.submit(_summarise, image, classes)) for image in queue]:
-            try:
-                summaries[image.name] = job.result()
+    with closing(read_each(lambda image: _summarise(image, classes), queue)) as results:
+        for image, result in zip(queue, results, strict=True):
+            if isinstance(result, UsageError):
+                failures[image.name] = result
+            else:
+                summaries[image.name] = result
                 lacking.discard(split_of[image.name])
-            except UsageError as error:
-                failures[image.name] = error.with_traceback(None)  # its frames hold the pixels
             if deadline is not None and time.monotonic() > deadline and not lacking:
                 break
-    finally:
-        pool.shutdown(cancel_futures=True)
     return summaries, failures
 
 
@@ -204,13 +201,11 @@ def _facts(checked: CheckedSet) -> dict[str, Any]:
                     for index, name in enumerate(checked.data.classes)
                 },
             }
-    sizes = sorted((summary.size for summary in checked.summaries.values()), key=lambda s: (s[0] * s[1], s))
-    spread = {"smallest": 0, "median": len(sizes) // 2, "largest": -1} if sizes else {}
     return {
         "format": checked.data.format,
         "classes": checked.data.classes,
         "splits": splits,
-        "sizes": {name: list(sizes[at]) for name, at in spread.items()},
+        "sizes": size_facts(summary.size for summary in checked.summaries.values()),
     }
 
 

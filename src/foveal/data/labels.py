@@ -74,12 +74,7 @@ class LabelledImage:
 
     def read_bytes(self) -> bytes:
         """The image as it is stored."""
-        if self.extract:
-            return self.extract(self.files[0])
-        try:
-            return self.files[0].read_bytes()
-        except OSError as error:
-            raise images.UnreadableImage(self.files[0], error.strerror or str(error)) from error
+        return self.extract(self.files[0]) if self.extract else images.read_file(self.files[0])
 
     def read_image(self) -> Image.Image:
         """RGB, as displayed."""

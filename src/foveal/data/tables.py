@@ -1,5 +1,6 @@
 """CSV files: reading them as spreadsheets save them, and writing them so that spreadsheets run nothing."""
 
+import codecs
 import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 from foveal.data.text import read_text
 from foveal.errors import UsageError
-from foveal.files import write_text
+from foveal.files import replacing
 
 DELIMITERS = ",;\t|"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -36,11 +37,9 @@ def readings(path: Path) -> Iterator[list[Row]]:
 
 def write_table(path: Path, rows: Iterable[Sequence[str]]) -> None:
     """A leading `'` marks text that a spreadsheet would otherwise run as a formula."""
-    text = io.StringIO()
-    csv.writer(text).writerows(
-        [f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell for cell in row] for row in rows
-    )
-    write_text(path, text.getvalue())
+    with replacing(path) as file:
+        writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"))
+        writer.writerows([f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell for cell in row] for row in rows)
 
 
 def _unescaped(cell: str) -> str:

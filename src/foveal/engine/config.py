@@ -51,6 +51,8 @@ class TrainConfig(Settings):
     precision: PrecisionName = setting("auto", "auto is bf16 where native, fp16 on older GPUs, else fp32.")
     deterministic: bool = setting(False, "Use only deterministic GPU kernels, for bit-exact resumes.")
     device: str = setting("auto", "auto, cpu, cuda, cuda:N or mps.", may_change=True)
+    compile: bool | None = setting(None, "Use torch.compile; by default, in long runs on a GPU.", may_change=True)
+    profile: bool = setting(False, "Print where the time went.", may_change=True)
     accumulate: int = setting(1, "Split each process's batch into N parts.", at_least=1, may_change=True)
     workers: int | None = setting(None, "Processes that load data.", at_least=0, may_change=True)
     threads: int | None = setting(None, "CPU threads for each process.", at_least=1, may_change=True)

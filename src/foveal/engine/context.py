@@ -16,7 +16,9 @@ from foveal.engine.checkpoints import Damaged, read_sealed, write_sealed
 from foveal.engine.config import TrainConfig
 from foveal.engine.hardware import Hardware, with_fewer_on_oom
 from foveal.engine.loading import Loader, Part, length
+from foveal.engine.profile import section
 from foveal.engine.runtime import Runtime
+from foveal.errors import counted
 
 T = TypeVar("T")
 _BATCHES_IN_A_CHUNK = 4
@@ -46,6 +48,15 @@ class Context:
         """Pass on what a check of the data found, and stop if it found an error."""
         self._runtime.reporter.tell(findings)
 
+    def note_validation(self, used: int, total: int, noun: str) -> None:
+        """Say so if validation uses only some of the `total` that there are."""
+        if used < total:
+            self.note(f"Validating on a fixed {used:,} of {counted(total, noun)}; foveal eval uses all.")
+
+    def warn_of_short_budget(self, used: int, total: int, noun: str) -> None:
+        if used < total:
+            self.warn(f"The budget is too short for one pass over the data: using {used:,} of {counted(total, noun)}.")
+
     def seconds_left(self) -> float | None:
         """What remains of `--minutes`. None under any other budget, where the clock must steer nothing."""
         if self.config.minutes is None:
@@ -70,7 +81,8 @@ class Context:
     def off_the_clock(self) -> Iterator[None]:
         """Time in this block, such as a first download, does not count against the budget."""
         start = time.monotonic()
-        yield
+        with section("fetching weights"):
+            yield
         self._runtime.clock.add(start - time.monotonic())
 
     def keep(self, name: str, state: Callable[[], dict[str, Any]]) -> None:
@@ -78,6 +90,7 @@ class Context:
         path = self._runtime.folder.path / name
         self._runtime.world.on_main(lambda: None if path.exists() else write_sealed(path, state()))
 
+    @section("frozen features")
     def precompute(
         self,
         name: str,

@@ -1,14 +1,15 @@
 """The gradients of an objective, and the scale that keeps fp16 ones from vanishing."""
 
-import math
-from collections import defaultdict
+import functools
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from foveal.engine.world import World
+from foveal.grouping import grouped
+
+_CALM_STEPS = 1000
 
 
 class Gradients:
@@ -18,12 +19,9 @@ class Gradients:
     """
 
     def __init__(self, parameters: Iterable[nn.Parameter]) -> None:
-        by_dtype: dict[torch.dtype, list[nn.Parameter]] = defaultdict(list)
-        for parameter in parameters:
-            by_dtype[parameter.dtype].append(parameter)
         self._flats: list[Tensor] = []
         self._views: list[tuple[nn.Parameter, Tensor]] = []
-        for group in by_dtype.values():
+        for group in grouped(parameters, lambda parameter: parameter.dtype).values():
             sizes = [parameter.numel() for parameter in group]
             self._flats.append(group[0].new_zeros(sum(sizes)))
             for parameter, piece in zip(group, self._flats[-1].split(sizes), strict=True):
@@ -40,26 +38,27 @@ class Gradients:
         for flat in self._flats:
             world.add_up(flat)
 
-    def norm(self) -> float:
-        return math.hypot(*(torch.linalg.vector_norm(flat).item() for flat in self._flats))
+    def norm(self) -> Tensor:
+        return functools.reduce(torch.hypot, (torch.linalg.vector_norm(flat).float() for flat in self._flats))
 
-    def scale(self, factor: float) -> None:
-        if factor != 1:
-            for flat in self._flats:
-                flat.mul_(factor)
+    def scale(self, factor: Tensor) -> None:
+        for flat in self._flats:
+            flat.mul_(factor)
 
 
-@dataclass
 class LossScale:
     """Halves when gradients overflow, and doubles after a long calm. At 1, an overflow is a real fault."""
 
-    value: float
-    calm_steps: int = 0
+    def __init__(self, device: torch.device, value: float = 2.0**14, calm_steps: int = 0) -> None:
+        self.value, self._calm_steps = (torch.tensor(each, device=device) for each in (value, calm_steps))
 
-    def overflowed(self) -> None:
-        self.value, self.calm_steps = max(1.0, self.value / 2), 0
+    def update(self, loss: Tensor, is_sound: Tensor) -> Tensor:
+        """Returns whether a step that is not sound only overflowed."""
+        overflowed = ~is_sound & loss.isfinite() & (self.value > 1)
+        calm_steps = (self._calm_steps + is_sound) * ~overflowed
+        self.value = self.value * torch.where(overflowed, 0.5, 1 + (calm_steps == _CALM_STEPS))
+        self._calm_steps = calm_steps % _CALM_STEPS
+        return overflowed
 
-    def stepped(self) -> None:
-        self.calm_steps += 1
-        if self.calm_steps == 1000:
-            self.value, self.calm_steps = self.value * 2, 0
+    def state_dict(self) -> dict[str, float]:
+        return {"value": self.value.item(), "calm_steps": self._calm_steps.item()}

@@ -18,6 +18,7 @@ from foveal.errors import UsageError
 
 T = TypeVar("T")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_LARGE_GPU_BYTES = 11 << 30
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ class Hardware:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True, warn_only=True)
         _keep_freed_memory()
-        # On a CPU, a worker would only take a core from the model.
-        workers = 0 if device.type == "cpu" else min(8, cores - 1)
+        # On a CPU, a worker would only take a core from the model. On a Mac, it would run the user's program again.
+        workers = min(8, cores - 1) if device.type == "cuda" else 0
         return cls(
             device,
             _native_precision(device) if config.precision == "auto" else config.precision,
@@ -53,34 +54,42 @@ class Hardware:
         _keep_freed_memory()
         return cls(choose_device(device))
 
+    @property
+    def is_cpu(self) -> bool:
+        return self.device.type == "cpu"
+
+    @property
+    def gpu_bytes(self) -> int:
+        """The memory of a CUDA device, and 0 for any other."""
+        return torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else 0
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it should get the larger models and sizes."""
+        return self.gpu_bytes >= _LARGE_GPU_BYTES
+
+    @property
+    def steps_ahead(self) -> int:
+        """How many steps may be queued whose results have not been read."""
+        return int(self.device.type == "cuda")
+
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         if self.precision == "fp32":
             return contextlib.nullcontext()
         return torch.autocast(self.device.type, _DTYPES[self.precision])
 
     def place(self, batch: Any) -> Any:
-        """`batch` with its tensors on the device, through any nesting of containers and dataclasses."""
-        if self.device.type == "cpu":
-            return batch
-        if isinstance(batch, torch.Tensor):
-            return batch.to(self.device, non_blocking=True)
-        if callable(getattr(batch, "to", None)):
-            return batch.to(self.device)
-        if isinstance(batch, MutableMapping):
-            placed = copy.copy(batch)
-            placed.update({key: self.place(value) for key, value in batch.items()})
-            return placed
-        if isinstance(batch, list | tuple):
-            values = [self.place(value) for value in batch]
-            return getattr(batch, "_make", type(batch))(values)
-        if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-            names = [field.name for field in dataclasses.fields(batch) if field.init]
-            return dataclasses.replace(batch, **{name: self.place(getattr(batch, name)) for name in names})
-        return batch
+        """`batch` with its tensors on the device."""
+
+        def placed(item: Any) -> Any:
+            is_tensor = isinstance(item, torch.Tensor)
+            return item.to(self.device, non_blocking=self.device.type == "cuda") if is_tensor else item.to(self.device)
+
+        return batch if self.is_cpu else mapped(batch, "to", placed)
 
     def wait(self) -> None:
         """Let queued kernels finish, so that a clock read next is true."""
-        if self.device.type != "cpu":
+        if not self.is_cpu:
             torch.accelerator.synchronize()
 
     def peak_memory_mb(self) -> int:
@@ -99,6 +108,22 @@ class Hardware:
         return f"{self.device.type.upper()}{threads} in {self.precision}"
 
 
+def mapped(batch: Any, method: str, function: Callable[[Any], Any]) -> Any:
+    """`function` of each item that has `method`, through any nesting of containers and dataclasses."""
+    if callable(getattr(batch, method, None)):
+        return function(batch)
+    if isinstance(batch, MutableMapping):
+        copied = copy.copy(batch)
+        copied.update({key: mapped(value, method, function) for key, value in batch.items()})
+        return copied
+    if isinstance(batch, list | tuple):
+        return getattr(batch, "_make", type(batch))([mapped(value, method, function) for value in batch])
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        names = [field.name for field in dataclasses.fields(batch) if field.init]
+        return dataclasses.replace(batch, **{name: mapped(getattr(batch, name), method, function) for name in names})
+    return batch
+
+
 def with_fewer_on_oom(work: Callable[[int], T], batch_size: int) -> T:
     """`work(batch_size)`, tried again with half the batch for as long as the device runs out of memory."""
     while True:
@@ -110,13 +135,18 @@ def with_fewer_on_oom(work: Callable[[int], T], batch_size: int) -> T:
             batch_size //= 2
 
 
+def device_of(model: torch.nn.Module) -> torch.device:
+    return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        has_mps = torch.backends.mps.is_available() and os.environ.get("WORLD_SIZE", "1") == "1"  # gloo lacks it
+        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
     kind, _, number = name.partition(":")
     if kind not in ("cpu", "cuda", "mps") or (number and not number.isdecimal()):
         raise UsageError(f"--device is auto, cpu, cuda, cuda:N or mps, not {name!r}.")

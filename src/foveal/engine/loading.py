@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from foveal.engine.hardware import Hardware
+from foveal.engine.hardware import Hardware, mapped
 from foveal.engine.sampler import Sampler
 from foveal.engine.seeds import Stream, derive, python_has_drawn, seed_all, seed_python
 from foveal.engine.world import World, even_parts
@@ -24,6 +24,10 @@ class Part(NamedTuple):
 
     batch: Any
     samples: int
+
+    def pin_memory(self) -> "Part":
+        """A `DataLoader` calls it, since it would not look into dataclasses itself."""
+        return self._replace(batch=mapped(self.batch, "pin_memory", lambda item: item.pin_memory()))
 
 
 class Request(NamedTuple):

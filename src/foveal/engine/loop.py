@@ -8,10 +8,13 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from foveal.engine.compiling import compiled, to_compile
 from foveal.engine.evaluation import Evaluator
 from foveal.engine.folder import Run
+from foveal.engine.ledger import Record, Taken
 from foveal.engine.loading import Feed, Loader, Part, length
 from foveal.engine.pace import BySteps, ByTime, Pace, shares_of, stage_steps
+from foveal.engine.profile import section
 from foveal.engine.sampler import Sampler
 from foveal.engine.schedules import rate_factor
 from foveal.engine.seeds import Stream, derive, seed_all
@@ -24,11 +27,8 @@ from foveal.errors import RunFailed, UsageError, counted, nearest, some
 from foveal.files import plain
 from foveal.report.panels import pack, unpack
 
-FAULT_STREAK = 10
 # What ends a run: the last checkpoint and weights, the report, and Python's exit.
 _CLOSING_SECONDS = 2.5
-
-Record = dict[str, Any]
 
 
 class Loop:
@@ -56,22 +56,29 @@ class Loop:
         at = self.state.at
         seed_all(derive(self.config.seed, Stream.SETUP, at.stage), self.hardware.device)
         self.state.model.eval()
-        train, val = stage.data() if stage.data else (self.task.train_data(), self.task.val_data())
+        with section("reading and checking the data"):
+            train, val = stage.data() if stage.data else (self.task.train_data(), self.task.val_data())
         val = val if val is not None and length(val) else None
         if stage.start and not at.started:
-            stage.start()
+            with section(f"starting the stage {stage.name}"):
+                stage.start()
         at.started = True
         stepper = self.state.enter(stage)
         if not stage.objectives:
             at.progress, at.has_seen_all = 1.0, True
-            self._close_step({"step": at.step, "stage": stage.name}, stepper, val)
+            self._close_step({"step": at.step, "stage": stage.name}, None, stepper, val)
         elif not length(train):
             raise UsageError(f"The training data of the stage {stage.name!r} is empty.")
         else:
             sampler = Sampler(length(train), self.batch_size, derive(self.config.seed, at.stage))
             smallest = 2 if stepper.has_batch_norm else 1
             feed = Feed(Loader(train, self.task.collate), sampler, self.world, self.config.accumulate, smallest)
-            self._take_steps(stage, stepper, feed, self._pace(stage, sampler, val), val)
+            steps = stage_steps(self.config, self.shares, at.stage, sampler.steps_per_epoch)
+            modules = to_compile(stage, self.state.model, self.config, self.hardware, self.shares[at.stage], steps)
+            if modules:
+                self.reporter.note("Compiling, so the first steps are slow. --no-compile turns that off.")
+            with compiled(modules):
+                self._take_steps(stage, stepper, feed, self._pace(stage, sampler, steps, val), val)
 
     def _take_steps(self, stage: Stage, stepper: Stepper, feed: Feed, pace: Pace, val: Dataset[Any] | None) -> None:
         at, config, clock, epoch_steps = self.state.at, self.config, self.runtime.clock, feed.sampler.steps_per_epoch
@@ -80,30 +87,33 @@ class Loop:
         with closing(feed.from_step(at.stage_step, self.hardware)) as batches:
             while pace.progress < 1:
                 begun = clock.elapsed
-                parts, samples = next(batches), feed.sampler.size_of(at.stage_step)
+                with section("loading batches"):
+                    parts, samples = next(batches), feed.sampler.size_of(at.stage_step)
                 loaded = clock.elapsed
 
                 rate = rate_factor(config.schedule, pace.midpoint(), config.warmup) * self.state.plateau.factor
                 seed = derive(config.seed, Stream.MODEL, at.step, self.world.rank)
-                outcome = stepper.step(parts, samples, rate, seed, smaller)
-                at.faults = at.faults + 1 if outcome.faulty else 0
-                skipped = {"skipped": self._report_fault(feed)} if outcome.faulty else {}
+                pending = stepper.step(parts, samples, rate, seed, smaller)
+                taken = Taken(pending, functools.partial(feed.names, at.stage_step))
                 at.step, at.stage_step = at.step + 1, at.stage_step + 1
+                # A GPU is waited for here, a step behind, so that it always has the next one queued.
+                at.faults = self.state.ledger.settle(at.faults)
                 stepper.average.update(at.stage_step)
                 pace.advance()
                 at.progress, at.has_seen_all = pace.progress, at.has_seen_all or at.stage_step >= epoch_steps
 
                 record = {"step": at.step, "stage": stage.name, "epoch": at.stage_step / epoch_steps}
-                record |= {**outcome.as_record(), **skipped, "samples": samples}
-                record |= {"step_seconds": clock.elapsed - begun, "data_seconds": loaded - begun}
+                record |= {"samples": samples, "step_seconds": clock.elapsed - begun, "data_seconds": loaded - begun}
                 keeps = self._is_due(config.keep_every, epoch_steps)
                 validates = val is not None and self._is_time_to_validate(pace, epoch_steps)
-                self._close_step(record, stepper, val if validates else None, keeps)
+                self._close_step(record, taken, stepper, val if validates else None, keeps)
                 if validates:
                     pace.validated()
                     stepper.train_mode()
 
-    def _close_step(self, record: Record, stepper: Stepper, val: Dataset[Any] | None, keeps: bool = False) -> None:
+    def _close_step(
+        self, record: Record, taken: Taken | None, stepper: Stepper, val: Dataset[Any] | None, keeps: bool = False
+    ) -> None:
         """Validate if `val` is given, record the step, and save if anything calls for it."""
         at, folder, every = self.state.at, self.runtime.folder, self.config.checkpoint_every
         weights_files = [periodic_file(folder, at.step)] if keeps else []
@@ -115,9 +125,10 @@ class Loop:
             weights_files.append(folder.best)
         record["progress"] = sum(self.shares[: at.stage]) + self.shares[at.stage] * at.progress
         record |= {"seconds": self.runtime.clock.elapsed, "memory_mb": self.hardware.peak_memory_mb()}
-        self.reporter.record(record)
+        self.state.ledger.add(record, taken)
         self.state.safe_point(at.progress == 1 or bool(every and at.step % every == 0), weights_files)
 
+    @section("validating")
     def _validate(self, val: Dataset[Any]) -> tuple[dict[str, Any], list[Path]]:
         """The model's metrics, and the files that it is now the best for."""
         task, config, state, bests = self.task, self.config, self.state, self.state.bests
@@ -131,7 +142,8 @@ class Loop:
         if task.metric in better:
             bests.metrics, bests.step = metrics, state.at.step
             if self.world.is_main:
-                panels = task.panels(state.model, counts)
+                with section("the report"):
+                    panels = task.panels(state.model, counts)
                 bests.panels = pack(panels)
                 self.reporter.show(state.at.step, panels)
         if config.schedule == "plateau":
@@ -150,10 +162,10 @@ class Loop:
         epochs, steps_over = divmod(self.state.at.stage_step, epoch_steps)
         return not steps_over and pace.wants_validation(epochs)
 
-    def _pace(self, stage: Stage, sampler: Sampler, val: Dataset[Any] | None) -> Pace:
+    @section("validating")
+    def _pace(self, stage: Stage, sampler: Sampler, steps: int, val: Dataset[Any] | None) -> Pace:
         at, config = self.state.at, self.config
         if config.minutes is None:
-            steps = stage_steps(config, self.shares, at.stage, sampler.steps_per_epoch)
             # Past the end only if the data shrank since the checkpoint: one more step closes the stage.
             return BySteps(steps and max(steps, at.stage_step + 1), sampler.steps_per_epoch, at.stage_step)
         # Half as much again for drawing its pictures.
@@ -175,18 +187,6 @@ class Loop:
         self.reporter.warn(f"Out of memory: going on with each batch cut into {len(smaller)} parts.")
         return smaller
 
-    def _report_fault(self, feed: Feed) -> list[str]:
-        at = self.state.at
-        names = feed.names(at.stage_step)
-        self.reporter.warn(f"Step {at.step + 1} was skipped as not finite. Its batch held {some(names, 64)}.")
-        if at.faults >= FAULT_STREAK:
-            raise RunFailed(
-                f"{FAULT_STREAK} steps in a row had a loss or gradient that is not finite.\n"
-                f"Look at the files named in {self.runtime.folder.path / 'train.log'}, "
-                "or train again with a lower --lr or with --precision fp32."
-            )
-        return names
-
     def _finish(self) -> Run:
         run = Run(self.runtime.folder.path, self.state.at.step, self.state.bests.metrics)
         if not self.state.at.has_seen_all:
@@ -199,8 +199,11 @@ class Loop:
 
     def _write_results(self, run: Run) -> None:
         folder, bests = self.runtime.folder, self.state.bests
-        write_weights(folder.last, self.state.model)
-        self.reporter.write_report(self.task.name, self.config.as_toml(), run.metrics, bests.step, unpack(bests.panels))
+        with section("saving"):
+            write_weights(folder.last, self.state.model)
+        with section("the report"):
+            settings = self.config.as_toml()
+            self.reporter.write_report(self.task.name, settings, run.metrics, bests.step, unpack(bests.panels))
         if folder.cache.exists():
             shutil.rmtree(folder.cache)
         folder.finish(run)

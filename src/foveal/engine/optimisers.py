@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 # Matrices and tables that are added, not multiplied, and so are no more weights than a bias is.
 _UNDECAYED = ("weight_hh", "pos_embed", "cls_token", "dist_token", "reg_token", "bias")
@@ -24,9 +24,21 @@ def build_optimiser(
     ]
     fused = all(parameter.is_floating_point() for parameter in rates)
     if name in ("sgd", "nesterov"):
-        return torch.optim.SGD(groups, momentum=momentum, nesterov=name == "nesterov", fused=fused)
+        sgd = torch.optim.SGD(groups, momentum=momentum, nesterov=name == "nesterov", fused=fused)
+        for parameter in rates if momentum else ():  # or a skipped first step would leave them uninitialised
+            sgd.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return sgd
     adam = torch.optim.AdamW if name == "adamw" else torch.optim.Adam
     return adam(groups, betas=(momentum, 0.999), fused=fused)
+
+
+def step_if(is_sound: Tensor, optimiser: torch.optim.Optimizer) -> None:
+    """A fused optimiser reads the flag on the device, as it does a loss scaler's, so the host need not wait for it."""
+    if optimiser.defaults["fused"] and is_sound.device.type in ("cpu", "cuda"):
+        vars(optimiser)["found_inf"] = (~is_sound).float()
+        optimiser.step()
+    elif is_sound:
+        optimiser.step()
 
 
 def _is_spared(name: str, parameter: nn.Parameter) -> bool:

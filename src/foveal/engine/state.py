@@ -10,6 +10,8 @@ from torch import nn
 from foveal.engine.checkpoints import Checkpoints, require_storable
 from foveal.engine.clock import Interrupted, StopRequest
 from foveal.engine.config import TrainConfig
+from foveal.engine.ledger import Ledger
+from foveal.engine.profile import section
 from foveal.engine.runtime import Runtime
 from foveal.engine.schedules import Plateau
 from foveal.engine.snapshots import Bests
@@ -43,7 +45,7 @@ class State:
     ) -> None:
         self.task, self.model, self.config, self.runtime = task, model, config, runtime
         self.at, self.bests, self.plateau = Position(), Bests(), Plateau()
-        self.stop_request = StopRequest()
+        self.stop_request, self.ledger = StopRequest(), Ledger(runtime)
         self._checkpoints = checkpoints
         self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._stepper: Stepper | None = None
@@ -70,9 +72,13 @@ class State:
         everyone = runtime.world.gather((runtime.clock.elapsed - self._saved_at, self.stop_request.signal))
         is_time, signal = everyone[0][0] >= self.config.checkpoint_seconds, max(signal for _, signal in everyone)
         self.at.owed += [path.relative_to(runtime.folder.path).as_posix() for path in weights_files or ()]
-        if save or weights_files or is_time or signal:
-            runtime.world.on_main(lambda: self._checkpoints.save(self._as_dict(), self.at.step))
-            self._write_owed()
+        saves = bool(save or weights_files or is_time or signal)
+        with section("records"):
+            self.at.faults = self.ledger.settle(self.at.faults, leaving=0 if saves else runtime.hardware.steps_ahead)
+        if saves:
+            with section("saving"):
+                runtime.world.on_main(lambda: self._checkpoints.save(self._as_dict(), self.at.step))
+                self._write_owed()
             self._saved_at = runtime.clock.elapsed
         if signal:
             command = f"the same command again, or: foveal resume {runtime.folder.quoted}"

@@ -75,6 +75,10 @@ class Stage:
     """Training and validation data in place of the task's. Called again when a run resumes in the stage."""
     start: Callable[[], None] | None = None
     """Called once, before the first step, to set weights: a closed-form fit, say."""
+    on_device: Callable[[Any], Any] = lambda batch: batch
+    """Applied to each training batch once it is on the device, before the loss: to augment it as a whole, say."""
+    compilable: Sequence[nn.Module] = ()
+    """Modules whose training inputs keep their shapes, so that a long run on a GPU may compile them."""
 
 
 class Task(ABC):

@@ -16,6 +16,7 @@ from foveal.engine.context import Context
 from foveal.engine.folder import Run, RunFolder, read_recipe
 from foveal.engine.hardware import Hardware
 from foveal.engine.loop import Loop
+from foveal.engine.profile import Profile, section
 from foveal.engine.runtime import Runtime
 from foveal.engine.seeds import Stream, derive, seed_all
 from foveal.engine.state import State
@@ -54,6 +55,8 @@ class Trainer:
                     f"To train on from it, pass --init {self._folder.quoted} and a new --out."
                 )
                 return run
+            if self.config.profile:
+                stack.enter_context(_profiled(Profile(clock.elapsed, hardware.wait), reporter))
             state = self._open(stored, Runtime(hardware, world, clock, reporter, self._folder))
             processes = f" × {world.size} processes" if world.size > 1 else ""
             reporter.note(f"Training for {state.config.budget} on {hardware}{processes}.")
@@ -68,7 +71,8 @@ class Trainer:
         runtime.clock.add(checkpoint["elapsed"] if checkpoint else 0)
         context = Context(stored or self.config, bool(stored), bool(checkpoint), runtime)
         seed_all(derive(context.config.seed, Stream.SETUP), runtime.hardware.device)
-        config = context.config = _with_fallbacks(task.prepare(context))
+        with section("reading and checking the data"):
+            config = context.config = _with_fallbacks(task.prepare(context))
         model = self.model = self._build_model(context).to(runtime.hardware.device)
         state = State(task, model, config, runtime, checkpoints)
         context._safe_point = state.safe_point
@@ -98,6 +102,7 @@ class Trainer:
             )
         return state
 
+    @section("building the model")
     def _build_model(self, context: Context) -> nn.Module:
         config = context.config
         # Again, since `prepare` draws more when it has choices to measure than when a stored run gives them.
@@ -149,6 +154,18 @@ def fit_on(data: Path, task: Task, config: TrainConfig, clock: Clock) -> Run:
     trainer = Trainer(task, config)
     trainer._data, trainer._clock = data, clock
     return trainer.fit()
+
+
+@contextlib.contextmanager
+def _profiled(profile: Profile, reporter: Reporter) -> Iterator[None]:
+    """A run that is stopped by a signal prints its profile too."""
+    with profile.recording():
+        try:
+            yield
+        except KeyboardInterrupt:
+            reporter.note(str(profile))
+            raise
+        reporter.note(str(profile))
 
 
 def _with_fallbacks(config: TrainConfig) -> TrainConfig:

@@ -9,7 +9,7 @@ _VIEWPOINT_ROUNDS = 4
 
 
 def tree_of(points: np.ndarray) -> KDTree:
-    return KDTree(points, balanced_tree=False, compact_nodes=False)
+    return KDTree(points, leafsize=24, balanced_tree=False)
 
 
 def at_most(points: np.ndarray, count: int) -> np.ndarray:
@@ -62,8 +62,27 @@ def surfaces(points: np.ndarray, around: Neighbours) -> tuple[np.ndarray, np.nda
     weights = around.within / around.within.sum(axis=1, keepdims=True, dtype=points.dtype)
     patches = points[around.indices]
     patches -= weights[:, None] @ patches
-    variances, axes = np.linalg.eigh((patches.mT * weights[:, None]) @ patches)
-    return axes[:, :, 0], np.sqrt(np.maximum(variances, 0))
+    variances, normals = _least_axes((patches.mT * weights[:, None]) @ patches)
+    return normals.astype(points.dtype), np.sqrt(np.maximum(variances, 0)).astype(points.dtype)
+
+
+def _least_axes(covariances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The eigenvalues [N, 3] from least up, and the first eigenvector [N, 3]. A third of LAPACK's time."""
+    matrices = np.ascontiguousarray(covariances.transpose(1, 2, 0), float)
+    identity, mean = np.eye(3)[..., None], np.trace(matrices) / 3
+    shifted = matrices - mean * identity
+    size = np.sqrt(np.square(shifted).sum(axis=(0, 1)) / 6) + 1e-30
+    determinant = (shifted[0] * np.cross(shifted[1], shifted[2], axis=0)).sum(axis=0)
+    angle = np.arccos(np.clip(determinant / size**3 / 2, -1, 1)) / 3
+    values = mean + 2 * size * np.cos(angle + np.array([[2], [4], [0]]) * np.pi / 3)
+    rows = matrices - values[0] * identity
+    # Each is along the axis. The longest is the surest, and all vanish for points on a line.
+    crossed = np.cross(rows, rows[[1, 2, 0]], axis=1)
+    lengths = np.sqrt(np.square(crossed).sum(axis=1))
+    axes = crossed[lengths.argmax(axis=0), :, np.arange(len(mean))] / (lengths.max(axis=0)[:, None] + 1e-300)
+    is_unsure = values[1] - values[0] <= 1e-4 * values[2]
+    axes[is_unsure] = np.linalg.eigh(covariances[is_unsure])[1][:, :, 0]
+    return values.T, axes
 
 
 def viewpoint(points: np.ndarray, normals: np.ndarray) -> np.ndarray:

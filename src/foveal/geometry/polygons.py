@@ -1,6 +1,7 @@
 """Polygons [N, 2] of x, y in pixels, where the first pixel spans (0, 0) to (1, 1)."""
 
 import itertools
+from collections.abc import Iterable
 
 import numpy as np
 import shapely
@@ -90,6 +91,16 @@ def nearest_on_edges(polygon: np.ndarray, point: np.ndarray) -> np.ndarray:
 
 def nearest_edge(polygon: np.ndarray, point: np.ndarray) -> int:
     return int(np.square(nearest_on_edges(polygon, point) - point).sum(axis=1).argmin())
+
+
+def with_inserted(
+    polygon: np.ndarray, marks: np.ndarray, points: np.ndarray, rows: Iterable[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """These `rows` of `points` each go into the nearest edge. `marks` has a number for each vertex, and gets theirs."""
+    for row in rows:
+        at = nearest_edge(polygon, points[row]) + 1
+        polygon, marks = np.insert(polygon, at, points[row], axis=0), np.insert(marks, at, row)
+    return polygon, marks
 
 
 def is_simple(polygon: np.ndarray) -> bool:

@@ -111,11 +111,6 @@ def layers_of(model: Any) -> list[list[nn.Parameter]]:
     return [groups[number] for number in sorted(groups)]
 
 
-def decayed_rates(layers: list[list[nn.Parameter]], top: float, decay: float) -> dict[nn.Parameter, float]:
-    """Multiples of the learning rate: `top` for the last layer, and `decay` times less for each one before."""
-    return {each: top * decay**depth for depth, layer in enumerate(reversed(layers)) for each in layer}
-
-
 class Normalise(nn.Module):
     """Images [B, 3, H, W], as bytes or from 0 to 1, to what a backbone was pretrained on."""
 

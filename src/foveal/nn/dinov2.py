@@ -1,24 +1,25 @@
 """DINOv2 on timm's vision transformer, at any image size and any depth."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import timm
 import torch
-from timm.layers import resample_abs_pos_embed
 from torch import Tensor, nn
 
 from foveal.nn import int8
 
 PATCH = 14
-SMALL = "facebook/dinov2-small"
+SMALL, BASE = "facebook/dinov2-small", "facebook/dinov2-base"
 ARCHITECTURES = {
     SMALL: "vit_small_patch14_dinov2",
-    "facebook/dinov2-base": "vit_base_patch14_dinov2",
+    BASE: "vit_base_patch14_dinov2",
     "facebook/dinov2-large": "vit_large_patch14_dinov2",
 }
 DEPTHS = dict(zip(ARCHITECTURES, (12, 12, 24), strict=True))
+WIDTHS = dict(zip(ARCHITECTURES, (384, 768, 1024), strict=True))
 
 _RENAMES = (
     ("embeddings.cls_token", "cls_token"),
@@ -35,9 +36,11 @@ class _Linear(nn.Linear):
     """Frozen, in fp32 on an x86 CPU, it calls oneDNN on packed weights: two thirds of MKL's time on AMD's cores."""
 
     def forward(self, inputs: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():
+            return super().forward(inputs)
         is_plain = inputs.is_cpu and inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         is_frozen = not (self.weight.requires_grad or inputs.requires_grad)
-        if not (is_plain and is_frozen and int8.is_available()) or torch.compiler.is_compiling():
+        if not (is_plain and is_frozen and int8.is_available()):
             _PACKED.pop(self, None)
             return super().forward(inputs)
         state = self.weight.data_ptr(), self.weight._version
@@ -70,7 +73,7 @@ class Dinov2(nn.Module):
     def forward(self, images: Tensor, taps: Collection[int]) -> Iterator[Tensor]:
         """Tokens [B, 1 + H/14 · W/14, C] after each block in `taps`, from normalised images [B, 3, H, W]."""
         patches = self.patch_embed(images)
-        tokens = torch.cat([self.cls_token.expand(len(images), -1, -1), patches.flatten(1, 2)], dim=1)
+        tokens = torch.cat([self.cls_token.expand(images.shape[0], -1, -1), patches.flatten(1, 2)], dim=1)
         tokens = tokens + self._positions_for(patches.shape[1], patches.shape[2])
         for number, block in enumerate(self.blocks):
             tokens = block(tokens)
@@ -78,10 +81,13 @@ class Dinov2(nn.Module):
                 yield tokens
 
     def _positions_for(self, rows: int, columns: int) -> Tensor:
-        """The table is frozen, and resampling it costs as much as a small image does: keep the last result."""
+        """The table is frozen, so the last result is kept, unless the size is a symbol that an export left open."""
+        if not (isinstance(rows, int) and isinstance(columns, int)):
+            return _resampled(self.pos_embed, rows, columns)
         key = (rows, columns, self.pos_embed.device)
         if not self._positions or self._positions[0] != key:
-            self._positions = key, resample_abs_pos_embed(self.pos_embed.detach(), [rows, columns])
+            with torch.autocast(self.pos_embed.device.type, enabled=False):
+                self._positions = key, _resampled(self.pos_embed.detach(), rows, columns)
         return self._positions[1]
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
@@ -94,6 +100,22 @@ class Dinov2(nn.Module):
             [self.cls_token, *self.patch_embed.parameters()],
             *(list(b.parameters()) for b in self.blocks),
         ]
+
+
+def _resampled(table: Tensor, rows: int, columns: int) -> Tensor:
+    """Positions [1, 1 + side², C] for another grid: bicubic with antialiasing, in operations that ONNX has too."""
+    side = math.isqrt(table.shape[1])
+
+    def weights(count: int) -> Tensor:
+        new, old = (torch.arange(each, device=table.device)[:, None] + 0.5 for each in (count, side))
+        stride = side / torch.ones_like(new).sum()
+        apart = ((old.T - new * stride) / stride.clamp_min(1)).abs().clamp_max(2)
+        near, far = (1.5 * apart - 2.5) * apart**2 + 1, ((2.5 - 0.5 * apart) * apart - 4) * apart + 2
+        cubic = torch.where(apart < 1, near, far)
+        return cubic / cubic.sum(dim=1, keepdim=True)
+
+    grid = weights(columns) @ (weights(rows) @ table[0, 1:].view(side, -1)).unflatten(1, (side, -1))
+    return torch.cat([table[:, :1], grid.flatten(0, 1)[None]], dim=1)
 
 
 def from_transformers(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -14,10 +14,10 @@ from foveal.nn.dinov2 import Dinov2
 def quickened(
     backbone: Any, read: Callable[[Any, Tensor], Tensor], precision: str, calibration: Tensor
 ) -> Callable[[Tensor], Tensor]:
-    """`read(backbone, images)` in `precision`, or in 8 bits where that is fp32 on a CPU: close enough to train on."""
+    """`read(backbone, images)` in `precision`, or on a CPU in 8 bits, which is close enough to train on."""
     device = calibration.device.type
-    if isinstance(backbone, Dinov2) and device == "cpu" and precision == "fp32" and int8.is_available():
-        backbone = int8.quantised(backbone)
+    if isinstance(backbone, Dinov2) and device == "cpu" and int8.is_available():
+        backbone, precision = int8.quantised(backbone), "fp32"
         read(backbone, calibration)
 
     def features(images: Tensor) -> Tensor:

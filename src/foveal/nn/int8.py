@@ -1,8 +1,8 @@
-"""A frozen transformer with 8-bit linear layers, which is half again as fast on a CPU without bf16."""
+"""A frozen transformer with 8-bit linear layers, which on a CPU is half again as fast as one in bf16."""
 
 import copy
 import platform
-from typing import TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -24,46 +24,48 @@ def quantised(model: M) -> M:
     return model
 
 
-class Int8Linear(nn.Module):
-    def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        self.linear = linear
-        self._packed: Tensor | None = None
+class Coding(NamedTuple):
+    """A weight matrix in 8 bits: x @ weight.T is near bytes(x * gain + offset) @ codes.T * scales + bias."""
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        rows = inputs.reshape(-1, inputs.shape[-1])
-        if self._packed is None:
-            self._calibrate(rows)
-            return self.linear(inputs)
-        codes = torch.addcmul(self._offset, rows, self._gain).clamp_(0, 255).to(torch.uint8)
-        outputs = torch.ops.onednn.qlinear_pointwise(
-            codes,
-            1.0,
-            0,
-            self._packed,
-            self._scales,
-            self._zeros,
-            self._bias,
-            1.0,
-            0,
-            torch.float32,
-            "none",
-            [],
-            "",
-        )
-        return outputs.view(*inputs.shape[:-1], -1)
+    gain: Tensor
+    offset: Tensor
+    codes: Tensor
+    scales: Tensor
+    bias: Tensor
 
-    def _calibrate(self, rows: Tensor) -> None:
-        weight, low, high, mean = self.linear.weight, rows.amin(0), rows.amax(0), rows.mean(0)
+    @classmethod
+    def of(cls, weight: Tensor, low: Tensor, high: Tensor, mean: Tensor) -> Self:
+        """For inputs whose channels have these ranges and means."""
         middle, reach = (high + low) / 2, ((high - low) / 2).clamp_min(1e-4)
         # A few channels are far larger than the rest. Give the weights half of that spread (as SmoothQuant does).
         spread = (reach / weight.abs().amax(0).clamp_min(1e-6)).sqrt()
         step = spread * (reach / spread).max() / 127
-        self._gain, self._offset = 1 / step, 128.5 - middle / step  # the half rounds, as the cast truncates
         # Seven bits: AVX2 adds pairs of products in 16 bits, which full bytes would overflow.
-        self._scales = ((weight * step).abs().amax(1) / 63).clamp_min(1e-12)
-        codes = (weight * step / self._scales[:, None]).round()
+        scales = ((weight * step).abs().amax(1) / 63).clamp_min(1e-12)
+        codes = (weight * step / scales[:, None]).round()
         # The bias takes up the offsets, and makes the output exact for the mean input.
-        self._bias = self.linear(mean) - self._scales * (codes @ ((mean - middle) / step + 128))
-        self._zeros = torch.zeros(len(weight), dtype=torch.long)
-        self._packed = torch.ops.onednn.qlinear_prepack(codes.to(torch.int8), None)
+        bias = weight @ mean - scales * (codes @ ((mean - middle) / step + 128))
+        return cls(1 / step, 128 - middle / step, codes.to(torch.int8), scales, bias)
+
+
+class Int8Linear(nn.Module):
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.linear = linear
+        self._weights: tuple[Tensor, ...] = ()
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        rows = inputs.reshape(-1, inputs.shape[-1])
+        if not self._weights:
+            self._calibrate(rows)
+            return self.linear(inputs)
+        codes = torch.addcmul(self._offset, rows, self._gain).clamp_(0, 255).to(torch.uint8)
+        outputs = torch.ops.onednn.qlinear_pointwise(codes, 1.0, 0, *self._weights, 1.0, 0, rows.dtype, "none", [], "")
+        return outputs.view(*inputs.shape[:-1], -1)
+
+    def _calibrate(self, rows: Tensor) -> None:
+        gain, offset, codes, scales, bias = Coding.of(self.linear.weight, rows.amin(0), rows.amax(0), rows.mean(0))
+        self._gain, self._offset = gain, offset + 0.5  # the half rounds, as the cast truncates
+        bias = bias if self.linear.bias is None else bias + self.linear.bias
+        zeros = torch.zeros(len(codes), dtype=torch.long)
+        self._weights = torch.ops.onednn.qlinear_prepack(codes, None), scales, zeros, bias

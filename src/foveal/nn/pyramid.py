@@ -40,6 +40,11 @@ def token_maps(backbone: dinov2.Dinov2, images: Tensor, count: int = _TAPS) -> T
     return tokens.clamp(-TOKEN_LIMIT, TOKEN_LIMIT).unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
 
 
+def as_bytes(tokens: Tensor) -> Tensor:
+    """For a cache. Dividing by `TOKEN_STEPS` gives them back."""
+    return (tokens * TOKEN_STEPS).round().to(torch.int8).contiguous()
+
+
 def taps_of(depth: int, count: int = _TAPS) -> set[int]:
     return {max(0, depth * (tap + 1) // count - 1) for tap in range(count)}
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from foveal.data.findings import Findings
 from foveal.errors import UsageError, printable
-from foveal.files import as_json, write_text
+from foveal.files import as_json, encoded, write_text
 from foveal.report import events
 from foveal.report.console import Screen, duration
 from foveal.report.journal import Journal
@@ -122,7 +122,7 @@ class Reporter:
             if record["seconds"] - self._window[0]["seconds"] >= _SECONDS_BETWEEN_UPDATES or "val" in record:
                 scalars |= self._update(self._screen, self._first, record)
                 self._flush()
-        self._journals["metrics"].append(as_json(record).encode("utf-8", "backslashreplace") + b"\n")
+        self._journals["metrics"].append(encoded(as_json(record) + "\n"))
         self._journals["events"].append(events.scalar_event(record["step"], scalars))
         if "val" in record:
             scores = "  ".join(f"{k} {v:.4f}" for k, v in record["val"].items() if isinstance(v, float))

@@ -13,7 +13,7 @@ CHECK_SHARE = 0.25
 
 @dataclass(frozen=True, kw_only=True)
 class ImageConfig(TrainConfig):
-    model: str | None = setting(None, "The backbone: facebook/dinov2-small, or any timm model.")
+    model: str | None = setting(None, "The backbone: facebook/dinov2-small or -base, or any timm model.")
     pretrained: bool = setting(True, "Start from pretrained weights.")
     weights: Path | str | None = setting(None, "A folder or file with the backbone's pretrained weights.")
     blocks: int | None = setting(None, "Use only the first N of DINOv2's blocks.", at_least=1)
@@ -22,7 +22,7 @@ class ImageConfig(TrainConfig):
     layer_decay: float | None = setting(None, "Each layer's rate over the next one's.", above=0, at_most=1)
     flip: bool = setting(True, "Mirror training images at random.")
     max_images: int | None = setting(None, "Use only a fixed sample of N images.", at_least=2)
-    cache_mb: int = setting(2048, "Memory for decoded images, for each process.", at_least=0, may_change=True)
+    cache_mb: int = setting(2048, "Memory for decoded images and frozen features.", at_least=0, may_change=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from foveal.data.images import ImageSource, UnreadableImage
+from foveal.data.images import ImageSource
+from foveal.data.reading import read_each
 from foveal.errors import UsageError, counted
 from foveal.report.reporter import Reporter
 from foveal.tasks.outputs import Inputs, claim, images_in, output_stems
@@ -15,6 +16,8 @@ from foveal.tasks.saved import Model, Result
 class ImageModel(Model[Result]):
     _outputs: tuple[str, ...]
     """What `_write` puts in its folder."""
+    _reads_ahead = False
+    """Whether `_read` gives something small, so that a few dozen may wait in memory."""
 
     def predict(self, images: ImageSource | Iterable[ImageSource]) -> list[Result]:
         """One result for each image: a path, a PIL image, or an array [H, W, 3]."""
@@ -30,12 +33,12 @@ class ImageModel(Model[Result]):
         with Reporter() as reporter, reporter.activity("predicting", len(paths)) as advance:
 
             def readable() -> Iterator[tuple[Path, Any]]:
-                for path in paths:
-                    try:
-                        yield path, self._read(path)
-                    except UnreadableImage as error:
-                        reporter.warn(f"{error} Skipped.")
+                for path, image in zip(paths, read_each(self._read, paths, self._reads_ahead), strict=True):
+                    if isinstance(image, UsageError):
+                        reporter.warn(f"{image} Skipped.")
                         skipped.append(path)
+                    else:
+                        yield path, image
                     advance(1)
                 if len(skipped) == len(paths):
                     raise UsageError("None of the images could be read, so nothing was predicted.")

@@ -23,7 +23,7 @@ def images_in(inputs: Inputs, out: Path) -> list[Path]:
             raise UsageError(f"--out {out} is inside {source}, which is only ever read. Name a folder outside it.")
         found = find_images(source) if source.is_dir() else [source]
         earlier = [out.resolve() / name for name in ("masks", "overlays") if source.is_dir() and (out / _MARK).exists()]
-        paths += [path for path in found if path.resolve().parent not in earlier]
+        paths += [path for path in found if not earlier or path.resolve().parent not in earlier]
     if not paths:
         raise UsageError(f"There are no images in {some(inputs)}.")
     return list(dict.fromkeys(paths))

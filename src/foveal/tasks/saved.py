@@ -9,7 +9,8 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from foveal.data.findings import Findings
-from foveal.data.splits import split_named
+from foveal.data.splits import split_named, stable_rank
+from foveal.deploy.signature import Signature
 from foveal.engine.evaluation import Evaluator
 from foveal.engine.folder import RunFolder
 from foveal.engine.hardware import Hardware
@@ -22,26 +23,37 @@ from foveal.report.reporter import Reporter
 from foveal.tasks.outputs import Inputs
 
 Result = TypeVar("Result")
+_WITNESSES = 20
 
 
 class Model(ABC, Generic[Result]):
-    """Needs only the run's `model.json` and `model.safetensors`."""
+    """Needs only the run's `model.json` and `model.safetensors`, or else an exported file."""
 
     classes: list[str]
     module: nn.Module
     """The network, in eval mode."""
+    _architecture: Callable[..., Any]
     _batch_size = 16
     _input = "image"
     _flags: tuple[str, ...] = ()
     """The flags of `eval` and `predict` that are for its task: attributes, or else arguments."""
 
-    def __init__(self, folder: Path, description: dict[str, Any], device: str = "auto") -> None:
-        self._folder, self._hardware = RunFolder(folder), Hardware.for_inference(device)
+    def __init__(
+        self, path: Path, description: dict[str, Any], device: str = "auto", exported: nn.Module | None = None
+    ) -> None:
+        """`exported` is the network of the ONNX file at `path`, which has its own device."""
+        self._folder, self._description = RunFolder(path), description
+        self._hardware = Hardware.for_inference("cpu" if exported else device)
         try:
-            self.classes = description["classes"]
-            self.module = self._build(description)
-            self.module.load_state_dict(read_weights(self._folder.best))
+            self.classes, architecture = description["classes"], self._architecture(**description["architecture"])
+            if exported:
+                self.module, exported.architecture = exported, architecture
+            else:
+                self.module = self._build(architecture)
+                self.module.load_state_dict(read_weights(self._folder.best))
         except (KeyError, TypeError, RuntimeError) as error:
+            if exported:
+                raise UsageError(f"The metadata of {path} is incomplete: {error}. Export it again.") from error
             raise UsageError(
                 f"{self._folder.description} does not describe {self._folder.best}: {str(error)[:200]}\n"
                 "Copy both files from one run."
@@ -67,7 +79,7 @@ class Model(ABC, Generic[Result]):
         if batch_size is not None and batch_size < 1:
             raise UsageError(f"--batch-size must be at least 1, not {batch_size}.")
         with joined(self._hardware.device) as world, Reporter(silent=not world.is_main) as reporter:
-            task, dataset, findings = self._labelled(Path(data), split and (split_named(split) or split))
+            task, dataset, findings = self._labelled(Path(data), split and (split_named(split) or split), None)
             reporter.tell(findings)
             vars(task).update(options)
             evaluator = Evaluator(task, self.module, self._hardware, world, reporter, batch_size or self._batch_size)
@@ -88,12 +100,31 @@ class Model(ABC, Generic[Result]):
         return "all"
 
     def _was_trained_on(self, digests: Mapping[str, Callable[[], str | None]]) -> bool:
-        recorded = self._folder.recorded_data()
-        shared = [name for name in digests if name in recorded]
-        return any(digests[name]() == recorded[name].partition(" ")[0] for name in shared[:20])
+        witnesses = self._description.get("trained_on") or self._witnesses()
+        shared = [name for name in digests if _hidden(name) in witnesses]
+        return any(digests[name]() == witnesses[_hidden(name)] for name in shared[:_WITNESSES])
+
+    def _witnesses(self) -> dict[str, str]:
+        """The digest of each file that the run read, by the digest of its name."""
+        return {_hidden(name): facts.partition(" ")[0] for name, facts in self._folder.recorded_data().items()}
+
+    def _for_export(self, signature: Signature) -> dict[str, Any]:
+        """`model.json`, but with the steps that are left to whoever runs the file, and a few of `data.json`."""
+        kept = {key: value for key, value in self._description.items() if key != "format"}
+        steps = {"channels": "RGB", "range": [0, 1]} | signature.preprocessing
+        return kept | {"preprocessing": steps, "trained_on": dict(sorted(self._witnesses().items())[:_WITNESSES])}
 
     @abstractmethod
-    def _build(self, description: dict[str, Any]) -> nn.Module: ...
+    def _build(self, architecture: Any) -> nn.Module: ...
 
     @abstractmethod
-    def _labelled(self, data: Path, split: str | None) -> tuple[Task, Dataset[Any], Findings]: ...
+    def _signature(self) -> Signature:
+        """Of the network's `infer`. A `UsageError` says why it cannot be exported."""
+
+    @abstractmethod
+    def _labelled(self, data: Path, split: str | None, limit: int | None) -> tuple[Task, Dataset[Any], Findings]:
+        """A split, or a fixed sample of about `limit` from it."""
+
+
+def _hidden(name: str) -> str:
+    return stable_rank(name)[:8].hex()

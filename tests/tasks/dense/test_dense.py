@@ -18,8 +18,8 @@ from toy import last_bytes, records
 import foveal
 from foveal.data.shapes import draw_scene
 from foveal.nn.backbones import backbone_named
-from foveal.tasks.dense.demo import write_data
 from foveal.tasks.dense.tiles import OVERLAP, TILE, Mosaic, class_map, tiles_of
+from foveal.tasks.labelled.demo import write_data
 
 TINY = {"model": "test_resnet", "pretrained": False, "device": "cpu", "precision": "fp32", "lr": 0.01}
 IDS = {1: 0, 2: 7, 3: 3, 4: 90}
@@ -207,7 +207,7 @@ def test_tiles_overlap_and_their_cores_cover_an_image_once(columns, rows):
 
 
 def test_tiles_that_disagree_blend_without_a_step():
-    mosaic = Mosaic(1, (1600, 960))
+    mosaic = Mosaic((1600, 960))
     for number, tile in enumerate(tiles_of((1600, 960))):
         left, top, right, bottom = tile.box
         mosaic.add(tile, torch.full((1, (bottom - top) // 4, (right - left) // 4), number % 2.0))

@@ -9,12 +9,13 @@ import numpy as np
 from foveal.data.formats import rasters
 from foveal.data.formats.documents import expecting, read_json, stated_size
 from foveal.data.formats.legend import Legend
-from foveal.data.formats.pairing import NO_IMAGE, SHARED_STEM, folded, grouped
+from foveal.data.formats.pairing import NO_IMAGE, SHARED_STEM, folded
 from foveal.data.formats.shapes import points
 from foveal.data.formats.source import Source
 from foveal.data.labels import VOID, LabelledImage, LabelledSet, Labels, Object, require_size
 from foveal.geometry import masks
 from foveal.geometry.masks import Size
+from foveal.grouping import grouped
 
 # The label id of each class, in the order of the train ids.
 _LABEL_IDS = {

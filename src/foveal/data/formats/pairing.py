@@ -2,10 +2,10 @@
 
 import os
 import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import unquote
 
 from foveal.data.folders import IMAGE_SUFFIXES
@@ -13,9 +13,8 @@ from foveal.data.formats import layout
 from foveal.data.formats.source import Source
 from foveal.data.splits import SPLITS, split_named
 from foveal.data.text import read_text
+from foveal.grouping import grouped
 
-T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
 Key = Callable[[Path], Hashable]
 
 SHARED_STEM = "Images that share a name, so that their labels cannot be told apart, are skipped"
@@ -30,13 +29,6 @@ def folded(name: str) -> str:
 def path_parts(written: str) -> list[str]:
     """The folders and name of a path that was written on any system."""
     return [part for part in written.strip().replace("\\", "/").split("/") if part not in ("", ".")]
-
-
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
-    groups: dict[K, list[T]] = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return dict(groups)
 
 
 def pair_by_name(source: Source, images: Sequence[Path], labels: Sequence[Path]) -> dict[Path, Path]:

@@ -2,24 +2,24 @@
 
 import time
 from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from foveal.data.cache import ArrayCache
-from foveal.data.findings import Findings
+from foveal.data.findings import Findings, size_facts
 from foveal.data.folders import natural_key
-from foveal.data.images import UnreadableImage, decode, opened, upright_size
+from foveal.data.images import UnreadableImage, decode, opened, read_file, upright_size
+from foveal.data.reading import read_each
 from foveal.data.splits import SPLITS, interleave
-from foveal.errors import counted, nearest, some
+from foveal.errors import UsageError, counted, nearest, some
 from foveal.report.panels import Panel, Table
 from foveal.tasks.classify.config import ClassifyConfig
 from foveal.tasks.classify.listing import Sample, digest, list_samples, with_validation
 
 _IMBALANCE = 3.0
-_THREADS = 8
 
 
 def decoded_side(size: int | None) -> int:
@@ -42,29 +42,25 @@ class Inspection:
     def __init__(self, samples: list[Sample], side: int, cache: ArrayCache) -> None:
         order = interleave([s.name for s in samples], [(s.split, s.label) for s in samples])
         self._samples, self._side, self._cache = [samples[at] for at in order], side, cache
-        self._results: list[Sound | UnreadableImage] = []
+        self._results: list[Sound | UsageError] = []
 
     def run(self, limit: int | None = None, seconds: float | None = None) -> int:
         """Go on until `limit` samples are inspected, or `seconds` have passed. Returns how many are."""
         strata = len({(sample.split, sample.label) for sample in self._samples})
         samples, start = self._samples[: limit and max(limit, strata)], time.monotonic()  # no class is ever left out
         del self._results[len(samples) :]
-        with ThreadPoolExecutor(_THREADS) as pool:
-            while (done := len(self._results)) < len(samples):
-                if seconds is not None and time.monotonic() - start > seconds and done >= 2 * strata:
+        with closing(read_each(self._inspect, samples[len(self._results) :])) as results:
+            for result in results:
+                self._results.append(result)
+                if seconds is not None and time.monotonic() - start > seconds and len(self._results) >= 2 * strata:
                     break
-                self._results += pool.map(self._inspect, samples[done : done + 8 * _THREADS])
         return len(self._results)
 
-    def _inspect(self, sample: Sample) -> Sound | UnreadableImage:
-        try:
-            with opened(sample.path) as image:
-                size, pixels = upright_size(image), np.asarray(decode(image, self._side))
-                file_digest = digest(sample.path.read_bytes())
-        except UnreadableImage as error:
-            return error
+    def _inspect(self, sample: Sample) -> Sound:
+        with opened(sample.path, content := read_file(sample.path)) as image:
+            size, pixels = upright_size(image), np.asarray(decode(image, self._side))
         self._cache.put(sample.path, pixels)
-        return Sound(size, file_digest, digest(pixels.tobytes()))
+        return Sound(size, digest(content), digest(pixels.tobytes()))
 
     def sound(self, findings: Findings) -> dict[Sample, Sound]:
         """The samples that decode, in order. The others are named in `findings`."""
@@ -117,9 +113,7 @@ def review(data: Path, sound: dict[Sample, Sound], findings: Findings) -> list[s
 
 
 def _review_sizes(sizes: list[tuple[int, int]], findings: Findings) -> None:
-    by_area = sorted(sizes, key=lambda size: size[0] * size[1])
-    low, median, high = by_area[0], by_area[len(by_area) // 2], by_area[-1]
-    findings.facts["sizes"] = {"smallest": low, "median": median, "largest": high}
+    low, median, high = findings.facts.setdefault("sizes", size_facts(sizes)).values()
     spread = "" if low == high else f" (from {low[0]}×{low[1]} to {high[0]}×{high[1]})"
     splits = ", ".join(f"{split['images']:,} {name}" for name, split in findings.facts["splits"].items())
     findings.notes.append(

@@ -1,6 +1,7 @@
-"""Samples as tensors, with or without augmentation."""
+"""Samples as tensors: plain, to be augmented, or as frozen features."""
 
-from collections.abc import Callable
+import dataclasses
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,42 +13,21 @@ from torchvision.transforms import v2
 
 from foveal.data.cache import ArrayCache
 from foveal.data.images import read_image
+from foveal.data.reading import read_each
+from foveal.engine.hardware import Hardware
+from foveal.errors import UsageError
+from foveal.nn import augment
 from foveal.tasks.classify.check import decoded_side
 from foveal.tasks.classify.config import ClassifyConfig
 from foveal.tasks.classify.listing import Sample
+
+_HELD_SHARE = 0.25
+"""Of a GPU's memory, or else of the cache's size."""
 
 
 def as_input(image: Image.Image, size: int) -> Tensor:
     """Bytes [3, size, size]. The image is squashed, since a crop could cut off what tells its class."""
     return v2.functional.pil_to_tensor(image.resize((size, size), Image.Resampling.BICUBIC))
-
-
-class Augment:
-    def __init__(self, config: ClassifyConfig, size: int) -> None:
-        self._size, self._crop = size, config.crop or 1.0
-        steps: list[Any] = [v2.RandomHorizontalFlip()] if config.flip else []
-        if config.randaugment:
-            steps.append(v2.RandAugment(2, config.randaugment, interpolation=v2.InterpolationMode.BILINEAR, fill=128))
-        steps.append(v2.PILToTensor())
-        if config.erase:
-            steps.append(v2.RandomErasing(config.erase, value=128))
-        self._steps = v2.Compose(steps)
-
-    def __call__(self, image: Image.Image) -> Tensor:
-        area, stretch, left, top = torch.rand(4).tolist()
-        area, stretch = (
-            self._crop + area * (1 - self._crop),
-            (4 / 3) ** (2 * stretch - 1) if self._crop < 1 else 1,
-        )
-        width, height = min(1.0, (area * stretch) ** 0.5), min(1.0, (area / stretch) ** 0.5)
-        left, top = left * (1 - width), top * (1 - height)
-        box = (
-            left * image.width,
-            top * image.height,
-            (left + width) * image.width,
-            (top + height) * image.height,
-        )
-        return self._steps(image.resize((self._size, self._size), Image.Resampling.BICUBIC, box))
 
 
 @dataclass
@@ -56,15 +36,12 @@ class Images(Dataset[dict[str, Any]]):
     labels: list[int]
     size: int
     cache: ArrayCache
-    augment: Callable[[Image.Image], Tensor] | None = None
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        image = self.image(index)
-        pixels = self.augment(image) if self.augment else as_input(image, self.size)
-        return {"image": pixels, "label": self.labels[index], "index": index}
+        return {"image": as_input(self.image(index), self.size), "label": self.labels[index], "index": index}
 
     def image(self, index: int) -> Image.Image:
         path = self.samples[index].path
@@ -73,6 +50,64 @@ class Images(Dataset[dict[str, Any]]):
 
     def name_of(self, index: int) -> str:
         return self.samples[index].name
+
+
+@dataclass
+class Canvases(Dataset[dict[str, Any]]):
+    """Training images a little larger than the model's, each with the draws that `Augment` crops it by."""
+
+    images: Images
+    config: ClassifyConfig
+    are_held: bool = False
+    """The pixels are on the device already, so a sample needs none."""
+
+    def __post_init__(self) -> None:
+        # A crop of the mean area keeps its scale.
+        self.side = round(self.images.size * (2 / (1 + (self.config.crop or 1))) ** 0.5)
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        sample = {"draws": torch.rand(augment.DRAWS), "label": self.images.labels[index], "index": index}
+        return sample if self.are_held else sample | {"image": self.pixels(index)}
+
+    def pixels(self, index: int) -> Tensor:
+        image = self.images.image(index).resize((self.side, self.side), Image.Resampling.BICUBIC)
+        if magnitude := self.config.randaugment:
+            image = v2.RandAugment(2, magnitude, interpolation=v2.InterpolationMode.BILINEAR, fill=128)(image)
+        return v2.functional.pil_to_tensor(image)
+
+    def name_of(self, index: int) -> str:
+        return self.images.name_of(index)
+
+
+class Augment:
+    """Crops, mirrors and erases a batch on the device, where it also holds a small data set whole."""
+
+    def __init__(self, images: Images, config: ClassifyConfig, hardware: Hardware) -> None:
+        self._canvases, self._config, self._hardware = Canvases(images, config), config, hardware
+        self._held: Tensor | None = None
+
+    def data(self) -> Canvases:
+        canvases, device = self._canvases, self._hardware.device
+        shape = len(canvases), 3, canvases.side, canvases.side
+        room = _HELD_SHARE * (self._hardware.gpu_bytes or self._config.cache_mb << 20)
+        if math.prod(shape) > room or self._config.randaugment:  # which Pillow does, image by image
+            return canvases
+        self._held = torch.empty(shape, dtype=torch.uint8, device=device)
+        for index, pixels in enumerate(read_each(canvases.pixels, range(len(canvases)))):
+            if isinstance(pixels, UsageError):
+                raise pixels
+            self._held[index] = pixels
+        return dataclasses.replace(canvases, are_held=True)
+
+    def __call__(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
+        """`image` becomes [B, 3, size, size], from 0 to 1."""
+        config, size = self._config, self._canvases.images.size
+        images = batch["image"] if self._held is None else self._held[batch["index"]]
+        images = augment.cropped(images, batch["draws"], size, config.crop or 1.0, config.flip)
+        return batch | {"image": augment.erased(images, batch["draws"], config.erase or 0.0)}
 
 
 @dataclass

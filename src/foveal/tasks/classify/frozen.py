@@ -10,7 +10,8 @@ from torch import Tensor
 
 from foveal.engine.context import Context
 from foveal.engine.hardware import Hardware
-from foveal.nn.dinov2 import PATCH
+from foveal.nn import dinov2
+from foveal.nn.backbones import Backbone
 from foveal.nn.frozen import quickened
 from foveal.tasks.classify.data import Features, Images
 from foveal.tasks.classify.model import Classifier, pooled
@@ -18,7 +19,7 @@ from foveal.tasks.classify.probe import expected_flops, fit_head
 
 VALIDATION_SHARE = 0.1
 MOST_FEATURES = 40_000
-"""About a gigabyte. More images would hardly change a linear head."""
+"""Half a gigabyte. More images would hardly change a linear head."""
 _CALIBRATION_IMAGES = 24
 _SAVING_SECONDS = 3.0
 
@@ -37,10 +38,10 @@ class FrozenStage:
         return self._train_features, self._val_features
 
     def fit_heads(self) -> None:
-        features = torch.stack(self._train_features.features)
+        features = self._train_features.features
         labels = torch.tensor(self.train.labels[: len(features)])
         for number, head in enumerate(self.model.heads):
-            fit_head(head, features[:, number], labels, self.class_weights[labels])
+            fit_head(head, [row[number] for row in features], labels, self.class_weights.cpu()[labels])
 
     @functools.cached_property
     def _train_features(self) -> Features:
@@ -48,12 +49,12 @@ class FrozenStage:
         train = dataclasses.replace(self.train, samples=self.train.samples[:MOST_FEATURES])
         calibration = torch.stack([train[index]["image"] for index in range(min(_CALIBRATION_IMAGES, len(train)))])
         function = fast_features(self.model, context.hardware, calibration.to(context.hardware.device))
-        features = self._features("features", train, function, self._spare_seconds(1 - VALIDATION_SHARE))
-        if len(features) < len(train):
-            context.warn(
-                "The budget is too short for one pass over the data: "
-                f"the head is fitted on {len(features):,} of {len(self.train):,} images."
-            )
+        seconds = self._spare_seconds(1 - VALIDATION_SHARE)
+        features = self._features("features", train, lambda images: function(images).half(), seconds)
+        context.warn_of_short_budget(len(features), len(train), "image")
+        if len(features) == MOST_FEATURES < len(self.train):
+            others = "To learn from them all, pass --tune-layers." if self.is_whole_run else "Tuning uses them all."
+            context.note(f"The head is fitted on {MOST_FEATURES:,} of the {len(self.train):,} images. {others}")
         return features
 
     @functools.cached_property
@@ -63,8 +64,7 @@ class FrozenStage:
             return None
         seconds = self._spare_seconds(0.8) if self.is_whole_run else None
         features = self._features("validation features", self.val, self.model.features, seconds)
-        if len(features) < len(self.val):
-            self.context.note(f"Validating on a fixed {len(features):,} images; foveal eval uses all.")
+        self.context.note_validation(len(features), len(self.val), "image")
         return features
 
     def _spare_seconds(self, share: float) -> float | None:
@@ -84,9 +84,15 @@ class FrozenStage:
         return Features(rows, images)
 
 
+def feature_megabytes(backbone: Backbone, images: int) -> int:
+    """At most, for the training images: three numbers of two bytes for each channel of every second block."""
+    row = 3 * dinov2.WIDTHS[backbone.name] * dinov2.DEPTHS[backbone.name] if backbone.is_dinov2 else 4096
+    return row * min(images, MOST_FEATURES) >> 20
+
+
 def frozen_batch_size(size: int, hardware: Hardware) -> int:
     """On a CPU, about 1,200 patches: more would not stay in its cache."""
-    return max(4, min(64, 1200 * PATCH**2 // size**2)) if hardware.device.type == "cpu" else 64
+    return max(4, min(64, 1200 * dinov2.PATCH**2 // size**2)) if hardware.is_cpu else 64
 
 
 def fast_features(model: Classifier, hardware: Hardware, calibration: Tensor) -> Callable[[Tensor], Tensor]:

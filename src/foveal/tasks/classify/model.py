@@ -41,7 +41,7 @@ class Classifier(nn.Module):
 
     def __init__(self, architecture: Architecture, classes: int, weights: Path | None = None) -> None:
         super().__init__()
-        facts, self.size = backbone_named(architecture.backbone), architecture.size
+        self.architecture, facts, self.size = architecture, backbone_named(architecture.backbone), architecture.size
         self.normalise = Normalise(facts.mean, facts.std)
         self.backbone: Any
         try:
@@ -71,6 +71,9 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """Logits [B, classes]."""
         return self.head_logits(self.features(images)).mean(1)
+
+    def infer(self, images: Tensor) -> Tensor:
+        return self(images)
 
 
 def pooled(backbone: Any, images: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from foveal.engine.context import Context
+from foveal.engine.profile import section
 from foveal.errors import UsageError
 from foveal.nn import dinov2
 from foveal.nn.backbones import Backbone
@@ -18,6 +19,7 @@ FROM_SCRATCH = "resnet10t"
 # Frozen features repay time better than fine-tuning does, until the size stops growing.
 _FEATURES_SHARE = 0.72
 _MOST_VAL = 2000
+_LARGE_SIZE = 336
 _TRAINING_COST = 3.5  # of a step's image, in forward passes
 
 
@@ -55,11 +57,11 @@ class Speed:
 
 def plan(config: ClassifyConfig, backbone: Backbone, data: Facts, context: Context) -> ClassifyConfig:
     """`config` with nothing left open. The clock is read only under --minutes."""
-    on_cpu = context.hardware.device.type == "cpu"
+    on_cpu = context.hardware.is_cpu
     has_features = config.pretrained or config.init is not None
     if not config.budget:
         config = config.filled(epochs=10 if has_features else 60)
-    options = _options(config, backbone, data, on_cpu)
+    options = _options(config, backbone, data, context.hardware.is_large)
     if config.minutes is None:
         size, blocks = _by_size_of_data(options, data) if on_cpu and backbone.is_dinov2 else options[0]
         batch_size = config.batch_size or _batch_size(data, on_cpu)
@@ -78,7 +80,7 @@ def plan(config: ClassifyConfig, backbone: Backbone, data: Facts, context: Conte
     return _with_recipe(config.filled(val_samples=min(val, data.val) or None), backbone, epochs, has_features)
 
 
-def _options(config: ClassifyConfig, backbone: Backbone, data: Facts, on_cpu: bool) -> list[tuple[int, int | None]]:
+def _options(config: ClassifyConfig, backbone: Backbone, data: Facts, is_large: bool) -> list[tuple[int, int | None]]:
     """Pairs of a size and a depth, best first."""
     if not backbone.is_dinov2:
         if config.blocks:
@@ -96,7 +98,9 @@ def _options(config: ClassifyConfig, backbone: Backbone, data: Facts, on_cpu: bo
         )
     if (config.blocks or 0) > depth:
         raise UsageError(f"--blocks {config.blocks}: {backbone.name} has {depth}.")
-    largest = min(backbone.size, max(112, math.ceil(2.1 * data.side / dinov2.PATCH) * dinov2.PATCH))
+    largest = min(
+        _LARGE_SIZE if is_large else backbone.size, max(112, math.ceil(2.1 * data.side / dinov2.PATCH) * dinov2.PATCH)
+    )
     ladder = [(size, depth) for size in range(largest, 84, -dinov2.PATCH)]
     ladder += [(size, depth * 2 // 3) for size in (98, 84, 70)]  # fewer blocks cost less accuracy than fewer pixels
     return [(config.size or size, config.blocks or blocks) for size, blocks in ladder]
@@ -132,6 +136,7 @@ def _by_time(
 
 
 @torch.no_grad()
+@section("timing the backbone")
 def _measure(architecture: Architecture, context: Context) -> Speed:
     if architecture.blocks:  # blocks are all alike, so a few tell the time of all
         architecture = Architecture(architecture.backbone, architecture.size, min(4, architecture.blocks))

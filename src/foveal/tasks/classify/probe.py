@@ -5,6 +5,7 @@ leave-one-out prediction for free. Those choose the penalty and calibrate the co
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,7 +16,7 @@ from foveal.tasks.classify.model import Head
 
 _PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _FIRST_TRY = _PENALTIES.index(0.3)
-_MOST_HELD_OUT = 2000
+_CHUNK = 2000
 
 
 class _Fit(NamedTuple):
@@ -31,31 +32,43 @@ def expected_flops(samples: int, width: int) -> float:
 
 
 @torch.no_grad()
-def fit_head(head: Head, features: Tensor, labels: Tensor, weights: Tensor) -> None:
-    """Set `head` from features [N, D], labels [N] and a weight for each sample [N]."""
-    features, weights = features.float(), weights / weights.mean()
-    samples, width = features.shape
+def fit_head(head: Head, features: Sequence[Tensor], labels: Tensor, weights: Tensor) -> None:
+    """Set `head` from N features [D], labels [N] and a weight for each sample [N]."""
+    samples, width, weights = len(features), len(features[0]), weights / weights.mean()
+    is_wide = samples <= width  # solve on whichever side is smaller
+    # Many samples are taken a chunk at a time, so that they are never all in memory twice.
+    chunks = [slice(None)] if is_wide else [slice(at, at + _CHUNK) for at in range(0, samples, _CHUNK)]
+
+    def matrix(chunk: slice) -> Tensor:
+        return torch.stack(list(features[chunk])).float()
+
     targets = F.one_hot(labels, head.linear.out_features).float()
-    mean, prior = weights @ features / samples, weights @ targets / samples
-    std = features.std(0, correction=0)
+    mean, prior = sum(weights[chunk] @ matrix(chunk) for chunk in chunks) / samples, weights @ targets / samples
+    std = (sum(matrix(chunk).sub_(mean).square_().sum(0) for chunk in chunks) / samples) ** 0.5
     std = std + 0.02 * std.mean() + 1e-8  # a feature that never fired in training must not explode later
     root = weights.sqrt()[:, None]
-    x, y = (features - mean).div_(std * width**0.5).mul_(root), (targets - prior) * root
-    is_wide = samples <= width  # solve on whichever side is smaller
-    gram = x @ x.T if is_wide else x.T @ x
-    rows = slice(None) if is_wide else slice(_MOST_HELD_OUT)
+
+    def standardised(chunk: slice) -> tuple[Tensor, Tensor]:
+        return matrix(chunk).sub_(mean).div_(std * width**0.5).mul_(root[chunk]), (targets[chunk] - prior) * root[chunk]
+
+    rows = chunks[0]  # those that are left out in turn
+    x, y = standardised(rows)
+    gram, moments = (x @ x.T, y) if is_wide else (x.T @ x, x.T @ y)
+    for more_x, more_y in map(standardised, chunks[1:]):
+        gram.addmm_(more_x.T, more_x)
+        moments.addmm_(more_x.T, more_y)
 
     @functools.cache
     def solve(choice: int) -> _Fit:
-        factor = torch.linalg.cholesky(gram + _PENALTIES[choice] * torch.eye(len(gram)))
+        factor = torch.linalg.cholesky(gram.diagonal_scatter(gram.diagonal() + _PENALTIES[choice]))
         if is_wide:
             inverse = torch.cholesky_inverse(factor)
             dual = inverse @ y
             weight, residual = x.T @ dual, dual / inverse.diagonal()[:, None]
         else:
-            weight = torch.cholesky_solve(x.T @ y, factor)
-            leverage = torch.linalg.solve_triangular(factor, x[rows].T, upper=False).square().sum(0)
-            residual = (y[rows] - x[rows] @ weight) / (1 - leverage[:, None])
+            weight = torch.cholesky_solve(moments, factor)
+            leverage = torch.linalg.solve_triangular(factor, x.T, upper=False).square().sum(0)
+            residual = (y - x @ weight) / (1 - leverage[:, None])
         return _Fit(residual.square().mean().item(), weight, targets[rows] - residual / root[rows])
 
     choice = _FIRST_TRY

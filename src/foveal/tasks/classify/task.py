@@ -13,14 +13,12 @@ from foveal.data.cache import ArrayCache
 from foveal.data.findings import Findings
 from foveal.engine.context import Context
 from foveal.engine.task import Counts, Losses, Objective, Stage, Task
-from foveal.nn import dinov2
-from foveal.nn.backbones import decayed_rates, layers_of
 from foveal.report.panels import Panel
 from foveal.tasks.classify import metrics
 from foveal.tasks.classify.check import Inspection, Sound, decoded_side, review
 from foveal.tasks.classify.config import ClassifyConfig
-from foveal.tasks.classify.data import Augment, Images
-from foveal.tasks.classify.frozen import FrozenStage
+from foveal.tasks.classify.data import Augment, Canvases, Images
+from foveal.tasks.classify.frozen import FrozenStage, feature_megabytes
 from foveal.tasks.classify.listing import Sample, list_samples, with_validation
 from foveal.tasks.classify.loss import label_loss, mix, teacher_loss
 from foveal.tasks.classify.model import Architecture, Classifier
@@ -28,6 +26,7 @@ from foveal.tasks.classify.plan import FROM_SCRATCH, Facts, plan
 from foveal.tasks.classify.teacher import Teacher
 from foveal.tasks.image_config import ALL_LAYERS, CHECK_SHARE
 from foveal.tasks.origin import Origin
+from foveal.tasks.tuning import compilable_parts, default_backbone, layer_rates
 from foveal.tasks.weighting import class_weights
 
 _FEATURE_DROPOUT = 0.5
@@ -46,11 +45,12 @@ class ClassifyTask(Task):
         self.context = context
         origin = Origin.of(context, self.name)
         config = origin.inherited(cast(ClassifyConfig, context.config))
-        config = config.filled(model=dinov2.SMALL if config.pretrained else FROM_SCRATCH)
+        config = config.filled(model=default_backbone(config, context.hardware) if config.pretrained else FROM_SCRATCH)
         backbone = origin.backbone(config)
-        side = decoded_side(config.size or backbone.size)
-        cache = ArrayCache[Any](config.cache_mb)
-        config, self.sound = self._check(config, side, cache)
+        side, findings = decoded_side(config.size or backbone.size), Findings()
+        samples = [s for s in with_validation(list_samples(self.data, findings), findings) if s.split != "test"]
+        cache = ArrayCache[Any](max(0, config.cache_mb - feature_megabytes(backbone, len(samples))))
+        config, self.sound = self._check(config, Inspection(samples, side, cache), len(samples), findings)
         self.weights = origin.weights(config)
 
         train, val = ([s for s in self.sound if s.split == split] for split in ("train", "val"))
@@ -64,25 +64,21 @@ class ClassifyTask(Task):
             cache = ArrayCache[Any](0)
         self.train = self.images(train, size, cache)
         self.val = self.images(val[: config.val_samples], size, cache)
-        self.class_weights = class_weights(torch.tensor(self.train.labels).bincount(), config.class_weights)
+        counts = torch.tensor(self.train.labels).bincount()
+        self.class_weights = class_weights(counts, config.class_weights).to(context.hardware.device)
+        self.augment = Augment(self.train, config, context.hardware)
         self.teacher = Teacher(Path(config.teacher), self.classes, context.hardware.device) if config.teacher else None
         self._say_plan(len(val))
         return config
 
     def _check(
-        self, config: ClassifyConfig, side: int, cache: ArrayCache
+        self, config: ClassifyConfig, inspection: Inspection, images: int, findings: Findings
     ) -> tuple[ClassifyConfig, dict[Sample, Sound]]:
-        findings, context = Findings(), self.context
-        samples = [s for s in with_validation(list_samples(self.data, findings), findings) if s.split != "test"]
-        inspection, seconds = Inspection(samples, side, cache), context.seconds_left()
-        reached = len(samples)
+        context, seconds = self.context, self.context.seconds_left()
         if seconds is not None and not context.settled and config.max_images is None:
             reached = context.agreed(inspection.run(seconds=CHECK_SHARE * seconds))
-        if reached < len(samples):
-            config = config.filled(max_images=reached)
-            findings.warnings.append(
-                f"The budget is too short for one pass over the data: using {reached:,} of {len(samples):,} images."
-            )
+            context.warn_of_short_budget(reached, images, "image")
+            config = config.filled(max_images=reached if reached < images else None)
         inspection.run(config.max_images)
         sound = inspection.sound(findings)
         self.classes = review(self.data, sound, findings)
@@ -101,36 +97,35 @@ class ClassifyTask(Task):
         tuned = {0: "the head", ALL_LAYERS: "all layers"}.get(config.tune_layers or 0, f"{config.tune_layers} layers")
         stages = f"fit a head on frozen features, then tune {tuned}" if config.fit_head else f"train {tuned}"
         self.context.note(f"Plan: {model.backbone}{depth} at {model.size} px; {stages}.")
-        if len(self.val) < val_images:
-            self.context.note(
-                f"Validating on a fixed {len(self.val):,} of {val_images:,} images; foveal eval uses all."
-            )
+        self.context.note_validation(len(self.val), val_images, "image")
 
     def build_model(self) -> Classifier:
         return Classifier(self.architecture, len(self.classes), self.weights)
 
-    def train_data(self) -> Images:
-        return dataclasses.replace(self.train, augment=Augment(self.config, self.train.size))
+    def train_data(self) -> Canvases:
+        return self.augment.data()
 
     def val_data(self) -> Images:
         return self.val
 
     def stages(self, model: Classifier) -> list[Stage]:
         config = self.config
-        layers = layers_of(model.backbone)[-config.tune_layers :] if config.tune_layers else []
-        rates = dict.fromkeys(model.heads.parameters(), 1.0) | decayed_rates(layers, 1.0, config.layer_decay or 1.0)
-        stays_frozen = not layers and not self.teacher and not config.asks_for_augmentation
+        objectives = [Objective(self.loss, layer_rates(model, model.backbone, config, top=1.0))]
+        stays_frozen = not (config.tune_layers or self.teacher or config.asks_for_augmentation)
         frozen = FrozenStage(model, self.train, self.val, self.class_weights, self.context, stays_frozen)
-        tune = Stage("tune", [Objective(self.loss, rates)], data=frozen.data if stays_frozen else None)
+        if stays_frozen:
+            tune = Stage("tune", objectives, data=frozen.data)
+        else:
+            tune = Stage("tune", objectives, on_device=self.augment, compilable=compilable_parts(model.backbone))
         return [Stage("head", data=frozen.data, start=frozen.fit_heads), tune] if config.fit_head else [tune]
 
     def loss(self, model: Classifier, batch: dict[str, Tensor]) -> Losses:
         config, labels = self.config, batch["label"]
-        targets = F.one_hot(labels, len(self.classes)) * self.class_weights.to(labels.device)
+        targets = F.one_hot(labels, len(self.classes)) * self.class_weights
         if "features" in batch:
-            features = batch["features"]
+            features = batch["features"].float()
         else:
-            images, targets = mix(batch["image"] / 255, targets, config.mixup or 0.0, config.cutmix or 0.0)
+            images, targets = mix(batch["image"], targets, config.mixup or 0.0, config.cutmix or 0.0)
             features = model.features(images)
         # A head that was fitted in closed form gets every training image right, and so would learn nothing more.
         logits = model.head_logits(features, _FEATURE_DROPOUT if config.fit_head and config.blocks else 0.0)
@@ -143,8 +138,8 @@ class ClassifyTask(Task):
         }
 
     def count(self, model: Classifier, batch: dict[str, Tensor], samples: int) -> Counts:
-        features = batch["features"] if "features" in batch else model.features(batch["image"])
-        return metrics.count(model.head_logits(features).mean(1), batch["label"], batch["index"])
+        logits = model.head_logits(batch["features"]).mean(1) if "features" in batch else model.infer(batch["image"])
+        return metrics.count(logits, batch["label"], batch["index"])
 
     def score(self, counts: Counts) -> dict[str, Any]:
         return metrics.score(counts, self.names)

@@ -20,7 +20,7 @@ class Teacher:
             raise UsageError(f"--teacher {run} is a {description['task']} run. A teacher is a classify run.")
         if unknown := [name for name in classes if name not in description["classes"]]:
             raise UsageError(f"--teacher {run} does not know the classes {some(unknown)}. Train it on this data first.")
-        self._columns = [description["classes"].index(name) for name in classes]
+        self._columns = torch.tensor([description["classes"].index(name) for name in classes], device=device)
         self._model = Classifier(Architecture(**description["architecture"]), len(description["classes"]))
         self._model.load_state_dict(read_weights(folder.best))
         self._model.to(device).eval()

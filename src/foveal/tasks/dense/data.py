@@ -1,6 +1,5 @@
 """Labelled images as training crops, and whole for validation."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
@@ -15,11 +15,10 @@ from torch.utils.data import Dataset
 from foveal.data.cache import ArrayCache
 from foveal.data.labels import VOID, LabelledImage, Labels, largest_first
 from foveal.geometry import masks
+from foveal.nn.augment import GREY, colour_matrix
 from foveal.tasks.dense.config import DenseConfig
 from foveal.tasks.dense.network import Architecture, Size, on_grid
 from foveal.tasks.dense.tiles import Box, tiles_of
-
-_GREY = 114
 
 cv2.setNumThreads(0)  # its thread pool does not survive the fork of a data worker
 
@@ -35,13 +34,32 @@ class Canvas(NamedTuple):
         return Canvas(*(each[top:bottom, left:right] for each in self))
 
     def resized(self, size: Size) -> "Canvas":
-        if size == (self.image.shape[1], self.image.shape[0]):
+        if size == self.size:
             return self
         image = np.asarray(Image.fromarray(self.image).resize(size, Image.Resampling.BILINEAR))
         return Canvas(image, cv2.resize(self.labels, size, interpolation=cv2.INTER_NEAREST_EXACT))
 
-    def mirrored(self) -> "Canvas":
-        return Canvas(*(cv2.flip(each, 1) for each in self))
+    @property
+    def size(self) -> Size:
+        return self.image.shape[1], self.image.shape[0]
+
+    def window(self, look: "Look", corner: tuple[int, int], side: int) -> "Canvas":
+        """A square of the canvas as `look` shows it, padded, with the labels of every second pixel."""
+        x, y = np.divide(self.size, look.size) * (-1 if look.is_mirrored else 1, 1)
+        left, top = corner[0] * x + look.is_mirrored * self.size[0], corner[1] * y
+        flags = cv2.WARP_INVERSE_MAP
+        pixels = np.array([[x, 0, left + x / 2 - 0.5], [0, y, top + y / 2 - 0.5]])
+        image = cv2.warpAffine(self.image, pixels, (side, side), None, flags | cv2.INTER_LINEAR, 0, (GREY,) * 3)
+        cells = pixels @ [[2, 0, 1], [0, 2, 1], [0, 0, 1]]
+        labels = cv2.warpAffine(self.labels, cells, (side // 2,) * 2, None, flags | cv2.INTER_NEAREST, 0, (VOID,) * 2)
+        return Canvas(image, labels)
+
+
+class Look(NamedTuple):
+    """How a tile is varied."""
+
+    size: Size
+    is_mirrored: bool
 
 
 @dataclass
@@ -92,21 +110,22 @@ class Views(Dataset[Tensor]):
         return len(self.tiles) * (self.config.views or 0)
 
     def __getitem__(self, index: int) -> Tensor:
-        image = self.canvas(index).image
-        return _as_tensor(recoloured(image, self.config.colour) if index >= len(self.tiles) else image)
+        image, look = Image.fromarray((canvas := self.tiles[index % len(self.tiles)]).image), self.look(index, canvas)
+        pixels = np.asarray(image.resize(look.size, Image.Resampling.BILINEAR))
+        pixels = cv2.flip(pixels, 1) if look.is_mirrored else pixels
+        pixels = cv2.transform(pixels, colour_matrix(self.config.colour * (index >= len(self.tiles))).numpy())
+        return torch.from_numpy(pixels).permute(2, 0, 1)
 
-    def canvas(self, index: int) -> Canvas:
-        round_, tile = divmod(index, len(self.tiles))
-        canvas = self.tiles[tile]
-        if round_ >= 2 or (round_ and not self.config.flip):
-            zoom = self.config.zoom ** np.random.default_rng([self.config.seed, index]).uniform(-1, 0.5)
-            canvas = canvas.resized((on_grid(canvas.image.shape[1] * zoom), on_grid(canvas.image.shape[0] * zoom)))
-        return canvas.mirrored() if self.config.flip and round_ % 2 else canvas
+    def look(self, index: int, canvas: Canvas) -> Look:
+        round_, (width, height) = index // len(self.tiles), canvas.size
+        is_zoomed = round_ >= 2 or (round_ and not self.config.flip)
+        zoom = self.config.zoom ** np.random.default_rng([self.config.seed, index]).uniform(-1, 0.5) if is_zoomed else 1
+        return Look((on_grid(width * zoom), on_grid(height * zoom)), self.config.flip and round_ % 2 == 1)
 
 
 @dataclass
 class Crops(Dataset[dict[str, Tensor]]):
-    """Random square crops: `image` [3, S, S], and `classes` and `owners` [S/2, S/2].
+    """Random square crops: `image` [3, S, S] with its `colour` matrix, and `classes` and `owners` [S/2, S/2].
 
     `tokens` are a frozen backbone's maps of the first `Views`. With them, a crop is of a view, and has its tokens.
     """
@@ -126,54 +145,35 @@ class Crops(Dataset[dict[str, Tensor]]):
         return len(self._tile_of)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
-        canvas, extra = (self._of_a_view if self.tokens else self._of_a_tile)(self._tile_of[index])
-        labels = torch.from_numpy(_padded(canvas.labels, self.side, VOID)[1::2, 1::2].astype(np.int64))
-        image = _padded(recoloured(canvas.image, self.config.colour), self.side, _GREY)
-        return {"image": _as_tensor(image), "classes": labels[..., 0], "owners": labels[..., 1], **extra}
-
-    def _of_a_tile(self, tile: int) -> tuple[Canvas, dict[str, Tensor]]:
-        canvas, zoom = self.tiles[tile], self.config.zoom ** np.random.uniform(-1, 1)
-        canvas = canvas.cut(_window(canvas, math.ceil(self.side / zoom), step=1))
-        height, width = (max(1, min(self.side, round(each * zoom))) for each in canvas.image.shape[:2])
-        canvas = canvas.resized((width, height))
-        return canvas.mirrored() if self.config.flip and np.random.random() < 0.5 else canvas, {}
-
-    def _of_a_view(self, tile: int) -> tuple[Canvas, dict[str, Tensor]]:
-        view = int(np.random.choice(range(tile, len(self.tokens), len(self.tiles))))
-        canvas = Views(self.tiles, self.config).canvas(view)
-        box = _window(canvas, self.side, step=16)
-        left, top, right, bottom = (edge // 16 for edge in box)
-        tokens = _padded(self.tokens[view].numpy()[top:bottom, left:right], self.side // 16, 0)
-        return canvas.cut(box), {"tokens": torch.from_numpy(tokens)}
+        tile, config, sample = self._tile_of[index], self.config, {"colour": colour_matrix(self.config.colour)}
+        canvas = self.tiles[tile]
+        if self.tokens:
+            view = tile + len(self.tiles) * np.random.randint(len(range(tile, len(self.tokens), len(self.tiles))))
+            look = Views(self.tiles, config).look(view, canvas)
+            corner = _corner(look.size, self.side, step=16)
+            sample["tokens"] = _square_of(self.tokens[view], corner[0] // 16, corner[1] // 16, self.side // 16)
+        else:
+            zoom, (width, height) = config.zoom ** np.random.uniform(-1, 1), canvas.size
+            look = Look((round(width * zoom), round(height * zoom)), config.flip and np.random.random() < 0.5)
+            corner = _corner(look.size, self.side, step=1)
+        image, labels = map(torch.from_numpy, canvas.window(look, corner, self.side))
+        return sample | {"image": image.permute(2, 0, 1), "classes": labels[..., 0].long(), "owners": labels[..., 1]}
 
     def name_of(self, index: int) -> str:
         return self.tiles.name_of(self._tile_of[index])
 
 
-def _window(canvas: Canvas, side: int, step: int) -> Box:
-    """A random square. Draws past the edge are moved inside, or the edges would seldom be seen."""
-    rooms = (max(0, each - side) // step for each in canvas.image.shape[:2])
-    top, left = (int(np.clip(np.random.randint(-(room // 4), room + room // 4 + 1), 0, room)) * step for room in rooms)
-    return left, top, left + side, top + side
+def _corner(size: Size, side: int, step: int) -> tuple[int, int]:
+    """Of a random square. Draws past the edge are moved inside, or the edges would seldom be seen."""
+    rooms = (max(0, each - side) // step for each in size)
+    left, top = (min(room, max(0, np.random.randint(-(room // 4), room + room // 4 + 1))) * step for room in rooms)
+    return left, top
 
 
-def _padded(array: np.ndarray, side: int, value: int) -> np.ndarray:
-    padded = np.full((side, side, array.shape[2]), value, array.dtype)
-    padded[: array.shape[0], : array.shape[1]] = array
-    return padded
-
-
-def recoloured(image: np.ndarray, strength: float) -> np.ndarray:
-    """Random brightness, contrast, saturation and tint, as one colour matrix."""
-    brightness, contrast, saturation = 1 + strength * np.random.uniform(-1, 1, 3)
-    tint = 1 + strength / 4 * np.random.uniform(-1, 1, (3, 1))
-    mixing = saturation * np.eye(3) + (1 - saturation) * np.array([0.299, 0.587, 0.114])
-    matrix = brightness * tint * np.hstack([contrast * mixing, np.full((3, 1), (1 - contrast) * _GREY)])
-    return cv2.transform(np.ascontiguousarray(image), matrix)
-
-
-def _as_tensor(image: np.ndarray) -> Tensor:
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+def _square_of(tokens: Tensor, left: int, top: int, side: int) -> Tensor:
+    """Of a map [H, W, C], padded."""
+    part = tokens[top : top + side, left : left + side]
+    return part if part.shape[:2] == (side, side) else F.pad(part, (0, 0, 0, side - part.shape[1], 0, side - len(part)))
 
 
 @dataclass(frozen=True)

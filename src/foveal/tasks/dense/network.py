@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -47,3 +48,6 @@ class DenseNetwork(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         return self.semantic(self.pyramid(images))
+
+    def infer(self, images: Tensor) -> Any:
+        return self(images)

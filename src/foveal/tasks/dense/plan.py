@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from foveal.engine.context import Context
+from foveal.engine.profile import section
 from foveal.errors import UsageError
 from foveal.nn import dinov2
 from foveal.nn.backbones import Backbone, build_dinov2
@@ -15,14 +16,12 @@ from foveal.nn.pyramid import FeaturePyramid, token_maps
 from foveal.tasks.dense.config import DenseConfig
 from foveal.tasks.dense.network import GRID, on_grid
 from foveal.tasks.dense.tiles import TILE
-from foveal.tasks.image_config import ALL_LAYERS, ImageConfig
+from foveal.tasks.image_config import ALL_LAYERS
+from foveal.tasks.labelled.tokens import FEATURES_SHARE, views_to_cache
 
 C = TypeVar("C", bound=DenseConfig)
 FROM_SCRATCH = "hrnet_w18_small"
-FEATURES_SHARE = 0.4
 _VALIDATION_SHARE = 0.05
-_MOST_VIEWS = 8
-_TOKEN_BYTES = 2 << 30
 # A typical object's mean side at the working size: more pixels than that cost time and add nothing.
 _OBJECT_SIDE = 96
 
@@ -51,7 +50,7 @@ class Facts:
 def plan(config: C, backbone: Backbone, data: Facts, context: Context) -> C:
     """`config` with nothing left open. The clock is read only under --minutes."""
     _refuse_misfits(config, backbone)
-    on_cpu, has_features = context.hardware.device.type == "cpu", config.pretrained or config.init is not None
+    on_cpu, has_features = context.hardware.is_cpu, config.pretrained or config.init is not None
     if backbone.is_dinov2:
         config = config.filled(blocks=dinov2.DEPTHS[backbone.name])
     # On a CPU, one pass of a frozen DINOv2 costs as much as many epochs of the decoder.
@@ -66,8 +65,7 @@ def plan(config: C, backbone: Backbone, data: Facts, context: Context) -> C:
         size = next((each for each in sizes if passes * len(data.sides) * cost.of(each) <= seconds), sizes[-1])
         views = int(FEATURES_SHARE * seconds / (len(data.sides) * cost.of(size)))
         val = min(data.val, max(4, int(_VALIDATION_SHARE * seconds / (1.7 * cost.of(size) + 0.05))))
-    fitting_views = _TOKEN_BYTES // (len(data.sides) * (size // 16 + 1) ** 2 * 1536)
-    views = min(max(views, 1), _MOST_VIEWS, fitting_views) if caches else 0
+    views = views_to_cache(views, token_bytes(backbone, len(data.sides), size), config) if caches else 0
 
     is_sgd = config.optimizer in ("sgd", "nesterov")
     crop_size = (320 if data.object_side else 224) if on_cpu else 512
@@ -85,11 +83,9 @@ def plan(config: C, backbone: Backbone, data: Facts, context: Context) -> C:
     )
 
 
-def backbone_rate(config: ImageConfig, backbone: Backbone) -> float:
-    """The backbone's learning rate over the decoder's."""
-    if not config.pretrained:
-        return 1.0
-    return 0.01 if backbone.is_dinov2 or backbone.has_fixed_size else 0.25
+def token_bytes(backbone: Backbone, images: int, size: int) -> int:
+    """For one view of each image, from four of DINOv2's blocks."""
+    return images * (size // 16 + 1) ** 2 * 4 * dinov2.WIDTHS.get(backbone.name, 0)
 
 
 def _refuse_misfits(config: DenseConfig, backbone: Backbone) -> None:
@@ -132,6 +128,7 @@ class _Cost:
 
     @classmethod
     @torch.no_grad()
+    @section("timing the backbone")
     def measured(cls, backbone: Backbone, blocks: int | None, context: Context) -> "_Cost":
         side, device = 320, context.hardware.device
         images = torch.rand(1 if device.type == "cpu" else 8, 3, side, side, device=device)

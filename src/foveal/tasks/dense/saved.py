@@ -1,8 +1,7 @@
-"""What the trained models of both tasks share: reading images, and lining labelled data up with their classes."""
+"""What the trained models of both tasks share: lining labelled data up with their classes."""
 
 import dataclasses
 import functools
-import hashlib
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,46 +11,33 @@ import numpy as np
 from PIL import Image
 
 from foveal.data.findings import Findings
-from foveal.data.formats import read_labelled
-from foveal.data.images import ImageSource, read_image
-from foveal.data.label_check import CheckedSet, check_labelled
-from foveal.data.labels import VOID, LabelledImage, LabelledSet, LabelOptions, Labels
+from foveal.data.labels import VOID, LabelledSet, Labels
+from foveal.deploy.signature import Signature
 from foveal.errors import UsageError, some
 from foveal.tasks.dense.data import WholeImages
+from foveal.tasks.dense.network import GRID, Architecture
 from foveal.tasks.dense.task import DenseTask
+from foveal.tasks.dense.tiles import OVERLAP, TILE
 from foveal.tasks.image_model import ImageModel
-from foveal.tasks.saved import Model, Result
-
-
-class LabelledModel(Model[Result]):
-    """A model that is measured on masks or polygons, which it reads as its run did."""
-
-    def __init__(self, folder: Path, description: dict[str, Any], device: str = "auto") -> None:
-        labels = description.get("labels", {})
-        self._label_options = LabelOptions(tuple(labels.get("mask_values", ())) or None, labels.get("ignore"))
-        super().__init__(folder, description, device)
-
-    def _read(self, source: ImageSource) -> Image.Image:
-        return read_image(source)
-
-    def _checked(self, data: Path, split: str | None, **needs: Any) -> tuple[CheckedSet, list[LabelledImage]]:
-        labelled = read_labelled(data, self._label_options)
-        digests = {image.name: functools.partial(_digest, image) for image in labelled.images}
-        named = {image.split for image in labelled.images}
-        split = split or self._default_split(named, digests, labelled.findings)
-        if split == "all" or (split == "val" and named == {"val"} and not self._was_trained_on(digests)):
-            split, labelled.images = "test", [dataclasses.replace(image, split="test") for image in labelled.images]
-        checked = check_labelled(labelled, splits=(split,), **needs)
-        return checked, checked.splits[split]
+from foveal.tasks.labelled.saved import LabelledModel
+from foveal.tasks.saved import Result
 
 
 class DenseModel(LabelledModel[Result], ImageModel[Result]):
     _batch_size = 1
+    _architecture = Architecture
     _task: type[DenseTask]
+    _network_outputs: tuple[str, ...]
 
-    def __init__(self, folder: Path, description: dict[str, Any], device: str = "auto") -> None:
-        self._category_ids: dict[int, int] = dict(description.get("category_ids", ()))
-        super().__init__(folder, description, device)
+    @property
+    def _category_ids(self) -> dict[int, int]:
+        return dict(self._description.get("category_ids", ()))
+
+    def _signature(self) -> Signature:
+        architecture: Any = self.module.architecture
+        resizing = {"scale": architecture.scale, "mean_side": architecture.size, "multiple_of": GRID}
+        steps = resizing | {"resample": "bilinear", "tile": TILE, "overlap": OVERLAP}
+        return Signature({"image": (3, "height", "width")}, self._network_outputs, steps)
 
     @abstractmethod
     def _predict(self, image: Image.Image) -> Result: ...
@@ -59,11 +45,11 @@ class DenseModel(LabelledModel[Result], ImageModel[Result]):
     def _stream(self, images: Iterable[tuple[Any, Image.Image]]) -> Iterator[tuple[Any, Result]]:
         return ((key, self._predict(image)) for key, image in images)
 
-    def _labelled(self, data: Path, split: str | None) -> tuple[DenseTask, WholeImages, Findings]:
+    def _labelled(self, data: Path, split: str | None, limit: int | None) -> tuple[DenseTask, WholeImages, Findings]:
         task = self._task(data)
-        checked, images = self._checked(data, split, need_objects=task.finds_objects)
+        checked, images = self._checked(data, split, limit=limit, need_objects=task.finds_objects)
         labelled = checked.data
-        task.names, task.category_ids = self._names_with(labelled, checked.findings), dict(self._category_ids)
+        task.names, task.category_ids = self._names_with(labelled, checked.findings), self._category_ids
         numbers = np.array([*map(task.names.index, labelled.classes), VOID], np.int16)
         task.category_ids |= {int(numbers[at]): own for at, own in labelled.category_ids.items()}
         return task, WholeImages(images, functools.partial(_renumbered, numbers)), checked.findings
@@ -79,10 +65,6 @@ class DenseModel(LabelledModel[Result], ImageModel[Result]):
                 f"The model does not know these classes, so they count as wrong: {some(unknown, 20)}."
             )
         return [*self.classes, *unknown]
-
-
-def _digest(image: LabelledImage) -> str:
-    return hashlib.sha256(image.read_bytes()).hexdigest()[:16]
 
 
 def _renumbered(numbers: np.ndarray, labels: Labels) -> Labels:

@@ -16,7 +16,7 @@ from foveal.nn.pyramid import resized
 def semantic_loss(logits: Tensor, classes: Tensor, weights: Tensor) -> Tensor:
     """The mean over pixels that are not void, or 0 if all are. `classes` [B, H, W] may be finer than the logits."""
     logits = resized(logits.float(), classes.shape[-2:])
-    total = F.cross_entropy(logits, classes, weights.to(logits.device), ignore_index=VOID, reduction="sum")
+    total = F.cross_entropy(logits, classes, weights, ignore_index=VOID, reduction="sum")
     return total / labelled_pixels(classes).clamp_min(1)
 
 

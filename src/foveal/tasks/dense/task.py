@@ -19,18 +19,20 @@ from foveal.engine.context import Context
 from foveal.engine.evaluation import add_counts
 from foveal.engine.task import Counts, Objective, Stage, Task
 from foveal.errors import counted
-from foveal.nn import dinov2
-from foveal.nn.backbones import backbone_named, decayed_rates, layers_of
+from foveal.nn.augment import recoloured
 from foveal.nn.frozen import quickened
-from foveal.nn.pyramid import TOKEN_STEPS, token_maps
+from foveal.nn.pyramid import TOKEN_STEPS, as_bytes, token_maps
 from foveal.report import drawing
 from foveal.report.panels import Confusion, Gallery, Panel, jpeg, per_class_table
-from foveal.tasks.dense import check, semantic
+from foveal.tasks.dense import semantic
 from foveal.tasks.dense.config import DenseConfig
 from foveal.tasks.dense.data import Crops, Tiles, Views, Whole, WholeImages
 from foveal.tasks.dense.network import Architecture, DenseNetwork
-from foveal.tasks.dense.plan import FEATURES_SHARE, FROM_SCRATCH, Facts, backbone_rate, plan
+from foveal.tasks.dense.plan import FROM_SCRATCH, Facts, plan, token_bytes
+from foveal.tasks.labelled import check
+from foveal.tasks.labelled.tokens import cached_tokens, megabytes_for_images
 from foveal.tasks.origin import Origin
+from foveal.tasks.tuning import compilable_parts, default_backbone, layer_rates, rate_below_a_decoder
 from foveal.tasks.weighting import class_weights
 
 _WORST_SHOWN = 8
@@ -49,7 +51,7 @@ class DenseTask(Task):
         self.context = context
         origin = Origin.of(context, self.name)
         config = origin.inherited(cast(DenseConfig, context.config))
-        config = config.filled(model=dinov2.SMALL if config.pretrained else FROM_SCRATCH)
+        config = config.filled(model=default_backbone(config, context.hardware) if config.pretrained else FROM_SCRATCH)
         backbone = origin.backbone(config)
         config, self.checked = check.for_training(self.data, config, context, need_objects=self.finds_objects)
         self.weights = origin.weights(config)
@@ -67,17 +69,16 @@ class DenseTask(Task):
         size = config.size or round(facts.side)
         self.architecture = Architecture(backbone.name, size, config.blocks, config.scale or None)
         sizes = [summary.size for summary in summaries]
-        self.tiles = Tiles(train, sizes, self.architecture, self.finds_objects, ArrayCache(config.cache_mb))
+        megabytes = megabytes_for_images(config, (config.views or 0) * token_bytes(backbone, len(train), size))
+        self.tiles = Tiles(train, sizes, self.architecture, self.finds_objects, ArrayCache(megabytes))
         self.val = WholeImages(val[: config.val_samples])
-        self.class_weights = class_weights(
-            torch.from_numpy(sum(summary.pixels for summary in summaries)), config.class_weights
-        )
+        pixels = torch.from_numpy(sum(summary.pixels for summary in summaries))
+        self.class_weights = class_weights(pixels, config.class_weights).to(context.hardware.device)
 
         how = "frozen" if not config.tune_layers else "trained with the decoder"
         how += f", on {counted(config.views, 'view')} of each image" if config.views else ""
         context.note(f"Plan: {backbone.name}, {how}; a typical image has a mean side of {size} px.")
-        if len(self.val) < len(val):
-            context.note(f"Validating on a fixed {len(self.val):,} of {len(val):,} images; foveal eval uses all.")
+        context.note_validation(len(self.val), len(val), "image")
         return config
 
     def build_model(self) -> DenseNetwork:
@@ -97,30 +98,18 @@ class DenseTask(Task):
 
     def stages(self, model: DenseNetwork) -> list[Stage]:
         config, backbone = self.config, model.pyramid.backbone
-        layers = layers_of(backbone)[-config.tune_layers :] if config.tune_layers else []
-        top = backbone_rate(config, backbone_named(self.architecture.backbone))
-        in_backbone = set(backbone.parameters())
-        rates = {each: 1.0 for each in model.parameters() if each not in in_backbone}
-        objective = Objective(self.loss, rates | decayed_rates(layers, top, config.layer_decay or 1.0))
-        return [Stage("train", [objective], data=functools.partial(self._cached_data, model) if config.views else None)]
+        rates = layer_rates(model, backbone, config, rate_below_a_decoder(config, self.architecture.backbone))
+        data = functools.partial(self._cached_data, model) if config.views else None
+        compilable = [*compilable_parts(backbone), model.pyramid.decoder]
+        return [Stage("train", [Objective(self.loss, rates)], data=data, on_device=recoloured, compilable=compilable)]
 
     def _cached_data(self, model: DenseNetwork) -> tuple[Crops, WholeImages]:
         context, pyramid, crops = self.context, model.pyramid, self.train_data()
         calibration = torch.stack([crops[at * len(crops) // 6]["image"] for at in range(6)]).to(context.hardware.device)
         maps = quickened(pyramid.backbone, token_maps, context.hardware.precision, pyramid.normalise(calibration))
-
-        def as_bytes(images: Tensor) -> Tensor:
-            return (
-                (maps(pyramid.normalise(images)) * TOKEN_STEPS).round().to(torch.int8).permute(0, 2, 3, 1).contiguous()
-            )
-
-        seconds = context.seconds_left()
-        tokens = context.precompute(
-            "features", Views(self.tiles, self.config), as_bytes, 1, seconds and 1.3 * FEATURES_SHARE * seconds
-        )
-        if len(tokens) < len(self.tiles):
-            used = f"{len(tokens):,} of {len(self.tiles):,} tiles"
-            context.warn(f"The budget is too short for one pass over the data: training on {used}.")
+        views = Views(self.tiles, self.config)
+        tokens = cached_tokens(context, views, lambda each: as_bytes(maps(pyramid.normalise(each)).movedim(1, 3)), 1)
+        context.warn_of_short_budget(len(tokens), len(self.tiles), "tile")
         return dataclasses.replace(crops, tokens=tokens), self.val
 
     def levels(self, model: DenseNetwork, batch: dict[str, Tensor]) -> list[Tensor]:

@@ -57,12 +57,13 @@ def tile_pixels(image: Image.Image, working: Size) -> Iterator[tuple[Tile, Tenso
 class Mosaic:
     """Logits at stride 4 of the working size. A tile's weight fades towards its edges, so no seam shows."""
 
-    def __init__(self, classes: int, working: Size) -> None:
-        shape = working[1] // 4, working[0] // 4
-        dtype = torch.float32 if classes * shape[0] * shape[1] < 1 << 27 else torch.float16
-        self._sums, self._weights = torch.zeros(classes, *shape, dtype=dtype), torch.zeros(shape)
+    def __init__(self, working: Size) -> None:
+        self._sums, self._weights = torch.zeros(0), torch.zeros(working[1] // 4, working[0] // 4)
 
     def add(self, tile: Tile, logits: Tensor) -> None:
+        if not len(self._sums):
+            dtype = torch.float32 if len(logits) * self._weights.numel() < 1 << 27 else torch.float16
+            self._sums = torch.zeros(len(logits), *self._weights.shape, dtype=dtype)
         left, top, right, bottom = (edge // 4 for edge in tile.box)
         weight = _fade(bottom - top)[:, None] * _fade(right - left)
         self._sums[:, top:bottom, left:right] += logits.cpu() * weight

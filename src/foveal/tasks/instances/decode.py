@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
+from foveal.engine.hardware import device_of
 from foveal.geometry import masks
 from foveal.nn.pyramid import STRIDES
 from foveal.tasks.dense.network import Size
 from foveal.tasks.dense.tiles import Mosaic, Tile, tile_pixels
-from foveal.tasks.instances.model import InstanceNetwork, Level
+from foveal.tasks.instances.model import InstanceNetwork, Level, by_image, grow
 
 AP_MIN_SCORE = 0.01
 _LEAST_HEAT = 0.08
@@ -37,13 +38,13 @@ class Found:
 @torch.no_grad()
 def find_objects(network: InstanceNetwork, image: Image.Image, things: list[int]) -> tuple[list[Found], Tensor]:
     """The objects, best first, and the semantic logits. `things` are the classes that have objects."""
-    working, head = network.architecture.working_size(image.size), network.fine_classes
-    mosaic, found = Mosaic(head.out_channels, working), list[Found]()
+    working = network.architecture.working_size(image.size)
+    mosaic, found = Mosaic(working), list[Found]()
     for tile, pixels in tile_pixels(image, working):
-        maps = network.pyramid(pixels.to(head.weight.device))
-        logits, levels = network.semantic(maps)[0], [level.by_image()[0] for level in network.cells(maps)]
+        (logits,), *cells, (sharpness,) = network.infer(pixels.to(device_of(network)))
         mosaic.add(tile, logits)
-        found += _in_tile(network, levels, logits, things, _Frame(tile, working, image.size))
+        known = [each for each in things if each < len(logits)]
+        found += _in_tile(by_image(cells)[0], sharpness, logits, known, _Frame(tile, working, image.size))
     return sorted(found, key=lambda each: -each.score), mosaic.logits()
 
 
@@ -81,12 +82,12 @@ class _Frame:
 
 
 def _in_tile(
-    network: InstanceNetwork, levels: list[Level], semantic: Tensor, things: list[int], frame: _Frame
+    levels: list[Level], sharpness: Tensor, semantic: Tensor, things: list[int], frame: _Frame
 ) -> Iterator[Found]:
     heats, roots = zip(*map(_peaks, levels), strict=True)
     if not sum(map(len, roots)):
         return
-    logits = network.grow(levels, list(roots))[-1].cpu()
+    logits = grow(levels, list(roots), sharpness)[-1].cpu()
     alone = logits > 0
     scores = torch.cat(heats).cpu() * (logits.sigmoid() * alone).sum((1, 2)) / alone.sum((1, 2)).clamp_min(1)
     kept = _without_duplicates(alone.numpy(), scores.argsort(descending=True, stable=True).tolist())

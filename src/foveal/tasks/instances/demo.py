@@ -1,6 +1,6 @@
 """`foveal demo instances`."""
 
-from foveal.tasks.dense.demo import write_data
+from foveal.tasks.labelled.demo import write_data
 
 __all__ = ["SETTINGS", "write_data"]
 

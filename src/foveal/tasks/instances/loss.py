@@ -1,15 +1,17 @@
-"""The losses of the mask pyramids, for one image."""
+"""The losses of the mask pyramids, for one image. What decides a shape is kept on the host, so no GPU is waited for."""
 
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.data.labels import VOID
+from foveal.engine.hardware import Hardware
 from foveal.nn.pyramid import STRIDES
-from foveal.tasks.instances.model import InstanceNetwork, Level, cell_centres
+from foveal.tasks.instances.model import InstanceNetwork, Level, cell_centres, grow
 
 # The mean sides of the objects that may start at each level. The ranges overlap, as a size is hard to tell.
 _SIDES = ((32, float("inf")), (12, 56), (0, 20))
@@ -25,16 +27,17 @@ class Truth:
     centres: Tensor
     spreads: Tensor
     """[K, 2] each, as x, y."""
-    sides: Tensor
+    sides: np.ndarray
     covers: list[Tensor]
     """For each level, the share [K, H, W] of each cell that each object covers."""
     labelled: list[Tensor]
     """For each level, the share [H, W] of each cell that is not void."""
 
     @classmethod
-    def of(cls, owners: Tensor, classes: Tensor) -> Self:
-        numbers = owners.unique()
-        masks = (owners == numbers[numbers > 0, None, None]).float()
+    def of(cls, owners: Tensor, classes: Tensor, pixels: np.ndarray) -> Self:
+        """`pixels` counts each value of `owners` from 1."""
+        present = np.flatnonzero(pixels)
+        masks = (owners == _beside(owners, present + 1)[:, None, None]).float()
         positions = cell_centres(owners, _LABEL_STRIDE).flatten(1).T
         areas = masks.sum((1, 2))
         moments = masks.flatten(1) @ torch.cat([positions, positions.square()], dim=1) / areas[:, None]
@@ -43,14 +46,17 @@ class Truth:
         planes = [torch.cat([((classes != VOID) | (owners > 0))[None], masks])]
         for _ in STRIDES:
             planes.insert(0, F.avg_pool2d(planes[0], 2))
-        return cls(
-            centres, spreads, areas.sqrt() * _LABEL_STRIDE, [p[1:] for p in planes[:-1]], [p[0] for p in planes[:-1]]
-        )
+        sides = np.sqrt(pixels[present]) * _LABEL_STRIDE
+        return cls(centres, spreads, sides, [p[1:] for p in planes[:-1]], [p[0] for p in planes[:-1]])
+
+    def starting(self, level: int) -> np.ndarray:
+        """The objects that may start at a level."""
+        low, high = _SIDES[level]
+        return np.flatnonzero((self.sides >= low) & (self.sides < high))
 
     def bumps(self, level: int) -> tuple[Tensor, Tensor]:
-        """The objects that may start at a level, and for each a peak of 1 [H, W] on its most central cell."""
-        low, high = _SIDES[level]
-        objects = ((self.sides >= low) & (self.sides < high)).nonzero()[:, 0]
+        """Those objects, and for each a peak of 1 [H, W] on its most central cell."""
+        objects = _beside(self.centres, self.starting(level))
         cover, stride = self.covers[level][objects], STRIDES[level]
         positions = cell_centres(cover, stride)
         widths = (0.6 * self.spreads[objects]).clamp_min(stride / 2)[..., None, None]
@@ -59,9 +65,13 @@ class Truth:
         return objects, bumps / bumps.amax((1, 2), keepdim=True)
 
 
-def pyramid_losses(network: InstanceNetwork, levels: list[Level], owners: Tensor, classes: Tensor) -> dict[str, Tensor]:
-    """`owners` and `classes` are [H/2, W/2]. An image with no object, or all void, gives finite losses."""
-    truth = Truth.of(owners, classes)
+def _beside(tensor: Tensor, array: np.ndarray) -> Tensor:
+    return Hardware(tensor.device).place(torch.from_numpy(array))
+
+
+def pyramid_losses(network: InstanceNetwork, levels: list[Level], truth: Truth) -> dict[str, Tensor]:
+    """An image with no object, or all void, gives finite losses."""
+    sides = _beside(truth.centres, truth.sides.astype(np.float32))
     starts = [truth.bumps(level) for level in range(len(levels))]
     terms = dict.fromkeys(_WEIGHTS, levels[0].heat.new_zeros(()))
     mass = sum(bumps.sum() for _, bumps in starts) + 4
@@ -77,7 +87,7 @@ def pyramid_losses(network: InstanceNetwork, levels: list[Level], owners: Tensor
         if len(cover):
             share, owner = cover.max(0)
             misses = (level.vote.permute(1, 2, 0) - truth.centres[owner]).abs() / (truth.spreads[owner] + 4)
-            weight = share * (share > 0.6) / truth.sides[owner]  # between weighing pixels alike and objects alike
+            weight = share * (share > 0.6) / sides[owner]  # between weighing pixels alike and objects alike
             terms["votes"] = terms["votes"] + (misses.mean(2) * weight).sum() / weight.sum().clamp_min(1e-3) / len(
                 levels
             )
@@ -90,18 +100,18 @@ def _mask_losses(
     network: InstanceNetwork, levels: list[Level], truth: Truth, starts: list[tuple[Tensor, Tensor]]
 ) -> dict[str, Tensor]:
     """Grow a pyramid for each object, from a random cell near its centre at one of the levels that it may start at."""
-    count, device = len(truth.sides), truth.sides.device
-    draws = torch.full((len(levels), count), -1.0, device=device)
-    for level, (objects, _) in enumerate(starts):
-        draws[level, objects] = torch.rand(len(objects), device=device)
-    start_levels, is_grown = draws.argmax(0), torch.randperm(count, device=device) < _MOST_ROOTS
+    draws = np.full((len(levels), len(truth.sides)), -1.0)
+    for level, row in enumerate(draws):
+        row[truth.starting(level)] = np.random.random(len(truth.starting(level)))
+    start_levels = np.where(np.random.permutation(len(truth.sides)) < _MOST_ROOTS, draws.argmax(0), -1)
     roots, grown = [], []
     for level, (objects, bumps) in enumerate(starts):
-        here = (start_levels[objects] == level) & is_grown[objects]
-        roots.append(torch.multinomial(bumps[here].flatten(1).square(), 1)[:, 0] if here.any() else objects[:0])
+        here = _beside(objects, np.flatnonzero(start_levels[truth.starting(level)] == level))
+        odds = bumps[here].flatten(1).square()
+        roots.append((odds / torch.empty_like(odds).exponential_().clamp_min(1e-12)).argmax(1))  # a draw by the odds
         grown.append(objects[here])
     competition = dice = levels[0].heat.new_zeros(())
-    pyramid = network.grow(levels, roots)
+    pyramid = grow(levels, roots, network.log_sharpness)
     for logits, cover, labelled, weight in zip(pyramid, truth.covers, truth.labelled, (0.2, 0.3, 0.5), strict=True):
         if len(logits):
             masks, nobody = cover[torch.cat(grown)[: len(logits)]], labelled - cover.sum(0)

@@ -5,6 +5,7 @@ own, as far as its object's size says, and corrects that with a kernel of its ow
 """
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ _CHANNELS = (1, 2, 2, 1, _EMBEDDING, _EMBEDDING * len(STRIDES))
 
 
 class Level(NamedTuple):
-    """What the cells of one level say, as maps [..., C, H, W]. Positions and sizes are x, y in working pixels."""
+    """What the cells of one level say, as maps [C, H, W]. Positions and sizes are x, y in working pixels."""
 
     heat: Tensor
     """The logit that an object is centred here."""
@@ -31,9 +32,6 @@ class Level(NamedTuple):
     embedding: Tensor
     kernels: Tensor
     """A root here would weigh each level's embedding by these."""
-
-    def by_image(self) -> list["Level"]:
-        return [Level(*own) for own in zip(*(maps.unbind() for maps in self), strict=True)]
 
 
 Roots = list[Tensor]
@@ -54,40 +52,48 @@ class InstanceNetwork(DenseNetwork):
         )
         self.log_sharpness = nn.Parameter(torch.full((len(STRIDES),), math.log(4)))
 
-    def cells(self, maps: list[Tensor]) -> list[Level]:
-        """Each level's votes correct those of the level before."""
-        levels, offset = [], None
-        for head, features, stride in zip(self.heads, maps, STRIDES, strict=True):
-            heat, step, log_spread, *others = head(features).float().split(_CHANNELS, dim=1)
-            step = step * 2 * stride
-            offset = step if offset is None else resized(offset, step.shape[-2:]) + step
-            vote = offset + cell_centres(offset, stride)
-            levels.append(Level(heat - 3, vote, log_spread + math.log(stride), *others))
-        return levels
+    def cells(self, maps: list[Tensor]) -> list[Tensor]:
+        """For each level, the channels of `Level` as its head gives them."""
+        return [head(features).float() for head, features in zip(self.heads, maps, strict=True)]
 
-    def grow(self, levels: list[Level], roots: Roots) -> list[Tensor]:
-        """For each level of one image, the mask logits [R, H, W] of the roots from that level and coarser ones."""
-        centres, log_spreads, kernels = (
-            torch.cat([getattr(level, name).flatten(1).T[cells] for level, cells in zip(levels, roots, strict=True)])
-            for name in ("vote", "log_spread", "kernels")
+    def infer(self, images: Tensor) -> tuple[Tensor, ...]:
+        """The semantic logits, each level's cells, and for each image the log sharpness that `grow` takes."""
+        maps = self.pyramid(images)
+        return self.semantic(maps), *self.cells(maps), self.log_sharpness.expand(images.shape[0], -1)
+
+
+def by_image(cells: Sequence[Tensor]) -> list[list[Level]]:
+    """The levels of each image of a batch. Each level's votes correct those of the level before."""
+    levels, offset = [], None
+    for channels, stride in zip(cells, STRIDES, strict=True):
+        heat, step, log_spread, *others = channels.split(_CHANNELS, dim=1)
+        step = step * 2 * stride
+        offset = step if offset is None else resized(offset, step.shape[-2:]) + step
+        maps = heat - 3, offset + cell_centres(offset, stride), log_spread + math.log(stride), *others
+        levels.append(map(Level, *(each.unbind() for each in maps)))
+    return [list(own) for own in zip(*levels, strict=True)]
+
+
+def grow(levels: list[Level], roots: Roots, log_sharpness: Tensor) -> list[Tensor]:
+    """For each level of one image, the mask logits [R, H, W] of the roots from that level and coarser ones."""
+    centres, log_spreads, kernels = (
+        torch.cat([getattr(level, name).flatten(1).T[cells] for level, cells in zip(levels, roots, strict=True)])
+        for name in ("vote", "log_spread", "kernels")
+    )
+    reaches = 1 / (log_spreads.detach().clamp(0, 6).exp() + 2)
+    pyramid: list[Tensor] = []
+    for number, level in enumerate(levels):
+        count, shape = sum(map(len, roots[: number + 1])), level.heat.shape[-2:]
+        across, down = (
+            (level.vote[axis].flatten() - centres[:count, axis, None]) * reaches[:count, axis, None] for axis in (0, 1)
         )
-        reaches = 1 / (log_spreads.detach().clamp(0, 6).exp() + 2)
-        pyramid: list[Tensor] = []
-        for number, level in enumerate(levels):
-            count, shape = sum(map(len, roots[: number + 1])), level.heat.shape[-2:]
-            across, down = (
-                (level.vote[axis].flatten() - centres[:count, axis, None]) * reaches[:count, axis, None]
-                for axis in (0, 1)
-            )
-            own_kernels = kernels[:count, number * _EMBEDDING : (number + 1) * _EMBEDDING]
-            affinity = torch.addmm(level.foreground.flatten(1) + 2, own_kernels, level.embedding.flatten(1))
-            logits = (affinity - self.log_sharpness[number].exp() * (across * across + down * down).log1p()).unflatten(
-                1, shape
-            )
-            if pyramid and (older := len(pyramid[-1])):
-                logits = torch.cat([(logits[:older] + resized(pyramid[-1][:, None], shape)[:, 0]) / 2, logits[older:]])
-            pyramid.append(logits)
-        return pyramid
+        own_kernels = kernels[:count, number * _EMBEDDING : (number + 1) * _EMBEDDING]
+        affinity = torch.addmm(level.foreground.flatten(1) + 2, own_kernels, level.embedding.flatten(1))
+        logits = (affinity - log_sharpness[number].exp() * (across * across + down * down).log1p()).unflatten(1, shape)
+        if pyramid and (older := len(pyramid[-1])):
+            logits = torch.cat([(logits[:older] + resized(pyramid[-1][:, None], shape)[:, 0]) / 2, logits[older:]])
+        pyramid.append(logits)
+    return pyramid
 
 
 def _head(width: int, stride: int) -> nn.Sequential:

@@ -1,5 +1,6 @@
 """A trained instance segmentation model."""
 
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from foveal.data.images import read_image
-from foveal.files import write_bytes, write_json
+from foveal.files import as_json, encoded, json_list, replacing, write_bytes
 from foveal.geometry import masks
 from foveal.report import drawing
 from foveal.report.panels import jpeg
@@ -55,9 +56,10 @@ class InstancesModel(DenseModel[Instances]):
     _task = InstancesTask
     _flags = ("min_score",)
     _outputs = ("annotations.json",)
+    _network_outputs = ("logits", "cells_16", "cells_8", "cells_4", "log_sharpness")
 
-    def _build(self, description: dict[str, Any]) -> InstanceNetwork:
-        return InstanceNetwork(Architecture(**description["architecture"]), len(self.classes))
+    def _build(self, architecture: Architecture) -> InstanceNetwork:
+        return InstanceNetwork(architecture, len(self.classes))
 
     def _predict(self, image: Image.Image) -> Instances:
         found, _ = find_objects(self.module, image, sorted(self._category_ids))
@@ -69,24 +71,22 @@ class InstancesModel(DenseModel[Instances]):
         return Instances(objects, image.size)
 
     def _write(self, results: Iterable[tuple[Path, Instances]], stems: dict[Path, str], out: Path, draw: bool) -> None:
-        images: list[dict[str, Any]] = []
-        annotations: list[dict[str, Any]] = []
-        for number, (path, result) in enumerate(results, start=1):
-            images.append(
-                {"id": number, "file_name": path.as_posix(), "width": result.size[0], "height": result.size[1]}
-            )
-            for each in result.objects:
-                place = {"id": len(annotations) + 1, "image_id": number, "category_id": each.category_id}
-                annotations.append({**place, **masks.as_annotation(each.rle), "score": each.score})
-            if draw:
-                captions = [f"{each.label} {each.score:.2f}" for each in result.objects]
-                picture = drawing.objects(
-                    read_image(path, drawing.LARGEST), [each.rle for each in result.objects], captions
-                )
-                write_bytes(out / "overlays" / f"{stems[path]}.jpg", jpeg(picture))
         categories = [{"id": own, "name": self.classes[index]} for index, own in self._category_ids.items()]
-        write_json(
-            out / "annotations.json",
-            {"images": images, "categories": categories, "annotations": annotations},
-            indent=None,
-        )
+        images, ids = list[dict[str, Any]](), itertools.count(1)
+        with replacing(out / "annotations.json") as file:
+            file.write(encoded(f'{{"categories": {as_json(categories)}, "annotations": '))
+            with json_list(file) as add:
+                for number, (path, result) in enumerate(results, start=1):
+                    width, height = result.size
+                    images.append({"id": number, "file_name": path.as_posix(), "width": width, "height": height})
+                    for each in result.objects:
+                        place = {"id": next(ids), "image_id": number, "category_id": each.category_id}
+                        add({**place, **masks.as_annotation(each.rle), "score": each.score})
+                    if draw:
+                        write_bytes(out / "overlays" / f"{stems[path]}.jpg", jpeg(_overlay(path, result.objects)))
+            file.write(encoded(f', "images": {as_json(images)}}}\n'))
+
+
+def _overlay(path: Path, objects: list[Instance]) -> Image.Image:
+    captions = [f"{each.label} {each.score:.2f}" for each in objects]
+    return drawing.objects(read_image(path, drawing.LARGEST), [each.rle for each in objects], captions)

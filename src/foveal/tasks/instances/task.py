@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -17,8 +18,8 @@ from foveal.tasks.dense.task import DenseTask
 from foveal.tasks.dense.tiles import class_map
 from foveal.tasks.instances import metrics
 from foveal.tasks.instances.decode import Found, find_objects
-from foveal.tasks.instances.loss import pyramid_losses
-from foveal.tasks.instances.model import InstanceNetwork
+from foveal.tasks.instances.loss import Truth, pyramid_losses
+from foveal.tasks.instances.model import InstanceNetwork, by_image
 
 
 class InstancesTask(DenseTask):
@@ -29,24 +30,23 @@ class InstancesTask(DenseTask):
     def build_model(self) -> InstanceNetwork:
         return InstanceNetwork(self.architecture, len(self.names), self.weights)
 
-    def loss(self, model: InstanceNetwork, batch: dict[str, Tensor]) -> Losses:
+    def collate(self, samples: list[Any]) -> Any:
+        batch = super().collate(samples)
+        if isinstance(batch, dict):  # as arrays, which stay on the host
+            batch["pixels"] = [np.bincount(each[each > 0])[1:] for each in batch["owners"].numpy()]
+        return batch
+
+    def loss(self, model: InstanceNetwork, batch: dict[str, Any]) -> Losses:
         maps = self.levels(model, batch)
-        logits, levels = model.semantic(maps), model.cells(maps)
+        logits, cells = model.semantic(maps), by_image(model.cells(maps))
         with torch.autocast(logits.device.type, enabled=False):  # positions need more bits than bf16 has
-            by_image = zip(
-                zip(*(level.by_image() for level in levels), strict=True),
-                batch["owners"],
-                batch["classes"],
-                strict=True,
-            )
-            losses = [pyramid_losses(model, list(own), owners, classes) for own, owners, classes in by_image]
+            truths = map(Truth.of, batch["owners"], batch["classes"], batch["pixels"])
+            losses = [pyramid_losses(model, levels, truth) for levels, truth in zip(cells, truths, strict=True)]
         means = {name: torch.stack([each[name] for each in losses]).mean() for name in losses[0]}
         return {"semantic": semantic.semantic_loss(logits, batch["classes"], self.class_weights), **means}
 
     def _find(self, model: InstanceNetwork, image: Image.Image) -> tuple[list[Found], Tensor]:
-        return find_objects(
-            model, image, sorted(at for at in self.category_ids if at < model.fine_classes.out_channels)
-        )
+        return find_objects(model, image, sorted(self.category_ids))
 
     def count_image(self, model: InstanceNetwork, sample: Whole) -> Counts:
         found, logits = self._find(model, sample.image)

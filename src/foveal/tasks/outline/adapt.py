@@ -70,8 +70,8 @@ class _Adaptation:
     ) -> None:
         self.config, self.hardware, self.folder, self.reporter, self.clock = config, hardware, folder, reporter, Clock()
         side = model.module.architecture.size
-        self.train = Cases.of(checked, checked.splits["train"], side, 2048, config.objects)
-        self.val = Cases.of(checked, checked.splits["val"], side, 256, _VAL_OBJECTS)
+        self.train = Cases.of(checked, checked.splits["train"], side).first(config.objects, 2048)
+        self.val = Cases.of(checked, checked.splits["val"], side).first(_VAL_OBJECTS, 256)
         if len(self.train) < 3:
             few = f"{counted(len(self.train), 'training object')} of {SMALLEST_AREA} pixels or more"
             raise UsageError(f"There are just {few}. Adapting takes 3: two to learn from, and one to check with.")

@@ -10,9 +10,10 @@ from typing import Any, Self
 from foveal.data.formats.coco import image_key
 from foveal.data.formats.documents import expecting, read_json, stated_size, whole
 from foveal.data.formats.layout import shared_start
-from foveal.data.formats.pairing import folded, grouped, path_parts
+from foveal.data.formats.pairing import folded, path_parts
 from foveal.errors import UsageError, counted, some
 from foveal.geometry.masks import Size
+from foveal.grouping import grouped
 
 
 @dataclass(frozen=True)

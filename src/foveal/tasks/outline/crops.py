@@ -10,13 +10,14 @@ import numpy as np
 from PIL import Image
 
 from foveal.data.labels import Object
+from foveal.errors import UsageError
 from foveal.geometry import masks, polygons
 from foveal.geometry.masks import Size
+from foveal.nn.augment import GREY
 
 MARGIN = 0.1
 """The share of the crop on each side of the box, which so grows by an eighth a side."""
 MOST_VERTICES = 70
-_GREY = 114
 
 cv2.setNumThreads(0)  # its thread pool does not survive the fork of a data worker
 
@@ -44,6 +45,14 @@ class Frame:
             raise ValueError(f"lies outside the image of {size[0]}×{size[1]}")
         return cls(box)
 
+    @classmethod
+    def given(cls, box_xywh: object, size: Size) -> Self:
+        """`around` a box that a user gave."""
+        try:
+            return cls.around(box_xywh, size)
+        except ValueError as error:
+            raise UsageError(f"The box {str(box_xywh)[:80]} {error}.") from error
+
     @property
     def extent(self) -> np.ndarray:
         return (self.box[1] - self.box[0]) / (1 - 2 * MARGIN)
@@ -58,7 +67,7 @@ class Frame:
         """The corners of an image of `size`, in unit coordinates."""
         return self.to_unit(np.array([(0, 0), size], float))
 
-    def cut(self, image: Image.Image, side: int, fill: int = _GREY, origin: tuple[int, int] = (0, 0)) -> np.ndarray:
+    def cut(self, image: Image.Image, side: int, fill: int = GREY, origin: tuple[int, int] = (0, 0)) -> np.ndarray:
         """The crop of `side` pixels with its `border`, from an image whose corner lies at `origin`."""
         wide, step = side + 2 * border(side), self.extent / side
         corner = self.to_image(np.full(2, -border(side) / side)) - origin

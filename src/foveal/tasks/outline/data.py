@@ -1,5 +1,6 @@
 """The objects of labelled images, as examples and as batches."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,12 +11,12 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from foveal.data.cache import ArrayCache
-from foveal.data.formats.pairing import grouped
 from foveal.data.label_check import CheckedSet
 from foveal.data.labels import LabelledImage
 from foveal.data.splits import interleave
 from foveal.geometry import masks, polygons
-from foveal.tasks.dense.data import recoloured
+from foveal.grouping import grouped
+from foveal.nn.augment import colour_matrix
 from foveal.tasks.outline import recurrent, recurrent_loss
 from foveal.tasks.outline.architecture import Architecture
 from foveal.tasks.outline.config import SMALLEST_AREA
@@ -58,17 +59,18 @@ class Cases(Dataset[Case]):
     cache: ArrayCache[Case]
 
     @classmethod
-    def of(
-        cls, checked: CheckedSet, images: list[LabelledImage], side: int, cache_mb: int, limit: int | None = None
-    ) -> "Cases":
+    def of(cls, checked: CheckedSet, images: list[LabelledImage], side: int) -> "Cases":
         places = [
             (at, number)
             for at, image in enumerate(images)
             for number, (_, area) in enumerate(checked.summaries[image.name].objects)
             if area >= SMALLEST_AREA
         ]
-        order = interleave([f"{images[at].name}/{number}" for at, number in places])[:limit]
-        return cls(images, [places[at] for at in order], checked.data.classes, side, ArrayCache(cache_mb))
+        order = interleave([f"{images[at].name}/{number}" for at, number in places])
+        return cls(images, [places[at] for at in order], checked.data.classes, side, ArrayCache(0))
+
+    def first(self, count: int | None, cache_mb: int) -> "Cases":
+        return dataclasses.replace(self, places=self.places[:count], cache=ArrayCache(cache_mb))
 
     def __post_init__(self) -> None:
         self._by_image = grouped(range(len(self.places)), lambda index: self.places[index][0])
@@ -130,7 +132,7 @@ def training_sample(view: Example, architecture: Architecture) -> dict[str, Any]
         corners = polygons.simplified(view.polygon, 12)
         fixed = generator.permutation(corners)[: generator.geometric(0.4)]
     sample: dict[str, Any] = inputs_of(view, fixed) | {"mask": np.ascontiguousarray(view.pixels[..., 3])}
-    sample["image"] = torch.from_numpy(recoloured(view.pixels[..., :3], 0.2)).permute(2, 0, 1)
+    sample["colour"] = colour_matrix(0.2)
     if architecture.preset:
         sample |= recurrent_loss.targets(view.polygon, view.side // recurrent.CELL, MOST_VERTICES, generator)
     return sample

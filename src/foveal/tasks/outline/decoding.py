@@ -115,7 +115,4 @@ def outline(network: RecurrentNetwork, seen: Seen, fixed: np.ndarray, beam: int)
             points[found[0]], sources[found[0]] = fixed[row], row
         else:
             passed_by.append(row)
-    for row in passed_by:
-        at = polygons.nearest_edge(points, fixed[row]) + 1
-        points, sources = np.insert(points, at, fixed[row], axis=0), np.insert(sources, at, row)
-    return points, sources
+    return polygons.with_inserted(points, sources, fixed, passed_by)

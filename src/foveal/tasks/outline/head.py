@@ -39,11 +39,12 @@ class MaskHead(nn.Module):
     def forward(self, images: Tensor, tokens: Tensor, layout: Tensor, hints: Tensor) -> tuple[Tensor, Tensor]:
         """Logits [B, 1, S/4, S/4], and those of the first guess [B, 1, S/16, S/16].
 
-        `images` [B, 3, S, S] are bytes, `tokens` [B, S/16, S/16, taps, C] are normalised, `layout` [B, 6] is
-        `Example.layout`, and `hints` [B, 1, S/4, S/4] mark the vertices that a person has fixed.
+        `images` [B, 3, S, S] are bytes or from 0 to 1, `tokens` [B, S/16, S/16, taps, C] are normalised, `layout`
+        [B, 6] is `Example.layout`, and `hints` [B, 1, S/4, S/4] mark the vertices that a person has fixed.
         """
         side = tokens.shape[1]
         places = torch.cat([_places(layout, hints.shape[-1]), 4 * hints], dim=1).to(tokens.dtype)
+        images = images if images.dtype == torch.uint8 else images * 255
         patches = (F.pixel_unshuffle(images, STRIDE).to(tokens.dtype) - 114) / 58
         fine = self.edges[0](torch.cat([patches, places], dim=1).contiguous(memory_format=torch.channels_last))
         middle = self.edges[1](fine)
@@ -59,7 +60,7 @@ class MaskHead(nn.Module):
         spread = (likeness * _SHARPNESS).softmax(dim=3)
         regions = places[:1, :3].flatten(2).mT
         contrasts = (regions - regions.mean(dim=1)) / regions.std(dim=1) * (4 / side**2)
-        kept = F.dropout(tokens.new_ones(len(tokens), 1, self.project.in_features), _DROPOUT, self.training)
+        kept = F.dropout(tokens.new_ones(tokens.shape[0], 1, self.project.in_features), _DROPOUT, self.training)
         maps = as_map(self.project(tokens.flatten(2) * kept)) + self.place(places) + self.lift(middle)
         maps = maps + self.like_box(by_tap([spread @ regions, likeness @ contrasts]))
         maps = self.attend[1](self.attend[0](maps + self.local[0](maps)))
@@ -93,7 +94,7 @@ def _places(layout: Tensor, side: int) -> Tensor:
     is_outside = (across < left) | (across > right) | (across[:, None] < top) | (across[:, None] > bottom)
     planes = [ring < 1 - 2 * MARGIN, torch.exp(-4 * (x * x + y * y)), ring, x, y, 2 * is_outside]
     planes += [(width / height).log().clamp(-2, 2), ((width * height).log() / 2 - 4.5).clamp(-2, 1)]
-    return torch.stack([plane.float().expand(len(layout), side, side) for plane in planes], dim=1)
+    return torch.stack([plane.float().expand(layout.shape[0], side, side) for plane in planes], dim=1)
 
 
 class Attention(nn.Module):

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from foveal.nn import dinov2
 from foveal.nn.backbones import Normalise, backbone_named, build_dinov2
 from foveal.nn.frozen import quickened
-from foveal.nn.pyramid import TOKEN_LIMIT, TOKEN_STEPS, feature_extractor, resized, taps_of, token_maps
+from foveal.nn.pyramid import TOKEN_LIMIT, TOKEN_STEPS, as_bytes, feature_extractor, resized, taps_of, token_maps
 from foveal.tasks.outline.architecture import Architecture
 from foveal.tasks.outline.head import MaskHead
 from foveal.tasks.outline.recurrent import RecurrentNetwork
 
-_TAPS = 3
+TAPS = 3
 _GUESS_WEIGHT = 0.3
 
 
@@ -28,7 +28,7 @@ class MaskNetwork(nn.Module):
         self.backbone: Any
         if facts.is_dinov2:
             self.backbone = build_dinov2(facts.name, architecture.blocks or 12, weights)
-            self._shape = len(taps_of(len(self.backbone.blocks), _TAPS)), self.backbone.width
+            self._shape = len(taps_of(len(self.backbone.blocks), TAPS)), self.backbone.width
         else:
             self.backbone = feature_extractor(facts, weights).to(memory_format=torch.channels_last)
             self._shape = 1, sum(self.backbone.feature_info.channels()[-2:])
@@ -44,10 +44,13 @@ class MaskNetwork(nn.Module):
             tokens = self._tokens(self.backbone, self.normalise(images)).to(dtype)
         return self.head(images, tokens.unflatten(3, self._shape), batch["layout"], batch["hints"])
 
+    def infer(self, images: Tensor, layout: Tensor, hints: Tensor) -> Tensor:
+        return self({"image": images, "layout": layout, "hints": hints})[0]
+
     def _tokens(self, backbone: Any, images: Tensor) -> Tensor:
         """[B, S/16, S/16, C]."""
         if isinstance(backbone, dinov2.Dinov2):
-            return token_maps(backbone, images, _TAPS).permute(0, 2, 3, 1)
+            return token_maps(backbone, images, TAPS).permute(0, 2, 3, 1)
         is_channels_last = getattr(backbone, "output_fmt", "NCHW") == "NHWC"
         maps = [each.permute(0, 3, 1, 2) if is_channels_last else each for each in backbone(images)[-2:]]
         rows = [resized(each, [side // 16 for side in images.shape[2:]]).permute(0, 2, 3, 1) for each in maps]
@@ -56,7 +59,7 @@ class MaskNetwork(nn.Module):
     def token_bytes(self, precision: str, calibration: Tensor) -> Callable[[Tensor], Tensor]:
         """A function from images to their tokens as bytes, for as long as the backbone stays frozen."""
         tokens = quickened(self.backbone, self._tokens, precision, self.normalise(calibration))
-        return lambda images: (tokens(self.normalise(images)) * TOKEN_STEPS).round().to(torch.int8).contiguous()
+        return lambda images: as_bytes(tokens(self.normalise(images)))
 
 
 Network = MaskNetwork | RecurrentNetwork

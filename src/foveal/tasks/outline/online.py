@@ -14,11 +14,13 @@ from foveal.data.cache import ArrayCache
 from foveal.engine.config import TrainConfig
 from foveal.engine.hardware import Hardware
 from foveal.engine.loading import Part
+from foveal.engine.outcome import Outcome
 from foveal.engine.seeds import Stream, derive, seed_all
-from foveal.engine.step import Outcome, Stepper
+from foveal.engine.step import Stepper
 from foveal.engine.task import Objective, Stage
 from foveal.engine.world import World, even_parts
 from foveal.errors import RunFailed, UsageError
+from foveal.nn.augment import recoloured
 from foveal.tasks.outline import recurrent_loss
 from foveal.tasks.outline.config import AdaptConfig, OutlineConfig
 from foveal.tasks.outline.crops import Example
@@ -105,7 +107,7 @@ class Learner:
             objectives = [Objective(recurrent_loss.supervised, lr=config.lr or 2e-4)]
         self._batch_size = config.batch_size or (16 if isinstance(student, MaskNetwork) else 4)
         settings = TrainConfig(out="unused", weight_decay=0.05, ema=_AVERAGE, batch_size=self._batch_size)
-        stage = Stage("online", objectives)
+        stage = Stage("online", objectives, on_device=recoloured)
         return Stepper(student, stage, lambda _: {}, list(student.parameters()), settings, self.hardware, World())
 
     def add(self, number: int, example: Example, is_echo: bool = False) -> None:
@@ -153,9 +155,9 @@ class Learner:
         self.steps += 1
         self._stepper.train_mode()
         rate = min(1.0, self.steps / _WARMUP_STEPS)
-        outcome = self._stepper.step(in_parts(1), len(samples), rate, seed, lambda parts: in_parts(parts + 1))
+        pending = self._stepper.step(in_parts(1), len(samples), rate, seed, lambda parts: in_parts(parts + 1))
         self._stepper.average.update(self.steps)
-        return outcome
+        return pending.result()
 
     def review(self) -> Review | None:
         """Give `network` the student's weights if they pass. None while no object is set aside."""

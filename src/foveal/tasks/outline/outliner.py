@@ -11,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from foveal.engine.hardware import device_of
 from foveal.errors import UsageError
 from foveal.geometry import polygons
 from foveal.geometry.fitting import fit_polygon
@@ -67,7 +68,7 @@ class Outliner:
         self, examples: Sequence[Example], fixed: np.ndarray = NO_VERTICES, tokens: Tensor | None = None
     ) -> list[Ring]:
         """`fixed` [K, 2], in unit coordinates, become vertices of every polygon."""
-        network, device = self.network, next(self.network.parameters()).device
+        network, device = self.network, device_of(self.network)
         batch = default_collate([inputs_of(example.plain(), fixed) for example in examples])
         batch = {name: each.to(device) for name, each in (batch | {"tokens": tokens}).items() if each is not None}
         if isinstance(network, RecurrentNetwork):
@@ -76,7 +77,8 @@ class Outliner:
             return [
                 self._decoded(network, own, fixed, each.reach) for own, each in zip(each_seen, examples, strict=True)
             ]
-        masks = network(batch)[0][:, 0].nan_to_num(-10.0).cpu().numpy()
+        logits = network.infer(batch["image"], batch["layout"], batch["hints"]) if tokens is None else network(batch)[0]
+        masks = logits[:, 0].nan_to_num(-10.0).cpu().numpy()
         return [
             ring_from_logits(own, fixed, each.reach, self.detail) for own, each in zip(masks, examples, strict=True)
         ]
@@ -133,9 +135,5 @@ def _made_simple(ring: Ring) -> Ring | None:
 
 
 def _box_through(fixed: np.ndarray) -> Ring:
-    points, sources = polygons.rectangle(*_BOX), np.full(4, -1)
-    for row, vertex in enumerate(fixed):
-        at = polygons.nearest_edge(points, vertex) + 1
-        points, sources = np.insert(points, at, vertex, axis=0), np.insert(sources, at, row)
-    box = Ring(points, sources, is_box=True)
+    box = Ring(*polygons.with_inserted(polygons.rectangle(*_BOX), np.full(4, -1), fixed, range(len(fixed))), True)
     return _made_simple(box) or box

@@ -5,34 +5,38 @@ import dataclasses
 import torch
 
 from foveal.engine.context import Context
+from foveal.engine.hardware import Hardware
+from foveal.engine.profile import section
 from foveal.errors import UsageError
 from foveal.nn import dinov2
 from foveal.nn.backbones import backbone_named
 from foveal.tasks.image_config import ALL_LAYERS
+from foveal.tasks.labelled.tokens import FEATURES_SHARE, views_to_cache
 from foveal.tasks.outline.architecture import Architecture
 from foveal.tasks.outline.config import RECURRENT, STAGES, OutlineConfig
-from foveal.tasks.outline.network import MaskNetwork
+from foveal.tasks.outline.network import TAPS, MaskNetwork
 from foveal.tasks.outline.recurrent import PRESETS
+from foveal.tasks.tuning import default_backbone
 
 FROM_SCRATCH = Architecture("resnet10t", 96)
 PRETRAINED = Architecture(dinov2.SMALL, 144, blocks=9)
 """As large as answers a box in under 50 ms on two cores."""
-FEATURES_SHARE = 0.4
+_ON_A_LARGE_GPU = 224
 _VALIDATION_SHARE = 0.03
-_MOST_VIEWS = 8
-_TOKEN_BYTES = 2 << 30
 
 
-def architecture_of(config: OutlineConfig, earlier: Architecture | None, on_cpu: bool) -> Architecture:
+def architecture_of(config: OutlineConfig, earlier: Architecture | None, hardware: Hardware) -> Architecture:
     """What the settings ask for. What they leave open is as in the run that `--init` names, if that is of its kind."""
     if config.model == RECURRENT or (not config.model and earlier and earlier.preset):
-        name = config.preset or (earlier and earlier.preset) or ("small" if on_cpu else "published")
+        name = config.preset or (earlier and earlier.preset) or ("small" if hardware.is_cpu else "published")
         base = Architecture(PRESETS[name].backbone, PRESETS[name].size, preset=name)
         base, backbone = earlier if earlier and earlier.preset == name else base, config.encoder
     elif config.preset or config.encoder or config.stages != STAGES:
         raise UsageError("--preset, --encoder and --stages are for the recurrent model. Pass --model recurrent.")
     else:
-        base = earlier if earlier and not earlier.preset else PRETRAINED if config.pretrained else FROM_SCRATCH
+        size = _ON_A_LARGE_GPU if hardware.is_large else PRETRAINED.size
+        pretrained = dataclasses.replace(PRETRAINED, backbone=default_backbone(config, hardware), size=size)
+        base = earlier if earlier and not earlier.preset else pretrained if config.pretrained else FROM_SCRATCH
         backbone = config.model
     name = backbone_named(backbone or base.backbone).name
     depth = dinov2.DEPTHS.get(name, 0)
@@ -47,7 +51,7 @@ def architecture_of(config: OutlineConfig, earlier: Architecture | None, on_cpu:
 
 def plan(config: OutlineConfig, architecture: Architecture, objects: int, context: Context) -> OutlineConfig:
     """`config` with nothing left open. The clock is read only under --minutes."""
-    is_dinov2, on_cpu = architecture.blocks is not None, context.hardware.device.type == "cpu"
+    is_dinov2, on_cpu = architecture.blocks is not None, context.hardware.is_cpu
     has_features, is_recurrent = config.pretrained or config.init is not None, architecture.preset is not None
     config = config.filled(tune_layers=0 if is_dinov2 and has_features and on_cpu else ALL_LAYERS)
     can_cache = config.tune_layers == 0 and not is_recurrent
@@ -61,7 +65,6 @@ def plan(config: OutlineConfig, architecture: Architecture, objects: int, contex
             int(FEATURES_SHARE * seconds / (objects * cost)),
             int(_VALIDATION_SHARE * seconds / (2 * cost + 0.01)),
         )
-    fitting_views = _TOKEN_BYTES // (objects * (architecture.size // 16) ** 2 * 1152)
     config = config if config.budget else config.filled(epochs=25 if has_features else 60)
     return config.filled(
         model=RECURRENT if is_recurrent else architecture.backbone,
@@ -69,7 +72,7 @@ def plan(config: OutlineConfig, architecture: Architecture, objects: int, contex
         preset=architecture.preset,
         size=architecture.size,
         blocks=architecture.blocks,
-        views=min(max(views, 1), _MOST_VIEWS, fitting_views) if can_cache else 0,
+        views=views_to_cache(views, token_bytes(architecture, objects), config) if can_cache else 0,
         val_samples=max(16, min(val, 1000)),
         batch_size=(8 if is_recurrent else 16) if on_cpu else 32,
         lr=0.02 if config.optimizer in ("sgd", "nesterov") else 2e-3 if is_recurrent else 3e-3,
@@ -78,7 +81,14 @@ def plan(config: OutlineConfig, architecture: Architecture, objects: int, contex
     )
 
 
+def token_bytes(architecture: Architecture, objects: int) -> int:
+    """For one view of each object. A timm backbone's tokens are taken to be as wide as the small DINOv2's."""
+    width = dinov2.WIDTHS.get(architecture.backbone, dinov2.WIDTHS[dinov2.SMALL])
+    return objects * (architecture.size // 16) ** 2 * TAPS * width
+
+
 @torch.no_grad()
+@section("timing the backbone")
 def _seconds_per_crop(architecture: Architecture, context: Context) -> float:
     few = dataclasses.replace(architecture, blocks=architecture.blocks and 3)  # blocks are all alike
     network, side = MaskNetwork(few).to(context.hardware.device).eval(), architecture.size

@@ -12,20 +12,23 @@ from PIL import Image
 from foveal.data.findings import Findings
 from foveal.data.images import ImageSource, UnreadableImage, read_image
 from foveal.data.labels import SizeMismatch, require_size
+from foveal.deploy.signature import Signature
 from foveal.engine.folder import RunFolder
 from foveal.errors import UsageError
 from foveal.files import write_bytes, write_json
 from foveal.geometry import masks
+from foveal.nn.augment import GREY
 from foveal.report import drawing
 from foveal.report.panels import jpeg
 from foveal.report.reporter import Reporter
-from foveal.tasks.dense.saved import LabelledModel
+from foveal.tasks.labelled.saved import LabelledModel
 from foveal.tasks.outline.architecture import Architecture
 from foveal.tasks.outline.boxes import Boxed, BoxFile
 from foveal.tasks.outline.clicks import THRESHOLD
 from foveal.tasks.outline.config import DETAIL, SMALLEST_AREA
-from foveal.tasks.outline.crops import Frame
+from foveal.tasks.outline.crops import MARGIN, Frame
 from foveal.tasks.outline.data import Cases
+from foveal.tasks.outline.head import STRIDE
 from foveal.tasks.outline.network import Network, build_network
 from foveal.tasks.outline.outliner import NO_VERTICES, Outliner, fixed_vertices
 from foveal.tasks.outline.task import OutlineTask
@@ -46,12 +49,13 @@ class OutlineModel(LabelledModel[list[Outline]]):
     """From 0, for the fewest vertices, to 1, for the closest fit."""
     beam = 1
     """The width of the recurrent model's search; 1 is greedy."""
+    _architecture = Architecture
     _flags = ("boxes", "detail", "beam", "clicks", "threshold")
 
     def outline(self, image: ImageSource, box_xywh: ArrayLike, fixed: ArrayLike = ()) -> Outline:
         """The polygon of the object in a box. It keeps the vertices `fixed` [K, 2] and redraws the rest."""
         pixels = self._read(image)
-        return self._outlines(pixels, [_frame(box_xywh, pixels)], fixed_vertices(fixed))[0]
+        return self._outlines(pixels, [Frame.given(box_xywh, pixels.size)], fixed_vertices(fixed))[0]
 
     def predict(
         self, images: ImageSource | Iterable[ImageSource], boxes: Iterable[Iterable[ArrayLike]] | None = None
@@ -65,7 +69,7 @@ class OutlineModel(LabelledModel[list[Outline]]):
             )
         results = []
         for pixels, own in zip(map(self._read, sources), boxes_of, strict=True):
-            frames = [_frame(box, pixels) for box in ([(0, 0, *pixels.size)] if own is None else own)]
+            frames = [Frame.given(box, pixels.size) for box in ([(0, 0, *pixels.size)] if own is None else own)]
             results.append(self._outlines(pixels, frames))
         return results
 
@@ -137,12 +141,23 @@ class OutlineModel(LabelledModel[list[Outline]]):
         found = outliner.in_image(image, frames, fixed, self._batch_size)
         return [Outline(tuple((x, y) for x, y in points.tolist()), is_box) for points, is_box in found]
 
-    def _build(self, description: dict[str, Any]) -> Network:
-        return build_network(Architecture(**description["architecture"]))
+    def _build(self, architecture: Architecture) -> Network:
+        return build_network(architecture)
 
-    def _labelled(self, data: Path, split: str | None) -> tuple[OutlineTask, Cases, Findings]:
-        checked, images = self._checked(data, split, need_objects=True, by_class=False)
-        cases = Cases.of(checked, images, self.module.architecture.size, cache_mb=1024)
+    def _signature(self) -> Signature:
+        if self.module.architecture.preset:
+            raise UsageError(
+                "The recurrent outline model cannot be exported: it searches for its vertices one by one, outside the "
+                "network. Use the run through foveal.load, or train the default model."
+            )
+        size = self.module.architecture.size
+        inputs = {"image": (3, size, size), "layout": (6,), "hints": (1, size // STRIDE, size // STRIDE)}
+        steps = {"crop_to": size, "margin": MARGIN, "fill": GREY, "resample": "bilinear"}
+        return Signature(dict(inputs), ("logits",), steps)
+
+    def _labelled(self, data: Path, split: str | None, limit: int | None) -> tuple[OutlineTask, Cases, Findings]:
+        checked, images = self._checked(data, split, limit=limit, need_objects=True, by_class=False)
+        cases = Cases.of(checked, images, self.module.architecture.size).first(limit, 1024)
         if checked.findings.ok and not len(cases):
             checked.findings.errors.append(f"{data} has no object of {SMALLEST_AREA} pixels or more in that split.")
         return OutlineTask(data), cases, checked.findings
@@ -153,13 +168,6 @@ def load_outliner(run: Path, device: str) -> OutlineModel:
     if description.get("task") != "outline":
         raise UsageError(f"{run} holds a model for {description.get('task')}. Name a run of foveal train outline.")
     return OutlineModel(run, description, device)
-
-
-def _frame(box_xywh: ArrayLike, image: Image.Image) -> Frame:
-    try:
-        return Frame.around(box_xywh, image.size)
-    except ValueError as error:
-        raise UsageError(f"The box {box_xywh!r} {error}.") from error
 
 
 def _overlay(image: Image.Image, rings: list[np.ndarray]) -> Image.Image:

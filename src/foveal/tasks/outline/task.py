@@ -12,10 +12,10 @@ from torch.utils.data import default_collate
 from foveal.engine.context import Context
 from foveal.engine.task import Counts, Objective, Stage, Task
 from foveal.errors import UsageError, counted
-from foveal.nn.backbones import backbone_named, decayed_rates, layers_of
+from foveal.nn.augment import recoloured
 from foveal.report.panels import Panel, per_class_table
-from foveal.tasks.dense import check
-from foveal.tasks.dense.plan import backbone_rate
+from foveal.tasks.labelled import check
+from foveal.tasks.labelled.tokens import cached_tokens, megabytes_for_images
 from foveal.tasks.origin import Origin
 from foveal.tasks.outline import metrics, recurrent_loss, replay
 from foveal.tasks.outline.architecture import Architecture
@@ -23,8 +23,9 @@ from foveal.tasks.outline.config import DETAIL, SMALLEST_AREA, STAGES, OutlineCo
 from foveal.tasks.outline.data import Augmentation, Case, Cases, Samples, Views
 from foveal.tasks.outline.network import MaskNetwork, Network, build_network, mask_loss
 from foveal.tasks.outline.outliner import Outliner
-from foveal.tasks.outline.plan import FEATURES_SHARE, architecture_of, plan
+from foveal.tasks.outline.plan import architecture_of, plan, token_bytes
 from foveal.tasks.outline.recurrent import RecurrentNetwork
+from foveal.tasks.tuning import compilable_parts, layer_rates, rate_below_a_decoder
 
 
 class OutlineTask(Task):
@@ -44,7 +45,7 @@ class OutlineTask(Task):
     def prepare(self, context: Context) -> OutlineConfig:
         self.context, config, origin = context, cast(OutlineConfig, context.config), Origin.of(context, self.name)
         earlier = Architecture(**origin.earlier["architecture"]) if origin.earlier else None
-        self.architecture = architecture = architecture_of(config, earlier, context.hardware.device.type == "cpu")
+        self.architecture = architecture = architecture_of(config, earlier, context.hardware)
         if STAGES[0] not in config.stages and not config.init:
             raise UsageError(f"--stages without {STAGES[0]} needs a trained encoder. Pass --init RUN.")
         config, self.checked = check.for_training(self.data, config, context, need_objects=True, by_class=False)
@@ -52,22 +53,21 @@ class OutlineTask(Task):
             dataclasses.replace(config, model=architecture.backbone, blocks=architecture.blocks)
         )
 
-        cases = functools.partial(Cases.of, self.checked, side=architecture.size)
-        self.train = cases(self.checked.splits["train"], cache_mb=config.cache_mb * 7 // 8, limit=config.max_objects)
-        if not len(self.train):
+        train, val = (Cases.of(self.checked, self.checked.splits[each], architecture.size) for each in ("train", "val"))
+        if not (objects := min(len(train), config.max_objects or len(train))):
             raise UsageError(
                 f"{self.data} has no object of {SMALLEST_AREA} pixels or more to train on. Label larger ones."
             )
-        self.config = config = config if context.settled else plan(config, architecture, len(self.train), context)
-        self.val = cases(self.checked.splits["val"], cache_mb=config.cache_mb // 8, limit=config.val_samples)
+        self.config = config = config if context.settled else plan(config, architecture, objects, context)
+        megabytes = megabytes_for_images(config, (config.views or 0) * token_bytes(architecture, objects))
+        self.train, self.val = train.first(objects, megabytes), val.first(config.val_samples, config.cache_mb // 8)
         self.augmentation = Augmentation((8 if config.turn else 2) if config.flip else 1, config.looseness, config.seed)
 
         kind = f"the {architecture.preset} recurrent model" if architecture.preset else "a mask head"
         how = f", frozen, with {counted(config.views, 'view')} of each" if config.views else ""
-        objects = f"{counted(len(self.train), 'object')} of {SMALLEST_AREA} px or more"
-        context.note(f"Plan: {objects}; {kind} on {architecture.backbone}{how}; crops of {architecture.size} px.")
-        if len(self.val) == config.val_samples:
-            context.note(f"Validating on a fixed {len(self.val):,} objects; foveal eval uses all.")
+        used = f"{counted(objects, 'object')} of {SMALLEST_AREA} px or more"
+        context.note(f"Plan: {used}; {kind} on {architecture.backbone}{how}; crops of {architecture.size} px.")
+        context.note_validation(len(self.val), len(val), "object")
         return config
 
     def build_model(self) -> Network:
@@ -94,8 +94,11 @@ class OutlineTask(Task):
             self.context.keep(replay.FILE, lambda: replay.packed(self.train[at].example for at in kept))
         if isinstance(model, MaskNetwork):
             data = functools.partial(self._cached_data, model) if self.config.views else None
-            return [Stage("train", [Objective(self.loss, self._rates(model, model.backbone))], data=data)]
-        return [stage for stage in self._recurrent_stages(model) if stage.name in self.config.stages]
+            objectives = [Objective(self.loss, self._rates(model, model.backbone))]
+            compilable = [*compilable_parts(model.backbone), model.head]
+            return [Stage("train", objectives, data=data, on_device=recoloured, compilable=compilable)]
+        wanted = [stage for stage in self._recurrent_stages(model) if stage.name in self.config.stages]
+        return [dataclasses.replace(stage, on_device=recoloured) for stage in wanted]
 
     def _recurrent_stages(self, model: RecurrentNetwork) -> list[Stage]:
         config, offsets = self.config, set(model.offsets.parameters())
@@ -109,20 +112,13 @@ class OutlineTask(Task):
         ]
 
     def _rates(self, model: nn.Module, backbone: nn.Module) -> dict[nn.Parameter, float]:
-        config, in_backbone = self.config, set(backbone.parameters())
-        layers = layers_of(backbone)[-config.tune_layers :] if config.tune_layers else []
-        top = backbone_rate(config, backbone_named(self.architecture.backbone))
-        rates = {each: 1.0 for each in model.parameters() if each not in in_backbone}
-        return rates | decayed_rates(layers, top, config.layer_decay or 1.0)
+        return layer_rates(model, backbone, self.config, rate_below_a_decoder(self.config, self.architecture.backbone))
 
     def _cached_data(self, model: MaskNetwork) -> tuple[Samples, Cases]:
         context, views = self.context, Views(self.train, self.augmentation, self.config.views or 1)
         calibration = torch.stack([views[at % len(views)] for at in range(16)]).to(context.hardware.device)
-        as_bytes, seconds = model.token_bytes(context.hardware.precision, calibration), context.seconds_left()
-        tokens = context.precompute("features", views, as_bytes, 16, seconds and 1.3 * FEATURES_SHARE * seconds)
-        if len(tokens) < len(self.train):
-            used = f"{len(tokens):,} of {len(self.train):,} objects"
-            context.warn(f"The budget is too short for one pass over the data: training on {used}.")
+        tokens = cached_tokens(context, views, model.token_bytes(context.hardware.precision, calibration), 16)
+        context.warn_of_short_budget(len(tokens), len(self.train), "object")
         return dataclasses.replace(self.train_data(), tokens=tokens), self.val_data()
 
     def count(self, model: Network, batch: list[Case], samples: int) -> Counts:

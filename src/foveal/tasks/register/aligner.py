@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from foveal.engine.hardware import Hardware
+from foveal.engine.hardware import Hardware, device_of
 from foveal.errors import UsageError
 from foveal.geometry import clouds, icp
 from foveal.tasks.register.config import ESTIMATORS, SAMPLINGS
@@ -47,7 +47,7 @@ class Aligner:
         thinned = [clouds.voxel_means(scan.points / cell, 1.0) for scan in (source, target)]
         if max(map(len, thinned)) > _MOST_CELLS:
             raise UsageError(f"--voxel-size {cell:g} leaves over {_MOST_CELLS:,} cells. Pass a larger one, or none.")
-        levels = Hardware(next(self.network.parameters()).device).place(levels_of(thinned[0], thinned[1]))
+        levels = Hardware(device_of(self.network)).place(levels_of(thinned[0], thinned[1]))
         sides = Side.both(levels[0], described := self.network(levels))
         pose = estimate(*sides, self.estimator, self.sampling)
         if doubt := next(filter(None, map(_shapeless, ("source", "target"), thinned)), None):

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from foveal.data.formats.pairing import grouped
 from foveal.data.splits import interleave
 from foveal.geometry import clouds, rigid
+from foveal.grouping import grouped
 from foveal.tasks.register.levels import Level, levels_of
 from foveal.tasks.register.loss import POSITIVE, Sample
 from foveal.tasks.register.scans import Scan, common_cell
@@ -18,6 +18,7 @@ _ZOOM = (0.95, 1.3)
 _CROPPED_SHARE = 0.75
 _ROOM_CELL = 0.05
 _CUTS_TO_SCORE = 3
+_ANCHORS = 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,13 +60,16 @@ def _roughened(points: np.ndarray, cell: float, generator: np.random.Generator) 
     return bent[is_seen] if is_seen.sum() > 10 else bent
 
 
-def labelled(levels: list[Level], source: np.ndarray, target: np.ndarray, truth: np.ndarray) -> Sample:
+def labelled(
+    levels: list[Level], source: np.ndarray, target: np.ndarray, truth: np.ndarray, generator: np.random.Generator
+) -> Sample:
     """`source` and `target` are the finest of `levels`, and `truth` leads from the one to the other."""
     aligned = rigid.moved(source, truth)
     sides = (aligned, target), (target, aligned)
     overlaps = [np.isfinite(clouds.tree_of(other).query(own, distance_upper_bound=POSITIVE)[0]) for own, other in sides]
     both = torch.from_numpy(np.concatenate([aligned, target], dtype=np.float32))
-    return Sample(levels, both, torch.from_numpy(np.concatenate(overlaps)))
+    anchors = [torch.from_numpy(generator.permutation(np.flatnonzero(each))[:_ANCHORS]) for each in overlaps]
+    return Sample(levels, both, torch.from_numpy(np.concatenate(overlaps)), anchors)
 
 
 @dataclass
@@ -97,7 +101,7 @@ class Samples(Dataset[Sample]):
             clouds.voxel_means(points @ (stretch @ turn.T) + generator.normal(0, 0.04, points.shape), 1.0)
             for points, turn in zip((own, other), turns, strict=True)
         ]
-        return labelled(levels_of(own, other), own, other, rigid.compose(turns[1] @ turns[0].T, np.zeros(3)))
+        return labelled(levels_of(own, other), own, other, rigid.compose(turns[1] @ turns[0].T, np.zeros(3)), generator)
 
     def name_of(self, index: int) -> str:
         return self.library.name(self._by_scan[index][0][0])

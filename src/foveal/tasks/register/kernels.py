@@ -45,7 +45,7 @@ def _pair_features(centres: Level, others: Level, links: Links, cell: float) -> 
 
     length, both = dot(offsets, offsets).sqrt(), sign * other_sign
     rise, other_rise, alike = dot(normal, offsets), dot(other_normal, offsets), dot(normal, other_normal)
-    across = normal[[1, 2, 0]] * other_normal[[2, 0, 1]] - normal[[2, 0, 1]] * other_normal[[1, 2, 0]]
+    across = normal.roll(-1, 0) * other_normal.roll(1, 0) - normal.roll(1, 0) * other_normal.roll(-1, 0)
     twist, bend = dot(across, offsets), dot(across, across).sqrt()
     unsigned = [1.5 * length - 2.2, 2 * rise.abs() - 0.6, 2 * other_rise.abs() - 0.6, 3 * bend - 1, 2 * twist.abs()]
     signed = [2 * sign * rise, 2 * other_sign * other_rise, 2 * both * alike - 1, 2 * both * twist]

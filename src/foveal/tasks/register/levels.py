@@ -1,5 +1,6 @@
 """A cloud at four levels of detail, with the neighbourhoods that the network convolves over. Units are cells."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,7 +42,9 @@ class Level:
 
 def levels_of(source: np.ndarray, target: np.ndarray) -> list[Level]:
     """From two clouds that are thinned to cells of side 1."""
-    pairs, levels = list(zip(_pyramid(source), _pyramid(target), strict=True)), []
+    with ThreadPoolExecutor(1) as pool:  # the searches let go of the interpreter, so the clouds take a core each
+        theirs = pool.submit(_pyramid, target)
+        pairs, levels = list(zip(_pyramid(source), theirs.result(), strict=True)), []
     counts = [len(own["points"]) for own, _ in pairs]
     for at, (own, other) in enumerate(pairs):
 

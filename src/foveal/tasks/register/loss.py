@@ -11,7 +11,6 @@ from foveal.tasks.register.network import Described
 
 POSITIVE = 1.5
 NEGATIVE = 4.0
-_ANCHORS = 256
 _MARGINS = 0.1, 1.4
 _SCALE = 16.0
 SHARPNESS = 14.0
@@ -27,17 +26,18 @@ class Sample:
     """The finest points of both clouds, in the target's frame."""
     overlaps: Tensor
     """Whether each of them has a partner."""
+    anchors: list[Tensor]
+    """For each cloud, some of its points that have one."""
 
 
 def losses(sample: Sample, described: tuple[Described, Described]) -> dict[str, Tensor]:
     """Terms that start with `_` are only logged."""
     sources = sample.levels[0].sources
-    places, overlaps = (each.tensor_split([sources]) for each in (sample.aligned, sample.overlaps))
+    places = sample.aligned.tensor_split([sources])
     circles, contrasts, is_matched, saliency = [], [], [], []
     with torch.autocast(sample.aligned.device.type, enabled=False):
         for own, other in ((0, 1), (1, 0)):
-            candidates = overlaps[own].nonzero()[:, 0]
-            anchors = candidates[torch.randperm(len(candidates))[: _ANCHORS // 2].to(candidates.device)]
+            anchors = sample.anchors[own]
             apart = torch.cdist(places[own][anchors], places[other])
             cosines = described[own].descriptors[anchors] @ described[other].descriptors.T
             circles.append(_circle((2 - 2 * cosines).clamp_min(1e-6).sqrt(), apart))

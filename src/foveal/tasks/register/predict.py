@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -47,7 +47,7 @@ class RegisterModel(Model[Registration]):
     voxel_size: float | None = None
     """A cell's side in the clouds' units. None: it follows from each pair."""
     estimator, sampling = ESTIMATORS[0], SAMPLINGS[0]
-    _batch_size, _input = 1, "pair"
+    _architecture, _batch_size, _input, _rotates = Architecture, 1, "pair", False
     _flags = ("pairs", "voxel_size", "estimator", "sampling", "rotate")
 
     def register(self, source: CloudSource, target: CloudSource) -> Registration:
@@ -121,11 +121,17 @@ class RegisterModel(Model[Registration]):
             raise UsageError(f"--voxel-size must be above 0, not {self.voxel_size}.")
         return self.voxel_size
 
-    def _build(self, description: dict[str, Any]) -> OverlapNetwork:
-        self.voxel_size = description["preprocessing"]["voxel_size"]
-        return OverlapNetwork(Architecture(**description["architecture"]))
+    def _build(self, architecture: Architecture) -> OverlapNetwork:
+        self.voxel_size = self._description["preprocessing"]["voxel_size"]
+        return OverlapNetwork(architecture)
 
-    def _labelled(self, data: Path, split: str | None) -> tuple[RegisterTask, Cases, Findings]:
+    def _signature(self) -> NoReturn:
+        raise UsageError(
+            "A register model cannot be exported: its neighbour searches and its pose estimation run outside the "
+            "network. Use the run through foveal.load; model.json and model.safetensors are all that it needs."
+        )
+
+    def _labelled(self, data: Path, split: str | None, limit: int | None) -> tuple[RegisterTask, Cases, Findings]:
         scenes, findings = find_scenes(data, use_poses=True), Findings()
         library = Library(data, self.module.architecture.cells, self._checked_voxel_size())
         digests = {
@@ -136,7 +142,7 @@ class RegisterModel(Model[Registration]):
             split, scenes = "test", [dataclasses.replace(scene, split="test") for scene in scenes]
         checked, task = check_scenes(scenes, library, (split,)), RegisterTask(data)
         checked.findings.notes += findings.notes
-        return task, Cases.of(checked.splits[split], library, rotates=self._rotates), checked.findings
+        return task, Cases.of(checked.splits[split], library, limit, self._rotates), checked.findings
 
 
 def _read_pairs(path: Path) -> list[tuple[Path, Path]]:

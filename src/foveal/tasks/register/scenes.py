@@ -14,12 +14,12 @@ from foveal.data.clouds import CLOUD_SUFFIXES, UnreadableCloud, read_cloud
 from foveal.data.findings import Findings
 from foveal.data.folders import walk
 from foveal.data.formats import layout
-from foveal.data.formats.pairing import grouped
 from foveal.data.poses import read_log, read_poses
 from foveal.data.tables import readings
 from foveal.errors import UsageError, some
 from foveal.geometry import clouds
 from foveal.geometry.rigid import moved
+from foveal.grouping import grouped
 from foveal.tasks.register.scans import Scan
 
 LEAST_OVERLAP = 0.1

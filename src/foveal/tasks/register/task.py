@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,11 +45,7 @@ class RegisterTask(Task):
         return "register"
 
     def prepare(self, context: Context) -> RegisterConfig:
-        self.context, config, on_cpu = (
-            context,
-            cast(RegisterConfig, context.config),
-            context.hardware.device.type == "cpu",
-        )
+        self.context, config, on_cpu = context, cast(RegisterConfig, context.config), context.hardware.is_cpu
         if earlier := Origin.of(context, self.name).earlier.get("architecture"):
             config = config.filled(model=earlier["kernel"], width=earlier["width"], cells=earlier["cells"])
         config = config.filled(model="invariant", width=32 if on_cpu else 64, cells=CELLS)
@@ -70,8 +67,7 @@ class RegisterTask(Task):
         context.note(
             f"Plan: {counted(len(self.train), 'scan')}, of up to about {config.cells:,} cells; {config.model} kernel."
         )
-        if len(self.val) == config.val_samples:
-            context.note(f"Validating on a fixed {len(self.val):,} pairs; foveal eval uses all.")
+        context.note_validation(len(self.val), len(Cases.of(self.checked.splits["val"], library)), "pair")
         return config
 
     def build_model(self) -> OverlapNetwork:
@@ -111,8 +107,8 @@ class RegisterTask(Task):
     def _count(self, aligner: Aligner, case: Case) -> Counts:
         alignment = aligner(case.source, case.target)
         points = [side.points for side in alignment.sides]
-        sample = labelled(alignment.levels, points[0], points[1], metrics.truth_in_cells(case, alignment.cell))
-        torch.default_generator.manual_seed(case.index)  # the loss draws its anchors
+        truth, generator = metrics.truth_in_cells(case, alignment.cell), np.random.default_rng(case.index)
+        sample = labelled(alignment.levels, points[0], points[1], truth, generator)
         terms = losses(Hardware(alignment.levels[0].points.device).place(sample), alignment.described)
         logged = {name[1:]: float(value) for name, value in terms.items() if name[0] == "_"}
         return {"results": [metrics.result_of(case, alignment)], "loss": float(total_of(terms)), **logged}

@@ -2,6 +2,6 @@
 
 import functools
 
-from foveal.tasks.dense import check as dense
+from foveal.tasks.labelled import check as labelled
 
-check = functools.partial(dense.check, need_objects=False)
+check = functools.partial(labelled.check, need_objects=False)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -34,9 +33,10 @@ class SegmentModel(DenseModel[Segmentation]):
     module: DenseNetwork
     _task = SegmentTask
     _outputs = ("masks", "classes.txt")
+    _network_outputs = ("logits",)
 
-    def _build(self, description: dict[str, Any]) -> DenseNetwork:
-        return DenseNetwork(Architecture(**description["architecture"]), len(self.classes))
+    def _build(self, architecture: Architecture) -> DenseNetwork:
+        return DenseNetwork(architecture, len(self.classes))
 
     def _predict(self, image: Image.Image) -> Segmentation:
         return Segmentation(class_map(image_logits(self.module, image), image.size), self.classes)

@@ -6,6 +6,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from foveal.engine.hardware import device_of
 from foveal.engine.task import Counts, Losses
 from foveal.report import drawing
 from foveal.report.panels import Panel
@@ -19,10 +20,9 @@ from foveal.tasks.dense.tiles import Mosaic, class_map, tile_pixels
 @torch.no_grad()
 def image_logits(network: DenseNetwork, image: Image.Image) -> Tensor:
     """[classes, H/4, W/4] at the working size, for an image of any size."""
-    working, head = network.architecture.working_size(image.size), network.fine_classes
-    mosaic = Mosaic(head.out_channels, working)
+    mosaic = Mosaic(working := network.architecture.working_size(image.size))
     for tile, pixels in tile_pixels(image, working):
-        mosaic.add(tile, network(pixels.to(head.weight.device))[0])
+        mosaic.add(tile, network.infer(pixels.to(device_of(network)))[0])
     return mosaic.logits()
 
 

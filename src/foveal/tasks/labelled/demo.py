@@ -1,4 +1,4 @@
-"""Generated data for both demos: scenes of several shapes, labelled as COCO."""
+"""Generated data for three of the demos: scenes of several shapes, labelled as COCO."""
 
 from pathlib import Path
 from typing import Any

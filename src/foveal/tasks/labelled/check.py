@@ -3,17 +3,19 @@
 import dataclasses
 import functools
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from foveal.data.findings import Findings
 from foveal.data.formats import read_labelled
 from foveal.data.label_check import CheckedSet, check_labelled
 from foveal.data.labels import LabelledSet, LabelOptions
 from foveal.data.splits import interleave
-from foveal.engine.context import Context
 from foveal.report import drawing
 from foveal.report.panels import Gallery, Panel, Table, jpeg
 from foveal.tasks.image_config import CHECK_SHARE, LabelledConfig
+
+if TYPE_CHECKING:  # `foveal check` needs no torch
+    from foveal.engine.context import Context
 
 C = TypeVar("C", bound=LabelledConfig)
 _OVERLAYS = 24
@@ -29,7 +31,7 @@ def check(data: Path, config: LabelledConfig, **needs: Any) -> tuple[Findings, l
     return checked.findings, [_counts(checked), _overlays(checked)]
 
 
-def for_training(data: Path, config: C, context: Context, **needs: Any) -> tuple[C, CheckedSet]:
+def for_training(data: Path, config: C, context: "Context", **needs: Any) -> tuple[C, CheckedSet]:
     """Check as much as the budget allows. The settings that are returned repeat that choice."""
     run = functools.partial(check_labelled, read(data, config), splits=("train", "val"), **needs)
     seconds = None if context.settled else context.seconds_left()

@@ -1,0 +1,48 @@
+"""`torch.compile`, where a stage is long enough to repay it."""
+
+import contextlib
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from foveal.engine.config import TrainConfig
+from foveal.engine.hardware import Hardware
+from foveal.engine.task import Stage
+
+# Compiling is taken to cost a minute, and to save a fifth of each step.
+_LEAST_MINUTES = 5
+_LEAST_STEPS = 5000
+
+
+def to_compile(
+    stage: Stage, model: nn.Module, config: TrainConfig, hardware: Hardware, share: float, steps: int
+) -> list[nn.Module]:
+    """For a stage with that `share` of a budget in minutes, or else with that many `steps`."""
+    if config.compile is not None:
+        return list(stage.compilable or [model]) if config.compile else []
+    is_long = config.minutes * share >= _LEAST_MINUTES if config.minutes else steps >= _LEAST_STEPS
+    return list(stage.compilable) if is_long and not config.deterministic and _has_compiler(hardware) else []
+
+
+def _has_compiler(hardware: Hardware) -> bool:
+    """Triton needs Volta or later, which are also the GPUs that train in 16 bits."""
+    return hardware.device.type == "cuda" and hardware.precision != "fp32" and bool(importlib.util.find_spec("triton"))
+
+
+@contextlib.contextmanager
+def compiled(modules: list[nn.Module]) -> Iterator[None]:
+    """Inside the block they train compiled. They still validate as they are, whatever the shapes of those batches."""
+    for module in modules:
+        vars(module)["forward"] = _for_training(torch.compile(module.forward), module.forward)
+    try:
+        yield
+    finally:
+        for module in modules:
+            del vars(module)["forward"]
+
+
+def _for_training(quick: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments, **options: (quick if torch.is_grad_enabled() else plain)(*arguments, **options)

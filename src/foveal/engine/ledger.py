@@ -1,0 +1,50 @@
+"""Steps become records, once the device has told what they did."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from foveal.engine.outcome import Pending
+from foveal.engine.runtime import Runtime
+from foveal.errors import RunFailed, some
+
+FAULT_STREAK = 10
+
+Record = dict[str, Any]
+
+
+class Taken(NamedTuple):
+    pending: Pending
+    names: Callable[[], list[str]]
+    """Of what its batch held."""
+
+
+class Ledger:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._open: list[tuple[Record, Taken | None]] = []
+
+    def add(self, record: Record, taken: Taken | None) -> None:
+        self._open.append((record, taken))
+
+    def settle(self, faults: int, leaving: int = 0) -> int:
+        """Report all but the newest `leaving` steps. Takes and returns how many in a row were skipped."""
+        while len(self._open) > leaving:
+            record, taken = self._open.pop(0)
+            if taken:
+                outcome = taken.pending.result()
+                record |= outcome.as_record()
+                faults = faults + 1 if outcome.faulty else 0
+                if faults:
+                    record["skipped"] = self._report_fault(record["step"], taken.names(), faults)
+            self._runtime.reporter.record(record)
+        return faults
+
+    def _report_fault(self, step: int, names: list[str], faults: int) -> list[str]:
+        self._runtime.reporter.warn(f"Step {step} was skipped as not finite. Its batch held {some(names, 64)}.")
+        if faults >= FAULT_STREAK:
+            raise RunFailed(
+                f"{FAULT_STREAK} steps in a row had a loss or gradient that is not finite.\n"
+                f"Look at the files named in {self._runtime.folder.path / 'train.log'}, "
+                "or train again with a lower --lr or with --precision fp32."
+            )
+        return names
