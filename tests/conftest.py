@@ -1,4 +1,5 @@
 import contextlib
+import json
 import tarfile
 from pathlib import Path
 
@@ -66,3 +67,20 @@ def outline_run(shapes, tmp_path_factory):
     settings = {"model": "test_resnet", "pretrained": False, "size": 64, "precision": "fp32", "device": "cpu"}
     out = tmp_path_factory.mktemp("outline")
     return foveal.train("outline", shapes, out=out, steps=150, val_every=1000, replay=24, **settings).folder
+
+
+@pytest.fixture
+def stored_model(tmp_path):
+    """`stored_model(name)` is a run of format 1 and its weights. Only their names and shapes are kept in `stored/`."""
+    import torch
+    from safetensors.torch import save_file
+
+    def write(name):
+        stored = json.loads((Path(__file__).parent / "stored/1/models.json").read_text())[name]
+        weights = {key: torch.full(shape, 2.0) for key, shape in stored["shapes"].items()}
+        (run := tmp_path / name).mkdir()
+        save_file(weights, run / "model.safetensors", {"foveal_format": "1"})
+        (run / "model.json").write_text(json.dumps(stored["description"]))
+        return run, weights
+
+    return write

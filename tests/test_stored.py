@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from toy import Toy, fit, records
 
 import foveal
@@ -27,11 +27,8 @@ def test_an_unfinished_run_ends_where_it_would_have(tmp_path):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_loads_with_every_tensor(name, tmp_path):
-    """Only the weights' names and shapes are kept here, since the weights are large."""
-    weights = {key: torch.full(shape, 2.0) for key, shape in MODELS[name]["shapes"].items()}
-    save_file(weights, tmp_path / "model.safetensors", {"foveal_format": "1"})
-    (tmp_path / "model.json").write_text(json.dumps(MODELS[name]["description"]))
-    loaded = foveal.load(tmp_path, "cpu").module.state_dict()
+def test_a_model_loads_with_every_tensor(name, stored_model):
+    run, weights = stored_model(name)
+    loaded = foveal.load(run, "cpu").module.state_dict()
     assert loaded.keys() == weights.keys()
     assert all((tensor == 2).all() for tensor in loaded.values())

@@ -57,3 +57,17 @@ def test_icp_closes_a_small_gap_and_only_a_corner_holds_the_pose():
     assert icp.refine(surface, surface, off, [2, 1, 1, 1]) == pytest.approx(np.eye(4), abs=0.01)
     assert icp.firmness(points, normals) > 0.03
     assert icp.firmness(points[:1200], normals[:1200]) == pytest.approx(0, abs=1e-9)
+
+
+@given(st.integers(0, 2**32 - 1), st.sampled_from([(1, 1, 1), (1, 0.5, 0), (1, 0, 0), (0, 0, 0), (50, 2, 1e-3)]))
+def test_normals_and_spreads_are_those_of_an_eigendecomposition(seed, sides):
+    generator = np.random.default_rng(seed)
+    points = generator.normal(size=(60, 3)) * sides @ rigid.random_rotation(generator)
+    around = clouds.neighbours(clouds.tree_of(points), points, 10, np.inf)
+    normals, spreads = clouds.surfaces(points, around)
+    covariances = np.array([np.cov(points[each].T, bias=True) for each in around.indices])
+    variances = np.linalg.eigvalsh(covariances)
+    np.testing.assert_allclose(spreads**2, variances, atol=1e-6 * max(sides) ** 2 + 1e-12)
+    np.testing.assert_allclose(np.linalg.norm(normals, axis=1), 1)
+    along = np.einsum("ni,nij,nj->n", normals, covariances, normals)
+    np.testing.assert_allclose(along, variances[:, 0], atol=1e-6 * max(sides) ** 2 + 1e-12)

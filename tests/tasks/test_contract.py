@@ -1,14 +1,20 @@
 """What every registered task must do. A new task needs only its row in `TINY`."""
 
+import itertools
 import json
 import shutil
+import traceback
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from toy import last_bytes, launch, records, torchrun
 
 import foveal
+from foveal.engine.step import Stepper
 from foveal.tasks import TASKS
 
 
@@ -113,6 +119,53 @@ def test_it_trains_in_bf16(task, data, tmp_path):
     settings = COMMON | TINY[task].settings | {"precision": "bf16", "steps": 2, "batch_size": 2}
     history = records(foveal.train(task, data, out=tmp_path, **settings).folder)
     assert [record["loss"] > 0 and "skipped" not in record for record in history] == [True, True]
+
+
+class HostReads(TorchDispatchMode):
+    """Notes each operation that would make the host wait for a GPU, and the line of foveal's that called it."""
+
+    def __init__(self):
+        super().__init__()
+        self.lines = set()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        name = operation.overloadpacket.__name__
+        is_masked = name.startswith("index") and any(
+            getattr(each, "dtype", None) == torch.bool for each in tree_leaves(arguments[1:2])
+        )
+        if is_masked or name in ("_local_scalar_dense", "nonzero", "masked_select", "equal") or "unique" in name:
+            own = [frame for frame in traceback.extract_stack() if "foveal" in Path(frame.filename).parts]
+            self.lines.add(own[-1].line)
+        return operation(*arguments, **options or {})
+
+
+def test_its_loss_never_waits_for_the_device(task, data, tmp_path):
+    built, reads = TASKS[task].task(data), HostReads()
+
+    def watched(model, batch, loss=built.loss):
+        with reads:
+            return loss(model, batch)
+
+    built.loss = watched
+    foveal.Trainer(built, TASKS[task].config(out=tmp_path, steps=2, **COMMON | TINY[task].settings)).fit()
+    assert not {line for line in reads.lines if "one_hot" not in line}  # which checks its range only on a CPU
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_on_a_gpu_it_overfits_without_a_wait_and_scores_as_on_the_cpu(task, data, tmp_path, monkeypatch):
+    def strict(self, *arguments, step=Stepper.step, calls=itertools.count()):  # noqa: B008
+        torch.cuda.set_sync_debug_mode("error" if next(calls) >= 2 else "default")
+        try:
+            return step(self, *arguments)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Stepper, "step", strict)
+    tiny, metric = TINY[task], TASKS[task].task.metric
+    run = foveal.train(task, data, out=tmp_path, device="cuda", steps=2 * tiny.steps_to_overfit, **tiny.settings)
+    on_gpu, on_cpu = (foveal.load(run.folder, device).evaluate(data, "train")[metric] for device in ("cuda", "cpu"))
+    assert on_gpu >= tiny.overfitted
+    assert on_gpu == pytest.approx(on_cpu, abs=0.03)
 
 
 def test_its_metrics_are_the_same_for_any_batch_size_and_process_count(data, trained):

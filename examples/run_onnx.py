@@ -1,0 +1,41 @@
+"""Run an exported `classify` or `segment` model with onnxruntime, NumPy and Pillow, and without foveal or PyTorch.
+
+python examples/run_onnx.py MODEL.onnx IMAGE...
+"""
+
+import json
+import sys
+
+import numpy as np
+import onnxruntime
+from PIL import Image, ImageOps
+
+session = onnxruntime.InferenceSession(sys.argv[1])
+metadata = session.get_modelmeta().custom_metadata_map
+task, classes, steps = (json.loads(metadata[key]) for key in ("task", "classes", "preprocessing"))
+
+
+def logits_of(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
+    pixels = np.asarray(image.resize(size, Image.Resampling[steps["resample"].upper()]), np.float32) / 255
+    return session.run(["logits"], {"image": pixels.transpose(2, 0, 1)[None]})[0][0]
+
+
+def classify(image: Image.Image) -> str:
+    if (scale := steps["short_side"] / min(image.size)) < 1:
+        image = image.resize([round(side * scale) for side in image.size], Image.Resampling.BICUBIC)
+    logits = logits_of(image, (steps["squash_to"],) * 2)
+    return f"{classes[logits.argmax()]} {1 / np.exp(logits - logits.max()).sum():.3f}"
+
+
+def segment(image: Image.Image) -> str:
+    """In one piece. foveal cuts an image into tiles where a side passes `steps["tile"]`."""
+    scale, grid = steps["scale"] or steps["mean_side"] / (image.width * image.height) ** 0.5, steps["multiple_of"]
+    width, height = (max(1, round(side * scale / grid)) * grid for side in image.size)
+    planes = map(Image.fromarray, logits_of(image, (width, height)))
+    mask = np.argmax([each.resize(image.size, Image.Resampling.BILINEAR) for each in planes], axis=0)
+    return ", ".join(f"{name} {np.mean(mask == at):.3f}" for at, name in enumerate(classes))
+
+
+for path in sys.argv[2:]:
+    upright = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+    print(path, {"classify": classify, "segment": segment}[task](upright), sep="\t")
