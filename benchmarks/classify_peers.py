@@ -1,11 +1,12 @@
 """The peers of `classify.py`, each on a pretrained ResNet-18.
 
-Their clocks cover only reading the training images and training. Imports, choosing a size and the final
-validation are free, and each schedule is stretched to end with the budget.
+Their clocks cover only reading the training images and training. Imports, choosing a size and a rate, and the final
+validation are free. Each schedule is stretched to end with the budget, and they train in bf16 where that is native.
 """
 
 import json
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -20,19 +21,25 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 MODEL = "resnet18.a1_in1k"
+EPOCHS = 5
 
 
-def size_for(data: Path, seconds: float, passes: float) -> int:
-    """The largest size, up to 224 and to twice the images' own, at which that many forward passes fit."""
+def autocast() -> torch.autocast:
+    return torch.autocast("cpu", torch.bfloat16, torch.cpu._is_avx512_bf16_supported())
+
+
+def size_for(data: Path, seconds: float, epochs: float) -> int:
+    """The largest size, up to 224 and to twice the images' own, at which that many epochs of training fit."""
     files = ImageFolder(data / "train").samples
-    model, images = timm.create_model(MODEL).eval(), torch.rand(32, 3, 128, 128)
-    with torch.no_grad():
-        model(images)
+    model, times = timm.create_model(MODEL).to(memory_format=torch.channels_last), []
+    for _ in range(3):
         start = time.monotonic()
-        model(images)
-    per_pixel = (time.monotonic() - start) / 32 / 128**2
-    largest = min(224, 2 * min(Image.open(files[0][0]).size))
-    return next((s for s in range(largest, 64, -32) if len(files) * passes * per_pixel * s * s < seconds), 64)
+        with autocast():
+            logits = model(torch.rand(32, 3, 128, 128).contiguous(memory_format=torch.channels_last))
+        logits.sum().backward()
+        times.append(time.monotonic() - start)
+    per_pixel, largest = min(times) / 32 / 128**2, min(224, 2 * min(Image.open(files[0][0]).size))
+    return next((s for s in range(largest, 64, -32) if len(files) * epochs * per_pixel * s * s < seconds), 64)
 
 
 def plain_loader(folder: Path, size: int) -> DataLoader:
@@ -58,7 +65,7 @@ def probe(data: Path, seconds: float) -> dict:
     from sklearn.preprocessing import StandardScaler
 
     size, model = (
-        size_for(data, seconds, passes=1.3),
+        size_for(data, seconds, epochs=0.7),
         timm.create_model(MODEL, pretrained=True, num_classes=0),
     )
     start = time.monotonic()
@@ -73,7 +80,7 @@ def probe(data: Path, seconds: float) -> dict:
 
 def timm_fine_tune(data: Path, seconds: float) -> dict:
     """AdamW, warm-up and cosine, label smoothing, and timm's training transform with a mild crop."""
-    size = size_for(data, seconds, passes=3 * 3.5)
+    size = size_for(data, seconds, EPOCHS)
     train = ImageFolder(
         data / "train", timm.data.create_transform(size, is_training=True, scale=(0.7, 1), color_jitter=0.1)
     )
@@ -88,7 +95,9 @@ def timm_fine_tune(data: Path, seconds: float) -> dict:
                 break
             schedule.step(int(1000 * progress))
             optimiser.zero_grad()
-            loss(model(images.contiguous(memory_format=torch.channels_last)), labels).backward()
+            with autocast():
+                logits = model(images.contiguous(memory_format=torch.channels_last))
+            loss(logits.float(), labels).backward()
             optimiser.step()
             seen += len(labels)
     spent = time.monotonic() - start
@@ -98,10 +107,10 @@ def timm_fine_tune(data: Path, seconds: float) -> dict:
 
 
 def fastai_fine_tune(data: Path, seconds: float) -> dict:
-    """`vision_learner(...).fine_tune(epochs)` with its defaults, and the whole epochs that come nearest the budget."""
+    """`fine_tune` at the rate of `lr_find`, for the whole epochs that come nearest the budget."""
     from fastai.vision import all as fastai
 
-    size = size_for(data, seconds, passes=3 * 4)
+    size = size_for(data, seconds, EPOCHS)
     loaders = fastai.ImageDataLoaders.from_folder(
         data,
         valid="val",
@@ -115,18 +124,30 @@ def fastai_fine_tune(data: Path, seconds: float) -> dict:
         def before_validate(self):
             raise fastai.CancelValidException
 
-    trial = fastai.vision_learner(loaders, MODEL)
-    trial.unfreeze()
-    start = time.monotonic()
-    with trial.no_bar(), trial.no_logging():
-        trial.fit(1, cbs=[fastai.ShortEpochCallback(8 / len(loaders.train)), NoValidation()])
-    epoch_seconds = (time.monotonic() - start) / 8 * len(loaders.train)
-    epochs = max(1, round(seconds / epoch_seconds - 0.7))  # the frozen epoch comes first, and is quicker
-    learner, start = fastai.vision_learner(loaders, MODEL, metrics=fastai.accuracy), time.monotonic()
-    with learner.no_bar(), learner.no_logging():
-        learner.fine_tune(epochs, cbs=[NoValidation()])
-        spent = time.monotonic() - start
-        return {"top1": learner.validate()[1], "seconds": spent, "how": f"{size} px, 1 + {epochs} epochs"}
+    class InSixteenBits(torch.nn.Sequential):  # fastai's own mixed precision is for CUDA alone
+        def forward(self, images):
+            with autocast():
+                return super().forward(images.as_subclass(torch.Tensor).to(memory_format=torch.channels_last)).float()
+
+    def new_learner(scratch: str) -> fastai.Learner:
+        learner = fastai.vision_learner(loaders, MODEL, metrics=fastai.accuracy, path=scratch)
+        learner.model = InSixteenBits(*learner.model).to(memory_format=torch.channels_last)
+        return learner
+
+    with tempfile.TemporaryDirectory() as scratch:
+        trial, learner = new_learner(scratch), new_learner(scratch)
+        with trial.no_bar(), trial.no_logging():
+            rate = trial.lr_find(1e-5, 1, num_it=40, show_plot=False).valley
+            trial.unfreeze()
+            start = time.monotonic()
+            trial.fit(1, cbs=[fastai.ShortEpochCallback(8 / len(loaders.train)), NoValidation()])
+        epoch_seconds = (time.monotonic() - start) / 8 * len(loaders.train)
+        epochs = max(1, round(seconds / epoch_seconds - 0.7))  # the frozen epoch comes first, and is quicker
+        start = time.monotonic()
+        with learner.no_bar(), learner.no_logging():
+            learner.fine_tune(epochs, rate, cbs=[NoValidation()])
+            spent, how = time.monotonic() - start, f"{size} px, 1 + {epochs} epochs at {rate:.0e}"
+            return {"top1": learner.validate()[1], "seconds": spent, "how": how}
 
 
 if __name__ == "__main__":

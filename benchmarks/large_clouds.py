@@ -1,6 +1,6 @@
 """Two clouds of 5 million points through `foveal predict`: its time, its memory and its error.
 
-python benchmarks/large_clouds.py RUN SCAN
+python benchmarks/large_clouds.py RUN SCANS
 """
 
 import argparse
@@ -31,9 +31,11 @@ def densified(points: np.ndarray, generator: np.random.Generator) -> np.ndarray:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path)
-    parser.add_argument("scan", type=Path, help="a small cloud, from which two overlapping dense ones are made")
+    parser.add_argument(
+        "scans", type=Path, help="two overlapping dense clouds are made from the first PLY file below it"
+    )
     arguments = parser.parse_args()
-    generator, points = np.random.default_rng(0), read_cloud(arguments.scan).points
+    generator, points = np.random.default_rng(0), read_cloud(min(arguments.scans.rglob("*.ply"))).points
     low, high = np.quantile(points[:, 0], (0.25, 0.75))
     pose = rigid.compose(rigid.random_rotation(generator), generator.normal(size=3))
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,4 +1,4 @@
-"""Running foveal and its peers as their users would: each in a fresh process."""
+"""Running foveal and its peers as their users would: each in a fresh process. And printing tables."""
 
 import json
 import re
@@ -24,6 +24,15 @@ def peer(script: str, *arguments: object) -> dict:
 
 def last_line_of(command: list) -> dict:
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()[-1])
+
+
+def header(*names: str) -> None:
+    row(*names)
+    print("|---" * len(names) + "|")
+
+
+def row(*cells: object) -> None:
+    print("", *(f" {cell} " for cell in cells), "", sep="|", flush=True)
 
 
 class Annotator:

@@ -1,13 +1,15 @@
 """foveal against Open3D's FPFH + RANSAC and KISS-Matcher, on the same val pairs, and its confidence.
 
-python benchmarks/register.py DATA RUN [--pairs N]
+python benchmarks/register.py DATA RUN [--pairs N] [--ablations]
 """
 
 import argparse
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+import launch
 import machine
 import numpy as np
 
@@ -78,12 +80,23 @@ def with_kiss(voxel: float) -> Method:
     return align
 
 
+def ablations(data: Path, run: Path) -> None:
+    launch.header("`foveal eval` with", "high overlap", "low overlap", "`inlier_ratio`")
+    for flags in ([], ["--rotate"], ["--sampling", "random"], ["--estimator", "ransac"]):
+        scores = launch.last_line_of([sys.executable, "-m", "foveal", "eval", run, data, "--json", *flags])
+        keys = "recall_high_overlap", "recall_low_overlap", "inlier_ratio"
+        launch.row(f"`{' '.join(flags)}`" if flags else "no flag", *(f"{scores[key]:.3f}" for key in keys))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("run", type=Path)
     parser.add_argument("--pairs", type=int, help="a fixed sample of val")
+    parser.add_argument("--ablations", action="store_true", help="foveal alone, with one part changed at a time")
     arguments = parser.parse_args()
+    if arguments.ablations:
+        return ablations(arguments.data, arguments.run)
     checked = check_scenes(find_scenes(arguments.data, True), Library(arguments.data, CELLS, None), ("val",))
     chosen = Cases.of(checked.splits["val"], checked.library, arguments.pairs)
     cases, unit = [chosen[at] for at in range(len(chosen))], chosen[0].unit

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import launch
 import machine
 import torch
 
@@ -97,11 +98,12 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
-    print(f"{machine.describe()}\n\n| run | ms a step | bare | speed, of the bare loop's |\n|---|---|---|---|")
+    print(machine.describe(), end="\n\n")
+    launch.header("run", "ms a step", "bare", "speed, of the bare loop's")
     for name in (name for name in RUNS if name.startswith(tuple(arguments.names or [""]))):
         trials = [seconds_a_step(name, arguments.data, arguments.device, seed) for seed in range(arguments.seeds)]
         own, bare = sorted(trials, key=lambda trial: trial[1] / trial[0])[len(trials) // 2]
-        print(f"| {name} | {1000 * own:.1f} | {1000 * bare:.1f} | {bare / own:.0%} |", flush=True)
+        launch.row(name, f"{1000 * own:.1f}", f"{1000 * bare:.1f}", f"{bare / own:.0%}")
 
 
 if __name__ == "__main__":

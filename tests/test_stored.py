@@ -32,3 +32,10 @@ def test_a_model_loads_with_every_tensor(name, stored_model):
     loaded = foveal.load(run, "cpu").module.state_dict()
     assert loaded.keys() == weights.keys()
     assert all((tensor == 2).all() for tensor in loaded.values())
+
+
+def test_a_model_loads_and_predicts_in_inference_mode(stored_model):
+    run, image = stored_model("classify")[0], torch.zeros(20, 20, 3, dtype=torch.uint8).numpy()
+    with torch.inference_mode():
+        inside = foveal.load(run, "cpu").predict(image)
+    assert inside == foveal.load(run, "cpu").predict(image)

@@ -7,6 +7,7 @@ from pypcd4 import Encoding, PointCloud
 
 from foveal import UsageError
 from foveal.data.clouds import read_cloud, write_ply
+from foveal.data.poses import read_log
 
 # Survey coordinates, which 32 bits would round to half a metre.
 POINTS = np.random.default_rng(0).uniform(0, 50, (40, 3)).round(3) + np.array([637000, 5849000, -20])
@@ -112,3 +113,9 @@ def test_real_files_have_the_counts_and_bounds_of_their_manifest(real_data):
         cloud = read_cloud(folder / name)
         assert (len(cloud.points), cloud.dropped) == (facts["finite_points"], facts["points"] - facts["finite_points"])
         assert np.abs([cloud.points.min(axis=0) - facts["min"], cloud.points.max(axis=0) - facts["max"]]).max() < 1e-3
+
+
+def test_an_empty_log_is_refused(tmp_path):
+    (tmp_path / "gt.log").touch()
+    with pytest.raises(UsageError, match=r"gt\.log lists no pairs"):
+        read_log(tmp_path / "gt.log", 4)

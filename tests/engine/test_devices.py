@@ -12,6 +12,7 @@ import foveal
 from foveal.engine import compiling
 from foveal.engine.gradients import LossScale
 from foveal.engine.hardware import Hardware, choose_device
+from foveal.engine.pace import ByTime
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 SETTINGS = {"steps": 20, "batch_size": 8, "checkpoint_every": 6, "val_every": 7}
@@ -73,11 +74,31 @@ def test_only_the_training_of_a_long_run_is_compiled(tmp_path, monkeypatch, sett
     calls = []
     monkeypatch.setattr(compiling, "_LEAST_STEPS", 10)
     monkeypatch.setattr(compiling, "_has_compiler", lambda _: has_compiler)
+    monkeypatch.setattr(compiling, "_failure_on", lambda _: None)
     monkeypatch.setattr(torch, "compile", lambda forward: lambda inputs: calls.append(1) or forward(inputs))
     trainer = foveal.Trainer(Compilable(), foveal.TrainConfig(out=tmp_path, device="cpu", **settings))
     trainer.fit()
     trainer.model(torch.zeros(1, 6))
     assert len(calls) == settings["steps"] * compiles
+
+
+def test_without_a_compiler_training_goes_on_and_says_so(tmp_path, monkeypatch, capsys):
+    def lacking(function):
+        raise RuntimeError("No working C++ compiler found")
+
+    monkeypatch.setattr(torch, "compile", lacking)
+    assert fit(tmp_path, steps=2, compile=True).steps == 2
+    assert "without it: No working C++ compiler" in capsys.readouterr().err
+
+
+def test_slow_first_steps_do_not_use_up_the_warm_up():
+    times = iter([0, 60, 70, *range(71, 400)])
+    pace, progress = ByTime(lambda: next(times), 0.0, 300, 0, slow_steps=2), []
+    while pace.progress < 1:
+        pace.advance()
+        progress.append(pace.progress)
+    assert progress[4] < 0.02
+    assert len(progress) == 2 + 230
 
 
 def test_a_stage_changes_its_training_batches_on_the_device(tmp_path):

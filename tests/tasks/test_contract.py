@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import pickle
 import shutil
 import traceback
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from toy import last_bytes, launch, records, torchrun
 
 import foveal
+from foveal.engine.loading import Loader, Request
 from foveal.engine.step import Stepper
 from foveal.tasks import TASKS
 
@@ -113,6 +115,14 @@ def test_it_resumes_bit_identically_with_any_workers(task, data, tmp_path, crash
     resumed = foveal.resume(tmp_path / "broken", workers=2)
     assert last_bytes(resumed.folder) == last_bytes(whole.folder)
     assert resumed.metrics == whole.metrics
+
+
+def test_workers_that_are_not_forked_can_be_sent_its_data(task, data, tmp_path):
+    built = TASKS[task].task(data)
+    foveal.Trainer(built, TASKS[task].config(out=tmp_path, steps=1, **COMMON | TINY[task].settings)).fit()
+    for dataset in (built.train_data(), built.val_data()):
+        (part,) = pickle.loads(pickle.dumps(Loader(dataset, built.collate)))[Request(0, [[0, 1]])]
+        assert part.samples == 2
 
 
 def test_it_trains_in_bf16(task, data, tmp_path):

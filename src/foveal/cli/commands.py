@@ -84,7 +84,8 @@ def _applied(model: "Model[Any]", flags: dict[str, Any]) -> dict[str, Any]:
     """Set the flags that are attributes of the model, and return those that are arguments."""
     for name, value in flags.items():
         if name not in model._flags:
-            raise UsageError(f"--{name.replace('_', '-')} is not for this run's task. See the command's --help.")
+            flag = "--no-" if value is False else "--"
+            raise UsageError(f"{flag}{name.replace('_', '-')} is not for this run's task. See the command's --help.")
         if hasattr(model, name):
             setattr(model, name, value)
     return {name: value for name, value in flags.items() if not hasattr(model, name)}
@@ -105,7 +106,8 @@ def _sum_up(run: Run) -> None:
     if run.metrics:
         say(f"\nBest validation: {headline(run.metrics)}", "bold")
     say(f"Report: {shown(run.report)}")
-    say(f"Next:   foveal eval {folder.quoted} {data}{'' if run.metrics else ' --split all'}")
+    flags = ("" if run.metrics else " --split all") + ("" if recipe.settings.get("poses", True) else " --no-poses")
+    say(f"Next:   foveal eval {folder.quoted} {data}{flags}")
     say(f"        foveal predict {folder.quoted} {inputs} --out predictions --draw")
 
 

@@ -1,6 +1,8 @@
 """The commands, their arguments and their exit codes."""
 
 import argparse
+import atexit
+import gc
 import io
 import sys
 from collections.abc import Sequence
@@ -20,6 +22,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Exits 2 for a user's mistake, 1 for a failed run, and 128 plus the signal for a stopped one."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a class's name may not fit the terminal's encoding
+    if arguments is None:  # foveal is the program. Sweeping torch's objects costs over a second, most of it at exit.
+        gc.set_threshold(20_000)
+        atexit.register(gc.freeze)
     try:
         values = vars(_parser().parse_args(list(sys.argv[1:] if arguments is None else arguments) or ["--help"]))
         from foveal.cli import commands
@@ -104,10 +109,11 @@ def _parser() -> Parser:
     _task_flag(evaluate, "--threshold", "outline: the IoU that --clicks mends up to [0.8]", type=float, metavar="X")
     _task_flag(predict, "--pairs", "register: a file of SOURCE<tab>TARGET lines", metavar="FILE")
     for parser in (evaluate, predict):
-        _task_flag(parser, "--voxel-size", "register: a cell's side in the files' units", type=float, metavar="X")
+        _task_flag(parser, "--voxel-size", "register: a cell's side; 0 lets foveal choose", type=float, metavar="X")
         _task_flag(parser, "--estimator", "register: how wrong matches are rejected [consistency]", choices=ESTIMATORS)
         _task_flag(parser, "--sampling", "register: which points are matched [scores]", choices=SAMPLINGS)
     _task_flag(evaluate, "--rotate", "register: first turn each source at random", action="store_true")
+    _task_flag(evaluate, "--no-poses", "register: cut pairs from single scans", action="store_false", dest="poses")
 
     export = command("export", "write a run's model as one ONNX file")
     export.add_argument("run", metavar="RUN")

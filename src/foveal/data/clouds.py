@@ -15,6 +15,7 @@ from foveal.errors import UsageError, counted, some
 from foveal.files import write_bytes
 
 MOST_POINTS = 100_000_000
+_FARTHEST = 1e15
 FEWEST_POINTS = 30
 _HEADER_BYTES = 65536
 
@@ -30,7 +31,7 @@ class Cloud:
     points: np.ndarray
     """[N, 3] of float64, all finite."""
     dropped: int
-    """How many points had a NaN or an infinity."""
+    """How many points had a NaN, an infinity, or the largest float, which some scanners write for no return."""
 
 
 def read_cloud(source: CloudSource) -> Cloud:
@@ -40,7 +41,7 @@ def read_cloud(source: CloudSource) -> Cloud:
     name = "The array" if isinstance(source, np.ndarray) else source
     with _blaming(name):
         points = _from_array(source if isinstance(source, np.ndarray) else _read(Path(source)))
-    is_finite = np.isfinite(points).all(axis=1)
+    is_finite = (np.abs(points) < _FARTHEST).all(axis=1)
     cloud = Cloud(points if is_finite.all() else points[is_finite], int(len(points) - is_finite.sum()))
     if len(cloud.points) < FEWEST_POINTS or not np.ptp(cloud.points, axis=0).any():
         lost = f", besides {cloud.dropped:,} that are not finite" if cloud.dropped else ""

@@ -25,6 +25,8 @@ def read_log(path: Path, side: int) -> dict[tuple[int, int], np.ndarray]:
             )
         matrix = np.array(block)
         matrices[int(heading[0]), int(heading[1])] = _rigid(matrix[:3], path, line) if side == 4 else matrix
+    if not matrices:
+        raise UsageError(f"{path} lists no pairs. Write it again, or remove it.")
     return matrices
 
 
@@ -42,7 +44,7 @@ def read_poses(path: Path, scans: list[Path]) -> list[np.ndarray]:
         if timed := _by_time(np.array([values[0] for _, values in rows]), scans):
             return [poses[at] for at in timed]
     else:
-        to_camera = _calibration(path.with_name("calib.txt"))
+        to_camera = _calibration(calibration_of(path, scans))
         poses = [_rigid(np.reshape(values[:12], (3, 4)), path, line) @ to_camera for line, values in rows]
     if len(poses) != len(scans):
         raise UsageError(f"{path} has {len(poses):,} poses for {len(scans):,} scans. Give one row for each scan.")
@@ -58,16 +60,27 @@ def _by_time(times: np.ndarray, scans: list[Path]) -> list[int] | None:
     return rows if np.abs(times[rows] - stamps).max() < _SECONDS_APART else None
 
 
-def _calibration(path: Path) -> np.ndarray:
+def calibration_of(poses: Path, scans: list[Path]) -> Path | None:
+    """KITTI keeps `calib.txt` above the scans, and SemanticKITTI beside the poses."""
+    places = (poses.parent, scans[0].parent, scans[0].parent.parent)
+    return next((path for place in places if (path := place / "calib.txt").is_file()), None)
+
+
+def _calibration(path: Path | None) -> np.ndarray:
     """KITTI's poses are the camera's, and its line `Tr` leads there from the scanner."""
-    for number, line in enumerate(read_text(path).splitlines() if path.is_file() else [], 1):
+    if path is None:
+        return np.eye(4)
+    for number, line in enumerate(read_text(path).splitlines(), 1):
         if line.startswith("Tr:"):
             try:
                 matrix = np.array(line.split()[1:], float).reshape(3, 4)
             except ValueError as error:
                 raise UsageError(f"{path}, line {number}: Tr should have 12 numbers.") from error
             return _rigid(matrix, path, number)
-    return np.eye(4)
+    raise UsageError(
+        f"{path} has no line Tr, which leads from the scanner to the camera. Use KITTI's calibration for the laser "
+        "data, or remove the file if the poses are the scanner's own."
+    )
 
 
 def _from_quaternion(values: list[float], path: Path, line: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from torch import nn
 from foveal.engine.config import TrainConfig
 from foveal.engine.hardware import Hardware
 from foveal.engine.task import Stage
+from foveal.report.reporter import Reporter
 
 # Compiling is taken to cost a minute, and to save a fifth of each step.
 _LEAST_MINUTES = 5
@@ -33,15 +34,33 @@ def _has_compiler(hardware: Hardware) -> bool:
 
 
 @contextlib.contextmanager
-def compiled(modules: list[nn.Module]) -> Iterator[None]:
-    """Inside the block they train compiled. They still validate as they are, whatever the shapes of those batches."""
+def compiled(modules: list[nn.Module], hardware: Hardware, reporter: Reporter) -> Iterator[bool]:
+    """Inside the block they train compiled, if this machine can. They still validate as they are, at any shape."""
+    if modules:
+        reporter.note("Compiling, so the first steps are slow. --no-compile turns that off.")
+        if cause := _failure_on(hardware.device):
+            reporter.warn(f"torch.compile does not work here, so training goes on without it: {cause}")
+            modules = []
     for module in modules:
         vars(module)["forward"] = _for_training(torch.compile(module.forward), module.forward)
     try:
-        yield
+        yield bool(modules)
     finally:
         for module in modules:
             del vars(module)["forward"]
+
+
+def _failure_on(device: torch.device) -> str | None:
+    """It needs a C compiler and Python's headers, which slim containers lack."""
+    try:
+        torch.compile(_trial)(torch.ones(4, device=device, requires_grad=True)).backward()
+    except RuntimeError as error:
+        return str(error).strip().splitlines()[0]
+    return None
+
+
+def _trial(values: torch.Tensor) -> torch.Tensor:
+    return values.sin().sum()
 
 
 def _for_training(quick: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:

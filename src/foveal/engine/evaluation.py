@@ -1,5 +1,6 @@
 """Exact evaluation: every sample is counted once, for any batch size and any number of processes."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Iterable
@@ -40,14 +41,16 @@ class Evaluator:
         """How long `counts` will take, from the time of a few samples."""
         samples = len(spread(length(dataset), limit))
         trial = spread(length(dataset), min(self.batch_size, max(1, samples // 16)))
-        self._count(dataset, trial[:1])  # the first call also sets kernels up
+        alone = dataclasses.replace(self, hardware=dataclasses.replace(self.hardware, workers=0))  # they start slowly
+        alone._count(dataset, trial[:1])  # the first call also sets kernels up
         start = time.monotonic()
-        self._count(dataset, trial)
+        alone._count(dataset, trial)
         return self.world.agree((time.monotonic() - start) / len(trial) * samples / self.world.size)
 
     def _count(self, dataset: Dataset[Any], indices: list[int]) -> Counts:
         self.model.eval()
-        return with_fewer_on_oom(functools.partial(self._count_in_batches, dataset, indices), self.batch_size)
+        batch_size = min(self.batch_size, getattr(dataset, "largest_batch", self.batch_size))
+        return with_fewer_on_oom(functools.partial(self._count_in_batches, dataset, indices), batch_size)
 
     @torch.no_grad()
     def _count_in_batches(self, dataset: Dataset[Any], indices: list[int], batch_size: int) -> Counts:

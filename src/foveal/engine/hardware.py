@@ -59,6 +59,11 @@ class Hardware:
         return self.device.type == "cpu"
 
     @property
+    def is_light(self) -> bool:
+        """A CPU or an Apple GPU, which get frozen backbones and small batches."""
+        return self.device.type != "cuda"
+
+    @property
     def gpu_bytes(self) -> int:
         """The memory of a CUDA device, and 0 for any other."""
         return torch.cuda.get_device_properties(self.device).total_memory if self.device.type == "cuda" else 0
@@ -82,8 +87,11 @@ class Hardware:
         """`batch` with its tensors on the device."""
 
         def placed(item: Any) -> Any:
-            is_tensor = isinstance(item, torch.Tensor)
-            return item.to(self.device, non_blocking=self.device.type == "cuda") if is_tensor else item.to(self.device)
+            if not isinstance(item, torch.Tensor):
+                return item.to(self.device)
+            if self.device.type == "mps":  # it has no float64, which is what a Python float is collated as
+                return item.to(self.device, torch.float32 if item.dtype == torch.float64 else item.dtype)
+            return item.to(self.device, non_blocking=True)
 
         return batch if self.is_cpu else mapped(batch, "to", placed)
 
@@ -129,10 +137,14 @@ def with_fewer_on_oom(work: Callable[[int], T], batch_size: int) -> T:
     while True:
         try:
             return work(batch_size)
-        except torch.OutOfMemoryError:
-            if batch_size == 1:
+        except RuntimeError as error:
+            if batch_size == 1 or not is_out_of_memory(error):
                 raise
             batch_size //= 2
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or str(error).startswith("MPS backend out of memory")
 
 
 def device_of(model: torch.nn.Module) -> torch.device:

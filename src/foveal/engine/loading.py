@@ -1,5 +1,6 @@
 """Indices to batches, the same in this process as in any worker."""
 
+import dataclasses
 import itertools
 import signal
 from collections.abc import Callable, Generator, Iterable, Sized
@@ -17,6 +18,8 @@ from foveal.errors import UsageError
 
 Collate = Callable[[list[Any]], Any]
 _TRIAL_SAMPLES = 64
+_FEWEST_FOR_WORKERS = 4
+"""Batches. Starting workers takes longer than loading fewer does."""
 
 
 class Part(NamedTuple):
@@ -106,6 +109,8 @@ class Loader(Dataset[list[Part]]):
         """One pass that is the same each time, as validation needs."""
         starts = range(0, len(indices), batch_size)
         requests = [Request(Stream.VALIDATION, [list(indices[at : at + batch_size])]) for at in starts]
+        if len(requests) < _FEWEST_FOR_WORKERS:
+            hardware = dataclasses.replace(hardware, workers=0)
         for (part,) in self.stream(requests, hardware):
             yield part
 

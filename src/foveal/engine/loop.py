@@ -75,10 +75,8 @@ class Loop:
             feed = Feed(Loader(train, self.task.collate), sampler, self.world, self.config.accumulate, smallest)
             steps = stage_steps(self.config, self.shares, at.stage, sampler.steps_per_epoch)
             modules = to_compile(stage, self.state.model, self.config, self.hardware, self.shares[at.stage], steps)
-            if modules:
-                self.reporter.note("Compiling, so the first steps are slow. --no-compile turns that off.")
-            with compiled(modules):
-                self._take_steps(stage, stepper, feed, self._pace(stage, sampler, steps, val), val)
+            with compiled(modules, self.hardware, self.reporter) as is_compiled:
+                self._take_steps(stage, stepper, feed, self._pace(stage, sampler, steps, val, is_compiled), val)
 
     def _take_steps(self, stage: Stage, stepper: Stepper, feed: Feed, pace: Pace, val: Dataset[Any] | None) -> None:
         at, config, clock, epoch_steps = self.state.at, self.config, self.runtime.clock, feed.sampler.steps_per_epoch
@@ -163,7 +161,7 @@ class Loop:
         return not steps_over and pace.wants_validation(epochs)
 
     @section("validating")
-    def _pace(self, stage: Stage, sampler: Sampler, steps: int, val: Dataset[Any] | None) -> Pace:
+    def _pace(self, stage: Stage, sampler: Sampler, steps: int, val: Dataset[Any] | None, is_compiled: bool) -> Pace:
         at, config = self.state.at, self.config
         if config.minutes is None:
             # Past the end only if the data shrank since the checkpoint: one more step closes the stage.
@@ -175,7 +173,7 @@ class Loop:
         if seconds < validation and self.state.bests.metrics and not at.stage_step:
             self.reporter.note(f"No time is left for the stage {stage.name}.")
             return BySteps(0, 1)
-        return ByTime(self.runtime.now, at.progress, now + seconds, validation)
+        return ByTime(self.runtime.now, at.progress, now + seconds, validation, slow_steps=2 * is_compiled)
 
     def _smaller_parts(self, feed: Feed, parts: int) -> list[Part]:
         smaller = feed.smaller(self.state.at.stage_step, parts)

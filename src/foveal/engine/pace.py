@@ -62,6 +62,8 @@ class ByTime:
     deadline: float
     """When the stage's last validation must be over."""
     validation_seconds: float
+    slow_steps: int = 0
+    """So many first steps say nothing of the later ones, and must not use up the warm-up."""
 
     def __post_init__(self) -> None:
         self._stride = 1e-3
@@ -73,7 +75,10 @@ class ByTime:
     def advance(self) -> None:
         now = self.now()
         taken, left = now - self._stepped_at, self.deadline - self.validation_seconds - now
-        self._stride = (1 - self.progress) * taken / (taken + left) if left > taken / 2 else 1
+        if self.slow_steps and left > 0:
+            self.slow_steps -= 1
+        else:
+            self._stride = (1 - self.progress) * taken / (taken + left) if left > taken / 2 else 1
         self.progress, self._stepped_at = min(1.0, self.progress + self._stride), now
 
     def wants_validation(self, epochs: int) -> bool:

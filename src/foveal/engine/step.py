@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from foveal.engine.average import Average, copy_into
 from foveal.engine.config import TrainConfig
 from foveal.engine.gradients import Gradients, LossScale
-from foveal.engine.hardware import Hardware
+from foveal.engine.hardware import Hardware, is_out_of_memory
 from foveal.engine.loading import Part
 from foveal.engine.optimisers import build_optimiser, step_if
 from foveal.engine.outcome import Pending
@@ -135,7 +135,9 @@ class Stepper:
         update.gradients.reset()
         try:
             return _add_up([self._backward_part(update, part, samples, units) for part in parts])
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             return None  # leaving the handler frees the failed pass's activations
 
     def _backward_part(self, update: _Update, part: Part, samples: int, units: dict[str, float]) -> dict[str, Tensor]:

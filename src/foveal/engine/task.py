@@ -110,6 +110,7 @@ class Task(ABC):
         return {}
 
     def collate(self, samples: list[Any]) -> Any:
+        """As a static method, it spares workers that are not forked a copy of the whole task."""
         return default_collate(samples)
 
     def count(self, model: Any, batch: Any, samples: int) -> Counts:

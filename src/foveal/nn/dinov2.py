@@ -43,7 +43,7 @@ class _Linear(nn.Linear):
         if not (is_plain and is_frozen and int8.is_available()):
             _PACKED.pop(self, None)
             return super().forward(inputs)
-        state = self.weight.data_ptr(), self.weight._version
+        state = self.weight.data_ptr(), self.weight.is_inference() or self.weight._version
         if self not in _PACKED or _PACKED[self][0] != state:
             _PACKED[self] = state, torch.ops.mkldnn._reorder_linear_weight(self.weight, _TYPICAL_ROWS)
         return torch.ops.mkldnn._linear_pointwise(inputs, _PACKED[self][1], self.bias, "none", [], "")

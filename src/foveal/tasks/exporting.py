@@ -38,7 +38,15 @@ def export(model: Model[Any], out: Path, data: Path | None, int8: bool) -> dict[
     if int8 and data is None:
         raise UsageError("--int8 calibrates on labelled data, and the run's own is not there. Pass --data.")
     with Reporter() as reporter, torch.no_grad():
-        batches = _Sample(model, data, "train", _CALIBRATING if int8 else _CHECKED, reporter).inputs() if data else []
+        batches, val = list[Batch](), None
+        if data and int8:
+            batches = _Sample(model, data, "train", _CALIBRATING, reporter).inputs()
+            val = _Sample(model, data, "val", _SCORED, reporter)
+        elif data:
+            try:
+                batches = _Sample(model, data, "all", _CHECKED, reporter).inputs()
+            except UsageError as error:
+                reporter.warn(f"Checking on noise alone. {error}")
         reporter.note("Tracing the network.")
         try:
             graph = traced(model.module, signature)
@@ -47,8 +55,8 @@ def export(model: Model[Any], out: Path, data: Path | None, int8: bool) -> dict[
         others = [signature.noise(1, height=32, width=96), signature.noise(3, height=160, width=128)]
         difference = _checked(model, graph, [*batches[:_CHECKED], *others])
         result = {"path": str(out), "difference": difference, "checked": sum(len(b[0]) for b in batches[:_CHECKED])}
-        if data and int8:
-            graph, figures = _in_int8(model, graph, batches, _Sample(model, data, "val", _SCORED, reporter))
+        if val:
+            graph, figures = _in_int8(model, graph, batches, val)
             result |= figures
     write_bytes(out, serialised(graph, as_metadata(model._for_export(signature))))
     return result
@@ -126,9 +134,12 @@ class _Sample:
 
     def __post_init__(self) -> None:
         limit = self.batches * self.model._batch_size
-        self.task, self._dataset, findings = self.model._labelled(self.data, self.split, limit)
-        if findings.errors:
-            raise UsageError("\n".join(findings.errors))
+        try:
+            self.task, self._dataset, findings = self.model._labelled(self.data, self.split, limit)
+            if findings.errors:
+                raise UsageError(findings.errors[0])
+        except UsageError as error:
+            raise UsageError(f"{error}\nTo use other data, pass --data.") from error
 
     def scores(self, network: nn.Module) -> dict[str, Any]:
         model = self.model

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from foveal.engine.config import TrainConfig
 from foveal.settings import setting
@@ -31,3 +32,8 @@ class LabelledConfig(ImageConfig):
 
     mask_values: tuple[int, ...] = setting((), "The pixel values of class 0, 1, ... in masks.", reads_labels=True)
     ignore: int | None = setting(None, "The pixel value that means unlabelled.", reads_labels=True)
+
+    @property
+    def label_reading(self) -> dict[str, Any]:
+        """For `model.json`, so that `eval` reads labels as the run did."""
+        return {"mask_values": self.mask_values, "ignore": self.ignore}

@@ -17,7 +17,7 @@ from foveal.engine.hardware import Hardware
 from foveal.engine.task import Task
 from foveal.engine.weights import read_weights
 from foveal.engine.world import joined
-from foveal.errors import UsageError
+from foveal.errors import UsageError, some
 from foveal.files import plain
 from foveal.report.reporter import Reporter
 from foveal.tasks.outputs import Inputs
@@ -85,6 +85,15 @@ class Model(ABC, Generic[Result]):
             evaluator = Evaluator(task, self.module, self._hardware, world, reporter, batch_size or self._batch_size)
             counts = evaluator.counts(dataset)
         return plain({**task.score(counts), "samples": counts["samples"]})
+
+    def _note_unknown(self, unknown: list[str], are_all: bool, data: Path, findings: Findings) -> None:
+        """Of the classes that only the data has."""
+        if are_all:
+            raise UsageError(f"{data} has the classes {some(unknown)}, and the model knows only {some(self.classes)}.")
+        if unknown:
+            findings.warnings.append(
+                f"The model does not know these classes, so they count as wrong: {some(unknown, 20)}."
+            )
 
     def _default_split(
         self, named: set[str | None], digests: Mapping[str, Callable[[], str | None]], findings: Findings

@@ -3,6 +3,7 @@
 from torch import nn
 
 from foveal.engine.hardware import Hardware
+from foveal.errors import UsageError
 from foveal.nn import dinov2
 from foveal.nn.backbones import backbone_named, layers_of
 from foveal.tasks.image_config import ImageConfig
@@ -11,6 +12,13 @@ from foveal.tasks.image_config import ImageConfig
 def default_backbone(config: ImageConfig, hardware: Hardware) -> str:
     """A pretrained one. `--weights` without `--model` are the small one's on any machine."""
     return dinov2.BASE if hardware.is_large and not config.weights else dinov2.SMALL
+
+
+def require_blocks(config: ImageConfig, backbone: str) -> None:
+    if config.blocks and backbone not in dinov2.DEPTHS:
+        raise UsageError(f"--blocks is for DINOv2. To freeze part of {backbone}, pass --tune-layers.")
+    if config.blocks and config.blocks > dinov2.DEPTHS[backbone]:
+        raise UsageError(f"--blocks {config.blocks}: {backbone} has {dinov2.DEPTHS[backbone]}.")
 
 
 def layer_rates(model: nn.Module, backbone: nn.Module, config: ImageConfig, top: float) -> dict[nn.Parameter, float]:

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from foveal.data.clouds import read_cloud, write_ply
 from foveal.geometry import clouds, rigid
 from foveal.tasks.register.demo import write_data
 from foveal.tasks.register.levels import levels_of
+from foveal.tasks.register.pair_list import read_pair_list
 
 TINY = {"cells": 1200, "width": 12, "device": "cpu", "val_samples": 2}
 
@@ -169,3 +171,60 @@ def test_poses_that_do_not_fit_are_named(rooms, tmp_path):
         (scene / "poses.txt").write_text(text)
         with pytest.raises(foveal.UsageError, match=message):
             foveal.check("register", scene)
+
+
+@pytest.mark.parametrize(
+    "text", ["a.ply\tb.ply", "Target\tSource\nb.ply\ta.ply", "scan\tsource\tnote\ttarget\n7\ta.ply\t\tb.ply\n\n"]
+)
+def test_a_header_says_which_column_of_a_pair_list_is_the_source(text, tmp_path):
+    (tmp_path / "pairs.tsv").write_text(text)
+    assert read_pair_list(tmp_path / "pairs.tsv") == [(Path("a.ply"), Path("b.ply"))]
+
+
+def test_kittis_own_layout_is_read_through_its_calibration(rooms, run, tmp_path):
+    scene, to_camera = rooms / "val/room-3", rigid.compose(Rotation.from_euler("y", 80, True).as_matrix(), np.ones(3))
+    (sequence := tmp_path / "sequences/00/velodyne").mkdir(parents=True)
+    for at in range(4):
+        points = read_cloud(scene / f"scan-{at}.ply").points
+        np.column_stack([points, np.ones(len(points))]).astype(np.float32).tofile(sequence / f"{at:06d}.bin")
+    (tmp_path / "poses").mkdir()
+    np.savetxt(tmp_path / "poses/00.txt", [(pose @ np.linalg.inv(to_camera))[:3].ravel() for pose in poses_of(scene)])
+    assert any("no calib.txt" in warning for warning in foveal.check("register", tmp_path).warnings)
+    (sequence.parent / "calib.txt").write_text("Tr: " + " ".join(map(str, to_camera[:3].ravel())))
+    model = foveal.load(run)
+    assert model.evaluate(tmp_path, "all")["recall"] == model.evaluate(scene, "all")["recall"] > 0.5
+
+
+def test_notes_beside_the_scans_are_no_scans(rooms, tmp_path):
+    shutil.copytree(rooms / "val/room-3", scans := tmp_path / "scans")
+    (tmp_path / "metadata.csv").write_text("site,operator\nquarry,ab\n")
+    (scans / "timestamps.txt").write_text("1.5\n2.5\n3.5\n4.5\n")
+    findings = foveal.check("register", tmp_path)
+    assert findings.ok
+    assert [(row["scene"], row["scans"]) for row in findings.facts["scenes"]] == [("scans", 4)]
+
+
+def test_points_at_the_largest_float_are_dropped(model, pair):
+    padded = np.vstack([pair[0], np.full((5, 3), np.finfo(np.float32).max)])
+    assert model.register(padded, pair[1]) == model.register(*pair[:2])
+
+
+def test_a_voxel_size_in_the_wrong_units_fails_its_pair_alone(run, pair, tmp_path):
+    for name, points in {"a": pair[0], "b": pair[1], "mm": 1000 * np.vstack(pair[:2])}.items():
+        np.save(tmp_path / name, points)
+    (tmp_path / "list.txt").write_text("mm.npy\tmm.npy\na.npy\tb.npy\n")
+    model = foveal.load(run)
+    model.voxel_size = 0.15
+    model.write_predictions([], tmp_path / "out", pairs=tmp_path / "list.txt")
+    refused, aligned = json.loads((tmp_path / "out/transforms.json").read_text())
+    assert refused["transform"] is None and "larger --voxel-size" in refused["warning"]
+    assert rmse(pair[0], aligned["transform"], pair[2]) < 0.05
+
+
+def test_max_scans_takes_the_first_of_each_scene_and_eval_can_ignore_poses(rooms, tmp_path, capsys):
+    run = foveal.train("register", rooms, out=tmp_path, steps=1, max_scans=2, poses=False, **TINY)
+    names = json.loads((run.folder / "data.json").read_text())["items"]
+    assert sorted({Path(name).name for name in names}) == ["scan-0.ply", "scan-1.ply"]
+    (broken := shutil.copytree(rooms / "val", tmp_path / "copy") / "room-3/poses.txt").write_text("mistake")
+    code, said, *_ = cli_result(capsys, "eval", run.folder, broken.parent, "--split", "all", "--no-poses", "--json")
+    assert code == 0 and json.loads(said)["samples"] == 4 * 3

@@ -22,7 +22,7 @@ from foveal.tasks.classify.config import ClassifyConfig
 from foveal.tasks.classify.listing import Sample
 
 _HELD_SHARE = 0.25
-"""Of a GPU's memory, or else of the cache's size."""
+"""Of a GPU's free memory, or else of the cache's size."""
 
 
 def as_input(image: Image.Image, size: int) -> Tensor:
@@ -92,8 +92,8 @@ class Augment:
     def data(self) -> Canvases:
         canvases, device = self._canvases, self._hardware.device
         shape = len(canvases), 3, canvases.side, canvases.side
-        room = _HELD_SHARE * (self._hardware.gpu_bytes or self._config.cache_mb << 20)
-        if math.prod(shape) > room or self._config.randaugment:  # which Pillow does, image by image
+        room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else self._config.cache_mb << 20
+        if math.prod(shape) > _HELD_SHARE * room or self._config.randaugment:  # which Pillow does, image by image
             return canvases
         self._held = torch.empty(shape, dtype=torch.uint8, device=device)
         for index, pixels in enumerate(read_each(canvases.pixels, range(len(canvases)))):

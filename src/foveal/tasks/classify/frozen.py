@@ -39,9 +39,15 @@ class FrozenStage:
 
     def fit_heads(self) -> None:
         features = self._train_features.features
-        labels = torch.tensor(self.train.labels[: len(features)])
+        labels = torch.tensor(self.train.labels[: len(features)], device=self._solver)
         for number, head in enumerate(self.model.heads):
-            fit_head(head, [row[number] for row in features], labels, self.class_weights.cpu()[labels])
+            fit_head(head, [row[number] for row in features], labels, self.class_weights.to(self._solver)[labels])
+
+    @property
+    def _solver(self) -> torch.device:
+        """An Apple GPU lacks some of the linear algebra."""
+        hardware = self.context.hardware
+        return torch.device("cpu") if hardware.is_light else hardware.device
 
     @functools.cached_property
     def _train_features(self) -> Features:
@@ -71,7 +77,7 @@ class FrozenStage:
         """A share of the time that is left, less what fitting and saving will take."""
         if (seconds := self.context.seconds_left()) is None:
             return None
-        square = torch.ones(768, 768)
+        square = torch.ones(768, 768, device=self._solver)
         seconds_per_flop = self.context.seconds_per_sample(lambda: square @ square, 2 * len(square) ** 3)
         to_fit = 1.5 * seconds_per_flop * expected_flops(min(len(self.train), MOST_FEATURES), self.model.width)
         return share * max(seconds - to_fit - _SAVING_SECONDS, seconds / 3)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from foveal.engine.context import Context
+from foveal.engine.hardware import Hardware
 from foveal.engine.profile import section
 from foveal.errors import UsageError
 from foveal.nn import dinov2
@@ -14,6 +15,7 @@ from foveal.tasks.classify.config import ClassifyConfig
 from foveal.tasks.classify.frozen import VALIDATION_SHARE, fast_features, frozen_batch_size
 from foveal.tasks.classify.model import Architecture, Classifier
 from foveal.tasks.image_config import ALL_LAYERS
+from foveal.tasks.tuning import require_blocks
 
 FROM_SCRATCH = "resnet10t"
 # Frozen features repay time better than fine-tuning does, until the size stops growing.
@@ -57,34 +59,39 @@ class Speed:
 
 def plan(config: ClassifyConfig, backbone: Backbone, data: Facts, context: Context) -> ClassifyConfig:
     """`config` with nothing left open. The clock is read only under --minutes."""
-    on_cpu = context.hardware.is_cpu
+    is_light = context.hardware.is_light
     has_features = config.pretrained or config.init is not None
     if not config.budget:
         config = config.filled(epochs=10 if has_features else 60)
-    options = _options(config, backbone, data, context.hardware.is_large)
+    require_blocks(config, backbone.name)
+    options = _options(config, backbone, data, context.hardware)
     if config.minutes is None:
-        size, blocks = _by_size_of_data(options, data) if on_cpu and backbone.is_dinov2 else options[0]
-        batch_size = config.batch_size or _batch_size(data, on_cpu)
+        size, blocks = _by_size_of_data(options, data) if is_light and backbone.is_dinov2 else options[0]
+        batch_size = config.batch_size or _batch_size(data, is_light)
         epochs = config.epochs or (config.steps or 0) * batch_size / data.train
         config, val = config.filled(size=size, blocks=blocks), _MOST_VAL
-        layers = 0 if on_cpu and backbone.is_dinov2 else ALL_LAYERS
+        layers = 0 if is_light and backbone.is_dinov2 else ALL_LAYERS
     else:
         config, epochs, val = _by_time(config, backbone, data, options, context)
         layers = ALL_LAYERS if epochs >= 4 or not backbone.is_dinov2 else 4 if epochs >= 1 else 0
     if not has_features or config.teacher or config.asks_for_augmentation:
         layers = ALL_LAYERS
-    config = config.filled(tune_layers=layers, batch_size=_batch_size(data, on_cpu))
+    config = config.filled(tune_layers=layers, batch_size=_batch_size(data, is_light))
     # Tuning goes on from an earlier run's head. On frozen features, the closed form is at least as good.
     config = config.filled(fit_head=has_features and not (data.has_head and config.tune_layers))
     val = val if config.tune_layers else _MOST_VAL  # frozen features stop when their time is up
     return _with_recipe(config.filled(val_samples=min(val, data.val) or None), backbone, epochs, has_features)
 
 
-def _options(config: ClassifyConfig, backbone: Backbone, data: Facts, is_large: bool) -> list[tuple[int, int | None]]:
+def largest_size(backbone: Backbone, hardware: Hardware) -> int:
+    return _LARGE_SIZE if hardware.is_large and backbone.is_dinov2 else backbone.size
+
+
+def _options(
+    config: ClassifyConfig, backbone: Backbone, data: Facts, hardware: Hardware
+) -> list[tuple[int, int | None]]:
     """Pairs of a size and a depth, best first."""
     if not backbone.is_dinov2:
-        if config.blocks:
-            raise UsageError(f"--blocks is for DINOv2. To freeze part of {backbone.name}, pass --tune-layers.")
         if config.size or backbone.has_fixed_size:
             return [(config.size or backbone.size, None)]
         # Pretrained filters expect objects as large as ImageNet's; random ones gain nothing from enlarging.
@@ -96,11 +103,7 @@ def _options(config: ClassifyConfig, backbone: Backbone, data: Facts, is_large: 
         raise UsageError(
             f"DINOv2 cuts images into patches of 14 px, so --size {config.size} does not fit. Try {fitting}."
         )
-    if (config.blocks or 0) > depth:
-        raise UsageError(f"--blocks {config.blocks}: {backbone.name} has {depth}.")
-    largest = min(
-        _LARGE_SIZE if is_large else backbone.size, max(112, math.ceil(2.1 * data.side / dinov2.PATCH) * dinov2.PATCH)
-    )
+    largest = min(largest_size(backbone, hardware), max(112, math.ceil(2.1 * data.side / dinov2.PATCH) * dinov2.PATCH))
     ladder = [(size, depth) for size in range(largest, 84, -dinov2.PATCH)]
     ladder += [(size, depth * 2 // 3) for size in (98, 84, 70)]  # fewer blocks cost less accuracy than fewer pixels
     return [(config.size or size, config.blocks or blocks) for size, blocks in ladder]
@@ -148,8 +151,8 @@ def _measure(architecture: Architecture, context: Context) -> Speed:
     return Speed(exact_seconds, context.seconds_per_sample(lambda: fast(images), count), architecture)
 
 
-def _batch_size(data: Facts, on_cpu: bool) -> int:
-    return 64 if data.train >= 2000 and not on_cpu else 32 if data.train >= 256 else 16
+def _batch_size(data: Facts, is_light: bool) -> int:
+    return 64 if data.train >= 2000 and not is_light else 32 if data.train >= 256 else 16
 
 
 def _with_recipe(config: ClassifyConfig, backbone: Backbone, epochs: float, has_features: bool) -> ClassifyConfig:

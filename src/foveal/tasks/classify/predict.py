@@ -15,7 +15,7 @@ from foveal.data.findings import Findings
 from foveal.data.images import ImageSource, read_image
 from foveal.data.tables import write_table
 from foveal.deploy.signature import Signature
-from foveal.errors import UsageError, some
+from foveal.errors import UsageError
 from foveal.files import json_list, replacing, write_bytes
 from foveal.report.drawing import captioned
 from foveal.report.panels import jpeg
@@ -73,18 +73,11 @@ class ClassifyModel(ImageModel[Classification]):
         inspection = Inspection([s for s in samples if split in (s.split, "all")], decoded_side(size), cache)
         inspection.run(limit)
         if not (sound := list(inspection.sound(findings))):
-            raise UsageError(f"{data} has no readable images in the split {split}. Pass another --split.")
+            raise UsageError(f"{data} has no readable images in the {split} split. Put some there.")
         task = ClassifyTask(data)
         task.names = list(self.classes)
         images = task.images(sound, size, cache)
-        if unknown := task.names[len(self.classes) :]:
-            if all(label >= len(self.classes) for label in images.labels):
-                raise UsageError(
-                    f"{data} has the classes {some(unknown)}, and the model knows only {some(self.classes)}."
-                )
-            findings.warnings.append(
-                f"The model does not know these classes, so they count as wrong: {some(unknown, 20)}."
-            )
+        self._note_unknown(task.names[len(self.classes) :], min(images.labels) >= len(self.classes), data, findings)
         return task, images, findings
 
     def _write(

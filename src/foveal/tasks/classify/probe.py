@@ -33,14 +33,15 @@ def expected_flops(samples: int, width: int) -> float:
 
 @torch.no_grad()
 def fit_head(head: Head, features: Sequence[Tensor], labels: Tensor, weights: Tensor) -> None:
-    """Set `head` from N features [D], labels [N] and a weight for each sample [N]."""
-    samples, width, weights = len(features), len(features[0]), weights / weights.mean()
+    """Set `head` from N features [D], labels [N] and a weight for each sample [N], on the labels' device."""
+    samples, width, device = len(features), len(features[0]), labels.device
+    weights = weights / weights.mean()
     is_wide = samples <= width  # solve on whichever side is smaller
     # Many samples are taken a chunk at a time, so that they are never all in memory twice.
     chunks = [slice(None)] if is_wide else [slice(at, at + _CHUNK) for at in range(0, samples, _CHUNK)]
 
     def matrix(chunk: slice) -> Tensor:
-        return torch.stack(list(features[chunk])).float()
+        return torch.stack(list(features[chunk])).to(device, torch.float32)
 
     targets = F.one_hot(labels, head.linear.out_features).float()
     mean, prior = sum(weights[chunk] @ matrix(chunk) for chunk in chunks) / samples, weights @ targets / samples

@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.data import default_collate
 
 from foveal.data.cache import ArrayCache
 from foveal.data.findings import Findings
@@ -22,7 +23,7 @@ from foveal.tasks.classify.frozen import FrozenStage, feature_megabytes
 from foveal.tasks.classify.listing import Sample, list_samples, with_validation
 from foveal.tasks.classify.loss import label_loss, mix, teacher_loss
 from foveal.tasks.classify.model import Architecture, Classifier
-from foveal.tasks.classify.plan import FROM_SCRATCH, Facts, plan
+from foveal.tasks.classify.plan import FROM_SCRATCH, Facts, largest_size, plan
 from foveal.tasks.classify.teacher import Teacher
 from foveal.tasks.image_config import ALL_LAYERS, CHECK_SHARE
 from foveal.tasks.origin import Origin
@@ -35,6 +36,7 @@ _FEATURE_DROPOUT = 0.5
 class ClassifyTask(Task):
     name = "classify"
     metric = "top1"
+    collate = staticmethod(default_collate)
 
     def __init__(self, data: Path) -> None:
         self.data = data
@@ -47,7 +49,7 @@ class ClassifyTask(Task):
         config = origin.inherited(cast(ClassifyConfig, context.config))
         config = config.filled(model=default_backbone(config, context.hardware) if config.pretrained else FROM_SCRATCH)
         backbone = origin.backbone(config)
-        side, findings = decoded_side(config.size or backbone.size), Findings()
+        side, findings = decoded_side(config.size or largest_size(backbone, context.hardware)), Findings()
         samples = [s for s in with_validation(list_samples(self.data, findings), findings) if s.split != "test"]
         cache = ArrayCache[Any](max(0, config.cache_mb - feature_megabytes(backbone, len(samples))))
         config, self.sound = self._check(config, Inspection(samples, side, cache), len(samples), findings)
@@ -60,7 +62,8 @@ class ClassifyTask(Task):
             config = plan(config, backbone, Facts(len(train), len(val), round(typical), has_head), context)
         self.config, size = config, config.size or backbone.size
         self.architecture = Architecture(backbone.name, size, config.blocks)
-        if decoded_side(size) != side:  # predictions decode for the final size, and training must see the same
+        # Predictions decode for the final size, and training must see the same.
+        if decoded_side(size) != side and any(min(each.size) > decoded_side(None) for each in self.sound.values()):
             cache = ArrayCache[Any](0)
         self.train = self.images(train, size, cache)
         self.val = self.images(val[: config.val_samples], size, cache)

@@ -190,6 +190,8 @@ class WholeImages(Dataset[Whole]):
     images: list[LabelledImage]
     renumber: Any = None
     """Maps labels onto a model's classes, for data that numbers them otherwise."""
+    largest_batch = 1
+    """They are predicted one by one anyway, and workers would hold hundreds."""
 
     def __len__(self) -> int:
         return len(self.images)

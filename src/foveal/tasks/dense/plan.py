@@ -18,6 +18,7 @@ from foveal.tasks.dense.network import GRID, on_grid
 from foveal.tasks.dense.tiles import TILE
 from foveal.tasks.image_config import ALL_LAYERS
 from foveal.tasks.labelled.tokens import FEATURES_SHARE, views_to_cache
+from foveal.tasks.tuning import require_blocks
 
 C = TypeVar("C", bound=DenseConfig)
 FROM_SCRATCH = "hrnet_w18_small"
@@ -50,14 +51,14 @@ class Facts:
 def plan(config: C, backbone: Backbone, data: Facts, context: Context) -> C:
     """`config` with nothing left open. The clock is read only under --minutes."""
     _refuse_misfits(config, backbone)
-    on_cpu, has_features = context.hardware.is_cpu, config.pretrained or config.init is not None
+    is_light, has_features = context.hardware.is_light, config.pretrained or config.init is not None
     if backbone.is_dinov2:
         config = config.filled(blocks=dinov2.DEPTHS[backbone.name])
     # On a CPU, one pass of a frozen DINOv2 costs as much as many epochs of the decoder.
-    config = config.filled(tune_layers=0 if backbone.is_dinov2 and has_features and on_cpu else ALL_LAYERS)
+    config = config.filled(tune_layers=0 if backbone.is_dinov2 and has_features and is_light else ALL_LAYERS)
     caches = backbone.is_dinov2 and config.tune_layers == 0 and config.views != 0
 
-    sizes, val = _sizes(config, data, on_cpu), min(data.val, 200)
+    sizes, val = _sizes(config, data, is_light), min(data.val, 200)
     size, views = sizes[0], 2
     if (seconds := context.seconds_left()) is not None:
         cost = _Cost.measured(backbone, config.blocks, context)
@@ -68,7 +69,7 @@ def plan(config: C, backbone: Backbone, data: Facts, context: Context) -> C:
     views = views_to_cache(views, token_bytes(backbone, len(data.sides), size), config) if caches else 0
 
     is_sgd = config.optimizer in ("sgd", "nesterov")
-    crop_size = (320 if data.object_side else 224) if on_cpu else 512
+    crop_size = (320 if data.object_side else 224) if is_light else 512
     config = config if config.budget else config.filled(epochs=30 if has_features else 100)
     return config.filled(
         size=size,
@@ -76,7 +77,7 @@ def plan(config: C, backbone: Backbone, data: Facts, context: Context) -> C:
         views=views,
         val_samples=val or None,
         crop_size=min(crop_size, on_grid(size)),
-        batch_size=(4 if data.object_side else 8) if on_cpu else 16,
+        batch_size=(4 if data.object_side else 8) if is_light else 16,
         lr=0.01 if is_sgd else 4e-3,
         weight_decay=0.05 if config.optimizer == "adamw" else 5e-4,
         layer_decay=0.85 if backbone.is_dinov2 else 1.0,
@@ -89,8 +90,7 @@ def token_bytes(backbone: Backbone, images: int, size: int) -> int:
 
 
 def _refuse_misfits(config: DenseConfig, backbone: Backbone) -> None:
-    if config.blocks and config.blocks > dinov2.DEPTHS.get(backbone.name, 0):
-        raise UsageError(f"--blocks {config.blocks}: {backbone.name} is not a DINOv2 with that many blocks.")
+    require_blocks(config, backbone.name)
     if config.views and (not backbone.is_dinov2 or config.tune_layers):
         raise UsageError(
             "--views caches the features of a frozen DINOv2. Pass --tune-layers 0 with one, or drop --views."
@@ -101,7 +101,7 @@ def _refuse_misfits(config: DenseConfig, backbone: Backbone) -> None:
         )
 
 
-def _sizes(config: DenseConfig, data: Facts, on_cpu: bool) -> list[int]:
+def _sizes(config: DenseConfig, data: Facts, is_light: bool) -> list[int]:
     """Mean sides for the typical image, best first."""
     if config.scale or config.size:
         return [min(4096, max(GRID, round(config.scale * data.side))) if config.scale else config.size or 0]
@@ -109,7 +109,7 @@ def _sizes(config: DenseConfig, data: Facts, on_cpu: bool) -> list[int]:
         largest = data.side * min(1.25, _OBJECT_SIDE / data.object_side)
         smallest = data.side * min(1.0, 32 / data.object_side)
     else:
-        largest, smallest = data.side if data.has_one_scale else min(data.side, 512 if on_cpu else 768), 0
+        largest, smallest = data.side if data.has_one_scale else min(data.side, 512 if is_light else 768), 0
     largest = max(min(largest, 4096), 224 if config.pretrained else min(224, data.side))
     smallest = min(largest, max(smallest, 192, largest / 4))
     return [round(largest * 0.9**step) for step in range(20) if largest * 0.9**step >= smallest]

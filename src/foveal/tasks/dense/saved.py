@@ -13,7 +13,6 @@ from PIL import Image
 from foveal.data.findings import Findings
 from foveal.data.labels import VOID, LabelledSet, Labels
 from foveal.deploy.signature import Signature
-from foveal.errors import UsageError, some
 from foveal.tasks.dense.data import WholeImages
 from foveal.tasks.dense.network import GRID, Architecture
 from foveal.tasks.dense.task import DenseTask
@@ -56,14 +55,8 @@ class DenseModel(LabelledModel[Result], ImageModel[Result]):
 
     def _names_with(self, labelled: LabelledSet, findings: Findings) -> list[str]:
         unknown = [name for name in labelled.classes if name not in self.classes]
-        if len(unknown) >= max(1, len(labelled.classes) - ("background" in labelled.classes)):
-            raise UsageError(
-                f"{labelled.root} has the classes {some(unknown)}, and the model knows only {some(self.classes)}."
-            )
-        if unknown:
-            findings.warnings.append(
-                f"The model does not know these classes, so they count as wrong: {some(unknown, 20)}."
-            )
+        are_all = len(unknown) >= max(1, len(labelled.classes) - ("background" in labelled.classes))
+        self._note_unknown(unknown, are_all, labelled.root, findings)
         return [*self.classes, *unknown]
 
 

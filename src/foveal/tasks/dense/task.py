@@ -71,6 +71,8 @@ class DenseTask(Task):
         sizes = [summary.size for summary in summaries]
         megabytes = megabytes_for_images(config, (config.views or 0) * token_bytes(backbone, len(train), size))
         self.tiles = Tiles(train, sizes, self.architecture, self.finds_objects, ArrayCache(megabytes))
+        if context.hardware.workers:
+            self.tiles.cache.fill(self.tiles.__getitem__, len(self.tiles))
         self.val = WholeImages(val[: config.val_samples])
         pixels = torch.from_numpy(sum(summary.pixels for summary in summaries))
         self.class_weights = class_weights(pixels, config.class_weights).to(context.hardware.device)
@@ -93,7 +95,8 @@ class DenseTask(Task):
     def units(self, batch: dict[str, Tensor]) -> dict[str, float]:
         return {"semantic": semantic.labelled_pixels(batch["classes"]).item()}
 
-    def collate(self, samples: list[Any]) -> Any:
+    @staticmethod
+    def collate(samples: list[Any]) -> Any:
         return samples if isinstance(samples[0], Whole) else default_collate(samples)
 
     def stages(self, model: DenseNetwork) -> list[Stage]:
@@ -148,7 +151,7 @@ class DenseTask(Task):
             "architecture": dataclasses.asdict(self.architecture),
             "classes": self.names,
             "category_ids": sorted(self.category_ids.items()),
-            "labels": {"mask_values": self.config.mask_values, "ignore": self.config.ignore},
+            "labels": self.config.label_reading,
             "preprocessing": Origin.normalisation(self.architecture.backbone),
         }
 

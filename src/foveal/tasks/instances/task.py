@@ -30,8 +30,9 @@ class InstancesTask(DenseTask):
     def build_model(self) -> InstanceNetwork:
         return InstanceNetwork(self.architecture, len(self.names), self.weights)
 
-    def collate(self, samples: list[Any]) -> Any:
-        batch = super().collate(samples)
+    @staticmethod
+    def collate(samples: list[Any]) -> Any:
+        batch = DenseTask.collate(samples)
         if isinstance(batch, dict):  # as arrays, which stay on the host
             batch["pixels"] = [np.bincount(each[each > 0])[1:] for each in batch["owners"].numpy()]
         return batch

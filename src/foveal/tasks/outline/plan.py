@@ -16,7 +16,7 @@ from foveal.tasks.outline.architecture import Architecture
 from foveal.tasks.outline.config import RECURRENT, STAGES, OutlineConfig
 from foveal.tasks.outline.network import TAPS, MaskNetwork
 from foveal.tasks.outline.recurrent import PRESETS
-from foveal.tasks.tuning import default_backbone
+from foveal.tasks.tuning import default_backbone, require_blocks
 
 FROM_SCRATCH = Architecture("resnet10t", 96)
 PRETRAINED = Architecture(dinov2.SMALL, 144, blocks=9)
@@ -28,7 +28,7 @@ _VALIDATION_SHARE = 0.03
 def architecture_of(config: OutlineConfig, earlier: Architecture | None, hardware: Hardware) -> Architecture:
     """What the settings ask for. What they leave open is as in the run that `--init` names, if that is of its kind."""
     if config.model == RECURRENT or (not config.model and earlier and earlier.preset):
-        name = config.preset or (earlier and earlier.preset) or ("small" if hardware.is_cpu else "published")
+        name = config.preset or (earlier and earlier.preset) or ("small" if hardware.is_light else "published")
         base = Architecture(PRESETS[name].backbone, PRESETS[name].size, preset=name)
         base, backbone = earlier if earlier and earlier.preset == name else base, config.encoder
     elif config.preset or config.encoder or config.stages != STAGES:
@@ -40,8 +40,7 @@ def architecture_of(config: OutlineConfig, earlier: Architecture | None, hardwar
         backbone = config.model
     name = backbone_named(backbone or base.backbone).name
     depth = dinov2.DEPTHS.get(name, 0)
-    if config.blocks and config.blocks > depth:
-        raise UsageError(f"--blocks {config.blocks}: {name} is not a DINOv2 with that many blocks.")
+    require_blocks(config, name)
     blocks = config.blocks or (base.blocks if name == base.backbone else depth * 3 // 4 or None)
     size, grid = config.size or base.size, 32 if base.preset or not depth else 16
     if config.size and (size % grid or size < 32):
@@ -51,9 +50,9 @@ def architecture_of(config: OutlineConfig, earlier: Architecture | None, hardwar
 
 def plan(config: OutlineConfig, architecture: Architecture, objects: int, context: Context) -> OutlineConfig:
     """`config` with nothing left open. The clock is read only under --minutes."""
-    is_dinov2, on_cpu = architecture.blocks is not None, context.hardware.is_cpu
+    is_dinov2, is_light = architecture.blocks is not None, context.hardware.is_light
     has_features, is_recurrent = config.pretrained or config.init is not None, architecture.preset is not None
-    config = config.filled(tune_layers=0 if is_dinov2 and has_features and on_cpu else ALL_LAYERS)
+    config = config.filled(tune_layers=0 if is_dinov2 and has_features and is_light else ALL_LAYERS)
     can_cache = config.tune_layers == 0 and not is_recurrent
     if config.views and not can_cache:
         raise UsageError("--views caches the default model's frozen backbone. Pass --tune-layers 0, or drop --views.")
@@ -74,7 +73,7 @@ def plan(config: OutlineConfig, architecture: Architecture, objects: int, contex
         blocks=architecture.blocks,
         views=views_to_cache(views, token_bytes(architecture, objects), config) if can_cache else 0,
         val_samples=max(16, min(val, 1000)),
-        batch_size=(8 if is_recurrent else 16) if on_cpu else 32,
+        batch_size=(8 if is_recurrent else 16) if is_light else 32,
         lr=0.02 if config.optimizer in ("sgd", "nesterov") else 2e-3 if is_recurrent else 3e-3,
         weight_decay=0.05 if config.optimizer == "adamw" else 1e-5,
         layer_decay=0.85 if is_dinov2 else 1.0,

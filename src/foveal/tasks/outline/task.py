@@ -61,6 +61,8 @@ class OutlineTask(Task):
         self.config = config = config if context.settled else plan(config, architecture, objects, context)
         megabytes = megabytes_for_images(config, (config.views or 0) * token_bytes(architecture, objects))
         self.train, self.val = train.first(objects, megabytes), val.first(config.val_samples, config.cache_mb // 8)
+        if context.hardware.workers:
+            self.train.cache.fill(self.train.__getitem__, objects)
         self.augmentation = Augmentation((8 if config.turn else 2) if config.flip else 1, config.looseness, config.seed)
 
         kind = f"the {architecture.preset} recurrent model" if architecture.preset else "a mask head"
@@ -81,7 +83,8 @@ class OutlineTask(Task):
             self.val[at]
         return self.val
 
-    def collate(self, samples: list[Any]) -> Any:
+    @staticmethod
+    def collate(samples: list[Any]) -> Any:
         return samples if isinstance(samples[0], Case) else default_collate(samples)
 
     def loss(self, model: Network, batch: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -134,8 +137,7 @@ class OutlineTask(Task):
         return self.checked.fingerprint()
 
     def describe(self) -> dict[str, Any]:
-        labels = {"mask_values": self.config.mask_values, "ignore": self.config.ignore}
-        return describe(self.architecture) | {"labels": labels}
+        return describe(self.architecture) | {"labels": self.config.label_reading}
 
 
 def describe(architecture: Architecture) -> dict[str, Any]:

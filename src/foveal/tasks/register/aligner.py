@@ -15,7 +15,7 @@ from foveal.tasks.register.network import Described, OverlapNetwork
 from foveal.tasks.register.pose import Pose, Side, estimate
 from foveal.tasks.register.scans import Scan, common_cell
 
-_FEWEST_CELLS, _MOST_CELLS = 12, 100_000
+_FEWEST_CELLS = 12
 _FLAT = 0.35
 """A cloud thinner than this many cells is a plane or a line."""
 _FINE = 1 / 3
@@ -45,8 +45,6 @@ class Aligner:
     def __call__(self, source: Scan, target: Scan) -> Alignment:
         cell = common_cell([source, target])
         thinned = [clouds.voxel_means(scan.points / cell, 1.0) for scan in (source, target)]
-        if max(map(len, thinned)) > _MOST_CELLS:
-            raise UsageError(f"--voxel-size {cell:g} leaves over {_MOST_CELLS:,} cells. Pass a larger one, or none.")
         levels = Hardware(device_of(self.network)).place(levels_of(thinned[0], thinned[1]))
         sides = Side.both(levels[0], described := self.network(levels))
         pose = estimate(*sides, self.estimator, self.sampling)

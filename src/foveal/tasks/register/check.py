@@ -1,6 +1,7 @@
 """Reading every scan once, to say what the data holds, and to split its pairs."""
 
 import hashlib
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ from foveal.report.panels import Panel, Table
 from foveal.tasks.register.config import RegisterConfig
 from foveal.tasks.register.scans import CELLS
 from foveal.tasks.register.scenes import Library, Pair, Scene, find_scenes, read_pairs
+
+_FEWEST_SCANS = 8
 
 
 @dataclass
@@ -42,6 +45,18 @@ def check(data: Path, config: RegisterConfig) -> tuple[Findings, list[Panel]]:
     return checked.findings, [Table("Scenes", list(rows[0]), [list(row.values()) for row in rows])] if rows else []
 
 
+def affordable_scans(scenes: list[Scene], library: Library, seconds: float) -> int:
+    """How many scans of each scene can be read in that time, going by the quickest of a few."""
+    times = []
+    for path in [path for scene in scenes for path in scene.scans[:3]][:3]:
+        start = time.monotonic()
+        library.digest(path)
+        times.append(time.monotonic() - start)
+    affordable, counts = seconds / (2 * min(times) + 1e-6), np.array([len(scene.scans) for scene in scenes])
+    limits = range(max(counts.max(), _FEWEST_SCANS), _FEWEST_SCANS - 1, -1)
+    return next((limit for limit in limits if np.minimum(counts, limit).sum() <= affordable), _FEWEST_SCANS)
+
+
 def check_scenes(scenes: list[Scene], library: Library, wanted: Sequence[str]) -> Checked:
     """Reads the scenes of the splits that are `wanted`, and no others."""
     findings = Findings(facts={"scenes": [], "unreadable": []})
@@ -66,8 +81,8 @@ def check_scenes(scenes: list[Scene], library: Library, wanted: Sequence[str]) -
 
 def _divided(scene: Scene, pairs: list[Pair], findings: Findings) -> dict[str, list[Pair]]:
     """The only scene gives its last scans to val. Pairs that join the two parts are in neither."""
-    count = max(3 if scene.poses else 1, round(VAL_SHARE * len(scene.scans)))
-    held = set(scene.scans[-count:])
+    count = max(3 if scene.poses else 1, round(VAL_SHARE * len(scene.used)))
+    held = set(scene.used[-count:])
     train = [pair for pair in pairs if not {pair.source, pair.target} & held]
     val = [pair for pair in pairs if {pair.source, pair.target} <= held]
     if not train or not val:

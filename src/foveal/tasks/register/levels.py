@@ -7,12 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from foveal.errors import UsageError
 from foveal.geometry import clouds
 
 LEVELS = 4
 RADIUS = 2.5
 """Of a neighbourhood, in the cells of its level. The cell doubles at each level."""
 _NEIGHBOURS = 20
+_MOST_CELLS = 100_000
+_MOST_ATTENDING = 8000
+"""Points of the third level. Attention between two such clouds takes a gigabyte for each table."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,11 @@ def levels_of(source: np.ndarray, target: np.ndarray) -> list[Level]:
 def _pyramid(finest: np.ndarray) -> list[dict[str, np.ndarray]]:
     points = [finest, *(clouds.voxel_means(finest, 2**at) for at in range(1, LEVELS))]
     points = [each.astype(np.float32) for each in points]
+    if len(finest) > _MOST_CELLS or len(points[2]) > _MOST_ATTENDING:
+        raise UsageError(
+            f"A cloud fills {len(finest):,} cells, which are too many or too far apart for the network. "
+            "Pass a larger --voxel-size, in the files' own units, or let foveal choose it."
+        )
     trees, levels, viewpoint = [clouds.tree_of(each) for each in points], [], None
     for at, own in enumerate(points):
         around = patch = clouds.neighbours(trees[at], own, _NEIGHBOURS, RADIUS * 2**at)

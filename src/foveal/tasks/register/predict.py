@@ -9,9 +9,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from foveal.data.clouds import CloudSource, UnreadableCloud, read_cloud, write_ply
+from foveal.data.clouds import CloudSource, read_cloud, write_ply
 from foveal.data.findings import Findings
-from foveal.data.text import read_text
 from foveal.errors import UsageError, counted
 from foveal.files import write_bytes, write_json
 from foveal.geometry.rigid import moved
@@ -24,6 +23,7 @@ from foveal.tasks.register.check import check_scenes
 from foveal.tasks.register.config import ESTIMATORS, SAMPLINGS
 from foveal.tasks.register.data import Cases
 from foveal.tasks.register.network import Architecture, OverlapNetwork
+from foveal.tasks.register.pair_list import read_pair_list
 from foveal.tasks.register.scans import Scan
 from foveal.tasks.register.scenes import Library, find_scenes
 from foveal.tasks.register.task import RegisterTask
@@ -46,9 +46,11 @@ class RegisterModel(Model[Registration]):
     module: OverlapNetwork
     voxel_size: float | None = None
     """A cell's side in the clouds' units. None: it follows from each pair."""
+    poses = True
+    """Whether `evaluate` uses the data's poses. Without, it scores pairs that are cut from single scans."""
     estimator, sampling = ESTIMATORS[0], SAMPLINGS[0]
     _architecture, _batch_size, _input, _rotates = Architecture, 1, "pair", False
-    _flags = ("pairs", "voxel_size", "estimator", "sampling", "rotate")
+    _flags = ("pairs", "voxel_size", "estimator", "sampling", "rotate", "poses")
 
     def register(self, source: CloudSource, target: CloudSource) -> Registration:
         """Each cloud is a path, or an array [N, 3]."""
@@ -75,7 +77,8 @@ class RegisterModel(Model[Registration]):
         out, given = Path(out), [inputs] if isinstance(inputs, str | Path) else list(inputs)
         if len(given) != (0 if pairs else 2):
             raise UsageError("A register model takes two clouds, SOURCE and TARGET, or else --pairs FILE.")
-        work, results = _read_pairs(Path(pairs)) if pairs else [(Path(given[0]), Path(given[1]))], []
+        work, results = read_pair_list(Path(pairs)) if pairs else [(Path(given[0]), Path(given[1]))], []
+        self._checked_voxel_size()  # now, or each pair would be blamed
         name = "transforms.json" if pairs else "transform.json"
         claim(out, [name, "aligned.ply", "before-after.jpg", "aligned"] if draw else [name])
         with Reporter() as reporter, reporter.activity("aligning", len(work)) as advance:
@@ -83,7 +86,7 @@ class RegisterModel(Model[Registration]):
                 stems = [out / "aligned" / f"{number:04d}"] * 2 if pairs else [out / "aligned", out / "before-after"]
                 try:
                     result = vars(self._registered(source, target, reporter.note, stems if draw else None))
-                except UnreadableCloud as error:
+                except UsageError as error:
                     if not pairs:
                         raise
                     result = {"transform": None, "confidence": 0.0, "warning": str(error).rstrip(".")}
@@ -117,9 +120,9 @@ class RegisterModel(Model[Registration]):
         )
 
     def _checked_voxel_size(self) -> float | None:
-        if self.voxel_size is not None and not 0 < self.voxel_size < np.inf:
-            raise UsageError(f"--voxel-size must be above 0, not {self.voxel_size}.")
-        return self.voxel_size
+        if self.voxel_size is not None and not 0 <= self.voxel_size < np.inf:
+            raise UsageError(f"--voxel-size is a length, or 0 to let foveal choose, not {self.voxel_size}.")
+        return self.voxel_size or None
 
     def _build(self, architecture: Architecture) -> OverlapNetwork:
         self.voxel_size = self._description["preprocessing"]["voxel_size"]
@@ -132,7 +135,7 @@ class RegisterModel(Model[Registration]):
         )
 
     def _labelled(self, data: Path, split: str | None, limit: int | None) -> tuple[RegisterTask, Cases, Findings]:
-        scenes, findings = find_scenes(data, use_poses=True), Findings()
+        scenes, findings = find_scenes(data, self.poses), Findings()
         library = Library(data, self.module.architecture.cells, self._checked_voxel_size())
         digests = {
             library.name(path): functools.partial(library.digest, path) for scene in scenes for path in scene.scans
@@ -143,20 +146,3 @@ class RegisterModel(Model[Registration]):
         checked, task = check_scenes(scenes, library, (split,)), RegisterTask(data)
         checked.findings.notes += findings.notes
         return task, Cases.of(checked.splits[split], library, limit, self._rotates), checked.findings
-
-
-def _read_pairs(path: Path) -> list[tuple[Path, Path]]:
-    """A relative path is taken from the working folder, or else from the file's own."""
-    pairs = []
-    for number, line in enumerate(read_text(path).splitlines(), 1):
-        cells = [cell.strip().strip('"') for cell in line.split("\t") if cell.strip()]
-        if not cells or cells[0].startswith("#") or [cell.lower() for cell in cells] == ["source", "target"]:
-            continue
-        if len(cells) != 2:
-            raise UsageError(f"{path}, line {number}: {line.strip()[:80]!r} is not SOURCE, a tab and TARGET.")
-        ways = [(Path(cell), path.parent / cell, path.parent / cell.replace("\\", "/")) for cell in cells]
-        source, target = (next((way for way in own if way.exists()), own[0]) for own in ways)
-        pairs.append((source, target))
-    if not pairs:
-        raise UsageError(f"{path} lists no pairs. Write SOURCE, a tab and TARGET on each line.")
-    return pairs

@@ -14,7 +14,7 @@ from foveal.data.clouds import CLOUD_SUFFIXES, UnreadableCloud, read_cloud
 from foveal.data.findings import Findings
 from foveal.data.folders import walk
 from foveal.data.formats import layout
-from foveal.data.poses import read_log, read_poses
+from foveal.data.poses import calibration_of, read_log, read_poses
 from foveal.data.tables import readings
 from foveal.errors import UsageError, some
 from foveal.geometry import clouds
@@ -48,6 +48,12 @@ class Scene:
     split: str | None
     scans: list[Path]
     poses: Path | None
+    limit: int | None = None
+
+    @property
+    def used(self) -> list[Path]:
+        """The first ones, since scans that follow each other overlap."""
+        return self.scans[: self.limit]
 
 
 @dataclass
@@ -97,6 +103,7 @@ def find_scenes(root: Path, use_poses: bool) -> list[Scene]:
         if path.suffix.lower() in CLOUD_SUFFIXES
         and not (_POSE_FILE.fullmatch(path.name.lower()) or _NO_CLOUDS.fullmatch(path.name.lower()))
     ]
+    scans = _without_notes(scans)
     if not scans:
         raise UsageError(f"{root} has no point clouds. Their names end in {some(sorted(CLOUD_SUFFIXES), 20)}.")
     folders, scenes = grouped(scans, lambda path: path.parent), []
@@ -116,10 +123,29 @@ def find_scenes(root: Path, use_poses: bool) -> list[Scene]:
     return scenes
 
 
+def _without_notes(files: list[Path]) -> list[Path]:
+    """A text file that is no cloud is a damaged scan if others are named like it, and else somebody's notes."""
+
+    def pattern(path: Path) -> tuple[Path, str]:
+        return path.parent, re.sub(r"\d+", "", path.name)
+
+    def is_note(path: Path) -> bool:
+        if path.suffix.lower() not in (".txt", ".csv", ".tsv") or alike[pattern(path)] > 1:
+            return False
+        try:
+            read_cloud(path)
+        except UnreadableCloud:
+            return len(files) > 1  # or nothing would be left to say what is wrong with
+        return False
+
+    alike = Counter(map(pattern, files))
+    return [path for path in files if not is_note(path)]
+
+
 def read_pairs(scene: Scene, library: Library, findings: Findings) -> list[Pair]:
-    """Reads every scan of the scene. Those that cannot be read are named, and are in no pair."""
+    """Reads every scan that is used. Those that cannot be read are named, and are in no pair."""
     sound = []
-    for path in scene.scans:
+    for path in scene.used:
         try:
             library[path]
             sound.append(path)
@@ -130,6 +156,10 @@ def read_pairs(scene: Scene, library: Library, findings: Findings) -> list[Pair]
     if scene.poses.name.lower() == "gt.log":
         return _logged_pairs(scene.poses, scene, set(sound), findings)
     poses = dict(zip(scene.scans, read_poses(scene.poses, scene.scans), strict=True))
+    if scene.scans[0].parent.name == "velodyne" and not calibration_of(scene.poses, scene.scans):
+        findings.warnings.append(
+            f"{scene.name} has no calib.txt, so its poses are taken as the scanner's. KITTI's own are the camera's."
+        )
     pairs = _overlapping_pairs(sound, poses, library)
     if not pairs:
         findings.warnings.append(

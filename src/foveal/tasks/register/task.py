@@ -15,10 +15,11 @@ from foveal.engine.hardware import Hardware
 from foveal.engine.task import Counts, Task, total_of
 from foveal.errors import counted
 from foveal.report.panels import Panel
+from foveal.tasks.image_config import CHECK_SHARE
 from foveal.tasks.origin import Origin
 from foveal.tasks.register import metrics, pictures
 from foveal.tasks.register.aligner import Aligner
-from foveal.tasks.register.check import check_scenes
+from foveal.tasks.register.check import affordable_scans, check_scenes
 from foveal.tasks.register.config import ESTIMATORS, SAMPLINGS, RegisterConfig
 from foveal.tasks.register.data import Case, Cases, Samples, labelled
 from foveal.tasks.register.loss import Sample, losses
@@ -29,6 +30,7 @@ from foveal.tasks.register.scenes import Library, find_scenes
 _VALIDATION_SHARE = 0.006
 _SECONDS_FOR_A_PAIR = 0.4
 _STEPS = 3000
+_LONG_EPOCH = 1000
 
 
 class RegisterTask(Task):
@@ -45,20 +47,29 @@ class RegisterTask(Task):
         return "register"
 
     def prepare(self, context: Context) -> RegisterConfig:
-        self.context, config, on_cpu = context, cast(RegisterConfig, context.config), context.hardware.is_cpu
+        self.context, config, is_light = context, cast(RegisterConfig, context.config), context.hardware.is_light
         if earlier := Origin.of(context, self.name).earlier.get("architecture"):
             config = config.filled(model=earlier["kernel"], width=earlier["width"], cells=earlier["cells"])
-        config = config.filled(model="invariant", width=32 if on_cpu else 64, cells=CELLS)
+        config = config.filled(model="invariant", width=32 if is_light else 64, cells=CELLS)
         self.architecture = Architecture(config.model or "", config.width or 0, config.cells or 0)
         library = Library(self.data, self.architecture.cells, config.voxel_size)
-        self.checked = check_scenes(find_scenes(self.data, config.poses), library, ("train", "val"))
+        scenes = [scene for scene in find_scenes(self.data, config.poses) if scene.split != "test"]
+        if (seconds := context.seconds_left()) is not None and scenes and not (context.settled or config.max_scans):
+            limit = context.agreed(affordable_scans(scenes, library, CHECK_SHARE * seconds))
+            counts = [len(scene.scans) for scene in scenes]
+            context.warn_of_short_budget(sum(min(limit, count) for count in counts), sum(counts), "scan")
+            config = config.filled(max_scans=limit if limit < max(counts) else None)
+        scenes = [dataclasses.replace(scene, limit=config.max_scans) for scene in scenes]
+        self.checked = check_scenes(scenes, library, ("train", "val"))
         context.accept(self.checked.findings)
         self.train = Samples(self.checked.splits["train"], library)
 
         affordable = _VALIDATION_SHARE * (config.minutes or 30) * 60 / _SECONDS_FOR_A_PAIR
         self.config = config = (config if config.budget else config.filled(steps=_STEPS)).filled(
             val_samples=max(6, min(200, round(affordable))),
-            batch_size=1 if on_cpu else 4,
+            batch_size=(batch_size := 1 if is_light else 4),
+            # Saliency waits for a validation, and by default those wait for the end of an epoch.
+            val_every=_LONG_EPOCH if len(self.train) > _LONG_EPOCH * batch_size and not config.epochs else None,
             lr=0.005 if config.optimizer in ("sgd", "nesterov") else 2e-3,
             weight_decay=0.05 if config.optimizer == "adamw" else 1e-6,
         )
@@ -79,8 +90,7 @@ class RegisterTask(Task):
     def val_data(self) -> Cases:
         return self.val
 
-    def collate(self, samples: list[Any]) -> list[Any]:
-        return samples
+    collate = staticmethod(list)
 
     def loss(self, model: OverlapNetwork, batch: list[Sample]) -> dict[str, Tensor]:
         each = [losses(sample, model(sample.levels)) for sample in batch]

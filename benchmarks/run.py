@@ -1,0 +1,86 @@
+"""Run every benchmark in turn, each in a fresh process, and write their results as one page.
+
+python benchmarks/run.py DATA --out DIR [NAME...]       DATA holds the data sets of docs/benchmarks.md
+
+All take about five hours on two cores, which must be otherwise idle. Those that DIR has results for are passed over.
+"""
+
+import argparse
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from foveal.files import write_text
+
+# A command is a script of this folder, or foveal itself. Later benchmarks use the runs that earlier ones keep.
+BENCHMARKS = {
+    "time-to-accuracy": ["classify.py {data}/eurosat {data}/trashnet --minutes 5 --budgets 0.5 1 --seeds 3"],
+    "classify": ["classify.py {data}/eurosat {data}/trashnet --minutes 2 --budgets 2 --seeds 3 --keep {runs}"],
+    "segment": ["segment.py segment {data}/camvid --minutes 5 --keep {runs}"],
+    "instances": [
+        "segment.py instances {data}/pennfudan --minutes 5 --keep {runs}",
+        "segment.py instances {data}/rooftops --minutes 10 --keep {runs}",
+    ],
+    "outline": [
+        "foveal train outline {data}/coco-mini --out {runs}/first --minutes 10",
+        "foveal adapt {runs}/first {data}/rooftops --objects 300 --out {runs}/adapted",
+        "foveal train outline {data}/rooftops --out {runs}/recurrent --model recurrent --minutes 20",
+        "outline.py {data}/coco-mini {runs}/first {runs}/adapted --no-sam",
+        "outline.py {data}/rooftops {runs}/first {runs}/adapted {runs}/recurrent",
+    ],
+    "register": [
+        "foveal train register {data}/indoor-scans --out {runs}/scans --minutes 30",
+        "register.py {data}/indoor-scans {runs}/scans",
+    ],
+    "register-ablations": ["register.py {data}/indoor-scans {runs}/scans --ablations"],
+    "large-clouds": ["large_clouds.py {runs}/scans {data}/indoor-scans/val"],
+    "large-image": ["large_image.py {runs}/camvid {data}/camvid/images --out {runs}/large-image"],
+    "annotator": ["annotate.py {data}/rooftops {runs}/first", "annotate_limits.py {runs}/first"],
+    "inference": [
+        "foveal train classify {data}/trashnet --out {runs}/resnet18 --model resnet18 --size 224 --epochs 2",
+        "inference.py {runs}/resnet18 {runs}/eurosat {runs}/trashnet {runs}/camvid {runs}/pennfudan {runs}/first",
+    ],
+    "step-speed": ["step_speed.py {data}"],
+    "growth": ["growth.py {data}/eurosat/train"],
+    "overhead": ["overhead.py"],
+    "kills": ["faults.py"],
+    "gpu": ["gpu.py {data}"],
+}
+
+
+def results_of(name: str, data: Path, runs: Path) -> str:
+    sections = [f"## {name}, {time.strftime('%Y-%m-%d')}"]
+    for command in BENCHMARKS[name]:
+        program, *arguments = (word.format(data=data, runs=runs) for word in command.split())
+        start = ["-m", program] if program == "foveal" else [str(Path(__file__).with_name(program))]
+        said = subprocess.run([sys.executable, *start, *arguments], check=True, stdout=subprocess.PIPE, text=True)
+        sections.append(f"`{command.format(data='DATA', runs='RUNS')}`")
+        if program != "foveal":
+            sections.append(said.stdout.strip() if "|---" in said.stdout else f"```\n{said.stdout}```")
+    return "\n\n".join(sections) + "\n"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of: {' '.join(BENCHMARKS)}")
+    parser.add_argument("--out", type=Path, required=True)
+    arguments = parser.parse_intermixed_args()
+    if unknown := set(arguments.names) - BENCHMARKS.keys():
+        parser.error(f"there is no benchmark {', '.join(unknown)}")
+    files, failed = {name: arguments.out / f"{name}.md" for name in BENCHMARKS}, []
+    for name in arguments.names or BENCHMARKS:
+        try:
+            if not files[name].exists():
+                write_text(files[name], results_of(name, arguments.data, arguments.out / "runs"))
+        except subprocess.CalledProcessError as error:
+            failed.append(f"{name}: {error}")
+        page = "\n".join(file.read_text() for file in files.values() if file.exists())
+        write_text(arguments.out / "table.md", f"# Results\n\n{page}")
+    print(f"Wrote {arguments.out / 'table.md'}")
+    sys.exit("\n".join(failed) or None)
+
+
+if __name__ == "__main__":
+    main()
