@@ -82,10 +82,10 @@ def with_kiss(voxel: float) -> Method:
 
 def ablations(data: Path, run: Path) -> None:
     launch.header("`foveal eval` with", "high overlap", "low overlap", "`inlier_ratio`")
-    for flags in ([], ["--rotate"], ["--sampling", "random"], ["--estimator", "ransac"]):
+    for flags in (["--rotate"], ["--sampling", "random"], ["--estimator", "ransac"]):
         scores = launch.last_line_of([sys.executable, "-m", "foveal", "eval", run, data, "--json", *flags])
         keys = "recall_high_overlap", "recall_low_overlap", "inlier_ratio"
-        launch.row(f"`{' '.join(flags)}`" if flags else "no flag", *(f"{scores[key]:.3f}" for key in keys))
+        launch.row(f"`{' '.join(flags)}`", *(f"{scores[key]:.3f}" for key in keys))
 
 
 def main() -> None:
@@ -103,28 +103,29 @@ def main() -> None:
     clouds = [[scan.points + scan.centre for scan in (case.source, case.target)] for case in cases]
     print(f"{machine.describe()}\n{len(cases)} pairs")
 
-    own, results = with_foveal(arguments.run), {}
-    for name, method in {"foveal": own, "KISS-Matcher": with_kiss(unit), "Open3D": with_open3d(unit)}.items():
+    def scored(name: str, method: Method) -> list[metrics.Result]:
         start = time.monotonic()
         found = [method(*pair) for pair in clouds]
         seconds = (time.monotonic() - start) / len(cases)
-        results[name] = [
+        results = [
             metrics.judged(case, transform)._replace(confidence=confidence)
             for case, (transform, confidence) in zip(cases, found, strict=True)
         ]
-        scores = metrics.score(results[name])
+        scores = metrics.score(results)
         recalls = f"high overlap {scores['recall_high_overlap']:.3f}  low overlap {scores['recall_low_overlap']:.3f}"
         print(f"{name:13} {recalls}  {seconds:.2f} s a pair", flush=True)
+        return results
 
+    results = scored("foveal", own := with_foveal(arguments.run))
     strangers = [(at, (at + 1) % len(cases)) for at in range(len(cases))]
     strangers = [(a, b) for a, b in strangers if cases[a].pair.source.parent != cases[b].pair.target.parent]
     fooled = sum(own(clouds[a][0], clouds[b][1])[1] > 0.5 for a, b in strangers)
-    sure = [each.is_right for each in results["foveal"] if each.confidence > 0.5]
-    right = sum(each.is_right for each in results["foveal"])
-    print(f"with {len(strangers)} pairs from different scenes mixed in, of which {fooled} score above 0.5:")
-    print(
-        f"{sum(sure) / (len(sure) + fooled):.3f} of those above 0.5 are right; {sum(sure) / right:.3f} of the right are"
-    )
+    sure = [each.is_right for each in results if each.confidence > 0.5]
+    precision, recall = sum(sure) / (len(sure) + fooled), sum(sure) / sum(each.is_right for each in results)
+    print(f"  with {len(strangers)} pairs from different scenes mixed in, of which {fooled} score above 0.5:")
+    print(f"  {precision:.3f} of those above 0.5 are right, and {recall:.3f} of the right are above it", flush=True)
+    scored("KISS-Matcher", with_kiss(unit))
+    scored("Open3D", with_open3d(unit))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
@@ -15,14 +15,14 @@ class Profile:
 
     def __init__(self, starting_up: float, wait: Callable[[], None]) -> None:
         """`wait` lets a GPU finish, or its work would be charged to whichever section came next."""
-        self.seconds = Counter[str]({"starting up": starting_up})
+        self.seconds = defaultdict(float, {"starting up": starting_up})
         self._wait, self._current, self._since = wait, _OTHER, time.monotonic()
 
     def switch_to(self, name: str) -> str:
         """Returns the section that was running."""
         self._wait()
         before, now = self._current, time.monotonic()
-        self.seconds[before] += now - self._since  # type: ignore[assignment]
+        self.seconds[before] += now - self._since
         self._current, self._since = name, now
         return before
 
@@ -36,8 +36,8 @@ class Profile:
 
     def __str__(self) -> str:
         self.switch_to(self._current)
-        total = self.seconds.total()
-        rows = [f"{seconds:8.1f} s {seconds / total:5.0%}  {name}" for name, seconds in self.seconds.most_common()]
+        total, longest_first = sum(self.seconds.values()), sorted(self.seconds.items(), key=lambda item: -item[1])
+        rows = [f"{seconds:8.1f} s {seconds / total:5.0%}  {name}" for name, seconds in longest_first]
         return "\n".join([f"Where the {total:.1f} s went:", *rows])
 
 

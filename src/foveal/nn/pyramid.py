@@ -75,11 +75,14 @@ class FeaturePyramid(nn.Module):
         images = self.normalise(images)
         if isinstance(self.backbone, dinov2.Dinov2):
             return self.decoder(images, [token_maps(self.backbone, images) if tokens is None else tokens])
-        maps = self.backbone(images)
-        is_channels_last = getattr(self.backbone, "output_fmt", "NCHW") == "NHWC"
-        return self.decoder(
-            images, [maps[at].permute(0, 3, 1, 2) if is_channels_last else maps[at] for at in self._used]
-        )
+        maps = feature_maps(self.backbone, images)
+        return self.decoder(images, [maps[at] for at in self._used])
+
+
+def feature_maps(extractor: nn.Module, images: Tensor) -> list[Tensor]:
+    """[B, C, H, W] at each stride, though some of timm's models put the channels last."""
+    is_channels_last = getattr(extractor, "output_fmt", "NCHW") == "NHWC"
+    return [each.permute(0, 3, 1, 2) if is_channels_last else each for each in extractor(images)]
 
 
 def feature_extractor(facts: Backbone, weights: Path | None) -> nn.Module:

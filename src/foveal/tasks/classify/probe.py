@@ -5,7 +5,7 @@ leave-one-out prediction for free. Those choose the penalty and calibrate the co
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -43,9 +43,12 @@ def fit_head(head: Head, features: Sequence[Tensor], labels: Tensor, weights: Te
     def matrix(chunk: slice) -> Tensor:
         return torch.stack(list(features[chunk])).to(device, torch.float32)
 
+    def average(of: Callable[[slice], Tensor]) -> Tensor:
+        return torch.stack([of(chunk) for chunk in chunks]).sum(0) / samples
+
     targets = F.one_hot(labels, head.linear.out_features).float()
-    mean, prior = sum(weights[chunk] @ matrix(chunk) for chunk in chunks) / samples, weights @ targets / samples
-    std = (sum(matrix(chunk).sub_(mean).square_().sum(0) for chunk in chunks) / samples) ** 0.5
+    mean, prior = average(lambda chunk: weights[chunk] @ matrix(chunk)), weights @ targets / samples
+    std = average(lambda chunk: matrix(chunk).sub_(mean).square_().sum(0)).sqrt()
     std = std + 0.02 * std.mean() + 1e-8  # a feature that never fired in training must not explode later
     root = weights.sqrt()[:, None]
 

@@ -11,7 +11,16 @@ from torch import Tensor, nn
 from foveal.nn import dinov2
 from foveal.nn.backbones import Normalise, backbone_named, build_dinov2
 from foveal.nn.frozen import quickened
-from foveal.nn.pyramid import TOKEN_LIMIT, TOKEN_STEPS, as_bytes, feature_extractor, resized, taps_of, token_maps
+from foveal.nn.pyramid import (
+    TOKEN_LIMIT,
+    TOKEN_STEPS,
+    as_bytes,
+    feature_extractor,
+    feature_maps,
+    resized,
+    taps_of,
+    token_maps,
+)
 from foveal.tasks.outline.architecture import Architecture
 from foveal.tasks.outline.head import MaskHead
 from foveal.tasks.outline.recurrent import RecurrentNetwork
@@ -51,9 +60,8 @@ class MaskNetwork(nn.Module):
         """[B, S/16, S/16, C]."""
         if isinstance(backbone, dinov2.Dinov2):
             return token_maps(backbone, images, TAPS).permute(0, 2, 3, 1)
-        is_channels_last = getattr(backbone, "output_fmt", "NCHW") == "NHWC"
-        maps = [each.permute(0, 3, 1, 2) if is_channels_last else each for each in backbone(images)[-2:]]
-        rows = [resized(each, [side // 16 for side in images.shape[2:]]).permute(0, 2, 3, 1) for each in maps]
+        size = [side // 16 for side in images.shape[2:]]
+        rows = [resized(each, size).permute(0, 2, 3, 1) for each in feature_maps(backbone, images)[-2:]]
         return torch.cat([F.layer_norm(each, each.shape[-1:]) for each in rows], dim=3).clamp(-TOKEN_LIMIT, TOKEN_LIMIT)
 
     def token_bytes(self, precision: str, calibration: Tensor) -> Callable[[Tensor], Tensor]:
