@@ -71,3 +71,13 @@ def test_normals_and_spreads_are_those_of_an_eigendecomposition(seed, sides):
     np.testing.assert_allclose(np.linalg.norm(normals, axis=1), 1)
     along = np.einsum("ni,nij,nj->n", normals, covariances, normals)
     np.testing.assert_allclose(along, variances[:, 0], atol=1e-6 * max(sides) ** 2 + 1e-12)
+
+
+@given(seeds, st.sampled_from([(0, 0, 3), (0, 0, -3), (0, 0, 9), (21, 0, 0)]))
+def test_only_what_hovers_over_the_other_surface_clashes_with_it(seed, shift):
+    """Both scans have a floor, and one has a quarter as much again: as a shelf, a ceiling, or more floor."""
+    floor = np.dstack([*np.mgrid[:20, :20], np.zeros((20, 20))]).reshape(-1, 3)
+    more, pose = np.concatenate([floor, floor[:100] + shift]), random_transform(np.random.default_rng(seed))
+    source = icp.Surface(clouds.tree_of(more), np.tile([0.0, 0, 1], (500, 1)))
+    target = icp.Surface(clouds.tree_of(rigid.moved(floor, pose)), np.tile(pose[:3, 2], (400, 1)))
+    assert icp.clash(source, target, pose, 1.5) == (100 / 800 if abs(shift[2]) == 3 else 0)

@@ -1,4 +1,4 @@
-"""Point-to-plane ICP, and how firmly the surfaces that it lays on each other hold the pose."""
+"""Point-to-plane ICP, and how well the surfaces that it lays on each other hold the pose and agree."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -53,6 +53,22 @@ def firmness(points: np.ndarray, normals: np.ndarray) -> float:
         return 0.0
     rows = _motions(points, normals)[2]
     return float(np.linalg.eigvalsh(rows.T @ rows / len(rows))[0])
+
+
+def clash(source: Surface, target: Surface, transform: np.ndarray, radius: float) -> float:
+    """How many points hover before or behind the other surface, up to four radii off, for each one that lies on it.
+
+    Scans of one place have few. A point past the other scan's edge is off to its side, and does not count.
+    """
+    hovering = lying = 0
+    for own, other, way in ((source, target, transform), (target, source, np.linalg.inv(transform))):
+        near, partners = other.partners(points := moved(own.tree.data, way), 4 * radius)
+        offsets = points[near] - other.tree.data[partners]
+        distances = np.linalg.norm(offsets, axis=1)
+        heights = np.abs(np.einsum("nc,nc->n", offsets, other.normals[partners]))
+        hovering += int(np.sum((distances >= radius) & (heights > 0.9 * distances)))
+        lying += int(np.sum(distances < radius))
+    return hovering / max(lying, 1)
 
 
 def _motions(points: np.ndarray, normals: np.ndarray) -> tuple[np.ndarray, float, np.ndarray]:

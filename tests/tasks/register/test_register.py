@@ -15,6 +15,7 @@ from foveal.geometry import clouds, rigid
 from foveal.tasks.register.demo import write_data
 from foveal.tasks.register.levels import levels_of
 from foveal.tasks.register.pair_list import read_pair_list
+from foveal.tasks.register.pose import confidence_of
 
 TINY = {"cells": 1200, "width": 12, "device": "cpu", "val_samples": 2}
 
@@ -84,6 +85,20 @@ def test_scans_of_other_rooms_get_a_low_confidence_and_a_warning(run, rooms, tmp
     assert code == 0 and said.count("warning:") == 4
     assert [each["confidence"] < 0.5 for each in results] == [True] * 4
     assert results[3]["transform"] is None and "gone.ply" in results[3]["warning"]
+
+
+@pytest.mark.parametrize(
+    ("lead", "firmness", "clash", "doubt"),
+    [
+        pytest.param(2.0, 0.06, 0.05, None, id="a small true overlap"),
+        pytest.param(2.0, 0.03, 0.3, "clash", id="corners of two rooms"),
+        pytest.param(1.0, 0.2, 0.0, "other poses", id="a symmetric object"),
+        pytest.param(20.0, 0.001, 0.0, "slide", id="a bare corridor"),
+    ],
+)
+def test_neither_a_lead_nor_a_clean_fit_is_trusted_alone(lead, firmness, clash, doubt):
+    confidence, warning = confidence_of(lead, firmness, clash)
+    assert (confidence < 0.5 and doubt in warning) if doubt else (confidence > 0.5 and warning is None)
 
 
 @pytest.mark.parametrize(("extent", "word"), [((3, 2, 0), "plane"), ((3, 0, 0), "line")])

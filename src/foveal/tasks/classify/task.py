@@ -36,7 +36,6 @@ _FEATURE_DROPOUT = 0.5
 class ClassifyTask(Task):
     name = "classify"
     metric = "top1"
-    collate = staticmethod(default_collate)
 
     def __init__(self, data: Path) -> None:
         self.data = data
@@ -101,6 +100,10 @@ class ClassifyTask(Task):
         stages = f"fit a head on frozen features, then tune {tuned}" if config.fit_head else f"train {tuned}"
         self.context.note(f"Plan: {model.backbone}{depth} at {model.size} px; {stages}.")
         self.context.note_validation(len(self.val), val_images, "image")
+
+    @staticmethod
+    def collate(samples: list[Any]) -> Any:
+        return default_collate(samples)
 
     def build_model(self) -> Classifier:
         return Classifier(self.architecture, len(self.classes), self.weights)

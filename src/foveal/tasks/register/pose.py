@@ -22,7 +22,7 @@ _FINALISTS = 8
 _OTHER_POSE = 6.0
 """Poses that put the overlap this far apart are rivals, not variants of one."""
 _CHANCE = 0.12
-"""The evidence, for each point of the smaller cloud, that scans of different rooms reach."""
+"""The evidence, for each point of the smaller cloud, that scans of different rooms easily reach."""
 _LOOSEST = 0.003
 _ESTIMATORS = {"consistency": consensus.by_consistency, "ransac": consensus.by_ransac}
 
@@ -66,24 +66,29 @@ def estimate(source: Side, target: Side, estimator: str, sampling: str) -> Pose:
     near, partners = target.surface.partners(moved(source.points, best), 1.5)
     shared = source.points[near] if near.any() else source.points
     rivals = [score for score, at in ranked if _gap(shared, best, finalists[at]) > _OTHER_POSE]
+    rival = max([_CHANCE * min(len(source.points), len(target.points)), *rivals])
     firmness = icp.firmness(target.points[partners], target.surface.normals[partners])
-    return Pose(
-        best,
-        *_confidence(ranked[0][0], max([_CHANCE * min(len(source.points), len(target.points)), *rivals]), firmness),
-        matches,
-    )
+    clash = icp.clash(source.surface, target.surface, best, 1.5)
+    return Pose(best, *confidence_of(max(ranked[0][0], 0) / rival, firmness, clash), matches)
 
 
 def _gap(points: np.ndarray, a: np.ndarray, b: np.ndarray) -> float:
     return float(np.sqrt(np.square(moved(points, a) - moved(points, b)).sum(axis=1).mean()))
 
 
-def _confidence(best: float, rival: float, firmness: float) -> tuple[float, str | None]:
-    """The best wrong pose shows what chance scores on this very pair. Even odds are half as much again."""
-    confidence = max(best, 0) ** 6 / (max(best, 0) ** 6 + (1.5 * rival) ** 6)
+def confidence_of(lead: float, firmness: float, clash: float) -> tuple[float, str | None]:
+    """`lead` is the evidence as a multiple of the best other pose's, which shows what chance scores on this pair.
+
+    It is not enough alone: one room's corner fits another's better than any other pose does, and the more so the longer
+    the network has trained. But such a fit is loose, or the rest of the rooms clash. The odds were fit on train pairs.
+    """
+    of_being_alone, of_fitting = (lead / 1.25) ** 6, (lead * firmness / (3.5 * (clash + 0.05) ** 2)) ** 2
+    confidence = (odds := min(of_being_alone, of_fitting)) / (1 + odds)
     if firmness < _LOOSEST:
         return min(confidence, 0.1), "the surfaces that meet can slide on each other, as planes and lines do"
-    return confidence, None if confidence > 0.5 else "other poses fit about as well, so the scans may not overlap"
+    if of_being_alone <= 1:
+        return confidence, "other poses fit about as well, so the scans may not overlap"
+    return confidence, None if odds > 1 else "the scans agree on too little and clash nearby, so they may not overlap"
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,9 @@ class RegisterTask(Task):
     def val_data(self) -> Cases:
         return self.val
 
-    collate = staticmethod(list)
+    @staticmethod
+    def collate(samples: list[Any]) -> Any:
+        return samples
 
     def loss(self, model: OverlapNetwork, batch: list[Sample]) -> dict[str, Tensor]:
         each = [losses(sample, model(sample.levels)) for sample in batch]
