@@ -82,10 +82,10 @@ def with_kiss(voxel: float) -> Method:
 
 def ablations(data: Path, run: Path) -> None:
     launch.header("`foveal eval` with", "high overlap", "low overlap", "`inlier_ratio`")
-    for flags in (["--rotate"], ["--sampling", "random"], ["--estimator", "ransac"]):
+    for flags in ([], ["--rotate"], ["--sampling", "random"], ["--estimator", "ransac"]):
         scores = launch.last_line_of([sys.executable, "-m", "foveal", "eval", run, data, "--json", *flags])
         keys = "recall_high_overlap", "recall_low_overlap", "inlier_ratio"
-        launch.row(f"`{' '.join(flags)}`", *(f"{scores[key]:.3f}" for key in keys))
+        launch.row(f"`{' '.join(flags)}`" if flags else "no flag", *(f"{scores[key]:.3f}" for key in keys))
 
 
 def main() -> None:

@@ -121,7 +121,7 @@ def test_workers_that_are_not_forked_can_be_sent_its_data(task, data, tmp_path):
     built = TASKS[task].task(data)
     foveal.Trainer(built, TASKS[task].config(out=tmp_path, steps=1, **COMMON | TINY[task].settings)).fit()
     for dataset in (built.train_data(), built.val_data()):
-        (part,) = pickle.loads(pickle.dumps(Loader(dataset, built.collate)))[Request(0, [[0, 1]])]
+        (part,) = pickle.loads(pickle.dumps(Loader(dataset, built.collate)))[Request(0, [[0, len(dataset) - 1]])]
         assert part.samples == 2
 
 
