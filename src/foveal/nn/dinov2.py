@@ -32,6 +32,11 @@ _RENAMES = (
 )
 
 
+def work_of(tokens: float) -> float:
+    """What a block costs on an image of so many tokens, in no unit. Attention grows with the square."""
+    return tokens * (1 + tokens / 1200)
+
+
 class _Linear(nn.Linear):
     """Frozen, in fp32 on an x86 CPU, it calls oneDNN on packed weights: two thirds of MKL's time on AMD's cores."""
 

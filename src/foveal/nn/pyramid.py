@@ -18,7 +18,7 @@ TOKEN_LIMIT = 8.0
 """Normalised tokens are clamped to this, so that a byte holds one."""
 TOKEN_STEPS = 15.875
 """A cached token is a byte that holds its value times this."""
-_TAPS = 4
+TAPS = 4
 
 
 def conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, dilation: int = 1) -> nn.Sequential:
@@ -31,7 +31,7 @@ def resized(maps: Tensor, size: Any) -> Tensor:
     return maps if maps.shape[-2:] == tuple(size) else F.interpolate(maps, size, mode="bilinear")
 
 
-def token_maps(backbone: dinov2.Dinov2, images: Tensor, count: int = _TAPS) -> Tensor:
+def token_maps(backbone: dinov2.Dinov2, images: Tensor, count: int = TAPS) -> Tensor:
     """A few blocks' tokens as one map [B, C, H/16, W/16]. The image is shrunk so that a patch covers 16 px of it."""
     rows, columns, depth = images.shape[2] // 16, images.shape[3] // 16, len(backbone.blocks)
     images = F.interpolate(images, (rows * dinov2.PATCH, columns * dinov2.PATCH), mode="bilinear")
@@ -45,7 +45,7 @@ def as_bytes(tokens: Tensor) -> Tensor:
     return (tokens * TOKEN_STEPS).round().to(torch.int8).contiguous()
 
 
-def taps_of(depth: int, count: int = _TAPS) -> set[int]:
+def taps_of(depth: int, count: int = TAPS) -> set[int]:
     return {max(0, depth * (tap + 1) // count - 1) for tap in range(count)}
 
 

@@ -51,8 +51,7 @@ class Speed:
             return (size / timed.size) ** 2
 
         def work(side: int, depth: int) -> float:
-            tokens = (side / dinov2.PATCH) ** 2 + 1
-            return depth * tokens * (1 + tokens / 1200)  # attention grows with the square
+            return depth * dinov2.work_of((side / dinov2.PATCH) ** 2 + 1)
 
         return work(size, blocks) / work(timed.size, timed.blocks)
 

@@ -17,7 +17,7 @@ from foveal.tasks.dense.config import DenseConfig
 from foveal.tasks.dense.network import GRID, on_grid
 from foveal.tasks.dense.tiles import TILE
 from foveal.tasks.image_config import ALL_LAYERS
-from foveal.tasks.labelled.tokens import FEATURES_SHARE, views_to_cache
+from foveal.tasks.labelled.tokens import FEATURES_SHARE, token_bytes, views_to_cache
 from foveal.tasks.tuning import require_blocks
 
 C = TypeVar("C", bound=DenseConfig)
@@ -66,7 +66,7 @@ def plan(config: C, backbone: Backbone, data: Facts, context: Context) -> C:
         size = next((each for each in sizes if passes * len(data.sides) * cost.of(each) <= seconds), sizes[-1])
         views = int(FEATURES_SHARE * seconds / (len(data.sides) * cost.of(size)))
         val = min(data.val, max(4, int(_VALIDATION_SHARE * seconds / (1.7 * cost.of(size) + 0.05))))
-    views = views_to_cache(views, token_bytes(backbone, len(data.sides), size), config) if caches else 0
+    views = views_to_cache(views, len(data.sides) * token_bytes(backbone.name, size), config) if caches else 0
 
     is_sgd = config.optimizer in ("sgd", "nesterov")
     crop_size = (320 if data.object_side else 224) if is_light else 512
@@ -82,11 +82,6 @@ def plan(config: C, backbone: Backbone, data: Facts, context: Context) -> C:
         weight_decay=0.05 if config.optimizer == "adamw" else 5e-4,
         layer_decay=0.85 if backbone.is_dinov2 else 1.0,
     )
-
-
-def token_bytes(backbone: Backbone, images: int, size: int) -> int:
-    """For one view of each image, from four of DINOv2's blocks."""
-    return images * (size // 16 + 1) ** 2 * 4 * dinov2.WIDTHS.get(backbone.name, 0)
 
 
 def _refuse_misfits(config: DenseConfig, backbone: Backbone) -> None:
@@ -124,7 +119,7 @@ class _Cost:
 
     def of(self, side: float) -> float:
         tokens = (min(side, TILE) / 16) ** 2
-        return self.per_pixel * side**2 * (1 + tokens / 1200 if self.attends else 1)
+        return self.per_pixel * side**2 * (dinov2.work_of(tokens) / tokens if self.attends else 1)
 
     @classmethod
     @torch.no_grad()

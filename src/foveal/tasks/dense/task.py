@@ -28,9 +28,9 @@ from foveal.tasks.dense import semantic
 from foveal.tasks.dense.config import DenseConfig
 from foveal.tasks.dense.data import Crops, Tiles, Views, Whole, WholeImages
 from foveal.tasks.dense.network import Architecture, DenseNetwork
-from foveal.tasks.dense.plan import FROM_SCRATCH, Facts, plan, token_bytes
+from foveal.tasks.dense.plan import FROM_SCRATCH, Facts, plan
 from foveal.tasks.labelled import check
-from foveal.tasks.labelled.tokens import cached_tokens, megabytes_for_images
+from foveal.tasks.labelled.tokens import cached_tokens, megabytes_for_images, token_bytes
 from foveal.tasks.origin import Origin
 from foveal.tasks.tuning import compilable_parts, default_backbone, layer_rates, rate_below_a_decoder
 from foveal.tasks.weighting import class_weights
@@ -69,7 +69,7 @@ class DenseTask(Task):
         size = config.size or round(facts.side)
         self.architecture = Architecture(backbone.name, size, config.blocks, config.scale or None)
         sizes = [summary.size for summary in summaries]
-        megabytes = megabytes_for_images(config, (config.views or 0) * token_bytes(backbone, len(train), size))
+        megabytes = megabytes_for_images(config, len(train) * token_bytes(backbone.name, size))
         self.tiles = Tiles(train, sizes, self.architecture, self.finds_objects, ArrayCache(megabytes))
         if context.hardware.workers:
             self.tiles.cache.fill(self.tiles.__getitem__, len(self.tiles))

@@ -1,11 +1,14 @@
 """A frozen backbone sees a few fixed views of each sample once, and training goes on from its tokens."""
 
+import math
 from collections.abc import Callable
 
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from foveal.engine.context import Context
+from foveal.nn import dinov2
+from foveal.nn.pyramid import TAPS
 from foveal.tasks.image_config import ImageConfig
 
 FEATURES_SHARE = 0.4
@@ -14,14 +17,20 @@ _MOST_VIEWS = 8
 _LEAST_IMAGE_SHARE = 0.125
 
 
+def token_bytes(backbone: str, side: int, taps: int = TAPS) -> int:
+    """For one view of one sample. A timm backbone's tokens are taken to be as wide as the small DINOv2's."""
+    return math.ceil(side / 16) ** 2 * taps * dinov2.WIDTHS.get(backbone, dinov2.WIDTHS[dinov2.SMALL])
+
+
 def views_to_cache(affordable: int, bytes_a_view: int, config: ImageConfig) -> int:
     """0 if not even one view of all the data fits in the cache. The backbone then runs in every step."""
     return min(max(affordable, 1), _MOST_VIEWS, (config.cache_mb << 20) // bytes_a_view)
 
 
-def megabytes_for_images(config: ImageConfig, token_bytes: int) -> int:
+def megabytes_for_images(config: ImageConfig, bytes_a_view: int) -> int:
     """What the tokens leave of the cache. Images are slow to decode and small beside them, so they always get some."""
-    return max(config.cache_mb - (token_bytes >> 20), int(_LEAST_IMAGE_SHARE * config.cache_mb))
+    tokens = (config.views or 0) * bytes_a_view
+    return max(config.cache_mb - (tokens >> 20), int(_LEAST_IMAGE_SHARE * config.cache_mb))
 
 
 def cached_tokens(

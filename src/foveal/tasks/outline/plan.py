@@ -11,7 +11,7 @@ from foveal.errors import UsageError
 from foveal.nn import dinov2
 from foveal.nn.backbones import backbone_named
 from foveal.tasks.image_config import ALL_LAYERS
-from foveal.tasks.labelled.tokens import FEATURES_SHARE, views_to_cache
+from foveal.tasks.labelled.tokens import FEATURES_SHARE, token_bytes, views_to_cache
 from foveal.tasks.outline.architecture import Architecture
 from foveal.tasks.outline.config import RECURRENT, STAGES, OutlineConfig
 from foveal.tasks.outline.network import TAPS, MaskNetwork
@@ -64,6 +64,7 @@ def plan(config: OutlineConfig, architecture: Architecture, objects: int, contex
             int(FEATURES_SHARE * seconds / (objects * cost)),
             int(_VALIDATION_SHARE * seconds / (2 * cost + 0.01)),
         )
+    bytes_a_view = objects * token_bytes(architecture.backbone, architecture.size, TAPS)
     config = config if config.budget else config.filled(epochs=25 if has_features else 60)
     return config.filled(
         model=RECURRENT if is_recurrent else architecture.backbone,
@@ -71,19 +72,13 @@ def plan(config: OutlineConfig, architecture: Architecture, objects: int, contex
         preset=architecture.preset,
         size=architecture.size,
         blocks=architecture.blocks,
-        views=views_to_cache(views, token_bytes(architecture, objects), config) if can_cache else 0,
+        views=views_to_cache(views, bytes_a_view, config) if can_cache else 0,
         val_samples=max(16, min(val, 1000)),
         batch_size=(8 if is_recurrent else 16) if is_light else 32,
         lr=0.02 if config.optimizer in ("sgd", "nesterov") else 2e-3 if is_recurrent else 3e-3,
         weight_decay=0.05 if config.optimizer == "adamw" else 1e-5,
         layer_decay=0.85 if is_dinov2 else 1.0,
     )
-
-
-def token_bytes(architecture: Architecture, objects: int) -> int:
-    """For one view of each object. A timm backbone's tokens are taken to be as wide as the small DINOv2's."""
-    width = dinov2.WIDTHS.get(architecture.backbone, dinov2.WIDTHS[dinov2.SMALL])
-    return objects * (architecture.size // 16) ** 2 * TAPS * width
 
 
 @torch.no_grad()

@@ -15,15 +15,15 @@ from foveal.errors import UsageError, counted
 from foveal.nn.augment import recoloured
 from foveal.report.panels import Panel, per_class_table
 from foveal.tasks.labelled import check
-from foveal.tasks.labelled.tokens import cached_tokens, megabytes_for_images
+from foveal.tasks.labelled.tokens import cached_tokens, megabytes_for_images, token_bytes
 from foveal.tasks.origin import Origin
 from foveal.tasks.outline import metrics, recurrent_loss, replay
 from foveal.tasks.outline.architecture import Architecture
 from foveal.tasks.outline.config import DETAIL, SMALLEST_AREA, STAGES, OutlineConfig
 from foveal.tasks.outline.data import Augmentation, Case, Cases, Samples, Views
-from foveal.tasks.outline.network import MaskNetwork, Network, build_network, mask_loss
+from foveal.tasks.outline.network import TAPS, MaskNetwork, Network, build_network, mask_loss
 from foveal.tasks.outline.outliner import Outliner
-from foveal.tasks.outline.plan import architecture_of, plan, token_bytes
+from foveal.tasks.outline.plan import architecture_of, plan
 from foveal.tasks.outline.recurrent import RecurrentNetwork
 from foveal.tasks.tuning import compilable_parts, layer_rates, rate_below_a_decoder
 
@@ -59,7 +59,7 @@ class OutlineTask(Task):
                 f"{self.data} has no object of {SMALLEST_AREA} pixels or more to train on. Label larger ones."
             )
         self.config = config = config if context.settled else plan(config, architecture, objects, context)
-        megabytes = megabytes_for_images(config, (config.views or 0) * token_bytes(architecture, objects))
+        megabytes = megabytes_for_images(config, objects * token_bytes(architecture.backbone, architecture.size, TAPS))
         self.train, self.val = train.first(objects, megabytes), val.first(config.val_samples, config.cache_mb // 8)
         if context.hardware.workers:
             self.train.cache.fill(self.train.__getitem__, objects)
