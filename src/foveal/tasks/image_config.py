@@ -32,6 +32,7 @@ class LabelledConfig(ImageConfig):
 
     mask_values: tuple[int, ...] = setting((), "The pixel values of class 0, 1, ... in masks.", reads_labels=True)
     ignore: int | None = setting(None, "The pixel value that means unlabelled.", reads_labels=True)
+    views: int | None = setting(None, "Augmented copies to cache frozen features of; 0 caches none.", at_least=0)
 
     @property
     def label_reading(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 from foveal.engine.context import Context
 from foveal.nn import dinov2
 from foveal.nn.pyramid import TAPS
-from foveal.tasks.image_config import ImageConfig
+from foveal.tasks.image_config import LabelledConfig
 
 FEATURES_SHARE = 0.4
 """Of a budget in minutes, what the tokens are planned to take."""
@@ -22,12 +22,12 @@ def token_bytes(backbone: str, side: int, taps: int = TAPS) -> int:
     return math.ceil(side / 16) ** 2 * taps * dinov2.WIDTHS.get(backbone, dinov2.WIDTHS[dinov2.SMALL])
 
 
-def views_to_cache(affordable: int, bytes_a_view: int, config: ImageConfig) -> int:
+def views_to_cache(affordable: int, bytes_a_view: int, config: LabelledConfig) -> int:
     """0 if not even one view of all the data fits in the cache. The backbone then runs in every step."""
     return min(max(affordable, 1), _MOST_VIEWS, (config.cache_mb << 20) // bytes_a_view)
 
 
-def megabytes_for_images(config: ImageConfig, bytes_a_view: int) -> int:
+def megabytes_for_images(config: LabelledConfig, bytes_a_view: int) -> int:
     """What the tokens leave of the cache. Images are slow to decode and small beside them, so they always get some."""
     tokens = (config.views or 0) * bytes_a_view
     return max(config.cache_mb - (tokens >> 20), int(_LEAST_IMAGE_SHARE * config.cache_mb))

@@ -20,7 +20,6 @@ class OutlineConfig(LabelledConfig):
     model: str | None = setting(None, "recurrent, or the default model's backbone: DINOv2 or a timm model.")
     turn: bool = setting(True, "With --flip, also turn training crops sideways and upside down.")
     looseness: float = setting(0.012, "How far off a training box's sides are.", at_least=0, at_most=0.05)
-    views: int | None = setting(None, "Augmented copies to cache frozen features of; 0 caches none.", at_least=0)
     max_objects: int | None = setting(None, "Train on only a fixed sample of N objects.", at_least=1)
     replay: int = setting(192, "Training crops to keep in the run, for foveal adapt.", at_least=0, at_most=10000)
 
