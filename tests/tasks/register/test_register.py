@@ -179,6 +179,13 @@ def test_saliency_switches_on_by_validation_and_stays_on_after_a_resume(rooms, t
     assert {path.stem for path in (whole / "snapshots").iterdir()} == {"best-loss", "best-recall"}
 
 
+def test_a_timed_run_validates_early_enough_to_learn_saliency(rooms, tmp_path, crash_at):
+    settings = TINY | {"minutes": 600, "cells": 300, "checkpoint_every": 1, "saliency_after": 0, "val_samples": 1}
+    with crash_at(43):
+        foveal.train("register", rooms, out=tmp_path, **settings)
+    assert [record["terms"]["saliency"] > 0 for record in records(tmp_path)][39:41] == [False, True]
+
+
 def test_poses_that_do_not_fit_are_named(rooms, tmp_path):
     scene = shutil.copytree(rooms / "val/room-3", tmp_path / "scene")
     lines = (scene / "poses.txt").read_text().splitlines()

@@ -54,6 +54,7 @@ class OverlapNetwork(nn.Module):
         self.up = nn.ModuleList(unary(outputs[at + 1] + widths[at], outputs[at]) for at in range(LEVELS - 1))
         self.decode = nn.ModuleList(blocks(width, 1) for width in widths[1:])
         self.heads = nn.Linear(outputs[0], DESCRIPTOR + 2)
+        nn.init.zeros_(self.heads.weight[-1])  # until saliency is learned, it favours no point
 
     def forward(self, levels: list[Level]) -> tuple[Described, Described]:
         """The source's and the target's."""

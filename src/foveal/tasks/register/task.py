@@ -31,6 +31,8 @@ _VALIDATION_SHARE = 0.006
 _SECONDS_FOR_A_PAIR = 0.4
 _STEPS = 3000
 _LONG_EPOCH = 1000
+_STEPS_FOR_A_VAL_PAIR = 40
+"""On a CPU, scoring a pair costs about two steps, so validation takes 5% of the time."""
 
 
 class RegisterTask(Task):
@@ -65,21 +67,26 @@ class RegisterTask(Task):
         self.train = Samples(self.checked.splits["train"], library)
 
         affordable = _VALIDATION_SHARE * (config.minutes or 30) * 60 / _SECONDS_FOR_A_PAIR
-        self.config = config = (config if config.budget else config.filled(steps=_STEPS)).filled(
+        config = (config if config.budget else config.filled(steps=_STEPS)).filled(
             val_samples=max(6, min(200, round(affordable))),
-            batch_size=(batch_size := 1 if is_light else 4),
-            # Saliency waits for a validation, and by default those wait for the end of an epoch.
-            val_every=_LONG_EPOCH if len(self.train) > _LONG_EPOCH * batch_size and not config.epochs else None,
+            batch_size=1 if is_light else 4,
             lr=0.005 if config.optimizer in ("sgd", "nesterov") else 2e-3,
             weight_decay=0.05 if config.optimizer == "adamw" else 1e-6,
         )
         self.val = Cases.of(self.checked.splits["val"], library, config.val_samples)
+        self.config = config = config.filled(val_every=self._steps_between_validations(config))
         self.learns_saliency = not len(self.val)  # with no validation to switch it on
         context.note(
             f"Plan: {counted(len(self.train), 'scan')}, of up to about {config.cells:,} cells; {config.model} kernel."
         )
         context.note_validation(len(self.val), len(Cases.of(self.checked.splits["val"], library)), "pair")
         return config
+
+    def _steps_between_validations(self, config: RegisterConfig) -> int | None:
+        """Saliency waits for a validation, which the engine alone may put off to the end of an epoch or of the run."""
+        if config.minutes is not None:
+            return _STEPS_FOR_A_VAL_PAIR * len(self.val) or None
+        return _LONG_EPOCH if config.steps and len(self.train) > _LONG_EPOCH * (config.batch_size or 1) else None
 
     def build_model(self) -> OverlapNetwork:
         return OverlapNetwork(self.architecture)
