@@ -54,6 +54,6 @@ def test_data_that_is_held_whole_trains_as_data_that_streams_from_disk(photos, t
 
 def test_tokens_that_do_not_fit_the_cache_are_not_cached(shapes, tmp_path):
     settings = {"model": "dinov2-small", "pretrained": False, "blocks": 1, "tune_layers": 0, "steps": 1, "size": 64}
-    for size, views in ((100, 2), (2, 1), (0, 0)):
+    for size, views in ((100, 2), (1, 1), (0, 0)):  # a view is 41 images of 16 tokens of 1,536 bytes: 0.96 MB
         run = foveal.train("segment", shapes, out=tmp_path / str(size), cache_mb=size, val_samples=1, **settings)
         assert tomllib.loads((run.folder / "config.toml").read_text())["views"] == views
