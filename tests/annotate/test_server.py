@@ -168,7 +168,7 @@ def test_offline_it_starts_by_hand_learns_takes_over_and_rolls_back(shapes, tmp_
         assert server.ask("POST", "outline", name="train-0000.png", box=box)["source"] == "hand"
         for name, objects in true_objects(shapes, "train"):
             server.save(name, objects[-1:], done=True)
-        until(lambda: server.ask("GET", "learning")["proposer"] == "model", 600)
+        until(lambda: server.ask("GET", "learning")["proposer"] == "model", 300)
         server.ask("POST", "learning", paused=True)
         learned = until(lambda: not (status := server.ask("GET", "learning"))["busy"] and status)
         assert learned["objects"] >= 8
