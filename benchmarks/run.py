@@ -15,8 +15,7 @@ from foveal.files import write_text
 
 # A command is a script of this folder, or foveal itself. Later benchmarks use the runs that earlier ones keep.
 BENCHMARKS = {
-    "time-to-accuracy": ["classify.py {data}/eurosat {data}/trashnet --minutes 5 --budgets 0.5 1 --seeds 3"],
-    "classify": ["classify.py {data}/eurosat {data}/trashnet --minutes 2 --budgets 2 --seeds 3 --keep {runs}"],
+    "classify": ["classify.py {data}/eurosat {data}/trashnet --minutes 5 --budgets 0.5 1 2 --seeds 3 --keep {runs}"],
     "segment": ["segment.py segment {data}/camvid --minutes 5 --keep {runs}"],
     "instances": [
         "segment.py instances {data}/pennfudan --minutes 5 --keep {runs}",
@@ -49,15 +48,27 @@ BENCHMARKS = {
 }
 
 
+def output_of(command: list[str]) -> str:
+    """Which is also shown as it comes, since a benchmark may take an hour."""
+    lines = []
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout:
+            print(line, end="", flush=True)
+            lines.append(line)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return "".join(lines)
+
+
 def results_of(name: str, data: Path, runs: Path) -> str:
     sections = [f"## {name}, {time.strftime('%Y-%m-%d')}"]
     for command in BENCHMARKS[name]:
         program, *arguments = (word.format(data=data, runs=runs) for word in command.split())
         start = ["-m", program] if program == "foveal" else [str(Path(__file__).with_name(program))]
-        said = subprocess.run([sys.executable, *start, *arguments], check=True, stdout=subprocess.PIPE, text=True)
+        said = output_of([sys.executable, *start, *arguments])
         sections.append(f"`{command.format(data='DATA', runs='RUNS')}`")
         if program != "foveal":
-            sections.append(said.stdout.strip() if "|---" in said.stdout else f"```\n{said.stdout}```")
+            sections.append(said.strip() if "|---" in said else f"```\n{said}```")
     return "\n\n".join(sections) + "\n"
 
 
