@@ -12,7 +12,8 @@ from pathlib import Path
 def foveal(task: str, data: Path, out: Path, minutes: float, *flags: str) -> dict:
     """The metrics of `foveal eval` on all of val, with the `seconds` that the train command took."""
     command, start = [sys.executable, "-m", "foveal"], time.monotonic()
-    subprocess.run([*command, "train", task, data, "--out", out, "--minutes", str(minutes), *flags], check=True)
+    train = [*command, "train", task, data, "--out", out, "--minutes", str(minutes), *flags]
+    subprocess.run(train, check=True, stdout=sys.stderr)  # standard output is for the table
     seconds = time.monotonic() - start
     return last_line_of([*command, "eval", out, data, "--json"]) | {"seconds": seconds}
 
