@@ -1,6 +1,7 @@
 import math
 import runpy
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -157,3 +158,22 @@ def test_a_warm_start_runs_no_code(tmp_path):
 def test_the_examples_learn(tmp_path, monkeypatch, name, metric, at_most):
     monkeypatch.setattr(sys, "argv", [name, str(tmp_path)])
     assert runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")["run"].metrics[metric] < at_most
+
+
+@pytest.mark.parametrize("stalled_call", [1, 2])
+def test_one_stall_does_not_cost_a_timed_run_its_validations_or_its_steps(tmp_path, monkeypatch, stalled_call):
+    spent, counted = [0.0], []
+
+    class Stalling(Toy):
+        def loss(self, model, batch):
+            spent[0] += 0.5 * torch.is_grad_enabled()
+            return super().loss(model, batch)
+
+        def count(self, model, batch, samples):
+            counted.append(samples)
+            spent[0] += 3 if len(counted) == stalled_call else 0.01 * samples
+            return super().count(model, batch, samples)
+
+    monkeypatch.setattr(time, "monotonic", lambda: spent[0])
+    history = records(fit(tmp_path, Stalling(), minutes=1, batch_size=10).folder)
+    assert len(history) > 100 and sum("val" in record for record in history) > 5

@@ -42,10 +42,15 @@ class Evaluator:
         samples = len(spread(length(dataset), limit))
         trial = spread(length(dataset), min(self.batch_size, max(1, samples // 16)))
         alone = dataclasses.replace(self, hardware=dataclasses.replace(self.hardware, workers=0))  # they start slowly
-        alone._count(dataset, trial[:1])  # the first call also sets kernels up
-        start = time.monotonic()
-        alone._count(dataset, trial)
-        return self.world.agree((time.monotonic() - start) / len(trial) * samples / self.world.size)
+
+        def seconds_each(indices: list[int]) -> float:
+            start = time.monotonic()
+            alone._count(dataset, indices)
+            return (time.monotonic() - start) / len(indices)
+
+        # The first call also sets kernels up. If it is the quicker even so, something stalled the second.
+        each = min(seconds_each(trial[:1]), seconds_each(trial))
+        return self.world.agree(each * samples / self.world.size)
 
     def _count(self, dataset: Dataset[Any], indices: list[int]) -> Counts:
         self.model.eval()
