@@ -1,9 +1,10 @@
 """Indices to batches, the same in this process as in any worker."""
 
+import contextlib
 import dataclasses
 import itertools
 import signal
-from collections.abc import Callable, Generator, Iterable, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -56,13 +57,8 @@ class Loader(Dataset[list[Part]]):
     """How many samples were seen to leave NumPy's and Python's generators alone, or -1 once one has not."""
 
     def __getitem__(self, request: Request) -> list[Part]:
-        # A worker has one thread, and a sum over more threads has other last bits.
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
+        with contextlib.nullcontext() if getattr(self.dataset, "suits_any_threads", False) else _one_thread():
             return [self._load(request.seed, indices) for indices in request.parts]
-        finally:
-            torch.set_num_threads(threads)
 
     def _load(self, seed: int, indices: list[int]) -> Part:
         samples = self._seeding_torch(seed, indices) if self._plain_samples >= _TRIAL_SAMPLES else None
@@ -113,6 +109,21 @@ class Loader(Dataset[list[Part]]):
             hardware = dataclasses.replace(hardware, workers=0)
         for (part,) in self.stream(requests, hardware):
             yield part
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """As a worker has, since a sum over more threads has other last bits.
+
+    Each change empties PyTorch's cache of convolution plans, which costs the next step some milliseconds. So a data
+    set that adds up no floats in PyTorch says `suits_any_threads`.
+    """
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _unchanged(parts: Any) -> Any:

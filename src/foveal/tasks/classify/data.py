@@ -60,6 +60,7 @@ class Canvases(Dataset[dict[str, Any]]):
     config: ClassifyConfig
     are_held: bool = False
     """The pixels are on the device already, so a sample needs none."""
+    suits_any_threads = True
 
     def __post_init__(self) -> None:
         # A crop of the mean area keeps its scale.
@@ -116,6 +117,7 @@ class Features(Dataset[dict[str, Any]]):
 
     features: list[Tensor]
     images: Images
+    suits_any_threads = True
 
     def __len__(self) -> int:
         return len(self.features)

@@ -134,6 +134,7 @@ class Crops(Dataset[dict[str, Tensor]]):
     config: DenseConfig
     side: int
     tokens: Sequence[Tensor] = ()
+    suits_any_threads = True
 
     def __post_init__(self) -> None:
         # An epoch takes about as many crops of a tile as would cover it.

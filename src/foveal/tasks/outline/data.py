@@ -162,6 +162,7 @@ class Samples(Dataset[dict[str, Any]]):
     architecture: Architecture
     augmentation: Augmentation
     tokens: Sequence[Tensor] = ()
+    suits_any_threads = True
 
     def __len__(self) -> int:
         return min(len(self.cases), len(self.tokens) or len(self.cases))

@@ -78,6 +78,7 @@ class Samples(Dataset[Sample]):
 
     pairs: list[Pair]
     library: Library
+    suits_any_threads = True
 
     def __post_init__(self) -> None:
         ends = [(path, pair) for pair in self.pairs for path in dict.fromkeys((pair.source, pair.target))]
