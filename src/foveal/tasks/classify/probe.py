@@ -64,14 +64,16 @@ def fit_head(head: Head, features: Sequence[Tensor], labels: Tensor, weights: Te
 
     @functools.cache
     def solve(choice: int) -> _Fit:
-        factor = torch.linalg.cholesky(gram.diagonal_scatter(gram.diagonal() + _PENALTIES[choice]))
+        factor = gram.diagonal_scatter(gram.diagonal() + _PENALTIES[choice]).mT
+        torch.linalg.cholesky(factor, out=factor)  # by columns, so in place: a copy may take 200 MB
         if is_wide:
             inverse = torch.cholesky_inverse(factor)
             dual = inverse @ y
             weight, residual = x.T @ dual, dual / inverse.diagonal()[:, None]
         else:
-            weight = torch.cholesky_solve(moments, factor)
-            leverage = torch.linalg.solve_triangular(factor, x.T, upper=False).square().sum(0)
+            halfway = torch.linalg.solve_triangular(factor, moments, upper=False)
+            weight = torch.linalg.solve_triangular(factor.mT, halfway, upper=True)
+            leverage = torch.linalg.solve_triangular(factor, x.T, upper=False).square_().sum(0)
             residual = (y - x @ weight) / (1 - leverage[:, None])
         return _Fit(residual.square().mean().item(), weight, targets[rows] - residual / root[rows])
 
