@@ -91,9 +91,11 @@ class FrozenStage:
 
 
 def feature_megabytes(backbone: Backbone, images: int) -> int:
-    """At most, for the training images: three numbers of two bytes for each channel of every second block."""
-    row = 3 * dinov2.WIDTHS[backbone.name] * dinov2.DEPTHS[backbone.name] if backbone.is_dinov2 else 4096
-    return row * min(images, MOST_FEATURES) >> 20
+    """At most, for the training images' features and for the two square matrices that fit a head on them."""
+    # Three numbers for each channel of every second block.
+    width = 3 * dinov2.WIDTHS[backbone.name] * dinov2.DEPTHS[backbone.name] // 2 if backbone.is_dinov2 else 2048
+    rows = min(images, MOST_FEATURES)
+    return (2 * rows * width + 2 * 4 * min(rows, width) ** 2) >> 20
 
 
 def frozen_batch_size(size: int, hardware: Hardware) -> int:
