@@ -14,7 +14,7 @@ from torch.utils.data import Dataset, default_collate
 from foveal.data.findings import Findings
 from foveal.engine.checkpoints import Damaged, read_sealed, write_sealed
 from foveal.engine.config import TrainConfig
-from foveal.engine.hardware import Hardware, with_fewer_on_oom
+from foveal.engine.hardware import Hardware, return_freed_memory, with_fewer_on_oom
 from foveal.engine.loading import Loader, Part, length
 from foveal.engine.profile import section
 from foveal.engine.runtime import Runtime
@@ -22,6 +22,7 @@ from foveal.errors import counted
 
 T = TypeVar("T")
 _BATCHES_IN_A_CHUNK = 4
+_CHUNKS_BETWEEN_TRIMS = 16
 
 
 @dataclass
@@ -121,6 +122,9 @@ class Context:
                 rows += chunk["rows"]
                 is_last = chunk["is_last"]
                 advance(len(chunk["rows"]))
+                # Small rows that stay, among a backbone's large maps, leave holes: a gigabyte for 30,000 images.
+                if is_last or len(rows) // chunk_size % _CHUNKS_BETWEEN_TRIMS == 0:
+                    return_freed_memory()
         return rows
 
     def _read_chunk(self, path: Path) -> dict[str, Any] | None:
