@@ -111,6 +111,24 @@ def test_int8_reports_what_its_file_scores(task, operator, exported, tmp_path, m
         assert result["scores"][name] == pytest.approx(foveal.load(model).evaluate(data)[result["metric"]], abs=1e-3)
 
 
+def test_int8_kernels_keep_their_sums_in_seven_bits(exported, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "MOST_LOSS", 1.0)
+    run, _, file = exported("classify")
+    foveal.export(run, small := tmp_path / "int8.onnx", int8=True)
+    exact, coded = (
+        {each.name: onnx.numpy_helper.to_array(each) for each in onnx.load(path).graph.initializer}
+        for path in (file, small)
+    )
+    filters = [name for name, each in exact.items() if each.ndim == 4 and f"{name}_quantized" in coded]
+    assert {exact[name].shape[2] for name in filters} == {1, 3}
+    for name in filters:
+        codes = coded[f"{name}_quantized"]
+        errors = codes - exact[name] / coded[f"{name}_scale"][:, None, None, None]
+        assert np.abs(codes).max() == 64
+        assert np.abs(errors).max() < 1
+        assert np.abs(errors.sum(axis=(2, 3) if codes.shape[2] > 1 else 1)).max() < 0.501
+
+
 def test_layers_that_int8_would_ruin_stay_in_float(exported, tmp_path, monkeypatch):
     from foveal.deploy.int8 import Quantiser
 

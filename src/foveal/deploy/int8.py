@@ -17,6 +17,7 @@ from foveal.deploy.tracing import quiet
 from foveal.nn.int8 import Coding
 
 _GROUPS = 8
+_LARGEST_CODE = 64  # seven bits, which CPUs without VNNI need
 # What lies between convolutions, so that their outputs need not leave 8 bits.
 _CONVOLUTIONAL = ["Conv", "Add", "Relu", "Clip", "MaxPool", "AveragePool"]
 
@@ -51,8 +52,13 @@ class Quantiser:
         return weight is not None and (kind == "Conv" or len(weight.dims) == 2)
 
     def _with_convolutions(self, names: list[str]) -> onnx.ModelProto:
+        (model := onnx.ModelProto()).CopyFrom(self._graph)
+        weights = {node.input[1] for node in model.graph.node if node.name in names and self._is_layer(node, "Conv")}
+        for each in model.graph.initializer:
+            if each.name in weights:
+                each.CopyFrom(numpy_helper.from_array(_evenly_rounded(numpy_helper.to_array(each)), each.name))
         with tempfile.TemporaryDirectory() as scratch, quiet():
-            onnx.save(self._graph, path := Path(scratch) / "graph.onnx")
+            onnx.save(model, path := Path(scratch) / "graph.onnx")
             quantization.quantize_static(
                 path,
                 path,
@@ -60,7 +66,7 @@ class Quantiser:
                 op_types_to_quantize=_CONVOLUTIONAL,
                 nodes_to_quantize=names,
                 per_channel=True,
-                reduce_range=True,  # seven bits, which CPUs without VNNI need
+                reduce_range=True,  # to the codes that the weights are already rounded to
                 activation_type=quantization.QuantType.QUInt8,
                 extra_options={"CalibMovingAverage": True},  # a typical batch's range, not that of the worst pixel
             )
@@ -104,6 +110,23 @@ class Quantiser:
             if graph.initializer[at].name in unused:
                 del graph.initializer[at]
         return model
+
+
+def _evenly_rounded(weight: np.ndarray) -> np.ndarray:
+    """Each filter in steps of its own, rounded so that each kernel keeps its sum, as in SQuant.
+
+    Neighbouring pixels are alike, so a kernel's errors then cancel. Seven bits become about as exact as eight.
+    """
+    filters = weight.reshape(len(weight), 1, -1)
+    step = np.abs(filters).max(axis=2, keepdims=True).clip(1e-12) / _LARGEST_CODE
+    exact = filters / step
+    if (taps := weight[0, 0].size) > 1:  # a filter of single taps counts as one kernel
+        exact = exact.reshape(len(weight), -1, taps)
+    codes = exact.round()
+    lacking = (exact - codes).sum(axis=2, keepdims=True).round()
+    # Those that were nearest to being rounded the other way make up for it.
+    rank = ((codes - exact) * np.sign(lacking)).argsort(axis=2).argsort(axis=2)
+    return ((codes + np.sign(lacking) * (rank < np.abs(lacking))) * step).reshape(weight.shape).astype(weight.dtype)
 
 
 def _integer_product(layer: NodeProto, coding: Coding) -> tuple[list[NodeProto], list[onnx.TensorProto]]:
