@@ -2,7 +2,7 @@
 
 python benchmarks/run.py DATA --out DIR [NAME...]       DATA holds the data sets of docs/benchmarks.md
 
-All take about five hours on two cores, which must be otherwise idle. Those that DIR has results for are passed over.
+All take about six hours on two cores, which must be otherwise idle. Those that DIR has results for are passed over.
 """
 
 import argparse
