@@ -32,8 +32,9 @@ FRAMES = """async () => {
 def kills(folder: Path, run: Path, count: int) -> None:
     Image.new("RGB", (64, 64)).save(folder / "a.png")
     chance, acknowledged, lost, unanswered = random.Random(0), 0, 0, 0
+    servers = []
     for _ in range(count + 1):
-        server = launch.Annotator(folder, run)
+        servers.append(server := launch.Annotator(folder, run))
         sheet = server.call("GET", "api/labels?name=a.png")
         stored = sheet["objects"][0]["edits"] if sheet["objects"] else 0
         lost, unanswered = lost + max(0, acknowledged - stored), unanswered + (stored > acknowledged)
@@ -49,6 +50,8 @@ def kills(folder: Path, run: Path, count: int) -> None:
                 acknowledged = stored
         except (OSError, http.client.HTTPException):
             server.process.wait()
+    for server in servers:  # a learner outlives its killed server by a moment, and shares its stderr
+        server.process.communicate()
     print(f"{count} kills: {acknowledged} saves, {lost} lost after their answer, {unanswered} kept without one")
 
 
