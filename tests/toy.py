@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 import foveal
+from foveal.process import collect_garbage_rarely
 
 
 @dataclass
@@ -165,6 +166,7 @@ def records(run):
 
 
 if __name__ == "__main__":
+    collect_garbage_rarely()
     for each in json.loads(sys.argv[1]):
         try:
             fit(task=Toy(**each["task"]), **each["config"])

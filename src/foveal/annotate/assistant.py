@@ -50,7 +50,7 @@ class Assistant:
             reporter.note('Draw the first objects by hand, or let SAM propose them: pip install ".[sam]"')
 
         arguments = [store.path, self.versions.folder.path, self._hardware.device, self._threads]
-        command = [sys.executable, "-P", "-m", "foveal.annotate.tutor", *map(str, arguments)]
+        command = [sys.executable, "-P", "-m", "foveal.annotate.tutor_main", *map(str, arguments)]
         self._tutor = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
         if hasattr(os, "setpriority"):
             os.setpriority(os.PRIO_PROCESS, self._tutor.pid, 19)

@@ -214,7 +214,3 @@ def main(labels: str, model: str, device: str, threads: str) -> None:
             Tutor(Store(Path(labels)), versions, hardware).run(orders)
     except (UsageError, RunFailed, OSError) as error:
         _print({"error": str(error)})
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

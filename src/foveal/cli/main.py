@@ -1,8 +1,6 @@
 """The commands, their arguments and their exit codes."""
 
 import argparse
-import atexit
-import gc
 import io
 import sys
 from collections.abc import Sequence
@@ -13,6 +11,7 @@ from foveal.annotate.config import AnnotateConfig
 from foveal.cli.flags import Parser, add_settings
 from foveal.engine.config import TrainConfig
 from foveal.errors import RunFailed, UsageError, printable
+from foveal.process import collect_garbage_rarely
 from foveal.tasks import TASKS
 from foveal.tasks.outline.config import AdaptConfig
 from foveal.tasks.register.config import ESTIMATORS, SAMPLINGS
@@ -22,9 +21,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Exits 2 for a user's mistake, 1 for a failed run, and 128 plus the signal for a stopped one."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a class's name may not fit the terminal's encoding
-    if arguments is None:  # foveal is the program. Sweeping torch's objects costs over a second, most of it at exit.
-        gc.set_threshold(20_000)
-        atexit.register(gc.freeze)
+    if arguments is None:  # foveal is the program
+        collect_garbage_rarely()
     try:
         values = vars(_parser().parse_args(list(sys.argv[1:] if arguments is None else arguments) or ["--help"]))
         from foveal.cli import commands
