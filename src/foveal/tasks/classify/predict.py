@@ -1,6 +1,5 @@
 """A trained classifier."""
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -10,18 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal.data.cache import ArrayCache
 from foveal.data.findings import Findings
 from foveal.data.images import ImageSource, read_image
 from foveal.data.tables import write_table
 from foveal.deploy.signature import Signature
-from foveal.errors import UsageError
 from foveal.files import json_list, replacing, write_bytes
 from foveal.report.drawing import captioned
 from foveal.report.panels import jpeg
-from foveal.tasks.classify.check import Inspection, decoded_side
+from foveal.tasks.classify.check import decoded_side
 from foveal.tasks.classify.data import Images, as_input
-from foveal.tasks.classify.listing import file_digest, list_samples, with_validation
+from foveal.tasks.classify.evaluation import labelled_split
 from foveal.tasks.classify.model import Architecture, Classifier
 from foveal.tasks.classify.task import ClassifyTask
 from foveal.tasks.image_model import ImageModel
@@ -63,22 +60,7 @@ class ClassifyModel(ImageModel[Classification]):
                 yield key, Classification(*ranked[0], dict(ranked))
 
     def _labelled(self, data: Path, split: str | None, limit: int | None) -> tuple[ClassifyTask, Images, Findings]:
-        findings = Findings()
-        samples = list_samples(data, findings)
-        digests = {sample.name: functools.partial(file_digest, sample.path) for sample in samples}
-        split = split or self._default_split({sample.split for sample in samples}, digests, findings)
-        if split in ("train", "val"):
-            samples = with_validation(samples, findings)
-        cache, size = ArrayCache[Any](2048), self.module.architecture.size
-        inspection = Inspection([s for s in samples if split in (s.split, "all")], decoded_side(size), cache)
-        inspection.run(limit)
-        if not (sound := list(inspection.sound(findings))):
-            raise UsageError(f"{data} has no readable images in the {split} split. Put some there.")
-        task = ClassifyTask(data)
-        task.names = list(self.classes)
-        images = task.images(sound, size, cache)
-        self._note_unknown(task.names[len(self.classes) :], min(images.labels) >= len(self.classes), data, findings)
-        return task, images, findings
+        return labelled_split(self, data, split, limit)
 
     def _write(
         self, results: Iterable[tuple[Path, Classification]], stems: dict[Path, str], out: Path, draw: bool
