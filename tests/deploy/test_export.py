@@ -197,6 +197,28 @@ def test_other_files_are_neither_replaced_nor_loaded(exported, tmp_path):
         assert path.read_bytes() == before
 
 
+def test_a_file_with_a_changed_byte_is_refused(exported, tmp_path):
+    whole, path = exported("classify")[2].read_bytes(), tmp_path / "changed.onnx"
+    metadata = whole.index(b"foveal_checksum") - 4  # from its entry's tag and length on
+    for at in [*range(0, len(whole), len(whole) // 20), *range(metadata, metadata + 120), len(whole) - 1]:
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        with pytest.raises(foveal.UsageError, match=r"changed\.onnx is damaged"):
+            foveal.load(path)
+
+
+def test_a_file_without_a_checksum_predicts_unless_a_weight_is_not_finite(exported, tmp_path):
+    file, image = exported("classify")[2], np.zeros((32, 32, 3), np.uint8)
+    graph, path = onnx.load(file), tmp_path / "old.onnx"
+    onnx.helper.set_model_props(graph, {e.key: e.value for e in graph.metadata_props if e.key != "foveal_checksum"})
+    onnx.save(graph, path)
+    assert foveal.load(path).predict(image) == foveal.load(file).predict(image)
+    bias = next(each for each in graph.graph.initializer if each.name.endswith("linear.bias"))
+    bias.CopyFrom(onnx.numpy_helper.from_array(np.full(bias.dims, np.nan, np.float32), bias.name))
+    onnx.save(graph, path)
+    with pytest.raises(foveal.UsageError, match=r"old\.onnx is damaged"):
+        foveal.load(path).predict(image)
+
+
 def test_a_missing_extra_gives_its_install_line(stored_model, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(foveal.UsageError, match=r"onnxscript.*foveal\[export\]"):

@@ -8,6 +8,7 @@ import onnxruntime
 import torch
 from torch import Tensor, nn
 
+from foveal import checksums
 from foveal.deploy.signature import as_floats
 from foveal.errors import UsageError
 from foveal.files import as_json, require_version
@@ -19,7 +20,8 @@ _CUDA = "CUDAExecutionProvider"
 
 def as_metadata(description: dict[str, Any]) -> dict[str, str]:
     """Each value as JSON, under its own key."""
-    return {key: as_json(value, ascii_only=True) for key, value in (description | {_VERSION_KEY: FORMAT}).items()}
+    entries = {checksums.KEY: checksums.BLANK} | description | {_VERSION_KEY: FORMAT}
+    return {key: as_json(value, ascii_only=True) for key, value in entries.items()}
 
 
 class OnnxNetwork(nn.Module):
@@ -39,11 +41,25 @@ class OnnxNetwork(nn.Module):
         return outputs if len(outputs) > 1 else outputs[0]
 
 
+class _StoredNetwork(OnnxNetwork):
+    """In a file without a checksum, weights that are not finite show only in the outputs."""
+
+    def __init__(self, path: Path, device: str) -> None:
+        checksums.require_unchanged(path, content := path.read_bytes())
+        super().__init__(content, device)
+        self._path = path
+
+    def infer(self, *inputs: Tensor) -> Any:
+        outputs = super().infer(*inputs)
+        if not all(each.isfinite().all() for each in outputs):
+            raise UsageError(f"{self._path} is damaged: it gives numbers that are not finite. Export it again.")
+        return outputs
+
+
 def read_file(path: Path, device: str) -> tuple[OnnxNetwork, dict[str, Any]]:
-    content = path.read_bytes()
     try:
-        network = OnnxNetwork(content, device)
-    except UsageError:
+        network = _StoredNetwork(path, device)
+    except (UsageError, OSError):
         raise
     except Exception as error:  # onnxruntime's errors share no base
         raise UsageError(f"{path} is damaged, or is not an ONNX file ({str(error)[:200]}). Export it again.") from error
@@ -53,6 +69,7 @@ def read_file(path: Path, device: str) -> tuple[OnnxNetwork, dict[str, Any]]:
             description[key] = json.loads(text)
         except ValueError:  # another tool's note
             description[key] = text
+    description.pop(checksums.KEY, None)
     require_version(path, description.get(_VERSION_KEY), FORMAT)
     return network, description
 

@@ -1,5 +1,6 @@
 """Weights files: writing them, and starting a model from whatever part of one fits it."""
 
+import json
 import pickle
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,10 +12,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from foveal import checksums
 from foveal.errors import UsageError, counted, some
 from foveal.files import require_version, write_bytes
 
 FORMAT = 1
+_WORD = 8  # bytes: of the length that opens a safetensors file, and the multiple to which its header is padded
 _WRAPPERS = ("module.", "model.", "_orig_mod.", "pyramid.", "backbone.")
 
 
@@ -23,15 +26,30 @@ def write_weights(path: Path, model: nn.Module) -> None:
 
 
 def write_tensors(path: Path, state: Mapping[str, Any]) -> None:
-    # Copies, since safetensors refuses tied weights. One metadata key, since it orders several at random.
+    # Copies, since safetensors refuses tied weights.
     tensors = {
         name: tensor.to("cpu", copy=True).contiguous() for name, tensor in state.items() if isinstance(tensor, Tensor)
     }
-    write_bytes(path, safetensors.torch.save(tensors, {"foveal_format": str(FORMAT)}))
+    metadata = {checksums.KEY: checksums.BLANK, "foveal_format": str(FORMAT)}
+    write_bytes(path, checksums.with_checksum(_with_metadata(safetensors.torch.save(tensors), metadata)))
+
+
+def _with_metadata(content: bytes, metadata: dict[str, str]) -> bytes:
+    """safetensors itself would order the keys at random, and equal weights must give equal files."""
+    end = _WORD + int.from_bytes(content[:_WORD], "little")
+    header = json.dumps({"__metadata__": metadata} | json.loads(content[_WORD:end]), separators=(",", ":")).encode()
+    header += b" " * (-len(header) % _WORD)
+    return len(header).to_bytes(_WORD, "little") + header + memoryview(content)[end:]
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
     """The tensors of a run's best model, a `.safetensors` file or a weights-only PyTorch file."""
+    tensors = _read(path)
+    _require_finite(path, tensors)
+    return tensors
+
+
+def _read(path: Path) -> dict[str, Tensor]:
     if path.is_dir():
         path = path / "model.safetensors"
     if not path.is_file():
@@ -39,6 +57,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     try:
         if path.suffix.lower() != ".safetensors":
             return _tensors_in(path, torch.load(path, map_location="cpu", weights_only=True))
+        checksums.require_unchanged(path, path.read_bytes())
         with safetensors.safe_open(path, "pt") as file:
             require_version(path, int((file.metadata() or {}).get("foveal_format", FORMAT)), FORMAT)
             return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
@@ -48,6 +67,14 @@ def read_weights(path: Path) -> dict[str, Tensor]:
         ) from error
     except (safetensors.SafetensorError, RuntimeError, EOFError, OSError, KeyError, IndexError) as error:
         raise UsageError(f"{path} is damaged, or is not a weights file: {error}") from error
+
+
+def _require_finite(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    if broken := [name for name, tensor in tensors.items() if not tensor.isfinite().all()]:
+        raise UsageError(
+            f"{path} is damaged: there are numbers that are not finite in {some(broken)}. "
+            "Restore it from a copy, or make it again."
+        )
 
 
 def _tensors_in(path: Path, stored: Any) -> dict[str, Tensor]:
@@ -75,12 +102,14 @@ class WarmStart:
 
 def warm_start(model: nn.Module, path: Path) -> WarmStart:
     """Load what matches by name and shape, whatever wrapper prefixes either side has."""
-    stored, own = read_weights(path), model.state_dict()
+    stored, own = _read(path), model.state_dict()
     by_bare_name = {_bare(name): name for name in stored}
     sources = {name: name if name in stored else by_bare_name.get(_bare(name)) for name in own}
     fits = {name: key for name, key in sources.items() if key and stored[key].shape == own[name].shape}
     if not fits:
         raise UsageError(f"--init {path}: none of its tensors fits this model. Pass the --model it was made with.")
+    # Where the model itself has infinities, as in an attention mask, they are no sign of damage.
+    _require_finite(path, {key: stored[key] for name, key in fits.items() if own[name].isfinite().all()})
     model.load_state_dict({name: stored[key] for name, key in fits.items()}, strict=False)
     return WarmStart(list(fits), [name for name in own if name not in fits], sorted(stored.keys() - fits.values()))
 

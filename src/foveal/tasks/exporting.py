@@ -11,6 +11,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
+from foveal.checksums import has_checksum, with_checksum
 from foveal.deploy.int8 import Group, Quantiser
 from foveal.deploy.runtime import OnnxNetwork, as_metadata, read_file
 from foveal.deploy.signature import as_floats
@@ -58,7 +59,7 @@ def export(model: Model[Any], out: Path, data: Path | None, int8: bool) -> dict[
         if val:
             graph, figures = _in_int8(model, graph, batches, val)
             result |= figures
-    write_bytes(out, serialised(graph, as_metadata(model._for_export(signature))))
+    write_bytes(out, with_checksum(serialised(graph, as_metadata(model._for_export(signature)))))
     return result
 
 
@@ -66,7 +67,7 @@ def _require_replaceable(out: Path) -> None:
     if out.suffix.lower() != ".onnx" or out.is_dir():
         raise UsageError(f"--out {out} is not the name of an .onnx file.")
     try:
-        if out.exists():
+        if out.exists() and not has_checksum(out.read_bytes()):
             read_file(out, "cpu")
     except UsageError as error:
         raise UsageError(f"--out {out} exists, and foveal export did not write it. Name a new file.") from error
