@@ -26,6 +26,20 @@ def test_an_unfinished_run_ends_where_it_would_have(tmp_path):
     torch.testing.assert_close(*({k: v for k, v in each.items() if k not in drifting} for each in (now, then)))
 
 
+def test_an_unfinished_run_resumes_though_its_description_lacks_later_keys(tmp_path):
+    def described(**description):
+        return type("Toy", (Toy,), {"describe": lambda self: description})(hazards=True)
+
+    settings = {"steps": 20, "batch_size": 8, "checkpoint_every": 4, "val_every": 6, "ema": 0.9}
+    shutil.copytree(STORED / "unfinished", run := tmp_path / "run")
+    (run / "model.json").write_text(stored := json.dumps({"format": 1, "task": "Toy", "architecture": {"size": 8}}))
+    with pytest.raises(foveal.UsageError, match="architecture would not be"):
+        fit(run, described(architecture={"size": 9}), **settings)
+    assert fit(run, described(architecture={"size": 8, "depth": 2}, mirrors=False), **settings).steps == 20
+    assert (run / "model.json").read_text() == stored
+    assert json.loads((fit(tmp_path / "new", steps=1).folder / "model.json").read_text())["format"] == 2
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_loads_with_every_tensor(name, stored_model):
     run, weights = stored_model(name)

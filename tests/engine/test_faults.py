@@ -2,6 +2,7 @@ import errno
 import hashlib
 import io
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -74,7 +75,7 @@ def test_a_checkpoint_from_a_later_foveal_is_refused(unfinished):
 @pytest.mark.parametrize("name", ["config.toml", "model.json", "data.json"])
 def test_a_file_from_a_later_foveal_is_refused(unfinished, name):
     text = (unfinished / name).read_text()
-    (unfinished / name).write_text(text.replace("format = 1", "format = 7").replace('"format": 1', '"format": 7'))
+    (unfinished / name).write_text(re.sub(r'(format =|"format":) \d', r"\1 7", text))
     with pytest.raises(foveal.UsageError, match=f"{name} has format version 7"):
         fit(unfinished, **SETTINGS)
 

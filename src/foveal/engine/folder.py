@@ -19,6 +19,8 @@ from foveal.settings import Settings, read_toml
 
 S = TypeVar("S", bound=Settings)
 FORMAT = 1
+MODEL_FORMAT = 2
+"""Of `model.json`. It has keys that change predictions, which a reader of version 1 would pass over."""
 _OUTPUTS = [
     "model.safetensors",
     "model.json",
@@ -153,17 +155,20 @@ class RunFolder:
         write_text(self.config, tomli_w.dumps(table))
 
     def describe_model(self, description: dict[str, Any]) -> None:
-        write_json(self.description, {"format": FORMAT, **description})
+        """A description that was read from another run keeps that run's format version."""
+        write_json(self.description, {"format": MODEL_FORMAT, **description})
 
     def read_description(self) -> dict[str, Any]:
         if not self.description.is_file():
             hint = f"has no {self.description.name}" if self.path.is_dir() else "is not a folder"
             raise UsageError(f"{self.path} {hint}. Name a run: the --out of a train command.")
-        return read_json(self.description, FORMAT)
+        return read_json(self.description, MODEL_FORMAT)
 
     def differences_from(self, description: dict[str, Any]) -> list[str]:
-        """The keys in which `description` is not the stored one."""
+        """The keys in which `description` is not the stored one. An earlier format may lack some, at any depth."""
         stored, now = self.read_description(), json.loads(json.dumps(description))
+        if stored["format"] < MODEL_FORMAT:
+            now = _with_keys_of(stored, now)
         return [key for key, value in now.items() if stored.get(key) != value]
 
     def record_data(self, fingerprint: Mapping[str, str]) -> None:
@@ -195,6 +200,13 @@ class RunFolder:
 def shown(path: Path) -> str:
     """A path as its user would type it here."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _with_keys_of(pattern: Any, value: Any) -> Any:
+    """`value` without the keys that `pattern` lacks."""
+    if not (isinstance(pattern, dict) and isinstance(value, dict)):
+        return value
+    return {key: _with_keys_of(pattern[key], each) for key, each in value.items() if key in pattern}
 
 
 def _or_unset(value: Any) -> Any:
