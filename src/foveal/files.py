@@ -1,9 +1,12 @@
-"""Writing files so that a crash leaves the old one or the new one, never a part of either."""
+"""Writing files so that neither a crash nor a second process leaves a part of one."""
 
 import contextlib
+import errno
 import itertools
 import json
 import os
+import secrets
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,35 +14,106 @@ from typing import Any, BinaryIO
 from foveal.errors import UsageError
 
 PARTIAL_SUFFIX = ".partial"
+_PARTIAL_PREFIX = ".foveal-"
+# What network, FUSE and virtual machines' file systems answer to a call that they do not have.
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+_held: set[Path] = set()  # the system's locks keep out other processes, but not this one
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` once it is whole and on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}{PARTIAL_SUFFIX}")
+    # No two writers share this name, and it fits where the name of `path` only just does.
+    partial = path.with_name(f"{_PARTIAL_PREFIX}{secrets.token_hex(6)}{PARTIAL_SUFFIX}")
     try:
-        with partial.open("wb") as file:
+        with partial.open("w+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
+        _sync_folder(path.parent)
     except OSError as error:
-        error.filename = error.filename or str(path)
+        if error.filename in (None, str(partial)):
+            error.filename = str(path)
         raise
     finally:
         partial.unlink(missing_ok=True)
-    _sync_folder(path.parent)
+
+
+def remove_partials(folder: Path) -> None:
+    """Remove what `replacing` left in `folder` when its process was killed."""
+    for partial in folder.glob(f"{_PARTIAL_PREFIX}*{PARTIAL_SUFFIX}"):
+        partial.unlink()
 
 
 def _sync_folder(folder: Path) -> None:
-    """A rename survives a power cut only once its folder is on the disk. Windows has no such call."""
-    if os.name == "posix":
+    """A rename survives a power cut only once its folder is on the disk. Not every system can be asked for that."""
+    if os.name != "posix":
+        return
+    try:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
+    except OSError as error:
+        # Some systems sync only what is open for writing, and some folders may be written but not read.
+        if error.errno not in (*_UNSUPPORTED, errno.EBADF, errno.EACCES):
+            raise
+
+
+@contextlib.contextmanager
+def locked(lock: Path, flag: str = "--out") -> Iterator[None]:
+    """Keep other processes out of the folder of the file `lock`, which the user named with `flag`.
+
+    The system holds the lock, so it ends with its process, however that ends. A folder that is made here and
+    stays empty is removed again.
+    """
+    folder, key = lock.parent, lock.resolve()
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{flag} {folder} is a file. Name a folder.")
+    busy = UsageError(f"{folder} is in use by another foveal process. Wait for it, or pass another {flag}.")
+    if key in _held:
+        raise busy
+    is_new = not folder.exists()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = lock.open("ab")
+    except (PermissionError, NotADirectoryError) as error:
+        raise UsageError(f"{flag} {folder} cannot be written: {error.strerror}.") from error
+    with file:
+        if not _try_lock(file, lock):
+            raise busy
+        _held.add(key)
+        try:
+            yield
+        finally:
+            _held.remove(key)
+            if os.name == "posix":  # Windows removes no file that is open
+                lock.unlink(missing_ok=True)
+                if is_new and folder.exists() and not any(folder.iterdir()):
+                    folder.rmdir()
+
+
+def _try_lock(file: BinaryIO, path: Path) -> bool:
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            # Unlike flock's, this lock is not inherited by data workers, which outlive a killed parent.
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # The last holder may have removed the file since it was opened, and then its lock keeps nobody out.
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN, errno.ENOENT):
+            return False
+        error.filename = str(path)
+        raise
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -51,10 +51,14 @@ def read_cloud(source: CloudSource) -> Cloud:
 
 
 def write_ply(path: Path, points: np.ndarray) -> None:
-    """In double precision, which survey coordinates need."""
+    write_bytes(path, as_ply(points))
+
+
+def as_ply(points: np.ndarray) -> bytes:
+    """A PLY file in double precision, which survey coordinates need."""
     columns = "".join(f"property double {axis}\n" for axis in "xyz")
     header = f"ply\nformat binary_little_endian 1.0\nelement vertex {len(points)}\n{columns}end_header\n"
-    write_bytes(path, header.encode() + points.astype("<f8").tobytes())
+    return header.encode() + points.astype("<f8").tobytes()
 
 
 @contextlib.contextmanager

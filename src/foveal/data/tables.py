@@ -5,11 +5,10 @@ import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from foveal.data.text import read_text
 from foveal.errors import UsageError
-from foveal.files import replacing
 
 DELIMITERS = ",;\t|"
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -35,11 +34,11 @@ def readings(path: Path) -> Iterator[list[Row]]:
         yield [row for row in rows if any(row.cells)]
 
 
-def write_table(path: Path, rows: Iterable[Sequence[str]]) -> None:
+def write_table(file: BinaryIO, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """A leading `'` marks text that a spreadsheet would otherwise run as a formula."""
-    with replacing(path) as file:
-        writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"))
-        writer.writerows([f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell for cell in row] for row in rows)
+    writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"))
+    writer.writerow(header)
+    writer.writerows([f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell for cell in row] for row in rows)
 
 
 def _unescaped(cell: str) -> str:

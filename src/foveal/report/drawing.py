@@ -1,6 +1,5 @@
 """Labels and predictions drawn over images."""
 
-import colorsys
 from collections.abc import Sequence
 
 import cv2
@@ -8,6 +7,7 @@ import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont, ImageOps
 
 from foveal.data.labels import BACKGROUND, VOID
+from foveal.data.palette import palette
 from foveal.geometry import masks
 
 PANE = 340
@@ -35,14 +35,6 @@ def captioned(image: Image.Image, text: str) -> Image.Image:
     framed = ImageOps.expand(image if max(image.size) >= 256 else fitted(image, 256), (0, 24, 0, 0), fill="black")
     ImageDraw.Draw(framed).text((6, 3), text, fill="white", font=ImageFont.load_default(15))
     return framed
-
-
-def palette(count: int) -> np.ndarray:
-    """Colours [count, 3]. Steps of the golden angle keep neighbours apart."""
-    colours = [
-        colorsys.hsv_to_rgb((0.55 + 0.382 * at) % 1, (0.9, 0.6)[at % 2], (1, 0.95, 0.65)[at % 3]) for at in range(count)
-    ]
-    return (np.array(colours).reshape(count, 3) * 255).astype(np.uint8)
 
 
 def legend(classes: Sequence[str]) -> list[tuple[str, str]]:

@@ -1,21 +1,24 @@
 """A trained model that needs nothing but an image."""
 
+import dataclasses
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
 from foveal.data.images import ImageSource
 from foveal.data.reading import read_each
 from foveal.errors import UsageError, counted
+from foveal.report.panels import jpeg
 from foveal.report.reporter import Reporter
-from foveal.tasks.outputs import Inputs, claim, images_in, output_stems
+from foveal.tasks.output_folder import OVERLAY, Input, Layout, OutputFolder, writing_to
+from foveal.tasks.outputs import Inputs, images_in
 from foveal.tasks.saved import Model, Result
 
 
 class ImageModel(Model[Result]):
-    _outputs: tuple[str, ...]
-    """What `_write` puts in its folder."""
     _reads_ahead = False
     """Whether `_read` gives something small, so that a few dozen may wait in memory."""
 
@@ -26,28 +29,35 @@ class ImageModel(Model[Result]):
 
     def write_predictions(self, inputs: Inputs, out: str | Path, draw: bool = False) -> int:
         """Predict for files and folders into the folder `out`. Returns how many images were read."""
-        out = Path(out)
-        paths = images_in(inputs, out)
-        claim(out, [*self._outputs, "overlays"] if draw else self._outputs)
-        skipped: list[Path] = []
-        with Reporter() as reporter, reporter.activity("predicting", len(paths)) as advance:
+        images = {path: Input((path,), path.stem) for path in images_in(inputs, Path(out))}
+        layout = self._layout()
+        if draw:
+            layout = dataclasses.replace(layout, files=[*layout.files, OVERLAY])
+        with (
+            Reporter() as reporter,
+            writing_to(Path(out), layout, [*images.values()], reporter) as folder,
+            reporter.activity("predicting", len(images)) as advance,
+        ):
 
             def readable() -> Iterator[tuple[Path, Any]]:
-                for path, image in zip(paths, read_each(self._read, paths, self._reads_ahead), strict=True):
+                for path, image in zip(images, read_each(self._read, images, self._reads_ahead), strict=True):
                     if isinstance(image, UsageError):
                         reporter.warn(f"{image} Skipped.")
-                        skipped.append(path)
+                        folder.stop_if_asked()
                     else:
                         yield path, image
                     advance(1)
-                if len(skipped) == len(paths):
-                    raise UsageError("None of the images could be read, so nothing was predicted.")
 
-            stems = output_stems(paths, reporter.warn if draw or "masks" in self._outputs else None)
-            self._write(self._stream(readable()), stems, out, draw)
-            if skipped:
-                reporter.warn(f"{counted(len(skipped), 'unreadable image')} skipped.")
-        return len(paths) - len(skipped)
+            for path, result in self._stream(readable()):
+                row, files = self._outputs(images[path], result, folder)
+                if draw:
+                    files[OVERLAY] = jpeg(self._overlay(path, result))
+                folder.add(images[path], row, files)
+            if not folder.added:
+                raise UsageError("None of the images could be read, so nothing was predicted.")
+            if skipped := len(images) - folder.added:
+                reporter.warn(f"{counted(skipped, 'unreadable image')} skipped.")
+        return folder.added
 
     @abstractmethod
     def _read(self, source: ImageSource) -> Any:
@@ -58,4 +68,12 @@ class ImageModel(Model[Result]):
         """Results for pairs of a key and a decoded image, holding few in memory at once."""
 
     @abstractmethod
-    def _write(self, results: Iterable[tuple[Path, Result]], stems: dict[Path, str], out: Path, draw: bool) -> None: ...
+    def _layout(self) -> Layout:
+        """What `write_predictions` writes, besides overlays."""
+
+    @abstractmethod
+    def _outputs(self, image: Input, result: Result, folder: OutputFolder) -> tuple[Any, dict[str, bytes]]:
+        """An image's row for the layout's tables, and the content of each of its own files."""
+
+    @abstractmethod
+    def _overlay(self, path: Path, result: Result) -> Image.Image: ...

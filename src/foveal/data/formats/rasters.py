@@ -1,5 +1,6 @@
 """The values in a mask file, exactly as they were saved."""
 
+import functools
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,8 @@ from PIL import Image, ImageOps
 
 from foveal.data.images import opened
 from foveal.data.labels import require_size
+from foveal.data.palette import MASK_COLOURS
+from foveal.data.palette import palette as class_colours
 from foveal.errors import UsageError
 from foveal.geometry.masks import Size
 
@@ -14,8 +17,26 @@ _COLOURED = 1 << 24
 
 
 def colour_code(red: int, green: int, blue: int) -> int:
-    """One number for a colour. A grey is its own level, since an index mask is often saved as RGB."""
-    return red if red == green == blue else _COLOURED | red << 16 | green << 8 | blue
+    """One number for a colour. Since an index mask is often saved as RGB, the colours of indices give those.
+
+    A grey is its own level, and a colour of a predicted mask is the index of its class.
+    """
+    return int(_codes(np.array([[red, green, blue]]))[0])
+
+
+def _codes(colours: np.ndarray) -> np.ndarray:
+    red, green, blue = (colours[..., channel].astype(np.int32) for channel in range(3))
+    packed = red << 16 | green << 8 | blue
+    predicted = _predicted_classes()[packed].astype(np.int32) - 1
+    return np.where((red == green) & (green == blue), red, np.where(predicted < 0, _COLOURED | packed, predicted))
+
+
+@functools.cache
+def _predicted_classes() -> np.ndarray:
+    """For each 24-bit colour, 1 plus the class that has it in a predicted mask, or else 0."""
+    classes = np.zeros(_COLOURED, np.uint8)
+    classes[class_colours(MASK_COLOURS) @ np.array([1 << 16, 1 << 8, 1])] = np.arange(1, MASK_COLOURS + 1)
+    return classes
 
 
 VOC_OUTLINE = colour_code(224, 224, 192)
@@ -38,7 +59,7 @@ def describe(value: int) -> str:
 def read_values(path: Path, size: Size, by_colour: bool = False) -> np.ndarray:
     """The values [H, W] of the mask for an image of `size`, with colours as `colour_code` gives them.
 
-    A palette image gives its indices, unless `by_colour`.
+    A palette image gives its indices, unless `by_colour` or it is a predicted mask.
     """
     values, palette = _read(path)
     require_size(path, (values.shape[1], values.shape[0]), size)
@@ -62,7 +83,11 @@ def _read(path: Path) -> tuple[np.ndarray, np.ndarray | None]:
         palette = np.zeros((256, 3), np.uint8)
         colours = np.reshape(image.getpalette() or [], (-1, 3))
         palette[: len(colours)] = colours
-        return np.asarray(image), _codes(palette)
+        codes = _codes(palette)
+        # A predicted mask is read by its colours, which still hold once an editor has numbered them anew.
+        if not is_colour(codes.max()) and (palette != palette[:, :1]).any():
+            return codes.astype(np.uint8)[np.asarray(image)], None
+        return np.asarray(image), codes
     if len(image.getbands()) > 1:
         return _from_channels(np.asarray(image.convert("RGBA"))), None
     values = np.asarray(image.convert("L") if image.mode == "1" else image)
@@ -89,8 +114,3 @@ def _from_channels(rgba: np.ndarray) -> np.ndarray:
     # Painted on a clear layer: what is clear is 0, and black paint shows in the alpha channel alone.
     codes[alpha == 0] = 0
     return codes if codes.any() else alpha
-
-
-def _codes(colours: np.ndarray) -> np.ndarray:
-    red, green, blue = (colours[..., channel].astype(np.int32) for channel in range(3))
-    return np.where((red == green) & (green == blue), red, _COLOURED | red << 16 | green << 8 | blue)

@@ -4,24 +4,24 @@ import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from foveal.data.findings import Findings
 from foveal.data.images import ImageSource, read_image
 from foveal.data.tables import write_table
 from foveal.deploy.signature import Signature
-from foveal.files import json_list, replacing, write_bytes
 from foveal.report.drawing import captioned
-from foveal.report.panels import jpeg
 from foveal.tasks.classify.check import decoded_side
 from foveal.tasks.classify.data import Images, as_input
 from foveal.tasks.classify.evaluation import labelled_split
 from foveal.tasks.classify.model import Architecture, Classifier
 from foveal.tasks.classify.task import ClassifyTask
 from foveal.tasks.image_model import ImageModel
+from foveal.tasks.output_folder import Input, Layout, OutputFolder, Rows, write_list
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,6 @@ class Classification:
 
 class ClassifyModel(ImageModel[Classification]):
     module: Classifier
-    _outputs = ("predictions.csv", "predictions.json")
     _architecture = Architecture
     _reads_ahead = True
 
@@ -62,19 +61,19 @@ class ClassifyModel(ImageModel[Classification]):
     def _labelled(self, data: Path, split: str | None, limit: int | None) -> tuple[ClassifyTask, Images, Findings]:
         return labelled_split(self, data, split, limit)
 
-    def _write(
-        self, results: Iterable[tuple[Path, Classification]], stems: dict[Path, str], out: Path, draw: bool
-    ) -> None:
+    def _layout(self) -> Layout:
+        return Layout(
+            tables={"predictions.csv": _write_csv, "predictions.json": write_list}, legend=sorted(self.classes)
+        )
 
-        def rows() -> Iterator[tuple[str, str, str]]:
-            yield "path", "label", "confidence"
-            for path, result in results:
-                top = [{"label": name, "confidence": p} for name, p in list(result.probabilities.items())[:5]]
-                add({"path": str(path), **top[0], "top5": top})
-                if draw:
-                    picture = captioned(read_image(path, 512), f"{result.label} {result.confidence:.0%}")
-                    write_bytes(out / "overlays" / f"{stems[path]}.jpg", jpeg(picture))
-                yield str(path), result.label, f"{result.confidence:.6f}"
+    def _outputs(self, image: Input, result: Classification, folder: OutputFolder) -> tuple[Any, dict[str, bytes]]:
+        top = [{"label": name, "confidence": p} for name, p in list(result.probabilities.items())[:5]]
+        return {"path": str(image.absolute), **top[0], "top5": top}, {}
 
-        with replacing(out / "predictions.json") as file, json_list(file) as add:
-            write_table(out / "predictions.csv", rows())
+    def _overlay(self, path: Path, result: Classification) -> Image.Image:
+        return captioned(read_image(path, 512), f"{result.label} {result.confidence:.0%}")
+
+
+def _write_csv(file: BinaryIO, rows: Rows) -> None:
+    cells = ((row["path"], row["label"], f"{row['confidence']:.6f}") for row in rows())
+    write_table(file, ("path", "label", "confidence"), cells)

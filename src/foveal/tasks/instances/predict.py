@@ -1,25 +1,24 @@
 """A trained instance segmentation model."""
 
 import itertools
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image
 
 from foveal.data.images import read_image
-from foveal.files import as_json, encoded, json_list, replacing, write_bytes
+from foveal.files import as_json, encoded, json_list
 from foveal.geometry import masks
 from foveal.report import drawing
-from foveal.report.panels import jpeg
 from foveal.tasks.dense.network import Architecture
 from foveal.tasks.dense.saved import DenseModel
 from foveal.tasks.instances.decode import find_objects
 from foveal.tasks.instances.metrics import SURE
 from foveal.tasks.instances.model import InstanceNetwork
 from foveal.tasks.instances.task import InstancesTask
+from foveal.tasks.output_folder import Input, Layout, OutputFolder, Rows
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,6 @@ class InstancesModel(DenseModel[Instances]):
     """Predictions below it are dropped. `evaluate` always keeps them down to 0.01."""
     _task = InstancesTask
     _flags = ("min_score",)
-    _outputs = ("annotations.json",)
     _network_outputs = ("logits", "cells_16", "cells_8", "cells_4", "log_sharpness")
 
     def _build(self, architecture: Architecture) -> InstanceNetwork:
@@ -70,23 +68,32 @@ class InstancesModel(DenseModel[Instances]):
         ]
         return Instances(objects, image.size)
 
-    def _write(self, results: Iterable[tuple[Path, Instances]], stems: dict[Path, str], out: Path, draw: bool) -> None:
-        categories = [{"id": own, "name": self.classes[index]} for index, own in self._category_ids.items()]
+    @property
+    def _categories(self) -> list[dict[str, Any]]:
+        return [{"id": own, "name": self.classes[index]} for index, own in self._category_ids.items()]
+
+    def _layout(self) -> Layout:
+        return Layout(tables={"annotations.json": self._write_coco}, legend=self._categories)
+
+    def _outputs(self, image: Input, result: Instances, folder: OutputFolder) -> tuple[Any, dict[str, bytes]]:
+        width, height = result.size
+        entry = {"file_name": image.absolute.as_posix(), "width": width, "height": height}
+        annotations = [
+            {"category_id": each.category_id, **masks.as_annotation(each.rle), "score": each.score}
+            for each in result.objects
+        ]
+        return {"image": entry, "annotations": annotations}, {}
+
+    def _overlay(self, path: Path, result: Instances) -> Image.Image:
+        captions = [f"{each.label} {each.score:.2f}" for each in result.objects]
+        return drawing.objects(read_image(path, drawing.LARGEST), [each.rle for each in result.objects], captions)
+
+    def _write_coco(self, file: BinaryIO, rows: Rows) -> None:
         images, ids = list[dict[str, Any]](), itertools.count(1)
-        with replacing(out / "annotations.json") as file:
-            file.write(encoded(f'{{"categories": {as_json(categories)}, "annotations": '))
-            with json_list(file) as add:
-                for number, (path, result) in enumerate(results, start=1):
-                    width, height = result.size
-                    images.append({"id": number, "file_name": path.as_posix(), "width": width, "height": height})
-                    for each in result.objects:
-                        place = {"id": next(ids), "image_id": number, "category_id": each.category_id}
-                        add({**place, **masks.as_annotation(each.rle), "score": each.score})
-                    if draw:
-                        write_bytes(out / "overlays" / f"{stems[path]}.jpg", jpeg(_overlay(path, result.objects)))
-            file.write(encoded(f', "images": {as_json(images)}}}\n'))
-
-
-def _overlay(path: Path, objects: list[Instance]) -> Image.Image:
-    captions = [f"{each.label} {each.score:.2f}" for each in objects]
-    return drawing.objects(read_image(path, drawing.LARGEST), [each.rle for each in objects], captions)
+        file.write(encoded(f'{{"categories": {as_json(self._categories)}, "annotations": '))
+        with json_list(file) as add:
+            for number, row in enumerate(rows(), start=1):
+                images.append({"id": number, **row["image"]})
+                for annotation in row["annotations"]:
+                    add({"id": next(ids), "image_id": number, **annotation})
+        file.write(encoded(f', "images": {as_json(images)}}}\n'))

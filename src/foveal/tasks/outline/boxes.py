@@ -1,19 +1,22 @@
 """The user's COCO file of boxes, which `predict` gives back with a polygon for each."""
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 from foveal.data.formats.coco import image_key
 from foveal.data.formats.documents import expecting, read_json, stated_size, whole
 from foveal.data.formats.layout import shared_start
 from foveal.data.formats.pairing import folded, path_parts
 from foveal.errors import UsageError, counted, some
+from foveal.files import as_json, encoded
 from foveal.geometry.masks import Size
 from foveal.grouping import grouped
+from foveal.tasks.output_folder import Rows
 
 
 @dataclass(frozen=True)
@@ -22,14 +25,15 @@ class Boxed:
 
     name: str
     size: Size | None
-    annotations: list[dict[str, Any]]
+    annotations: dict[int, dict[str, Any]]
+    """By their places in the file's list."""
 
 
 @dataclass(frozen=True)
 class BoxFile:
     path: Path
     content: dict[str, Any]
-    """As it was read. Changing an annotation of `images` changes it."""
+    """As it was read."""
     images: list[Boxed]
     orphans: list[dict[str, Any]]
     """Annotations of an image that the file does not list."""
@@ -41,11 +45,11 @@ class BoxFile:
             raise UsageError(
                 f'--boxes {path} is not a COCO data set, which is an object with "images" and "annotations".'
             )
-        by_image = defaultdict(list)
+        by_image = defaultdict[str, dict[int, Any]](dict)
         with expecting(path, "the list of annotations"):
-            for annotation in content["annotations"]:
+            for place, annotation in enumerate(content["annotations"]):
                 if not whole(annotation.get("iscrowd") or 0):
-                    by_image[image_key(annotation["image_id"])].append(annotation)
+                    by_image[image_key(annotation["image_id"])][place] = annotation
         with expecting(path, "the list of images"):
             entries = {image_key(entry["id"]): entry for entry in content["images"]}
             if len(entries) < len(content["images"]):
@@ -57,7 +61,13 @@ class BoxFile:
                 for key, entry in entries.items()
                 if key in by_image
             ]
-        return cls(path, content, images, [each for left in by_image.values() for each in left])
+        return cls(path, content, images, [each for left in by_image.values() for each in left.values()])
+
+    def write(self, file: BinaryIO, rows: Rows) -> None:
+        """Write the file with more fields for its annotations. A row has pairs of a place and the fields for it."""
+        added = dict(itertools.chain.from_iterable(rows()))
+        annotations = [each | added.get(place, {}) for place, each in enumerate(self.content["annotations"])]
+        file.write(encoded(as_json(self.content | {"annotations": annotations}) + "\n"))
 
     def paired(self, paths: list[Path], warn: Callable[[str], None]) -> list[tuple[Path, Boxed]]:
         """Each image with the one of `paths` that has its name, and the most of its folders."""

@@ -15,7 +15,6 @@ from foveal.data.labels import SizeMismatch, require_size
 from foveal.deploy.signature import Signature
 from foveal.engine.folder import RunFolder
 from foveal.errors import UsageError
-from foveal.files import write_bytes, write_json
 from foveal.geometry import masks
 from foveal.nn.augment import GREY
 from foveal.report import drawing
@@ -32,7 +31,8 @@ from foveal.tasks.outline.head import STRIDE
 from foveal.tasks.outline.network import Network, build_network
 from foveal.tasks.outline.outliner import NO_VERTICES, Outliner, fixed_vertices
 from foveal.tasks.outline.task import OutlineTask
-from foveal.tasks.outputs import Inputs, claim, images_in, output_stems
+from foveal.tasks.output_folder import OVERLAY, Input, Layout, distinct, writing_to
+from foveal.tasks.outputs import Inputs, images_in
 
 
 @dataclass(frozen=True)
@@ -97,44 +97,50 @@ class OutlineModel(LabelledModel[list[Outline]]):
         """Write the COCO file `boxes` into `out`, with a polygon for each box. Returns how many images were read."""
         if boxes is None:
             raise UsageError("An outline model needs boxes. Pass --boxes with a COCO file that has them.")
-        out, file, done = Path(out), BoxFile.read(Path(boxes)), 0
+        out, file = Path(out), BoxFile.read(Path(boxes))
         if file.path.resolve() == (out / "annotations.json").resolve():
             raise UsageError(f"--out {out} would replace --boxes {boxes}. Name another folder.")
+        owner = Input((file.path,))
+        layout = Layout([OVERLAY] if draw else [], {"annotations.json": file.write}, file.content, owner)
         with Reporter() as reporter:
             pairs = file.paired(images_in(inputs, out), reporter.warn)
-            claim(out, ["annotations.json", "overlays"] if draw else ["annotations.json"])
-            stems = output_stems([path for path, _ in pairs], reporter.warn if draw else None)
-            with reporter.activity("outlining", len(pairs)) as advance:
-                for path, boxed in pairs:
+            work = distinct(Input((path, file.path), path.stem) for path, _ in pairs)
+            with (
+                writing_to(out, layout, work, reporter) as folder,
+                reporter.activity("outlining", len(work)) as advance,
+            ):
+                for input, (path, boxed) in zip(work, pairs, strict=True):
                     try:
                         image = self._read(path)
                         require_size(file.path, boxed.size or image.size, image.size)
                     except (UnreadableImage, SizeMismatch) as error:
                         reporter.warn(f"The boxes of {boxed.name} are left as they are. {error}")
+                        folder.stop_if_asked()
                     else:
-                        rings, done = self._fill_in(image, boxed, reporter.warn), done + 1
-                        if draw:
-                            write_bytes(out / "overlays" / f"{stems[path]}.jpg", jpeg(_overlay(image, rings)))
+                        fields, rings = self._fields_for(image, boxed, reporter.warn)
+                        folder.add(input, [*fields.items()], {OVERLAY: jpeg(_overlay(image, rings))} if draw else {})
                     advance(1)
-        if pairs and not done:
-            raise UsageError("None of the images could be outlined, so nothing was written.")
-        write_json(out / "annotations.json", file.content, indent=None)
-        return done
+                if pairs and not folder.added:
+                    raise UsageError("None of the images could be outlined, so nothing was written.")
+        return folder.added
 
-    def _fill_in(self, image: Image.Image, boxed: Boxed, warn: Callable[[str], None]) -> list[np.ndarray]:
-        usable, frames = [], []
-        for annotation in boxed.annotations:
+    def _fields_for(
+        self, image: Image.Image, boxed: Boxed, warn: Callable[[str], None]
+    ) -> tuple[dict[int, dict[str, Any]], list[np.ndarray]]:
+        """The fields that each annotation gets, by its place in the file, and the polygons among them."""
+        frames, fields = {}, dict[int, dict[str, Any]]()
+        for place, annotation in boxed.annotations.items():
             try:
-                frames.append(Frame.around(annotation.get("bbox"), image.size))
-                usable.append(annotation)
+                frames[place] = Frame.around(annotation.get("bbox"), image.size)
             except ValueError as error:
                 warn(f"The box of annotation {annotation.get('id')} in {boxed.name} {error}, so it gets no polygon.")
-                annotation["segmentation"] = []
-        rings = [np.array(outline.vertices) for outline in self._outlines(image, frames)]
-        for annotation, ring in zip(usable, rings, strict=True):
-            annotation["segmentation"] = [ring.ravel().tolist()]
-            annotation.setdefault("area", masks.area(masks.from_polygons([ring], image.size)))
-        return rings
+                fields[place] = {"segmentation": []}
+        rings = [np.array(outline.vertices) for outline in self._outlines(image, [*frames.values()])]
+        for place, ring in zip(frames, rings, strict=True):
+            fields[place] = {"segmentation": [ring.ravel().tolist()]}
+            if "area" not in boxed.annotations[place]:
+                fields[place]["area"] = masks.area(masks.from_polygons([ring], image.size))
+        return fields, rings
 
     def _outlines(self, image: Image.Image, frames: list[Frame], fixed: np.ndarray = NO_VERTICES) -> list[Outline]:
         outliner = Outliner(self.module, self.detail, self.beam)

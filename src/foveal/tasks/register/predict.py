@@ -9,14 +9,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from foveal.data.clouds import CloudSource, read_cloud, write_ply
+from foveal.data.clouds import CloudSource, as_ply, read_cloud
 from foveal.data.findings import Findings
 from foveal.errors import UsageError, counted
-from foveal.files import write_bytes, write_json
+from foveal.files import as_json, encoded
 from foveal.geometry.rigid import moved
 from foveal.report.panels import jpeg
 from foveal.report.reporter import Reporter
-from foveal.tasks.outputs import Inputs, claim
+from foveal.tasks.output_folder import Input, Layout, distinct, write_list, writing_to
+from foveal.tasks.outputs import Inputs
 from foveal.tasks.register import pictures
 from foveal.tasks.register.aligner import Aligner
 from foveal.tasks.register.check import check_scenes
@@ -30,6 +31,10 @@ from foveal.tasks.register.task import RegisterTask
 from foveal.tasks.saved import Model
 
 _PICTURE = 640
+_TRANSFORM = "transform.json"
+# What --draw writes, the aligned cloud and its picture, for a single pair and for each pair of a list.
+_DRAWN = ("aligned.ply", "before-after.jpg")
+_DRAWN_IN_LIST = ("aligned/{}.ply", "aligned/{}.jpg")
 
 
 @dataclass(frozen=True)
@@ -54,7 +59,7 @@ class RegisterModel(Model[Registration]):
 
     def register(self, source: CloudSource, target: CloudSource) -> Registration:
         """Each cloud is a path, or an array [N, 3]."""
-        return self._registered(source, target, lambda _: None)
+        return self._registered(source, target, lambda _: None)[0]
 
     def predict(self, pairs: Iterable[tuple[CloudSource, CloudSource]]) -> list[Registration]:
         """One result for each pair of a source and a target."""
@@ -77,47 +82,53 @@ class RegisterModel(Model[Registration]):
         out, given = Path(out), [inputs] if isinstance(inputs, str | Path) else list(inputs)
         if len(given) != (0 if pairs else 2):
             raise UsageError("A register model takes two clouds, SOURCE and TARGET, or else --pairs FILE.")
-        work, results = read_pair_list(Path(pairs)) if pairs else [(Path(given[0]), Path(given[1]))], []
+        listed = read_pair_list(Path(pairs)) if pairs else [(Path(given[0]), Path(given[1]))]
         self._checked_voxel_size()  # now, or each pair would be blamed
-        name = "transforms.json" if pairs else "transform.json"
-        claim(out, [name, "aligned.ply", "before-after.jpg", "aligned"] if draw else [name])
-        with Reporter() as reporter, reporter.activity("aligning", len(work)) as advance:
-            for number, (source, target) in enumerate(work, 1):
-                stems = [out / "aligned" / f"{number:04d}"] * 2 if pairs else [out / "aligned", out / "before-after"]
+        work = distinct(Input(pair, f"{number:04d}") for number, pair in enumerate(listed, 1))
+        drawn = (_DRAWN_IN_LIST if pairs else _DRAWN) if draw else ()
+        layout = Layout(drawn, {"transforms.json": write_list}) if pairs else Layout([_TRANSFORM, *drawn])
+        with (
+            Reporter() as reporter,
+            writing_to(out, layout, work, reporter) as folder,
+            reporter.activity("aligning", len(work)) as advance,
+        ):
+            for input, (source, target) in zip(work, listed, strict=True):
                 try:
-                    result = vars(self._registered(source, target, reporter.note, stems if draw else None))
+                    registration, contents = self._registered(source, target, reporter.note, draw)
+                    result, files = vars(registration), dict(zip(drawn, contents, strict=True))
                 except UsageError as error:
                     if not pairs:
                         raise
-                    result = {"transform": None, "confidence": 0.0, "warning": str(error).rstrip(".")}
+                    result, files = {"transform": None, "confidence": 0.0, "warning": str(error).rstrip(".")}, {}
                 if result["warning"]:
                     reporter.warn(
                         f"{source} to {target} has the confidence {result['confidence']:.2f}: {result['warning']}."
                     )
-                results.append({"source": str(source), "target": str(target), **result})
+                row = {"source": str(source), "target": str(target), **result}
+                if not pairs:
+                    files[_TRANSFORM] = encoded(as_json(row, indent=2) + "\n")
+                folder.add(input, row, files)
                 advance(1)
-        write_json(out / name, results if pairs else results[0])
-        return len(results)
+        return folder.added
 
     def _registered(
-        self, source: CloudSource, target: CloudSource, note: Callable[[str], None], stems: list[Path] | None = None
-    ) -> Registration:
-        """With `stems`, it also writes the aligned cloud and a picture there."""
-        points, scans = list[np.ndarray | None](), []
+        self, source: CloudSource, target: CloudSource, note: Callable[[str], None], draw: bool = False
+    ) -> tuple[Registration, list[bytes]]:
+        """With `draw`, it also gives the aligned cloud as PLY and a picture as JPEG."""
+        points, scans, contents = list[np.ndarray | None](), [], []
         for each in (source, target):
             cloud = read_cloud(each)
             if cloud.dropped:
                 note(f"Dropped {counted(cloud.dropped, 'point')} with NaN or infinity from {each}.")
             scans.append(Scan.of(cloud.points, self.module.architecture.cells, self._checked_voxel_size()))
-            points.append(cloud.points if stems and not points else None)
+            points.append(cloud.points if draw and not points else None)
         alignment = Aligner(self.module, self.estimator, self.sampling)(scans[0], scans[1])
-        if stems and points[0] is not None:
-            write_ply(stems[0].with_suffix(".ply"), moved(points[0], alignment.transform))
+        if points[0] is not None:
             before = scans[1].to_cells(alignment.cell) @ np.linalg.inv(scans[0].to_cells(alignment.cell))
-            write_bytes(stems[1].with_suffix(".jpg"), jpeg(pictures.before_and_after(alignment, before, _PICTURE)))
-        return Registration(
-            tuple(map(tuple, alignment.transform.tolist())), alignment.pose.confidence, alignment.pose.doubt
-        )
+            picture = pictures.before_and_after(alignment, before, _PICTURE)
+            contents = [as_ply(moved(points[0], alignment.transform)), jpeg(picture)]
+        transform = tuple(map(tuple, alignment.transform.tolist()))
+        return Registration(transform, alignment.pose.confidence, alignment.pose.doubt), contents
 
     def _checked_voxel_size(self) -> float | None:
         if self.voxel_size is not None and not 0 <= self.voxel_size < np.inf:

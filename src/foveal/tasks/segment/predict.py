@@ -1,20 +1,26 @@
 """A trained semantic segmentation model."""
 
-from collections.abc import Iterable
+import io
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 from PIL import Image
 
 from foveal.data.images import read_image
-from foveal.files import replacing, write_bytes, write_text
+from foveal.data.labels import BACKGROUND
+from foveal.data.palette import with_palette
+from foveal.data.tables import write_table
+from foveal.files import encoded
 from foveal.report import drawing
-from foveal.report.panels import jpeg
 from foveal.tasks.dense.network import Architecture, DenseNetwork
 from foveal.tasks.dense.saved import DenseModel
 from foveal.tasks.dense.tiles import class_map
+from foveal.tasks.output_folder import Input, Layout, OutputFolder, Rows
 from foveal.tasks.segment.task import SegmentTask, image_logits
+
+_MASK = "masks/{}.png"
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +38,6 @@ class Segmentation:
 class SegmentModel(DenseModel[Segmentation]):
     module: DenseNetwork
     _task = SegmentTask
-    _outputs = ("masks", "classes.txt")
     _network_outputs = ("logits",)
 
     def _build(self, architecture: Architecture) -> DenseNetwork:
@@ -41,13 +46,20 @@ class SegmentModel(DenseModel[Segmentation]):
     def _predict(self, image: Image.Image) -> Segmentation:
         return Segmentation(class_map(image_logits(self.module, image), image.size), self.classes)
 
-    def _write(
-        self, results: Iterable[tuple[Path, Segmentation]], stems: dict[Path, str], out: Path, draw: bool
-    ) -> None:
-        for path, result in results:
-            with replacing(out / "masks" / f"{stems[path]}.png") as file:
-                Image.fromarray(result.mask).save(file, "PNG")
-            if draw:
-                picture = drawing.overlay(read_image(path, drawing.LARGEST), result.mask, self.classes)
-                write_bytes(out / "overlays" / f"{stems[path]}.jpg", jpeg(picture))
-        write_text(out / "classes.txt", "".join(f"{name}\n" for name in self.classes))
+    def _layout(self) -> Layout:
+        return Layout([_MASK], {"classes.txt": self._write_classes, "masks.csv": _write_index}, legend=self.classes)
+
+    def _outputs(self, image: Input, result: Segmentation, folder: OutputFolder) -> tuple[Any, dict[str, bytes]]:
+        png = io.BytesIO()
+        with_palette(result.mask, self.classes[0] == BACKGROUND).save(png, "PNG")
+        return [str(image.absolute), folder.name(image, _MASK)], {_MASK: png.getvalue()}
+
+    def _overlay(self, path: Path, result: Segmentation) -> Image.Image:
+        return drawing.overlay(read_image(path, drawing.LARGEST), result.mask, self.classes)
+
+    def _write_classes(self, file: BinaryIO, _: Rows) -> None:
+        file.write(encoded("".join(f"{name}\n" for name in self.classes)))
+
+
+def _write_index(file: BinaryIO, rows: Rows) -> None:
+    write_table(file, ("path", "mask"), rows())

@@ -1,0 +1,321 @@
+"""What `predict` may do to its folder, for every task."""
+
+import contextlib
+import csv
+import errno
+import json
+import os
+import shutil
+import signal
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from photos import cli, cli_result
+from PIL import Image
+
+import foveal
+from foveal.tasks import TASKS
+
+IMAGES = {"model": "test_resnet", "pretrained": False}
+TINY = {
+    "classify": ({"images": 10, "side": 32}, IMAGES | {"size": 32}),
+    "segment": ({"images": 5, "side": 64}, IMAGES),
+    "instances": ({"images": 5, "side": 64}, IMAGES),
+    "outline": ({"images": 5, "side": 96}, IMAGES | {"size": 64}),
+    "register": ({"rooms": 2, "scans": 2, "points": 600}, {"cells": 200, "width": 8, "val_samples": 1}),
+}
+TABLES = {
+    "classify": "predictions.json",
+    "segment": "classes.txt",
+    "instances": "annotations.json",
+    "outline": "annotations.json",
+    "register": "transforms.json",
+}
+every_task = pytest.mark.parametrize("task", TINY)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    class Runs(dict):
+        def __missing__(self, task):
+            folder, (data, settings) = tmp_path_factory.mktemp(task), TINY[task]
+            TASKS[task].part("demo", "write_data")(folder / "data", **data)
+            self[task] = foveal.train(
+                task, folder / "data", out=folder / "run", steps=1, device="cpu", **settings
+            ).folder
+            return self[task]
+
+    return Runs()
+
+
+@pytest.fixture(autouse=True)
+def working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write_inputs(task, folder, stems="012"):
+    """Inputs with these stems in `folder`, and the arguments of `predict` that name them."""
+    (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
+    random = np.random.default_rng(list(folder.name.encode()))
+    if task == "register":
+        for stem in stems:
+            np.save(folder / f"{stem}.npy", random.random((200, 3)))
+        (folder / "pairs.txt").write_text("".join(f"{stem}.npy\t{stem}.npy\n" for stem in stems))
+        return ["--pairs", folder / "pairs.txt"]
+    for stem in stems:
+        Image.fromarray(random.integers(0, 256, (40, 48, 3), np.uint8)).save(folder / f"{stem}.png")
+    if task != "outline":
+        return [folder]
+    images = [{"id": at, "file_name": f"{stem}.png"} for at, stem in enumerate(stems)]
+    boxes = [{"id": at, "image_id": at, "bbox": [5, 5, 30, 30]} for at in range(len(stems))]
+    (folder / "boxes.json").write_text(json.dumps({"images": images, "annotations": boxes}))
+    return [folder, "--boxes", folder / "boxes.json"]
+
+
+def predicted(task, out="out"):
+    """The inputs that the tables in `out` have a result for, each as its folder's name and its stem."""
+    out = Path(out)
+    if task == "segment":
+        rows = list(csv.DictReader((out / "masks.csv").read_text().splitlines()))
+        assert sorted(out / row["mask"] for row in rows) == sorted((out / "masks").iterdir())
+        paths = [row["path"] for row in rows]
+    else:
+        table = json.loads((out / TABLES[task]).read_text())
+    if task == "classify":
+        paths = [row["path"] for row in csv.DictReader((out / "predictions.csv").read_text().splitlines())]
+        assert paths == [row["path"] for row in table]
+    elif task == "instances":
+        paths = [image["file_name"] for image in table["images"]]
+    elif task == "outline":
+        pairs = zip(table["images"], table["annotations"], strict=True)
+        paths = [f"day1/{image['file_name']}" for image, box in pairs if "segmentation" in box]
+    elif task == "register":
+        paths = [row["source"] for row in table]
+    return [f"{Path(path).parent.name}/{Path(path).stem}" for path in paths]
+
+
+def contents(folder="out"):
+    return {path: path.read_bytes() for path in Path(folder).rglob("[!.]*") if path.is_file()}
+
+
+@contextlib.contextmanager
+def before_the_second_result(task, model, action):
+    """Call `action` while the model works on its second input."""
+    name = {"register": "_registered", "outline": "_outlines"}.get(task, "_stream")
+    original, seen = getattr(model, name), []
+
+    def count(result):
+        seen.append(result)
+        if len(seen) == 2:
+            action()
+        return result
+
+    def hooked(*arguments):
+        return map(count, original(*arguments)) if name == "_stream" else count(original(*arguments))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(foveal.api, "load", lambda *_: model)
+        patch.setattr(model, name, hooked)
+        yield
+
+
+@every_task
+def test_the_same_input_again_replaces_its_outputs_however_it_is_named(task, runs):
+    assert cli("predict", runs[task], *write_inputs(task, "day1"), "--out", "out", "--draw") == 0
+    names = contents().keys()
+    assert cli("predict", runs[task], *write_inputs(task, Path("day1").absolute()), "--out", "out", "--draw") == 0
+    assert contents().keys() == names
+    assert predicted(task) == ["day1/0", "day1/1", "day1/2"]
+
+
+@every_task
+def test_no_output_that_was_changed_is_replaced(task, runs, capsys):
+    command = "predict", runs[task], *write_inputs(task, "day1", "0"), "--out", "out", "--draw"
+    assert cli(*command) == 0
+    written = contents()
+    for path, content in written.items():
+        path.write_bytes(content + b" ")
+        code, _, said = cli_result(capsys, *command)
+        assert (code, contents()) == (2, written | {path: content + b" "})
+        assert f"{path.name}, changed since" in said
+        path.write_bytes(content)
+    for path in written:
+        path.unlink()
+        assert cli(*command) == 0
+    assert contents().keys() == written.keys()
+
+
+def test_a_mask_that_is_corrected_while_predict_runs_stays(runs):
+    command = "predict", runs["segment"], *write_inputs("segment", "day1"), "--out", "out"
+    assert cli(*command) == 0
+    mask = Path("out/masks/2.png")
+    with before_the_second_result("segment", foveal.load(runs["segment"]), lambda: mask.write_bytes(b"mine")):
+        assert cli(*command) == 2
+    assert mask.read_bytes() == b"mine"
+
+
+@pytest.mark.parametrize(("task", "name"), [*list(TABLES.items())[1:], ("segment", "masks/0.png")])
+def test_another_task_s_predictions_give_no_right_to_the_user_s_files(task, name, runs, capsys):
+    Path("out/masks").mkdir(parents=True)
+    Path("out", name).write_text("mine")
+    assert cli("predict", runs["classify"], *write_inputs("classify", "day0"), "--out", "out") == 0
+    before = contents()
+    code, _, said = cli_result(capsys, "predict", runs[task], *write_inputs(task, "day1"), "--out", "out")
+    assert (code, contents()) == (2, before)
+    assert "which foveal predict did not write" in said
+
+
+@pytest.mark.parametrize("task", [task for task in TINY if task != "outline"])
+def test_other_inputs_of_the_same_names_are_added(task, runs, capsys):
+    first, second = (
+        ("predict", runs[task], *write_inputs(task, day, "01"), "--out", "out") for day in ("day1", "day2")
+    )
+    assert cli(*first, "--draw") == 0
+    own_files = {path: content for path, content in contents().items() if len(path.parts) > 2}
+    code, _, said = cli_result(capsys, *second, "--draw")
+    assert code == 0 and own_files.items() <= contents().items()
+    assert "2 earlier inputs" in said and "is named 0" in said
+    assert predicted(task) == ["day2/0", "day2/1", "day1/0", "day1/1"]
+    names = contents().keys()
+    assert sum(len(path.parts) > 2 for path in names) == 2 * len(own_files)
+    assert cli(*second, "--draw") == cli(*first, "--draw") == 0
+    assert contents().keys() == names
+
+
+@pytest.mark.parametrize("case", ["boxes", "images", "task", "pair"])
+def test_a_file_that_serves_one_input_is_refused_to_another(case, runs, capsys):
+    for day in ("day1", "day2"):
+        write_inputs("register" if case == "pair" else "outline", day)
+    outline = runs["outline"], "day1", "--boxes", "day1/boxes.json"
+    first, second = {
+        "boxes": lambda: (outline, (*outline[:3], "day2/boxes.json")),
+        "images": lambda: (outline, (runs["outline"], "day2", *outline[2:])),
+        "task": lambda: (outline, (runs["instances"], "day1")),
+        "pair": lambda: [(runs["register"], f"{day}/0.npy", f"{day}/1.npy") for day in ("day1", "day2")],
+    }[case]()
+    assert cli("predict", *first, "--out", "out") == 0
+    before = contents()
+    code, _, said = cli_result(capsys, "predict", *second, "--out", "out")
+    assert (code, contents()) == (2, before)
+    assert "holds the predictions for" in said and "day1" in said
+
+
+@pytest.mark.parametrize("task", ["classify", "segment", "instances"])
+def test_a_folder_never_holds_rows_of_two_lists_of_classes(task, runs):
+    model, other = foveal.load(runs[task]), foveal.load(runs[task])
+    other.classes = [*other.classes[:-1], "another"]
+    model.write_predictions(write_inputs(task, "day1"), "out")
+    before = contents()
+    with pytest.raises(foveal.UsageError, match="other classes"):
+        other.write_predictions(write_inputs(task, "day2"), "out")
+    assert contents() == before
+    assert other.write_predictions(["day1", "day2"], "out") == len(predicted(task)) == 6
+
+
+@every_task
+def test_a_folder_of_format_1_loses_nothing(task, runs, capsys):
+    """Such a folder does not say what was written, so any file in it may be a correction."""
+    Path("out").mkdir()
+    Path("out/.foveal-predictions").write_text("foveal predict may replace its outputs in this folder.\n")
+    Path("out", TABLES[task]).write_text("corrected")
+    command = "predict", runs[task], *write_inputs(task, "day1", "0"), "--out", "out"
+    code, _, said = cli_result(capsys, *command)
+    assert (code, contents()) == (2, {Path("out", TABLES[task]): b"corrected"})
+    assert "before it kept a record" in said
+    Path("out", TABLES[task]).rename("kept")
+    assert cli(*command) == 0
+
+
+def test_a_second_process_is_refused_while_the_first_writes(runs):
+    second = [sys.executable, "-m", "foveal", "predict", runs["classify"], *write_inputs("classify", "day2")]
+    results = []
+
+    def start_another():
+        results.append(subprocess.run([*second, "--out", "out"], capture_output=True, text=True))
+
+    with before_the_second_result("classify", foveal.load(runs["classify"]), start_another):
+        assert cli("predict", runs["classify"], *write_inputs("classify", "day1"), "--out", "out") == 0
+    assert results[0].returncode == 2 and "in use by another foveal process" in results[0].stderr
+    assert predicted("classify") == ["day1/0", "day1/1", "day1/2"]
+
+
+@every_task
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_signal_keeps_the_rows_so_far(task, name, runs):
+    number = getattr(signal, name)
+    command = "predict", runs[task], *write_inputs(task, "day1"), "--out", "out"
+    before = signal.signal(number, signal.default_int_handler)  # so that one that is missed does not end the tests
+    try:
+        with before_the_second_result(task, foveal.load(runs[task]), lambda: signal.raise_signal(number)):
+            assert cli(*command) == 128 + number
+    finally:
+        signal.signal(number, before)
+    assert predicted(task) == ["day1/0", "day1/1"]
+
+
+@every_task
+def test_a_failure_keeps_the_rows_so_far_and_the_command_can_be_repeated(task, runs):
+    def fail():
+        raise MemoryError
+
+    command = "predict", runs[task], *write_inputs(task, "day1"), "--out", "out"
+    with before_the_second_result(task, foveal.load(runs[task]), fail), pytest.raises(MemoryError):
+        cli(*command)
+    assert predicted(task) == ["day1/0"]
+    assert cli(*command) == 0
+    assert predicted(task) == ["day1/0", "day1/1", "day1/2"]
+
+
+@pytest.mark.parametrize("task", ["classify", "segment", "instances", "outline"])
+def test_the_longest_file_names_work(task, runs):
+    stems = ["a" * 246, "é" * 125 + "x", "é" * 125 + "X"]  # the last two need a number, which does not fit
+    stems = stems[:2] if task == "outline" else stems  # whose file names images in any letter case
+    assert cli("predict", runs[task], *write_inputs(task, "day1", stems), "--out", "out", "--draw") == 0
+    assert sorted(predicted(task)) == sorted(f"day1/{stem}" for stem in stems)
+    assert len(list(Path("out/overlays").iterdir())) == len(stems)
+    assert Path("out/overlays", f"{stems[0]}.jpg").exists()
+
+
+@pytest.mark.parametrize(("number", "exit_code"), [(errno.EINVAL, 0), (errno.EIO, 1)])
+def test_a_folder_that_cannot_be_synced_is_no_error_but_a_failing_disk_is(number, exit_code, runs, monkeypatch):
+    def sync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(number, os.strerror(number))
+
+    run = runs["segment"]
+    monkeypatch.setattr(os, "fsync", sync)
+    assert cli("predict", run, *write_inputs("segment", "day1"), "--out", "out") == exit_code
+
+
+def test_predictions_csv_reads_back_as_labels_from_any_folder(runs, tmp_path, monkeypatch):
+    write_inputs("classify", "photos/day1", "0123456789")
+    assert cli("predict", runs["classify"], "photos", "--out", "results/out") == 0
+    shutil.copy("results/out/predictions.csv", "results/copy.csv")
+    monkeypatch.chdir("results/out")
+    for table in ("predictions.csv", "../copy.csv"):
+        metrics = foveal.load(runs["classify"]).evaluate(table, "all")
+        assert (metrics["samples"], metrics["top1"]) == (10, 1)
+
+
+@pytest.mark.parametrize("saved_as", ["written", "RGB", "renumbered"])
+def test_masks_show_in_colour_keep_their_values_and_read_back_as_labels(saved_as, runs, monkeypatch):
+    model, inputs = foveal.load(runs["segment"]), write_inputs("segment", "project/images")
+    result = model.predict("project/images/0.png")[0]
+    result.mask[:] = np.arange(48)[::-1] % len(model.classes)
+    monkeypatch.setattr(model, "_predict", lambda *_: result)
+    model.write_predictions(inputs, "project")
+    for path in Path("project/masks").iterdir():
+        assert np.array_equal(Image.open(path), result.mask)
+        shown = Image.open(path).convert("RGB")
+        colours = np.unique(np.reshape(shown, (-1, 3)), axis=0).astype(int)
+        distances = np.abs(colours[:, None] - colours).max(2)
+        assert len(colours) == len(model.classes) and np.sort(distances)[:, 1].min() > 50
+        if saved_as != "written":  # as image editors and optimisers do
+            (shown if saved_as == "RGB" else shown.quantize()).save(path)
+    foveal.convert("project", "masks", "copy")
+    assert Path("copy/classes.txt").read_text().splitlines() == model.classes
+    assert [np.array_equal(Image.open(path), result.mask) for path in Path("copy/masks").rglob("*.png")] == [True] * 3
