@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import signal
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,13 +13,15 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from foveal.engine.hardware import Hardware, mapped
 from foveal.engine.sampler import Sampler
 from foveal.engine.seeds import Stream, derive, python_has_drawn, seed_all, seed_python
+from foveal.engine.workers import map_in_workers, workers_fork
 from foveal.engine.world import World, even_parts
 from foveal.errors import UsageError
 
 Collate = Callable[[list[Any]], Any]
 _TRIAL_SAMPLES = 64
-_FEWEST_FOR_WORKERS = 4
-"""Batches. Starting workers takes longer than loading fewer does."""
+# Batches. Loading fewer takes less time than starting workers does. A spawned one has to import PyTorch.
+_FEWEST_FOR_FORKING = 4
+_FEWEST_FOR_SPAWNING = 200
 
 
 class Part(NamedTuple):
@@ -87,28 +88,20 @@ class Loader(Dataset[list[Part]]):
         return samples
 
     def stream(self, requests: Iterable[Request], hardware: Hardware) -> Generator[list[Part], None, None]:
-        if not hardware.workers:
+        if hardware.workers:
+            yield from map_in_workers(self.__getitem__, requests, hardware)
+        else:
             yield from map(self.__getitem__, requests)
-            return
-        yield from DataLoader(
-            self,
-            batch_size=None,
-            sampler=requests,
-            collate_fn=_unchanged,
-            num_workers=hardware.workers,
-            worker_init_fn=_leave_signals_to_the_trainer,
-            pin_memory=hardware.device.type == "cuda",
-            generator=torch.Generator(),  # or starting the workers would draw from the global one
-        )
 
     def in_order(self, indices: range | list[int], batch_size: int, hardware: Hardware) -> Generator[Part, None, None]:
         """One pass that is the same each time, as validation needs."""
         starts = range(0, len(indices), batch_size)
         requests = [Request(Stream.VALIDATION, [list(indices[at : at + batch_size])]) for at in starts]
-        if len(requests) < _FEWEST_FOR_WORKERS:
+        if len(requests) < (_FEWEST_FOR_FORKING if workers_fork() else _FEWEST_FOR_SPAWNING):
             hardware = dataclasses.replace(hardware, workers=0)
-        for (part,) in self.stream(requests, hardware):
-            yield part
+        with contextlib.closing(self.stream(requests, hardware)) as batches:
+            for (part,) in batches:
+                yield part
 
 
 @contextlib.contextmanager
@@ -124,16 +117,6 @@ def _one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-def _unchanged(parts: Any) -> Any:
-    return parts
-
-
-def _leave_signals_to_the_trainer(_worker: int) -> None:
-    """Ctrl-C and a scheduler's SIGTERM reach the workers too, which must live until the step is saved."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 @dataclass
