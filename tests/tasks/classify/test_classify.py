@@ -171,10 +171,10 @@ def test_layer_decay_slows_the_early_layers(data, weights, tmp_path):
 
 
 def test_weights_that_cannot_be_had_stop_the_run_and_say_how_to_go_on(data, tmp_path, monkeypatch, capsys):
-    def offline(*_):
+    def offline(*_, revision):
         raise ConnectionError("no network")
 
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_: None)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *_, revision: None)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
     assert cli("train", "classify", data, "--out", tmp_path / "run") == 2
     said = capsys.readouterr().err
