@@ -78,7 +78,7 @@ def _providers(device: str) -> list[Any]:
     kind, _, number = device.partition(":")
     has_cuda = torch.cuda.is_available() and _CUDA in onnxruntime.get_available_providers()
     if has_cuda and (kind == "auto" or (kind == "cuda" and (number or "0").isdecimal())):
-        return [(_CUDA, {"device_id": int(number or 0)}), "CPUExecutionProvider"]
+        return [(_CUDA, {"device_id": int(number or 0), "use_tf32": 0}), "CPUExecutionProvider"]
     if device not in ("auto", "cpu"):
         raise UsageError(f"--device {device}: an ONNX file runs on cpu, or on cuda with onnxruntime-gpu installed.")
     return ["CPUExecutionProvider"]

@@ -4,10 +4,12 @@ import contextlib
 import copy
 import ctypes
 import dataclasses
+import functools
 import os
 import platform
+import re
 import sys
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -18,7 +20,7 @@ from foveal.errors import UsageError
 
 T = TypeVar("T")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_LARGE_GPU_BYTES = 11 << 30
+_LARGE_GPU_BYTES = 10.25 * 2**30  # an 11 GB card reports less than 11 GiB, and a 10 GB card no more than 10
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Hardware:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True, warn_only=True)
         _keep_freed_memory()
-        # On a CPU, a worker would only take a core from the model. On a Mac, it would run the user's program again.
+        # On a CPU, a worker would only take a core from the model. On a Mac, it would lack the cache.
         workers = min(8, cores - 1) if device.type == "cuda" else 0
         return cls(
             device,
@@ -156,21 +158,80 @@ def usable_cores() -> int:
 
 
 def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        has_mps = torch.backends.mps.is_available() and os.environ.get("WORLD_SIZE", "1") == "1"  # gloo lacks it
-        name = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+    """The device of that name, set up to give the results that a CPU gives."""
+    name = _best_device() if name == "auto" else name
     kind, _, number = name.partition(":")
     if kind not in ("cpu", "cuda", "mps") or (number and not number.isdecimal()):
         raise UsageError(f"--device is auto, cpu, cuda, cuda:N or mps, not {name!r}.")
-    if kind == "mps" and not torch.backends.mps.is_available():
-        raise UsageError("--device mps: PyTorch finds no Apple GPU here. Pass --device cpu.")
+    if kind == "mps":
+        if not torch.backends.mps.is_available():
+            raise UsageError("--device mps: PyTorch finds no Apple GPU here. Pass --device cpu.")
+        _guard_layouts_on_mps()
     if kind != "cuda":
         return torch.device(kind)
     index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if index >= (found := torch.cuda.device_count()):
         raise UsageError(f"--device {name} needs GPU {index}, and PyTorch finds {found}. Pass --device cpu.")
+    if not _has_kernels(index):
+        major, minor = torch.cuda.get_device_capability(index)
+        raise UsageError(
+            f"GPU {index} is of the architecture sm_{major}{minor}, and this PyTorch has kernels only for "
+            f"{', '.join(torch.cuda.get_arch_list())}. Install a build of PyTorch for it, or pass --device cpu."
+        )
     torch.cuda.set_device(index)
+    # Or fp32 convolutions would keep 10 bits. A GPU that has TF32 trains in bf16, which loses no speed by this.
+    torch.backends.cudnn.allow_tf32 = False
     return torch.device("cuda", index)
+
+
+def _best_device() -> str:
+    is_alone = os.environ.get("WORLD_SIZE", "1") == "1"
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    if usable := [index for index in gpus if _has_kernels(index)]:
+        return f"cuda:{usable[0]}" if is_alone else "cuda"
+    return "mps" if torch.backends.mps.is_available() and is_alone else "cpu"  # gloo lacks mps
+
+
+def _has_kernels(index: int) -> bool:
+    """Machine code (sm) runs on later GPUs of its major version, and PTX (compute) on any later GPU."""
+    own = torch.cuda.get_device_capability(index)
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    is_rocm = not built
+    return is_rocm or any(
+        (int(major), int(minor)) <= own and (kind == "compute" or int(major) == own[0]) for kind, major, minor in built
+    )
+
+
+@functools.cache
+def _guard_layouts_on_mps() -> None:
+    """In some releases of PyTorch, batch norm and LSTM on mps give wrong gradients for an input in any other layout."""
+
+    def contiguous(module: torch.nn.Module, inputs: tuple[Any, ...]) -> Any:
+        if isinstance(module, torch.nn.modules.batchnorm._BatchNorm | torch.nn.LSTM):
+            return tuple(each.contiguous() if getattr(each, "is_mps", False) else each for each in inputs)
+        return None
+
+    torch.nn.modules.module.register_module_forward_pre_hook(contiguous)
+
+
+@contextlib.contextmanager
+def only_deterministic_kernels() -> Iterator[None]:
+    """Under `warn_only`, attention keeps its non-deterministic backward pass. The rest of the program stays lenient."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    was_lenient = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    except RuntimeError as error:
+        operation, is_the_cause, _ = str(error).partition(" does not have a deterministic implementation")
+        if not is_the_cause:
+            raise
+        raise UsageError(
+            f"--deterministic: PyTorch has no deterministic kernel for {operation}. "
+            "Train without the flag, or with another model or loss."
+        ) from error
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=was_lenient)
 
 
 def _native_precision(device: torch.device) -> str:
