@@ -10,6 +10,10 @@ import time
 from pathlib import Path
 from urllib.parse import urlencode
 
+from foveal.annotate.config import AnnotateConfig
+from foveal.annotate.project import open_project, places
+from foveal.report.reporter import Reporter
+
 SQUARE = [[10, 10], [40, 10], [40, 40], [10, 40]]
 
 
@@ -23,6 +27,14 @@ def until(condition, seconds=120):
 
 def square(name="a", **fields):
     return {"id": name, "class": 1, "parts": [SQUARE], "accepted": True} | fields
+
+
+def opened(images, **settings):
+    """The album and the store, as `foveal annotate` starts with them."""
+    config = AnnotateConfig(**settings)
+    folder, source = places(images, config)
+    folder.mkdir(exist_ok=True)
+    return open_project(images, folder, source, config.review, Reporter(silent=True))
 
 
 class Server:

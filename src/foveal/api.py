@@ -84,6 +84,9 @@ def load(run: str | Path, device: str = "auto") -> "Model[Any]":
 
         exported, description = read_file(path, device)
     else:
+        from foveal.annotate.trained import require_trained
+
+        require_trained(path)
         description = RunFolder(path).read_description()
     if description.get("task") not in TASKS:
         raise UsageError(

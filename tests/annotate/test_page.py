@@ -3,12 +3,14 @@
 import io
 import json
 import os
+import re
 import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
-from annotator import Server, until
+from annotator import Server, square, until
 from PIL import Image, ImageDraw
 from playwright.sync_api import expect, sync_playwright
 
@@ -32,6 +34,8 @@ def browser():
 def server(shapes, outline_run, tmp_path_factory):
     images = shutil.copytree(shapes / "images/val", tmp_path_factory.mktemp("page") / "photos")
     shutil.copy(images / "val-0000.png", images / f"{HOSTILE}.png")
+    for number in range(14):
+        shutil.copy(images / "val-0000.png", images / f"work-{number:02d}.png")
     (images / "broken.jpg").write_bytes(b"")
     upright, exif = Image.new("RGB", (2000, 3000)), Image.Exif()
     ImageDraw.Draw(upright).polygon(TRIANGLE, "white")
@@ -77,6 +81,17 @@ class Tab:
             self.page.mouse.click(*self.at(corner))
         self.press("Enter")
 
+    def hold(self, route):
+        """Keep this tab's requests to a route from the server. Calling the result lets them all go on."""
+        held, is_holding = [], [True]
+        self.page.route(f"**/api/{route}?*", lambda each: held.append(each) if is_holding else each.continue_())
+        return lambda: [is_holding.clear(), *(each.continue_() for each in held)]
+
+    def add_class(self, name):
+        self.page.fill("#class-name", name)
+        self.press("Enter")
+        expect(self.page.locator("#class-name")).to_have_value("")
+
     def saved(self, objects):
         expect(self.page.locator("#objects li")).to_have_count(objects)
         expect(self.page.locator("#saving")).to_have_text("Saved")
@@ -87,7 +102,9 @@ def open_tab(browser):
     context, tabs = browser.new_context(viewport={"width": 1280, "height": 800}), []
     yield lambda server, name: tabs.append(Tab(context, server, name)) or tabs[-1]
     context.close()
-    assert [error for tab in tabs for error in tab.errors if "not answering" not in str(error)] == []
+    assert [
+        error for tab in tabs for error in tab.errors if not re.search("not answering|other labels", str(error))
+    ] == []
 
 
 def exported(tab, name):
@@ -220,7 +237,127 @@ def test_quick_hands_lose_nothing(server, open_tab):
     assert server.ask("GET", "labels", name=name)["done"]
 
 
-def test_edits_made_while_the_server_is_gone_are_sent_later(shapes, outline_run, tmp_path, open_tab):
+def labels_in(server, name):
+    """Whether the image is done, and the class and the acceptance of each object, as the store has them."""
+    names = {each["id"]: each["name"] for each in server.ask("GET", "project")["classes"]}
+    sheet = server.ask("GET", "labels", name=name)
+    return sheet["done"], [(names[each["class"]], each["accepted"]) for each in sheet["objects"]]
+
+
+def test_an_undo_brings_back_a_removed_class_and_no_other_takes_its_id(server, open_tab):
+    roof, shed = (server.ask("POST", "classes", name=each)["classes"][-1]["id"] for each in ("roof", "shed"))
+    server.save(name := "work-00.png", [square(**{"class": shed})])
+    tab = open_tab(server, name)
+    tab.press("e")
+    tab.page.locator("#classes .name", has_text="roof").click()
+    tab.saved(1)
+    tab.page.evaluate("window.prompt = () => ''; 0")
+    tab.page.locator("#classes li", has_text="shed").locator("button").click()
+    expect(tab.page.locator("#classes")).not_to_contain_text("shed")
+    assert server.ask("POST", "classes", name="tree")["classes"][-1]["id"] not in (roof, shed)
+    tab.press("Control+z")
+    tab.draw((60, 60), (90, 60), (90, 90))
+    tab.saved(2)
+    expect(tab.page.locator("#objects .name")).to_have_text(["shed", "roof"])
+    assert labels_in(server, name) == (False, [("shed", True), ("roof", True)])
+
+
+def test_a_new_class_is_for_the_next_object_and_not_the_selected_one(server, open_tab):
+    server.save(name := "work-01.png", [square()])
+    tab = open_tab(server, name)
+    tab.press("e")
+    tab.add_class("pond")
+    tab.draw((60, 60), (90, 60), (90, 90))
+    tab.saved(2)
+    assert labels_in(server, name)[1] == [("object", True), ("pond", True)]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs SIGSTOP")
+@pytest.mark.parametrize(("tool", "name"), [("polygon", "work-02.png"), ("box", "work-03.png")])
+def test_a_stalled_server_is_not_said_to_have_saved(server, open_tab, tool, name):
+    tab = open_tab(server, name)
+    tab.page.route("**/api/learning?*", lambda _: None)  # its timeout would draw the status again
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        tab.draw((10, 10), (40, 10), (40, 40)) if tool == "polygon" else tab.drag((10, 10), (60, 60))
+        assert tab.page.inner_text("#saving") == "Saving…"
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    tab.saved(1)
+    assert len(server.objects(name)) == 1
+
+
+def test_keys_pressed_while_an_image_opens_are_for_that_image(server, open_tab):
+    tab = open_tab(server, "work-04.png")
+    release = tab.hold("image")
+    tab.press("d", "m", "d", *["Control+Enter"] * 3)
+    release()
+    expect(tab.page).to_have_title(re.compile("work-09"))
+    tab.saved(0)
+    assert [labels_in(server, f"work-0{at}.png")[0] for at in range(4, 10)] == [False, True, True, True, True, False]
+
+
+def test_an_image_with_an_object_to_accept_is_not_done(server, open_tab):
+    server.save(name := "work-10.png", [square()], done=True)
+    tab = open_tab(server, name)
+    tab.press("e", "r")
+    expect(tab.page.locator("#objects li.pending")).to_have_count(1)
+    tab.saved(1)
+    assert labels_in(server, name) == (False, [("object", False)])
+    expect(tab.page.locator("#done")).to_contain_text("Mark done")
+
+    tab.press("m")  # and yes to the question
+    tab.saved(0)
+    assert labels_in(server, name) == (True, [])
+    tab.press("Control+z", "Escape")
+    tab.saved(1)
+    assert labels_in(server, name) == (False, [("object", False)])
+
+
+def test_an_image_is_done_only_once_its_accepted_box_has_a_polygon(server, open_tab):
+    tab = open_tab(server, name := "work-11.png")
+    release = tab.hold("outline")
+    tab.drag((60, 60), (110, 110))
+    tab.press("Shift+Enter", "m")
+    assert labels_in(server, name) == (False, [])
+    release()
+    tab.saved(1)
+    assert labels_in(server, name) == (True, [("object", True)])
+
+
+@pytest.mark.parametrize("has_followed", [False, True])
+def test_an_undo_spares_what_another_tab_did_to_the_same_object(server, open_tab, has_followed):
+    other = server.ask("POST", "classes", name=f"wall {has_followed}")["classes"][-1]["id"]
+    server.save(name := "work-12.png", [square()])
+    one = open_tab(server, name)
+    one.press("e")
+    one.drag((10, 10), (5, 30))
+    one.saved(1)
+    two = open_tab(server, name)
+    two.press("e")
+    two.page.locator("#classes .name", has_text=f"wall {has_followed}").click()
+    two.drag((40, 40), (60, 60))
+    two.saved(1)
+    if has_followed:
+        one.page.evaluate("dispatchEvent(new Event('focus'))")
+        expect(one.page.locator("#toasts")).to_contain_text("edited in another tab")
+    one.press("Control+z")
+    expect(one.page.locator("#objects .name")).to_have_text([f"wall {has_followed}"])
+    one.saved(1)
+    (stored,) = server.objects(name)
+    assert (stored["class"], np.round(stored["parts"]).tolist()) == (other, [[[10, 10], [40, 10], [60, 60], [10, 40]]])
+
+
+def test_an_object_is_dragged_as_far_as_the_edge(server, open_tab):
+    server.save(name := "work-13.png", [square()])
+    tab = open_tab(server, name)
+    tab.press("v", "e")
+    tab.drag((20, 25), (126, 2))
+    tab.saved(1)
+    assert np.allclose(server.objects(name)[0]["parts"], [[[98, 0], [128, 0], [128, 30], [98, 30]]])
+
+
+def test_edits_and_boxes_wait_while_the_server_is_gone_or_keeps_other_labels(shapes, outline_run, tmp_path, open_tab):
     images = shutil.copytree(shapes / "images/val", tmp_path / "photos")
     server = Server(images, "--run", outline_run)
     stays, closes = open_tab(server, "val-0000.png"), open_tab(server, "val-0001.png")
@@ -229,11 +366,23 @@ def test_edits_made_while_the_server_is_gone_are_sent_later(shapes, outline_run,
         tab.draw((10, 10), (40, 10), (40, 40))
         expect(tab.page.locator("#saving")).to_have_text("Not saved")
         expect(tab.page.locator("#offline")).to_contain_text("not answering")
+        tab.press("b")
+        tab.drag((50, 10), (110, 50))
+        tab.drag((50, 60), (110, 110))
     closes.page.close()
 
+    with Server(images, "--run", outline_run, "--labels", tmp_path / "other", port=server.port) as other:
+        expect(stays.page.locator("#offline")).to_contain_text("keeps other labels")
+        stays.page.fill("#class-name", "stray")
+        with stays.page.expect_response("**/api/classes?*"):
+            stays.press("Enter")
+        assert [each["name"] for each in other.ask("GET", "project")["classes"]] == ["object"]
+        assert other.ask("GET", "images")["marks"] == {}
+
     with Server(images, "--run", outline_run, port=server.port) as server:
-        stays.saved(1)
+        stays.saved(3)
         expect(stays.page.locator("#offline")).to_be_hidden()
         assert server.ask("GET", "project")["place"] == "val-0001.png"
-        open_tab(server, "val-0001.png").saved(1)
-        assert [len(server.objects(f"val-000{at}.png")) for at in (0, 1)] == [1, 1]
+        open_tab(server, "val-0001.png").saved(3)
+        for name in ("val-0000.png", "val-0001.png"):
+            assert [each["source"] for each in server.objects(name)] == ["hand", "model", "model"]

@@ -12,17 +12,14 @@ import threading
 import numpy as np
 import pytest
 import shapely
-from annotator import SQUARE, Server, square, until
+from annotator import SQUARE, Server, opened, square, until
 from photos import cli_result
 from PIL import Image
 from pycocotools import mask as coco
 
 import foveal
-from foveal.annotate.config import AnnotateConfig
-from foveal.annotate.project import open_project, places
 from foveal.data.formats import read_labelled
 from foveal.geometry import masks
-from foveal.report.reporter import Reporter
 from foveal.tasks.outline.crops import polygon_of
 
 FIRST, SECOND, THIRD = (f"val-000{number}.png" for number in range(3))
@@ -215,13 +212,6 @@ def test_predictions_count_only_once_accepted_and_done_in_training_and_exports(s
     assert foveal.train("instances", store, out=tmp_path / "run", **settings).steps == 1
 
 
-def opened(images, **settings):
-    config = AnnotateConfig(**settings)
-    folder, source = places(images, config)
-    folder.mkdir(exist_ok=True)
-    return open_project(images, folder, source, config.review, Reporter(silent=True))
-
-
 @pytest.mark.parametrize("to", ["coco", "labelme", "yolo", "masks"])
 def test_labels_among_the_images_are_imported_whole_and_once(to, shapes, tmp_path):
     foveal.convert(shapes / "annotations/instances_val.json", to, tmp_path / "data")
@@ -282,7 +272,7 @@ def test_a_later_format_and_a_damaged_file_are_refused(shapes, tmp_path):
     path = opened(copy_of_val(shapes, tmp_path))[1].path
     with pytest.raises(foveal.UsageError, match="photos-labels: pass that"):
         read_labelled(tmp_path / "photos")
-    sqlite3.connect(path).execute("PRAGMA user_version = 2").connection.close()
+    sqlite3.connect(path).execute("PRAGMA user_version = 3").connection.close()
     with pytest.raises(foveal.UsageError, match="Upgrade foveal"):
         read_labelled(path)
     path.write_bytes(b"not a database" * 100)

@@ -1,21 +1,22 @@
 """Who proposes a polygon, SAM or foveal's own model, and the server's end of the line to the tutor."""
 
-import contextlib
 import itertools
 import json
 import os
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from foveal.annotate import sam
+from foveal.annotate import sam, trained
 from foveal.annotate.album import Album
 from foveal.annotate.config import AnnotateConfig
+from foveal.annotate.pipes import write_line
 from foveal.annotate.versions import Versions, current_of, is_ready, origin_of
 from foveal.data.store import Store
 from foveal.engine.config import TrainConfig
@@ -35,18 +36,22 @@ _HISTORY = 500
 class Assistant:
     def __init__(self, album: Album, store: Store, config: AnnotateConfig, reporter: Reporter) -> None:
         self.album, self.store, self.reporter = album, store, reporter
-        self.versions = Versions(store.path.parent / "model")
+        self.versions = Versions(store.path.parent / trained.FOLDER)
         self._threads = max(1, usable_cores() // 2)  # the other half learns
         self._hardware = Hardware.set_up(TrainConfig(out="unused", device=config.device, threads=self._threads))
+        # Every model is loaded and called on this one thread, since `mps` crashes when two threads use it.
+        self._models = ThreadPoolExecutor(1, "models", torch.set_num_threads, (self._threads,))
         if config.run:
             self._start_from(Path(config.run))
         self._index: dict[str, Any] = {"current": None, "kept": []}
         self._network: Network | None = None
-        self._follow_versions()
+        self._models.submit(self._follow_versions).result()
         self._status: dict[str, Any] = {"busy": False}
         wants_sam = config.sam and not is_ready(self._index)
-        self._sam = sam.Sam(album.pixels, self._hardware, reporter.warn) if wants_sam and sam.is_installed() else None
-        if wants_sam and not self._sam:
+        self._sam: sam.Sam | None = None
+        if wants_sam and sam.is_installed():
+            self._sam = sam.Sam(album.pixels, self._hardware, self._models, reporter.warn)
+        elif wants_sam:
             reporter.note('Draw the first objects by hand, or let SAM propose them: pip install ".[sam]"')
 
         arguments = [store.path, self.versions.folder.path, self._hardware.device, self._threads]
@@ -82,7 +87,7 @@ class Assistant:
                 self.reporter.warn(complaint)
             self._status |= message
             try:
-                self._follow_versions()
+                self._models.submit(self._follow_versions).result()
             except UsageError as error:  # the tutor dropped that version meanwhile, and will tell of a newer one
                 self.reporter.warn(str(error))
         if not self._is_closing:
@@ -111,12 +116,13 @@ class Assistant:
             self._sam.look_ahead(self.album.names[at : at + _AHEAD])
 
     def outline(self, name: str, box_xywh: object, fixed: np.ndarray, detail: float) -> dict[str, Any]:
-        torch.set_num_threads(self._threads)  # each thread of the server has its own count
         image, source = self.album.pixels(name), self.proposer
         frame = Frame.given(box_xywh, image.size)
         points = None
         if source == "model" and self._network:
-            points, _ = next(Outliner(self._network, detail).in_image(image, [frame], fixed))
+            network = self._network
+            outlining = self._models.submit(lambda: next(Outliner(network, detail).in_image(image, [frame], fixed)))
+            points, _ = outlining.result()
         elif source == "sam" and self._sam:
             points = self._sam.outline(name, image.size, frame, fixed, detail)
         if points is None:
@@ -148,8 +154,7 @@ class Assistant:
     def nudge(self, order: dict[str, Any] | None = None) -> None:
         """Have the tutor look at the store."""
         assert self._tutor.stdin
-        with contextlib.suppress(BrokenPipeError):  # `status` reports a tutor that has stopped; labelling goes on
-            self._tutor.stdin.write(json.dumps(order or {}).encode() + b"\n")
+        write_line(self._tutor.stdin, order or {})  # `status` reports a tutor that has stopped, and labelling goes on
 
     def close(self) -> None:
         """Returns once the tutor has saved."""
@@ -160,3 +165,4 @@ class Assistant:
             self._tutor.kill()
         self._listener.join()
         self._tutor.wait()
+        self._models.shutdown(wait=False)

@@ -1,6 +1,8 @@
 """Labels in any format that foveal reads, as sheets that can be edited."""
 
+import dataclasses
 import filecmp
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +11,32 @@ import numpy as np
 
 from foveal.annotate.album import Album
 from foveal.annotate.classes import colour_of
-from foveal.data.formats import read_labelled
+from foveal.data.convert import upright
+from foveal.data.formats import coco, labelme, read_labelled
 from foveal.data.formats.annotated import UNLABELLED
 from foveal.data.formats.export import covered
 from foveal.data.formats.pairing import folded
+from foveal.data.formats.shapes import Drawing, entries_of
+from foveal.data.images import read_file
 from foveal.data.labels import VOID, LabelledImage, LabelledSet, Labels, Object
+from foveal.data.originals import Header, Original
 from foveal.data.store import Sheet, Store
 from foveal.errors import UsageError, counted, some
 from foveal.geometry import masks, polygons
 from foveal.grouping import grouped
 from foveal.report.reporter import Reporter
 from foveal.tasks.outputs import is_prediction
+
+_ORIGINALS = {"coco": coco.originals, "labelme": labelme.originals}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Found:
+    """The labels of an image of the album. The class of each object is still an index of the labelled set."""
+
+    image: LabelledImage
+    size: tuple[int, int]
+    objects: list[dict[str, Any]]
 
 
 def read_for(album: Album, source: Path) -> LabelledSet:
@@ -35,7 +52,7 @@ def import_labels(labelled: LabelledSet, album: Album, store: Store, review: boo
             try:
                 if name := names.of(image):
                     size = album.size(name)
-                    found[name] = size, _objects(labelled, image.labels_for(size))
+                    found[name] = _Found(image, size, _objects(labelled, image.labels_for(size)))
                 else:
                     strangers.append(image.name)
             except UsageError as error:
@@ -44,26 +61,50 @@ def import_labels(labelled: LabelledSet, album: Album, store: Store, review: boo
     if len(strangers) == len(labelled.images):
         raise UsageError(f"The labels in {labelled.root} are of other images than {album.root} has: {some(strangers)}.")
 
-    review = review or any("score" in each for _, objects in found.values() for each in objects)
-    review = review or any(is_prediction(path) for path in {image.files[-1] for image in labelled.images})
+    is_predicted = any("score" in each for new in found.values() for each in new.objects)
+    is_predicted |= any(is_prediction(path) for path in {image.files[-1] for image in labelled.images})
+    review = review or is_predicted
     with store.transaction():
-        old = {name: store.sheet(name) for name in found}
-        # An image with no objects may be one that nobody has got to, so it stays to do.
-        fresh = {name: new for name, new in found.items() if _is_untouched(old[name]) and (new[1] or old[name].objects)}
-        used = {each["class"] for _, objects in fresh.values() for each in objects}
+        untouched = {name: new for name, new in found.items() if store.is_untouched(name)}
+        # An image with no objects may be one that nobody has got to, so it stays to do. See `_backgrounds`.
+        fresh = {name: new for name, new in untouched.items() if new.objects or store.sheet(name).objects}
+        used = {each["class"] for new in fresh.values() for each in new.objects}
         ids = _class_ids(labelled, store, used) | {UNLABELLED: UNLABELLED}
-        for name, (size, objects) in fresh.items():
-            status = {"accepted": False, "batch": old[name].revision + 1} if review else {"accepted": True}
-            objects = [each | {"class": ids[each["class"]], **status} for each in objects]
-            store.save(name, Sheet(objects, bool(objects) and not review, size, old[name].revision))
+        for name, new in fresh.items():
+            objects = [each | {"class": ids[each["class"]], "accepted": not review} for each in new.objects]
+            if is_predicted:  # they are no version of what a label file had
+                objects = [{key: value for key, value in each.items() if key != "entries"} for each in objects]
+            sheet = Sheet(objects, bool(objects) and not review, new.size, store.sheet(name).revision)
+            store.save(name, sheet, untouched=not sheet.done)
+        if not is_predicted:
+            store.put_originals(originals := _originals(labelled, untouched, ids))
+            for name, new in found.items():
+                if new.image.split:
+                    store.put_split(name, new.image.split)
+            for name in () if review else _backgrounds(found, originals, reporter):
+                store.put_background(name)
     if strangers:
         reporter.warn(f"Labels of images that are not in {album.root} are skipped: {some(strangers)}.")
     if failures:
         reporter.warn(f"The labels of {some(failures)} are skipped. {next(iter(failures.values()))}")
-    count, how = sum(len(objects) for _, objects in fresh.values()), "to accept" if review else "marked done"
-    kept = sum(not _is_untouched(sheet) for sheet in old.values())
+    count, how = sum(len(new.objects) for new in fresh.values()), "to accept" if review else "marked done"
+    kept = len(found) - len(untouched)
     spared = f" {counted(kept, 'image')} with labels here already stay as they are." if kept else ""
     reporter.note(f"Imported {counted(count, 'object')} in {counted(len(fresh), 'image')}, {how}.{spared}")
+
+
+def _backgrounds(found: dict[str, _Found], originals: dict[str, Original], reporter: Reporter) -> list[str]:
+    """The images that the labels show to have no object. They train as they would from the label files.
+
+    Tools list an image that nobody has labelled yet in the same way, so labels that leave most images empty are
+    taken to be unfinished.
+    """
+    boxed = {name for name, each in originals.items() if each.entries}
+    empty = [name for name, new in found.items() if not new.objects and name not in boxed]
+    if 2 * len(empty) <= len(found):
+        return empty
+    reporter.note(f"{len(empty):,} of {len(found):,} images have no object yet, and train only once marked done.")
+    return []
 
 
 class _Names:
@@ -77,33 +118,62 @@ class _Names:
         if name := self._by_path.get(image.files[0]):
             return name
         namesakes = self._by_name.get(folded(image.files[0].name), [])
-        copies = [path for path in namesakes if path.is_file() and filecmp.cmp(path, image.files[0], shallow=False)]
+        copies = [path for path in namesakes if path.is_file() and _is_copy(image.files[0], path)]
         return self._by_path[copies[0]] if len(copies) == 1 else None
 
 
-def _is_untouched(sheet: Sheet) -> bool:
-    """Never saved, or just as an import of suggestions left it. Newer suggestions may replace those."""
-    return sheet.revision == 0 or all(each.get("batch") == sheet.revision for each in sheet.objects or [{}])
+def _is_copy(copy: Path, photo: Path) -> bool:
+    """An export holds a photo's own bytes, or else the photo saved upright."""
+    return filecmp.cmp(photo, copy, shallow=False) or upright(photo, read_file(photo)) == read_file(copy)
 
 
 def _class_ids(labelled: LabelledSet, store: Store, used: set[int]) -> dict[int, int]:
-    """The store's id for each class's index. A new class keeps the user's own id if that is free."""
+    """The store's id for each class's index. A new class keeps the user's own id if that is free.
+
+    A class is known by its former names too, since a model predicts the names that it was trained with.
+    """
     ids, is_first = {}, not store.classes()
     for index, own in labelled.object_ids.items():
-        known, name = {each["name"]: each["id"] for each in store.classes()}, labelled.classes[index]
-        if name not in known and (is_first or index in used):
-            known[name] = own if own >= 0 and own not in known.values() else max([0, *known.values()]) + 1
-            store.put_class(known[name], name, colour_of(len(known) - 1))
-        ids[index] = known.get(name, UNLABELLED)
+        name = labelled.classes[index]
+        if known := store.classes_once_named(name):
+            ids[index] = own if own in known else known[0]
+        elif is_first or index in used:
+            number = own if own >= 0 and own not in store.class_ids() else None
+            ids[index] = store.put_class(number, name, colour_of(len(store.classes())))
     return ids
+
+
+def _originals(labelled: LabelledSet, found: dict[str, _Found], ids: dict[int, int]) -> dict[str, Original]:
+    """What the label files say of each image, if their format has more than the annotator edits."""
+    if labelled.format not in _ORIGINALS:
+        return {}
+    read = functools.cache(_ORIGINALS[labelled.format])
+    by_name = {labelled.classes[at]: number for at, number in ids.items() if at != UNLABELLED}
+
+    @functools.cache
+    def with_classes(header: Header) -> Header:
+        names = coco.category_names(header.fields.get("categories", []))
+        classes = {str(number): by_name[name] for number, name in names.items() if name in by_name}
+        return dataclasses.replace(header, classes=classes)
+
+    originals = {}
+    for name, new in found.items():
+        drawing = new.image.labels_for
+        assert isinstance(drawing, Drawing)
+        original = read(drawing.path)[drawing.key]
+        editable = [at for each in new.objects for at in each.get("entries", ())]
+        originals[name] = dataclasses.replace(original, header=with_classes(original.header), editable=editable)
+    return originals
 
 
 def _objects(labelled: LabelledSet, labels: Labels) -> list[dict[str, Any]]:
     size, objects = labels.semantic.shape[::-1], list(labels.objects)
-    rest = np.where(covered(objects, size), VOID - 1, labels.semantic)  # regions of a class, and void ones
+    # What is left: regions of a class, and void ones, which may lie over an object. A crowd is void by itself.
+    crowded = covered([each for each in objects if each.crowd], size)
+    is_taken = np.where(labels.semantic == VOID, crowded, covered(objects, size))
     objects += [
         Object(index, rle, crowd=index == VOID)
-        for index, rle in masks.from_ids(rest).items()
+        for index, rle in masks.from_ids(np.where(is_taken, VOID - 1, labels.semantic)).items()
         if index == VOID or index in labelled.object_ids
     ]
     return [{"id": f"imported-{at}", "source": "import", **_fields(each)} for at, each in enumerate(objects)]
@@ -111,7 +181,12 @@ def _objects(labelled: LabelledSet, labels: Labels) -> list[dict[str, Any]]:
 
 def _fields(item: Object) -> dict[str, Any]:
     fields: dict[str, Any] = {"class": item.category, "parts": [p.tolist() for p in item.polygons or _traced(item.rle)]}
-    optional = {"mask": None if item.polygons else item.rle, "score": item.score, "crowd": item.crowd or None}
+    optional: dict[str, Any] = {
+        "mask": None if item.polygons else item.rle,
+        "score": item.score,
+        "crowd": item.crowd or None,
+        "entries": list(entries_of(item)) or None,
+    }
     return fields | {name: value for name, value in optional.items() if value is not None}
 
 

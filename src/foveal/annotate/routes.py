@@ -58,7 +58,10 @@ class Routes:
             "POST /api/learning": self.steer,
             "POST /api/export": self.export,
         }
-        routes = [Route(key.split()[1], _endpoint(handler), methods=key.split()[:1]) for key, handler in table.items()]
+        project = self.store.get("id")
+        routes = [
+            Route(key.split()[1], _endpoint(each, project), methods=key.split()[:1]) for key, each in table.items()
+        ]
         files = {"/": _PAGE / "index.html"} | {f"/page/{path.name}": path for path in _PAGE.iterdir()}
         routes += [Route(url, FileEndpoint(path)) for url, path in files.items() if path.suffix in _MEDIA]
         return Starlette(routes=routes, exception_handlers={HTTPException: _as_error})
@@ -83,10 +86,8 @@ class Routes:
         return _as_fields(sheet) | {"width": size[0], "height": size[1]} | resized
 
     def save(self, fields: Fields) -> Fields:
-        if fields.get("project", self.store.get("id")) != self.store.get("id"):
-            raise HTTPException(412, "The server now keeps other labels than this page was opened on.")
-        classes = [each["id"] for each in self.store.classes()]
-        revision = self.store.save(name := _name(fields), sheet_from(fields, self.album.size(name), classes))
+        sheet = sheet_from(fields, self.album.size(name := _name(fields)), self.store.class_ids())
+        revision = self.store.save(name, sheet)
         self.assistant.nudge()
         return {"revision": revision}
 
@@ -105,10 +106,10 @@ class Routes:
             raise UsageError(f"There is no class {fields['id']!r}.")
         new = old | fields
         if fields.get("remove") is True and "id" in old:
-            self.store.remove_class(old["id"])
+            self.store.remove_class(number := old["id"])
         else:
-            self.store.put_class(old.get("id"), checked_name(new.get("name")), checked_colour(new["colour"]))
-        return {"classes": self.store.classes()}
+            number = self.store.put_class(old.get("id"), checked_name(new.get("name")), checked_colour(new["colour"]))
+        return {"classes": self.store.classes(), "id": number}
 
     def outline(self, fields: Fields) -> Fields:
         if not is_number(detail := fields.get("detail", DETAIL)) or not 0 <= detail <= 1:
@@ -133,7 +134,7 @@ class Routes:
         with self._exporting:
             folders = (self.store.path.parent / "exports" / f"{to}-{number}" for number in itertools.count(1))
             out = next(folder for folder in folders if not folder.exists())
-            labelled = annotated.read(self.store, only_done=fields.get("unfinished") is not True)
+            labelled = annotated.read(self.store, only_done=fields.get("unfinished") is not True, to=to)
             findings = write_as(labelled, str(to), out)
         return {"folder": str(out), "images": findings.facts["images"], "notes": findings.notes + findings.warnings}
 
@@ -157,9 +158,11 @@ def _as_fields(sheet: Sheet) -> Fields:
     return {"revision": sheet.revision, "done": sheet.done, "objects": sheet.objects}
 
 
-def _endpoint(handler: Callable[[Fields], Any]) -> Callable[[Request], Awaitable[Response]]:
+def _endpoint(handler: Callable[[Fields], Any], project: str) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
         fields = dict(request.query_params) | (await _body(request) if request.method in ("PUT", "POST") else {})
+        if fields.get("project", project) != project:
+            raise HTTPException(412, "The server now keeps other labels than this page was opened on.")
         try:
             result = await run_in_threadpool(handler, fields)
         except Outdated as clash:

@@ -4,7 +4,7 @@ import importlib.util
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from typing import Any
 
 import cv2
@@ -29,11 +29,17 @@ def is_installed() -> bool:
 
 
 class Sam:
-    """Embeds images on a thread of its own, which starts by loading the weights."""
+    """A thread of its own fetches the weights and reads images. All that touches the device runs on `models`.
 
-    def __init__(self, read: Callable[[str], Image.Image], hardware: Hardware, warn: Callable[[str], None]) -> None:
+    That is given one image at a time, so a box waits for at most one image that is only read ahead.
+    """
+
+    def __init__(
+        self, read: Callable[[str], Image.Image], hardware: Hardware, models: Executor, warn: Callable[[str], None]
+    ) -> None:
         self.has_failed = False
         self._read, self._hardware, self._warn = read, hardware, warn
+        self._models = models
         self._model: Any = None
         self._embeddings: OrderedDict[str, Future[Any]] = OrderedDict()
         self._wanted: list[tuple[str, Future[Any]]] = []
@@ -56,7 +62,7 @@ class Sam:
         try:
             from transformers import Sam2Model
 
-            self._model = Sam2Model.from_pretrained(NAME).to(self._hardware.device).eval()
+            self._model = self._models.submit(Sam2Model.from_pretrained(NAME).eval().to, self._hardware.device).result()
         except (OSError, ImportError, RuntimeError, ValueError) as error:
             self.has_failed = True
             self._warn(f"SAM cannot be loaded, so draw the first objects by hand. {str(error).splitlines()[0]}")
@@ -66,7 +72,9 @@ class Sam:
                 name, future = self._wanted.pop()
             if not future.done() and future.set_running_or_notify_cancel():
                 try:
-                    future.set_result(None if self.has_failed else self._embed(self._read(name)))
+                    future.set_result(
+                        None if self.has_failed else self._models.submit(self._embed, self._read(name)).result()
+                    )
                 except Exception as error:  # it reaches whoever waits for this image
                     future.set_exception(error)
 
@@ -78,16 +86,19 @@ class Sam:
             return self._model.get_image_embeddings(normalised.to(self._hardware.device))
 
     @torch.no_grad()
+    def _logits(self, embedding: Any, corners: np.ndarray) -> np.ndarray:
+        box = torch.tensor(corners, dtype=torch.float32, device=self._hardware.device).view(1, 1, 4)
+        with self._hardware.autocast():
+            result = self._model(image_embeddings=embedding, input_boxes=box, multimask_output=False)
+        return result.pred_masks[0, 0, 0].float().cpu().numpy()
+
     def outline(
         self, name: str, size: tuple[int, int], frame: Frame, fixed: np.ndarray, detail: float
     ) -> np.ndarray | None:
         """The polygon in the image's pixels, once its embedding is there. None if SAM could not be loaded."""
         if (embedding := self.look_ahead([name]).result()) is None:
             return None
-        box = torch.tensor(frame.box / size * _SIDE, dtype=torch.float32, device=self._hardware.device).view(1, 1, 4)
-        with self._hardware.autocast():
-            result = self._model(image_embeddings=embedding, input_boxes=box, multimask_output=False)
-        logits = result.pred_masks[0, 0, 0].float().cpu().numpy()
+        logits = self._models.submit(self._logits, embedding, frame.box / size * _SIDE).result()
         centres = frame.to_image((np.arange(_CROP)[:, None] + 0.5) / _CROP) / size * len(logits) - 0.5
         x, y = np.meshgrid(*centres.T.astype(np.float32))
         crop = cv2.remap(logits, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)

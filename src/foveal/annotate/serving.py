@@ -17,6 +17,7 @@ from foveal.annotate.config import PORT, AnnotateConfig
 from foveal.annotate.guard import Guard, is_loopback
 from foveal.annotate.project import open_project, places
 from foveal.annotate.routes import Routes
+from foveal.annotate.trained import is_untrained
 from foveal.engine.folder import RunFolder, shown
 from foveal.errors import UsageError, counted
 from foveal.report.reporter import Reporter
@@ -53,7 +54,9 @@ def serve(images: Path, config: AnnotateConfig) -> None:
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
         with contextlib.suppress(KeyboardInterrupt):
             uvicorn.Server(settings).run([listener])
-        reporter.note(f"Stopping. The labels are saved, and the model is the run {assistant.versions.folder.quoted}.")
+        model = assistant.versions.folder
+        state = "is not trained yet" if is_untrained(model.path) else f"is the run {model.quoted}"
+        reporter.note(f"Stopping. The labels are saved, and the model {state}.")
 
 
 def _listening(config: AnnotateConfig) -> socket.socket:

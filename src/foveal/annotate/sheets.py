@@ -47,6 +47,7 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "fixed": (lambda value: _is_list(value, _is_point, 0), "a list of [x, y]"),
     "edits": (lambda value: _is_whole(value) and value >= 0, "a count"),
     "batch": (_is_whole, "the revision that imported it"),
+    "entries": (lambda value: _is_list(value, _is_whole, 0), "a list of positions in the imported file"),
     "score": (is_number, "a number"),
     "source": (_is_word, "text of up to 64 letters"),
     "mask": (lambda value: isinstance(value, dict) and value.keys() == {"size", "counts"}, "COCO's RLE"),

@@ -4,12 +4,10 @@ It reads lessons from the store and orders from standard input, writes its model
 its status, one JSON object a line. It ends when standard input does, as it does if the server is killed.
 """
 
-import contextlib
 import dataclasses
 import functools
 import itertools
 import json
-import os
 import queue
 import signal
 import sys
@@ -20,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from foveal.annotate.pipes import write_line
 from foveal.annotate.versions import Versions, current_of
 from foveal.data.formats.annotated import shape_of
 from foveal.data.formats.shapes import Drawing
@@ -110,6 +109,8 @@ class Tutor:
         if progress.unreviewed >= (1 if is_done else _STEPS_BETWEEN_REVIEWS) and (review := self.learner.review()):
             progress.unreviewed, self._was_taken = 0, review.is_taken
             if review.is_taken:
+                if self.versions.current == 0:  # `predict` takes the run for trained as soon as it has a version
+                    self.versions.publish(self.learner.network)
                 self.versions.add(learned_weights(self.learner.network), len(self.learner.examples))
         return has_more or not is_done
 
@@ -140,7 +141,8 @@ class Tutor:
         image, sheet = _read(self.store.images / lessons[0].image), self.store.sheet(lessons[0].image)
         items, examples = {each["id"]: each for each in sheet.objects}, []
         for lesson in (each for each in lessons if each.object in items):
-            drawing = Drawing(self.store.path, [shape_of(items[lesson.object], "object")], {"object": 1}, sheet.size)
+            shape = shape_of(items[lesson.object], "object", sheet.size)
+            drawing = Drawing(self.store.path, [shape], {"object": 1}, sheet.size)
             for item in drawing.objects(image.size):
                 frame = _frame(masks.box_xywh(item.rle), items[lesson.object].get("box"), image.size)
                 examples.append((lesson, Example.of(image, frame, self.learner.network.architecture.size, item)))
@@ -188,8 +190,8 @@ _read = functools.lru_cache(maxsize=1)(read_image)
 
 
 def _print(message: dict[str, Any]) -> None:
-    with contextlib.suppress(BrokenPipeError):  # the server is gone, and the end of the input will say so
-        os.write(sys.stdout.fileno(), json.dumps(message).encode() + b"\n")
+    with open(sys.stdout.fileno(), "wb", buffering=0, closefd=False) as pipe:
+        write_line(pipe, message)  # if the server is gone, the end of the input will say so
 
 
 def _warn(message: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from foveal.annotate.trained import FORMAT, INDEX, require_trained
 from foveal.engine.folder import RunFolder
 from foveal.engine.weights import read_weights, write_tensors, write_weights
 from foveal.errors import UsageError
@@ -22,7 +23,6 @@ from foveal.tasks.outline.plan import FROM_SCRATCH, PRETRAINED
 from foveal.tasks.outline.predict import load_outliner
 from foveal.tasks.outline.task import describe
 
-FORMAT = 1
 _KEPT = 12
 _SECONDS_TO_WAIT = 30
 
@@ -31,7 +31,7 @@ class Versions:
     """One process writes them, and any reads. `versions.json` is written last, so what it lists is whole."""
 
     def __init__(self, path: Path) -> None:
-        self.folder, self._index = RunFolder(path), path / "versions.json"
+        self.folder, self._index = RunFolder(path), path / INDEX
 
     @property
     def exist(self) -> bool:
@@ -65,6 +65,7 @@ class Versions:
             yield
 
     def begin_from(self, run: Path) -> None:
+        require_trained(run)
         network = load_outliner(run, "cpu").module
         replay.read_replay(run)  # to refuse a damaged one now
         if (run / replay.FILE).exists():

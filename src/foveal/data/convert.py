@@ -1,23 +1,37 @@
 """Writing labelled data again in another format."""
 
 import copy
+import io
 import itertools
 import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
+from typing import Any
+
+from PIL import ExifTags, ImageOps
 
 from foveal.data.findings import Findings
-from foveal.data.formats import coco, labelme, masks, read_labelled, yolo
+from foveal.data.formats import annotated, coco_writer, labelme_writer, masks, read_labelled, yolo
 from foveal.data.formats.export import Export, Item
 from foveal.data.formats.pairing import folded
+from foveal.data.formats.shapes import Drawing
 from foveal.data.images import decode, opened
 from foveal.data.labels import LabelledImage, LabelledSet, LabelOptions, UnknownValue
 from foveal.errors import UsageError, counted, nearest, some
 
-WRITERS = {"coco": coco.write, "labelme": labelme.write, "yolo": yolo.write, "masks": masks.write}
+WRITERS = {"coco": coco_writer.write, "labelme": labelme_writer.write, "yolo": yolo.write, "masks": masks.write}
 _NO_OPTIONS = LabelOptions()
+_TURNS = range(2, 9)
+"""The EXIF orientations under which an image is displayed otherwise than it is stored."""
+_FAITHFUL: dict[str | None, dict[str, Any]] = {
+    "JPEG": {"quality": 95, "subsampling": 0},
+    "AVIF": {"quality": 95, "subsampling": "4:4:4"},
+    "WEBP": {"lossless": True},
+    "TIFF": {"compression": "tiff_adobe_deflate"},
+}
+"""How an image is saved again with no visible loss."""
 
 
 def convert(data: Path, to: str, out: Path, options: LabelOptions = _NO_OPTIONS) -> Findings:
@@ -29,6 +43,8 @@ def convert(data: Path, to: str, out: Path, options: LabelOptions = _NO_OPTIONS)
     labelled = read_labelled(data, options)
     if out.resolve().is_relative_to(labelled.root.resolve()):
         raise UsageError(f"{out} is inside the data folder {labelled.root}, which is only read. Choose another --out.")
+    if labelled.format == annotated.FORMAT:
+        labelled = annotated.read_file(labelled.images[0].files[-1], to)
     return write_as(labelled, to, out)
 
 
@@ -56,27 +72,44 @@ def _items(data: LabelledSet, findings: Findings) -> Iterator[Item]:
     has_splits = any(image.split for image in data.images)
     splits = [image.split or "train" if has_splits else "" for image in data.images]
     stems = _unique_stems(data.images, splits, findings)
-    failures = {}
+    failures, turned = {}, 0
     for image, split, stem in zip(data.images, splits, stems, strict=True):
         try:
             content = image.read_bytes()
             with opened(image.files[0], content) as stored:
                 suffix = f".{stored.format}".lower() if image.extract else image.files[0].suffix
                 labels = image.labels_for(decode(stored).size)
+            saved_again = upright(image.files[0], content)
         except UnknownValue:
             raise
         except UsageError as error:
             failures[image.name] = str(error)
             continue
         findings.facts["images"] += 1
-        yield Item(stem, suffix, split, content, labels)
+        turned += saved_again is not None
+        original = image.labels_for.original if isinstance(image.labels_for, Drawing) else None
+        yield Item(stem, suffix, split, saved_again or content, labels, original)
 
+    if turned:
+        findings.notes.append(f"Saved upright, for readers that ignore an EXIF turn: {counted(turned, 'image')}.")
     findings.facts["unreadable"] = [{"path": name, "cause": cause} for name, cause in failures.items()]
     if failures:
         example = next(iter(failures.values()))
         if not findings.facts["images"]:
             raise UsageError(f"{data.root} has no usable image. {example}")
         findings.warnings.append(f"Skipped {counted(len(failures), 'image')}: {some(failures)}. {example}")
+
+
+def upright(path: Path, content: bytes) -> bytes | None:
+    """An image's file with its EXIF turn applied, so that every reader sees what was labelled. None if it has none."""
+    with opened(path, content) as stored:
+        if stored.getexif().get(ExifTags.Base.Orientation) not in _TURNS:
+            return None
+        kind = "JPEG" if stored.format == "MPO" else stored.format  # phones add a second picture to their JPEGs
+        image, saved = ImageOps.exif_transpose(stored), io.BytesIO()
+        metadata = {key: image.info[key] for key in ("exif", "icc_profile", "dpi") if key in image.info}
+        image.save(saved, kind, **metadata, **_FAITHFUL.get(kind, {}))
+    return saved.getvalue()
 
 
 def _unique_stems(images: list[LabelledImage], splits: list[str], findings: Findings) -> list[str]:

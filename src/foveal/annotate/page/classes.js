@@ -11,10 +11,11 @@ export class Classes {
     editor.classId = list[0].id;
     $("class-form").onsubmit = async (event) => {
       event.preventDefault();
-      await this.#put({ name: $("class-name").value });
+      const id = await this.#put({ name: $("class-name").value });
       $("class-name").value = "";
       $("class-name").blur();
-      editor.relabel(this.list.at(-1).id);
+      editor.classId = id; // for the next object; the selected one keeps its class
+      editor.changed();
     };
   }
 
@@ -24,9 +25,16 @@ export class Classes {
     if (this.list[position]) this.editor.relabel(this.list[position].id);
   }
 
+  // A class is new to this tab if another one added it, or if an undo brought back its object after it was removed.
+  follow({ isSaved, content }) {
+    if (isSaved && content.objects.some((each) => each.class >= 0 && this.of(each.class) === UNLABELLED)) this.refresh();
+  }
+
   async #put(fields) {
-    this.list = (await request("POST", "classes", fields)).classes;
+    const { classes, id } = await request("POST", "classes", fields);
+    this.list = classes;
     this.editor.changed();
+    return id;
   }
 
   // Another tab may have added one.

@@ -1,17 +1,14 @@
 // What can be done to the objects of the open image. Each action is one step of undo.
 
 import { counted, newId, toast } from "./dom.js";
-import { area, boxAround, contains, equal } from "./geometry.js";
+import { area, boxAround, contains, equal, MOST_FIXED } from "./geometry.js";
 import { request } from "./server.js";
-
-const MOST_FIXED = 100;
 
 export class Editor extends EventTarget {
   sheet = null;
   selectedId = null;
   classId = null;
   detail = 0.5;
-  waiting = new Set(); // boxes whose polygons are on their way
 
   get objects() { return this.sheet?.content.objects ?? []; }
 
@@ -19,10 +16,12 @@ export class Editor extends EventTarget {
 
   get pending() { return this.objects.filter((each) => !each.accepted); }
 
+  get waiting() { return this.sheet?.boxes ?? []; }
+
   changed() { this.dispatchEvent(new Event("change")); }
 
   open(sheet) {
-    Object.assign(this, { sheet, selectedId: null, waiting: new Set() });
+    Object.assign(this, { sheet, selectedId: null });
     this.changed();
   }
 
@@ -42,33 +41,21 @@ export class Editor extends EventTarget {
     return this.objects.filter((each) => each.parts.some((ring) => contains(ring, point))).sort((a, b) => size(a) - size(b))[0];
   }
 
-  #add(fields, sheet = this.sheet) {
-    const object = { id: newId(), class: this.classId, accepted: false, edits: 0, ...fields };
-    // An accepted object is let go, or the next click or class key would change it.
-    if (sheet === this.sheet) this.selectedId = object.accepted ? null : object.id;
-    sheet.change({ objects: [...sheet.content.objects, object] });
-  }
-
   #replace(old, object, sheet = this.sheet) {
     sheet.change({ objects: sheet.content.objects.flatMap((each) => (each.id === old.id ? object ?? [] : each)) });
   }
 
   addByHand(ring) {
-    if (area(ring) > 0) this.#add({ parts: [ring], accepted: true, source: "hand", edits: ring.length, fixed: ring.slice(0, MOST_FIXED) });
+    if (area(ring) === 0) return;
+    const drawn = { parts: [ring], accepted: true, source: "hand", edits: ring.length, fixed: ring.slice(0, MOST_FIXED) };
+    this.selectedId = null; // an accepted object is let go, or the next click or class key would change it
+    this.sheet.change({ objects: [...this.objects, { id: newId(), class: this.classId, ...drawn }] });
   }
 
-  async addFromBox(box) {
-    const { sheet, waiting, classId } = this;
-    const order = { box, accepted: false };
-    waiting.add(order);
-    this.select(null);
-    try {
-      const { polygon, source } = await request("POST", "outline", { name: sheet.name, box, detail: this.detail });
-      this.#add({ ...order, class: classId, parts: [polygon], source, ...(source === "hand" ? {} : { first: polygon }) }, sheet);
-    } finally {
-      waiting.delete(order);
-      this.changed();
-    }
+  // Its object is selected when it arrives.
+  addFromBox(box) {
+    this.selectedId = newId();
+    this.sheet.addBox({ id: this.selectedId, class: this.classId, accepted: false, box, detail: this.detail });
   }
 
   // The model draws again, through the vertices that were placed by hand.
@@ -121,21 +108,28 @@ export class Editor extends EventTarget {
   // Going through imported suggestions, the next one is selected.
   accept() {
     const object = this.selected;
-    if (!object) return this.waiting.forEach((order) => (order.accepted = true)); // Enter came before the polygon
+    if (!object) return this.#acceptWaiting(); // Enter came before the polygon
     this.#replace(object, { ...object, accepted: true });
     this.select(object.source === "import" && !object.accepted ? this.pending[0] : null);
   }
 
+  #acceptWaiting() {
+    if (this.waiting.some((each) => each.id === this.selectedId)) this.selectedId = null;
+    this.sheet?.acceptBoxes();
+  }
+
   acceptAll() {
+    this.#acceptWaiting();
     this.sheet?.change({ objects: this.objects.map((each) => (each.accepted ? each : { ...each, accepted: true })) });
   }
 
   // Returns whether it was marked.
   markDone(done) {
-    const left = counted(this.pending.length, "object");
-    const question = `This image has ${left} not accepted, which training will take for background. Mark it done anyway?`;
-    if (!this.sheet || (done && this.pending.length && !confirm(question))) return false;
-    this.sheet.change({ done });
+    const left = [...this.pending, ...this.waiting.filter((each) => !each.accepted)].length;
+    const question = `This image has ${counted(left, "object")} not accepted. Delete what is not accepted, and mark it done?`;
+    if (!this.sheet || (done && left && !confirm(question))) return false;
+    if (done) this.sheet.finish();
+    else this.sheet.reopen();
     return true;
   }
 }

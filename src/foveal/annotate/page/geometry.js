@@ -1,5 +1,7 @@
 // Points are [x, y] in the image's pixels, and a ring is a list of them.
 
+export const MOST_FIXED = 100; // the most vertices placed by hand that a redraw goes through
+
 export const distance = (a, b) => Math.hypot(a[0] - b[0], a[1] - b[1]);
 
 export const equal = (a, b) => a[0] === b[0] && a[1] === b[1];
@@ -7,6 +9,13 @@ export const equal = (a, b) => a[0] === b[0] && a[1] === b[1];
 export function boxAround(points) {
   const [low, high] = [Math.min, Math.max].map((pick) => points.reduce((a, b) => [pick(a[0], b[0]), pick(a[1], b[1])]));
   return [...low, high[0] - low[0], high[1] - low[1]];
+}
+
+// As much of the move `by` as takes no point past the edge of an image of `size`.
+export function shiftWithin(points, by, size) {
+  const box = boxAround(points);
+  const room = (axis) => [Math.min(0, -box[axis]), Math.max(0, size[axis] - box[axis] - box[axis + 2])];
+  return by.map((each, axis) => Math.min(room(axis)[1], Math.max(room(axis)[0], each)));
 }
 
 const edgesOf = (ring) => ring.map((start, at) => [start, ring[(at + 1) % ring.length]]);

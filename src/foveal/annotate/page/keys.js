@@ -10,8 +10,9 @@ const MOUSE = [
   ["Space+drag", "Pan (or drag with the right or middle button)"],
 ];
 
-// `table` has rows of [keys, what they do, action]. An action is given the position of the key that was pressed.
-export function bindKeys(table) {
+// `table` has rows of [keys, what they do, action]. An action is given the position of the key that was pressed,
+// and is run through `perform`.
+export function bindKeys(table, perform) {
   const shown = (keys) => (keys.length > 3 ? `${keys[0]} … ${keys.at(-1)}` : keys.join("  "));
   const rows = [...table.map(([keys, meaning]) => [shown(keys), meaning]), ...MOUSE];
   $("key-list").replaceChildren(...rows.flatMap(([dt, dd]) => [element("dt", {}, dt), element("dd", {}, dd)]));
@@ -22,7 +23,7 @@ export function bindKeys(table) {
     const row = table.find(([keys]) => keys.includes(name));
     if (!row) return;
     event.preventDefault();
-    row[2](row[0].indexOf(name));
+    perform(row[2], row[0].indexOf(name));
   });
 }
 

@@ -8,16 +8,17 @@ import { Learning } from "./learning.js";
 import { ImageList } from "./list.js";
 import { Painter } from "./painter.js";
 import { Pointer } from "./pointer.js";
-import { link, Refused, request } from "./server.js";
+import { isPassing, link, request } from "./server.js";
 import { Sheets } from "./sheets.js";
 import { View } from "./view.js";
 
 addEventListener("unhandledrejection", (event) => toast(event.reason.message));
 
 const project = await request("GET", "project");
+link.project = project.id;
 const sheets = new Sheets(project.id);
 await sheets.recover();
-const list = new ImageList(await request("GET", "images"), open);
+const list = new ImageList(await request("GET", "images"), (name) => perform(open, name));
 const editor = new Editor();
 const classes = new Classes(project.classes, editor);
 const view = new View($("photo"));
@@ -26,25 +27,35 @@ const painter = new Painter($("shapes"), view, editor, pointer, (id) => classes.
 const learning = new Learning(() => toast("Your model is ready. Press B and drag a box.", 15));
 const PLACE = `foveal-place/${project.id}`;
 
+// While an image is opening, keys and buttons wait for it: they are meant for the one that the list highlights.
+let opening = null;
+const queued = [];
+
+function perform(action, ...given) {
+  const canOvertake = !queued.length && [open, browse].includes(action); // paging need not load each image
+  if (opening && !canOvertake) queued.push(() => action(...given));
+  else action(...given);
+}
+
 async function open(name) {
   if (name === undefined) return;
   pointer.finishSketch();
-  const before = list.current;
   list.goTo(name);
-  try {
-    const [sheet, preview] = await Promise.all([sheets.open(name), View.preview(name)]);
-    if (list.current !== name) return;
-    show(name, sheet, preview);
-    if (sheet.labelledAt) toast(`This image was ${sheet.labelledAt.join("×")} when it was labelled. Check its objects.`, 20);
-  } catch (error) {
-    if (list.current !== name) return;
-    if (!link.isUp || error instanceof TypeError) {
-      list.goTo(editor.sheet?.name ?? before);
-      return toast("Another image cannot be opened until the server is back.");
-    }
-    return show(name, null, null, error.message);
+  $("stage").ariaBusy = true;
+  const loading = (opening = Promise.all([sheets.open(name), View.preview(name)]));
+  const [{ value: [sheet, preview] = [], reason: error }] = await Promise.allSettled([loading]);
+  if (opening !== loading) return;
+  opening = null;
+  $("stage").ariaBusy = false;
+  if (error && isPassing(error) && !(error instanceof DOMException)) { // which is a picture that cannot be decoded
+    queued.length = 0;
+    list.goTo(view.name);
+    return toast("Another image cannot be opened until the server is back.");
   }
-  await request("PUT", "place", { name });
+  show(name, sheet, preview, error?.message);
+  if (sheet?.labelledAt) toast(`This image was ${sheet.labelledAt.join("×")} when it was labelled. Check its objects.`, 20);
+  while (queued.length && !opening) queued.shift()();
+  if (sheet && !opening) await request("PUT", "place", { name });
 }
 
 function show(name, sheet, preview, fault) {
@@ -58,7 +69,7 @@ function show(name, sheet, preview, fault) {
 
 function hint() {
   if (!editor.sheet) return "";
-  if (editor.waiting.size) return learning.status.proposer === "sam" ? "SAM is reading the image…" : "Outlining…";
+  if (editor.waiting.length) return learning.status.proposer === "sam" ? "SAM is reading the image…" : "Outlining…";
   if (pointer.sketch.length) return "Click the first vertex, or press Enter, to close the polygon.";
   if (editor.selected) return "Drag vertices. Click an edge to add one.";
   return { box: "Drag a box around an object.", polygon: "Click around an object.", move: "Click an object to edit it." }[pointer.tool];
@@ -67,11 +78,11 @@ function hint() {
 function render() {
   const { sheet, selected } = editor;
   const enabled = {
-    undo: sheet?.past.length, redo: sheet?.future.length, done: sheet, redraw: selected, accept: selected && !selected.accepted,
+    undo: sheet?.past.length || editor.waiting.length, redo: sheet?.future.length, done: sheet, redraw: selected, accept: selected && !selected.accepted,
   };
   for (const [id, isEnabled] of Object.entries(enabled)) $(id).disabled = !isEnabled;
-  $("done").ariaPressed = Boolean(sheet?.content.done);
-  $("done").firstChild.textContent = sheet?.content.done ? "Done " : "Mark done ";
+  $("done").ariaPressed = Boolean(sheet?.isDone);
+  $("done").firstChild.textContent = sheet?.isDone ? "Done " : "Mark done ";
   $("accept-all").hidden = !editor.pending.length;
   classes.render();
   renderSaving();
@@ -91,8 +102,8 @@ function renderSaving() {
   const state = failure ? "failed" : unsaved.length ? "saving" : "saved";
   $("saving").dataset.state = state;
   $("saving").textContent = { failed: "Not saved", saving: "Saving…", saved: "Saved" }[state];
-  const cause = failure instanceof Refused ? failure.message : "The server is not answering.";
-  $("offline").hidden = link.isUp && !failure;
+  const cause = link.fault ?? failure?.message;
+  $("offline").hidden = !cause;
   $("give-up").hidden = !unsaved.some((each) => each.isRefused);
   $("offline-text").textContent = `${cause} Your edits are kept in this browser, and are sent as soon as they can be.`;
 }
@@ -120,6 +131,7 @@ function giveUp() {
 }
 
 const step = (by) => open(list.neighbour(by));
+const browse = (isForward) => step(isForward ? 1 : -1);
 const undo = () => (pointer.sketch.pop() ? pointer.changed() : editor.sheet?.undo());
 const remove = () => (pointer.sketch.length ? undo() : editor.remove());
 const escape = () => (pointer.sketch.length || pointer.gesture ? pointer.cancel() : editor.select(null));
@@ -129,7 +141,7 @@ function markDone(done) {
   return editor.markDone(done);
 }
 
-const toggleDone = () => markDone(!editor.sheet?.content.done);
+const toggleDone = () => markDone(!editor.sheet?.isDone);
 const finishImage = () => markDone(true) && step(1);
 
 function toggleObjects() {
@@ -150,7 +162,7 @@ bindKeys([
   [[..."1234567890"], "Choose a class, and give it to the object", (at) => classes.choose(at)],
   [["Ctrl+Z"], "Undo", undo],
   [["Ctrl+Shift+Z", "Ctrl+Y"], "Redo", () => editor.sheet?.redo()],
-  [["A", "D"], "Previous and next image", (at) => step(at ? 1 : -1)],
+  [["A", "D"], "Previous and next image", browse],
   [["M"], "Mark the image done, or not", toggleDone],
   [["Ctrl+Enter"], "Mark it done and go to the next", finishImage],
   [["F"], "Fit the image to the window", () => view.fit()],
@@ -158,7 +170,7 @@ bindKeys([
   [["H"], "Hide and show the other objects", toggleObjects],
   [["Ctrl+S"], "Nothing: every edit is saved as you make it", () => toast("Every edit is saved as you make it.")],
   [["?"], "This sheet", () => $("keys").showModal()],
-]);
+], perform);
 
 const buttons = {
   "tool-box": () => pointer.use("box"),
@@ -171,14 +183,14 @@ const buttons = {
   "keys-open": () => $("keys").showModal(),
   accept: () => editor.accept(),
   redraw: () => editor.redraw(),
-  redo: () => editor.sheet.redo(),
+  redo: () => editor.sheet?.redo(),
   fit: () => view.fit(),
-  previous: () => step(-1),
-  next: () => step(1),
   done: toggleDone,
   undo,
 };
-for (const [id, action] of Object.entries(buttons)) $(id).onclick = action;
+for (const [id, action] of Object.entries(buttons)) $(id).onclick = () => perform(action);
+$("previous").onclick = () => perform(browse, false);
+$("next").onclick = () => perform(browse, true);
 // A button that kept the focus after a click would take the next Enter.
 addEventListener("mousedown", (event) => event.target.closest("button") && event.preventDefault());
 $("detail").oninput = () => (editor.detail = Number($("detail").value));
@@ -193,7 +205,7 @@ for (const kind of ["keydown", "keyup", "blur"]) {
     pointer.changed();
   });
 }
-addEventListener("focus", () => link.isUp && editor.sheet && Promise.all([classes.refresh(), sheets.open(editor.sheet.name)]));
+addEventListener("focus", () => !link.fault && editor.sheet && Promise.all([classes.refresh(), sheets.open(editor.sheet.name)]));
 addEventListener("beforeunload", (event) => (sheets.unsaved.length || pointer.sketch.length) && event.preventDefault());
 addEventListener("pagehide", () => {
   const zoomed = view.isFitted ? null : [view.scale, view.origin];
@@ -201,6 +213,7 @@ addEventListener("pagehide", () => {
 });
 sheets.addEventListener("change", (event) => {
   list.follow(event.detail);
+  classes.follow(event.detail);
   render();
 });
 editor.addEventListener("change", render);

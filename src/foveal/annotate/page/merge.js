@@ -1,26 +1,59 @@
 // Joining two sets of changes to one image's labels. Objects are never changed in place, and have lasting ids.
 
 import { newId } from "./dom.js";
+import { MOST_FIXED } from "./geometry.js";
 
 const canonical = (value) => JSON.stringify(value, (_, each) =>
   each?.constructor === Object ? Object.fromEntries(Object.entries(each).sort(([a], [b]) => (a < b ? -1 : 1))) : each);
 
 export const same = (a, b) => a === b || canonical(a) === canonical(b);
 
-// Where both sides changed an object, both versions stay, and this side's waits to be accepted.
-export function merge(base, mine, theirs) {
+const CLASH = Symbol("both sides changed it, and differently");
+
+const pick = (before, a, b) => (same(a, before) || same(a, b) ? b : same(b, before) ? a : CLASH);
+
+// An image with an object that is not accepted is not done, since that object would train as background.
+export const settled = ({ objects, done }) => ({ objects, done: done && objects.every((each) => each.accepted) });
+
+// Each side may have moved other vertices.
+function mergeShapes(before, a, b) {
+  const whole = pick(before, a, b);
+  const counts = ({ parts }) => parts.map((ring) => ring.length);
+  if (whole !== CLASH || !same(counts(before), counts(a)) || !same(counts(before), counts(b))) return whole;
+  const parts = before.parts.map((ring, part) => ring.map((vertex, at) => pick(vertex, a.parts[part][at], b.parts[part][at])));
+  if (parts.flat().includes(CLASH)) return CLASH;
+  const placed = new Set([...(a.fixed ?? []), ...(b.fixed ?? [])].map(String));
+  const { mask, ...rest } = b;
+  return { ...rest, parts, fixed: parts.flat().filter((vertex) => placed.has(String(vertex))).slice(-MOST_FIXED) };
+}
+
+// An object's class, its acceptance and its shape are merged each by itself. `resolve` is given each outcome, and theirs.
+function mergeObject(before, a, b, resolve) {
+  const whole = pick(before, a, b);
+  if (whole !== CLASH || !(before && a && b)) return resolve(whole, b);
+  const shapes = [before, a, b].map(({ class: _, accepted, ...shape }) => shape);
+  const shape = resolve(mergeShapes(...shapes), shapes[2]);
+  const [classId, accepted] = ["class", "accepted"].map((key) => resolve(pick(before[key], a[key], b[key]), b[key]));
+  return shape === CLASH || classId === CLASH ? CLASH : { ...shape, class: classId, accepted };
+}
+
+// Where both sides changed the same thing, both versions of the object stay, and this side's waits to be accepted.
+export function merge(base, mine, theirs, resolve = (outcome) => outcome) {
   const [was, own, other] = [base, mine, theirs].map((side) => new Map(side.objects.map((each) => [each.id, each])));
   const objects = [];
   let clashes = 0;
   for (const id of new Set([...other.keys(), ...own.keys()])) {
-    const [before, a, b] = [was.get(id), own.get(id), other.get(id)];
-    if (same(a, before) || same(a, b)) objects.push(b);
-    else if (same(b, before)) objects.push(a);
+    const [a, b] = [own.get(id), other.get(id)];
+    const merged = mergeObject(was.get(id), a, b, resolve);
+    if (merged !== CLASH) objects.push(merged);
     else {
       clashes += 1;
       objects.push(b, a && b ? { ...a, id: newId(), accepted: false } : a);
     }
   }
-  const done = mine.done === base.done ? theirs.done : mine.done;
-  return { content: { objects: objects.filter(Boolean), done }, clashes };
+  const content = { objects: objects.filter(Boolean), done: pick(base.done, mine.done, theirs.done) };
+  return { content: same(content, theirs) ? theirs : settled(content), clashes };
 }
+
+// A state of the undo history with the other side's work in it. What they changed since cannot be undone from here.
+export const rebase = (base, state, theirs) => merge(base, state, theirs, (outcome, own) => (outcome === CLASH ? own : outcome)).content;

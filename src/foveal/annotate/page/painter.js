@@ -23,7 +23,7 @@ export class Painter {
       if (object !== editor.selected) this.#object(object, object.parts, false);
     }
     if (editor.selected) this.#object(editor.selected, gesture?.parts ?? editor.selected.parts, true);
-    for (const [x, y, width, height] of [...[...editor.waiting].map((each) => each.box), ...(gesture?.box ? [gesture.box] : [])]) {
+    for (const [x, y, width, height] of [...editor.waiting.map((each) => each.box), ...(gesture?.box ? [gesture.box] : [])]) {
       this.#path([[[x, y], [x + width, y], [x + width, y + height], [x, y + height]]], colour, { dashed: true });
     }
     if (pointer.sketch.length) {

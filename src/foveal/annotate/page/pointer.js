@@ -1,6 +1,6 @@
 // What the mouse does on the canvas. A gesture changes the labels only when it ends.
 
-import { boxAround, distance, handleNear } from "./geometry.js";
+import { boxAround, distance, handleNear, shiftWithin } from "./geometry.js";
 
 const REACH = 9; // CSS pixels
 const CLICK = 4; // a press that moves less than this is a click
@@ -94,7 +94,8 @@ export class Pointer extends EventTarget {
       this.view.lookAt(this.view.scale, gesture.origin.map((each, axis) => each + this.at[axis] - gesture.from[axis]));
     } else if (gesture.kind === "box") gesture.box = boxAround([gesture.corner, this.point]);
     else if (gesture.kind === "shift") {
-      const by = (gesture.by = this.point.map((each, axis) => each - gesture.corner[axis]));
+      const wanted = this.point.map((each, axis) => each - gesture.corner[axis]);
+      const by = (gesture.by = shiftWithin(gesture.object.parts.flat(), wanted, this.view.size));
       gesture.parts = gesture.object.parts.map((ring) => ring.map(([x, y]) => [x + by[0], y + by[1]]));
     } else gesture.parts = gesture.parts.with(gesture.part, gesture.parts[gesture.part].with(gesture.at, this.point));
   }

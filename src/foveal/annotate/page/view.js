@@ -1,13 +1,13 @@
 // The photo, and which part of it the window shows. It has a canvas of its own, so editing never redraws it.
 
-import { address } from "./server.js";
+import { address, Refused } from "./server.js";
 
 const PREVIEW = 2048;
 const MOST_ZOOM = 64;
 
 async function bitmap(name, side) {
   const response = await fetch(address("image", { name, side }));
-  if (!response.ok) throw new Error((await response.json()).error);
+  if (!response.ok) throw new Refused(response.status, await response.json());
   return createImageBitmap(await response.blob());
 }
 
@@ -55,6 +55,8 @@ export class View extends EventTarget {
   toImage(point) { return point.map((each, axis) => (each - this.origin[axis]) / this.scale); }
 
   toScreen(point) { return point.map((each, axis) => each * this.scale + this.origin[axis]); }
+
+  get name() { return this.#layers.name; }
 
   get isFitted() { return this.#isFitted; }
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from foveal.data.formats import layout
 from foveal.data.formats.class_table import class_name
 from foveal.data.formats.documents import expecting, mentions, read_json, stated_size, whole
-from foveal.data.formats.export import Export, Item, covered
 from foveal.data.formats.pairing import ImageFinder
 from foveal.data.formats.shapes import (
     BOX_SKIPPED,
@@ -22,15 +23,16 @@ from foveal.data.formats.shapes import (
     points,
 )
 from foveal.data.formats.source import BoxesOnly, Source
-from foveal.data.labels import VOID, LabelledImage, LabelledSet, Object, is_background
+from foveal.data.labels import LabelledImage, LabelledSet, is_background
+from foveal.data.originals import Header, Original
 from foveal.data.splits import SPLITS
 from foveal.errors import UsageError
-from foveal.files import write_json
 from foveal.geometry import masks
 from foveal.geometry.masks import Rle, Size
+from foveal.grouping import grouped
 
 # COCO has no way to say "unlabelled". Other tools pass over this key of an image.
-_VOID_KEY = "unlabelled"
+VOID_KEY = "unlabelled"
 _OTHER_TASKS = {"captions", "keypoints", "panoptic", "stuff", "info"}
 
 
@@ -42,7 +44,8 @@ class _File:
     """The category id of each class name."""
     parents: set[str]
     """The names that are the supercategory of another."""
-    images: list[tuple[str, Size | None, list[Shape]]]
+    images: list[tuple[str, str, Size | None, list[Shape]]]
+    """The id, file name, size and shapes of each."""
     boxes: int
 
 
@@ -60,7 +63,7 @@ def find(source: Source) -> list[Path]:
 def read(source: Source, paths: list[Path]) -> LabelledSet:
     files = [_read_file(source, path) for path in paths]
     files.sort(key=lambda file: SPLITS.index(file.split or "train"))
-    used = {shape.label for file in files for _, _, shapes in file.images for shape in shapes}
+    used = {shape.label for file in files for *_, shapes in file.images for shape in shapes}
     if not used and (boxed := [file.path for file in files if file.boxes]):
         raise BoxesOnly(boxed[0])
     if any(map(is_background, used)):
@@ -70,12 +73,12 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
     finder = ImageFinder(source)
     images = []
     for file in files:
-        if file.boxes and not any(shapes for _, _, shapes in file.images):
+        if file.boxes and not any(shapes for *_, shapes in file.images):
             source.warn("Files with boxes and no masks are skipped", file.path)
             continue
-        for written, size, shapes in file.images:
+        for key, written, size, shapes in file.images:
             if photo := finder.find(written, file.path, file.split):
-                drawing = Drawing(file.path, shapes, categories.indices, size)
+                drawing = Drawing(file.path, shapes, categories.indices, size, key=key)
                 split = file.split or source.split(photo)
                 images.append(LabelledImage(source.name(photo), split, (photo, file.path), drawing))
     return source.finish("coco", categories.classes, categories.ids, images)
@@ -89,7 +92,7 @@ def _read_file(source: Source, path: Path) -> _File:
             '"categories". Export it again, or move it out of the data folder.'
         )
     with expecting(path, "the list of categories"):
-        names = _category_names(content["categories"])
+        names = category_names(content["categories"])
         parents = {row.get("supercategory") for row in content["categories"]}
     with expecting(path, "the list of images"):
         entries = {image_key(entry["id"]): entry for entry in content["images"]}
@@ -103,7 +106,7 @@ def _read_file(source: Source, path: Path) -> _File:
         entries = {}
 
     shapes: dict[str, list[Shape]] = defaultdict(list)
-    boxes = 0
+    boxes, seen = 0, Counter[str]()
     for position, annotation in enumerate(annotations, 1):
         with expecting(path, f"annotation {position} of {len(annotations)}"):
             where = f"annotation {annotation.get('id', position)} of {source.name(path)}"
@@ -116,17 +119,28 @@ def _read_file(source: Source, path: Path) -> _File:
                 source.warn(BOX_SKIPPED, where)
                 boxes += 1
             elif (shape := _shape(source, annotation, names, where)).has_parts:
+                shape.entries = (seen[image],)
                 shapes[image].append(shape)
+            seen[image] += 1
 
     images = []
     for key, entry in entries.items():
         with expecting(path, f"the image with the id {key}"):
-            if _VOID_KEY in entry:
-                shapes[key].append(Shape(IGNORE, rle=_rle(entry[_VOID_KEY])))
+            if VOID_KEY in entry:
+                shapes[key].append(Shape(IGNORE, rle=_rle(entry[VOID_KEY])))
             size = stated_size(entry.get("width"), entry.get("height"))
-            images.append((entry["file_name"].strip(), size, shapes[key]))
+            images.append((key, entry["file_name"].strip(), size, shapes[key]))
     ids = {name: number for number, name in names.items()}
     return _File(path, source.split_of_labels(path), ids, parents, images, boxes)
+
+
+def originals(path: Path) -> dict[str, Original]:
+    """What a file that `read` has accepted says of each image, by the image's id."""
+    fields = read_json(path)
+    images = fields.pop("images")
+    annotations = grouped(fields.pop("annotations"), lambda each: image_key(each["image_id"]))
+    header = Header("coco", fields)
+    return {(key := image_key(each["id"])): Original(header, each, annotations.get(key, [])) for each in images}
 
 
 def image_key(image_id: Any) -> str:
@@ -134,7 +148,7 @@ def image_key(image_id: Any) -> str:
     return str(image_id).strip().removesuffix(".0")
 
 
-def _category_names(rows: list[dict[str, Any]]) -> dict[int, str]:
+def category_names(rows: list[dict[str, Any]]) -> dict[int, str]:
     names: dict[int, str] = {}
     for row in rows:
         number, name = whole(row["id"]), class_name(row["name"])
@@ -161,12 +175,21 @@ def _shape(source: Source, annotation: dict[str, Any], names: dict[int, str], wh
     elif not isinstance(segmentation, list):
         raise TypeError("its segmentation is neither polygons nor RLE")
     else:
-        # One polygon may come without the list around it, flat or as pairs.
-        bare = not isinstance(segmentation[0], list) or (
-            len(segmentation) > 2 and all(len(part) == 2 for part in segmentation)
-        )
-        shape.polygons = closed(source, map(points, [segmentation] if bare else segmentation), where)
+        shape.polygons = closed(source, _rings(segmentation), where)
     return shape
+
+
+def _rings(segmentation: list[Any]) -> list[np.ndarray]:
+    # One polygon may come without the list around it, flat or as pairs.
+    bare = not isinstance(segmentation[0], list) or (
+        len(segmentation) > 2 and all(len(part) == 2 for part in segmentation)
+    )
+    return [points(part) for part in ([segmentation] if bare else segmentation)]
+
+
+def outlines(segmentation: Any) -> list[np.ndarray]:
+    """The polygons that are read from an annotation's segmentation. RLE has none."""
+    return [ring for ring in _rings(segmentation) if len(ring) >= 3] if isinstance(segmentation, list) else []
 
 
 def _rle(stored: dict[str, Any]) -> Rle:
@@ -191,47 +214,3 @@ def _merge_categories(source: Source, files: list[_File], used: set[str]) -> Cat
                     f"{name} in {source.name(file.path)}",
                 )
     return Categories(ids)
-
-
-def write(export: Export) -> None:
-    ids = export.category_ids
-    categories = [{"id": number, "name": export.data.classes[index]} for index, number in ids.items()]
-    splits: dict[str, dict[str, list[Any]]] = defaultdict(
-        lambda: {"images": [], "annotations": [], "categories": categories}
-    )
-    written = 0
-    for image_id, item in enumerate(export.items, 1):
-        objects = export.objects(item)
-        splits[item.split]["images"].append({"id": image_id, **_image_entry(export, item, objects)})
-        for each in objects:
-            written += 1
-            identity = {"id": written, "image_id": image_id, "category_id": ids[each.category]}
-            splits[item.split]["annotations"].append(identity | _annotation(each))
-    for split, content in splits.items():
-        name = f"instances_{split}.json" if split else "instances.json"
-        write_json(export.out / "annotations" / name, {"info": {}, **content}, indent=None)
-
-
-def _image_entry(export: Export, item: Item, objects: list[Object]) -> dict[str, Any]:
-    width, height = item.size
-    path = item.write_image(export.out / "images" / item.split)
-    entry: dict[str, Any] = {"file_name": path.name, "width": width, "height": height}
-    void = item.labels.semantic == VOID
-    if (void & ~covered([each for each in objects if each.crowd], item.size)).any():
-        entry[_VOID_KEY] = masks.encode(void)
-        export.lose(f'COCO has no void: it is kept under "{_VOID_KEY}", which other tools take for background')
-    return entry
-
-
-def _annotation(item: Object) -> dict[str, Any]:
-    segmentation: Any = item.rle
-    if item.crowd:  # by COCO's custom, uncompressed
-        segmentation = {"size": item.rle["size"], "counts": masks.runs(item.rle).tolist()}
-    elif item.polygons:
-        segmentation = [polygon.ravel().tolist() for polygon in item.polygons]
-    return {
-        "segmentation": segmentation,
-        "area": masks.area(item.rle),
-        "bbox": list(masks.box_xywh(item.rle)),
-        "iscrowd": int(item.crowd),
-    }

@@ -7,7 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from foveal.data.formats.shapes import entries_of
 from foveal.data.labels import VOID, LabelledSet, Labels, Object, is_background
+from foveal.data.originals import Entry, Original
 from foveal.files import write_bytes
 from foveal.geometry import masks
 from foveal.geometry.masks import Size
@@ -22,7 +24,10 @@ class Item:
     split: str
     """Empty if the data has no splits, so that it can be joined to a path either way."""
     content: bytes
+    """The image file, whose pixels are stored upright."""
     labels: Labels
+    original: Original | None = None
+    """What the labels were imported from, if that was in the format being written."""
 
     @property
     def size(self) -> Size:
@@ -30,10 +35,14 @@ class Item:
         return width, height
 
     def write_image(self, folder: Path) -> Path:
-        """Copy the image unchanged, with its EXIF turn."""
         path = folder / f"{self.stem}{self.suffix}"
         write_bytes(path, self.content)
         return path
+
+    def entries_of(self, objects: Sequence[Object]) -> list[dict[int, Entry]]:
+        """The original entries of each object, by position. Of two versions of one object, the first has them."""
+        free = {at: self.original.entries[at] for at in self.original.editable} if self.original else {}
+        return [{at: free.pop(at) for at in entries_of(each) if at in free} for each in objects]
 
 
 @dataclass
@@ -65,6 +74,10 @@ class Export:
         stuff = labelled & ~covered(objects, item.size)
         self.lose("Pixels that have a class but no object, such as sky or road, become background", stuff.any())
         return objects
+
+
+def same_polygons(some: Sequence[np.ndarray], others: Sequence[np.ndarray]) -> bool:
+    return [ring.tolist() for ring in some] == [ring.tolist() for ring in others]
 
 
 def covered(objects: Sequence[Object], size: Size) -> np.ndarray:

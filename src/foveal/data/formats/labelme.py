@@ -1,21 +1,17 @@
 """LabelMe: a JSON file of shapes for each image, which may hold the image too."""
 
 import base64
-import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from foveal.data.folders import natural_key
 from foveal.data.formats.class_table import class_name, find_table
 from foveal.data.formats.documents import expecting, mentions, read_json, stated_size
-from foveal.data.formats.export import Export
 from foveal.data.formats.pairing import NO_IMAGE, ImageFinder, folded, path_parts, splits_of
 from foveal.data.formats.shapes import (
-    IGNORE,
     Categories,
     Drawing,
     Patch,
@@ -26,14 +22,15 @@ from foveal.data.formats.shapes import (
 )
 from foveal.data.formats.source import Source
 from foveal.data.images import opened
-from foveal.data.labels import VOID, LabelledImage, LabelledSet, Object
+from foveal.data.labels import LabelledImage, LabelledSet
+from foveal.data.originals import Header, Original
 from foveal.errors import UsageError
-from foveal.files import write_json, write_text
 from foveal.geometry import masks, polygons
-from foveal.geometry.masks import Rle, Size
+from foveal.geometry.masks import Size
 
 # As LabelMe draws them when it exports masks.
 _LINE_WIDTH, _POINT_RADIUS = 10, 5
+_HEADER = Header("labelme")
 
 
 @dataclass(frozen=True)
@@ -120,14 +117,23 @@ def _read_file(source: Source, path: Path) -> _File:
     shapes, kinds = [], set()
     for position, entry in enumerate(entries, 1):
         with expecting(path, f"shape {position}"):
-            kind = entry.get("shape_type") or "polygon"
-            shapes.append((_shape(source, path, entry, kind), entry.get("group_id")))
-            kinds.add(kind)
+            shapes.append((shape_of(source, path, entry), entry.get("group_id")))
+            kinds.add(_kind(entry))
     return _File(path, image_path, bool(content.get("imageData")), size, merge_groups(shapes), kinds)
 
 
-def _shape(source: Source, path: Path, entry: dict[str, Any], kind: str) -> Shape:
-    shape, vertices = Shape(class_name(entry["label"])), points(entry["points"])
+def originals(path: Path) -> dict[str, Original]:
+    """What a file that `read` has accepted says of its one image, which has no id."""
+    fields = read_json(path)
+    return {"": Original(_HEADER, fields | {"shapes": [], "imageData": None}, list(fields["shapes"]))}
+
+
+def _kind(entry: dict[str, Any]) -> str:
+    return entry.get("shape_type") or "polygon"
+
+
+def shape_of(source: Source, path: Path, entry: dict[str, Any]) -> Shape:
+    shape, vertices, kind = Shape(class_name(entry["label"])), points(entry["points"]), _kind(entry)
     if kind == "mask":
         with opened(path, base64.b64decode(entry["mask"])) as image:
             rle = masks.encode(np.asarray(image.convert("L")))
@@ -149,55 +155,3 @@ def _shape(source: Source, path: Path, entry: dict[str, Any], kind: str) -> Shap
     else:
         source.warn(f"Shapes of the unknown type {kind} are skipped", path)
     return shape
-
-
-def write(export: Export) -> None:
-    classes, ids = export.data.classes, export.category_ids
-    names = [IGNORE, "_background_", *(classes[index] for index in ids)]
-    write_text(export.out / "labels.txt", "".join(f"{name}\n" for name in names))
-    for item in export.items:
-        objects = export.objects(item)
-        export.lose("Crowds are not written as objects", any(each.crowd for each in objects))
-        renumbered = export.data.category_ids and list(ids.values()) != list(range(1, len(ids) + 1))
-        export.lose("Category ids become the order of labels.txt", renumbered)
-        shapes = [
-            {"label": classes[each.category], **part}
-            for group, each in enumerate(objects, 1)
-            if not each.crowd
-            for part in _parts(each, group)
-        ]
-        void = item.labels.semantic == VOID
-        if void.any():
-            shapes.append({"label": IGNORE, **_mask_part(masks.encode(void))})
-        image = item.write_image(export.out / item.split)
-        content: dict[str, Any] = {
-            "version": "5.4.1",
-            "flags": {},
-            "shapes": shapes,
-            "imagePath": image.name,
-            "imageData": None,
-        }
-        write_json(image.with_suffix(".json"), content | {"imageHeight": item.size[1], "imageWidth": item.size[0]})
-
-
-def _parts(item: Object, group: int) -> list[dict[str, Any]]:
-    if not item.polygons:
-        return [_mask_part(item.rle)]
-    group_id = group if len(item.polygons) > 1 else None
-    return [
-        {"points": polygon.tolist(), "group_id": group_id, "shape_type": "polygon", "flags": {}}
-        for polygon in item.polygons
-    ]
-
-
-def _mask_part(rle: Rle) -> dict[str, Any]:
-    x, y, width, height = masks.box_xywh(rle)
-    content = io.BytesIO()
-    Image.fromarray(masks.decode(rle)[y : y + height, x : x + width]).convert("L").save(content, "PNG")
-    return {
-        "points": [[x, y], [x + width - 1, y + height - 1]],
-        "group_id": None,
-        "shape_type": "mask",
-        "flags": {},
-        "mask": base64.b64encode(content.getvalue()).decode("ascii"),
-    }

@@ -158,6 +158,7 @@ class ImageFinder:
                 path.parent == label_file.parent,
                 layout.role_of(folders) is layout.Role.PHOTOS,
                 path.name == parts[-1],
+                folders[:1] != ("..",),  # an export's own copy, before the image that it was made from
             )
 
         best = max(map(fit, named)) if len(named) > 1 else None

@@ -1,7 +1,7 @@
 """Labels that are drawn: the shapes of COCO, LabelMe, YOLO, CVAT and VIA, and how they become pixels."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from foveal.data.formats.source import Source
 from foveal.data.labels import BACKGROUND, Labels, Object, is_background, paint_semantic, require_size
+from foveal.data.originals import Original
 from foveal.geometry import masks
 from foveal.geometry.masks import Rle, Size
 
@@ -39,10 +40,22 @@ class Shape:
     """A mask of the whole image."""
     crowd: bool = False
     score: float | None = None
+    entries: tuple[int, ...] = ()
+    """The positions that it was read from, among the entries that the label file has for its image."""
 
     @property
     def has_parts(self) -> bool:
         return bool(self.polygons or self.patches or self.rle)
+
+
+@dataclass(frozen=True, eq=False)
+class DrawnObject(Object):
+    entries: tuple[int, ...] = ()
+    """The `entries` of its shape."""
+
+
+def entries_of(item: Object) -> tuple[int, ...]:
+    return item.entries if isinstance(item, DrawnObject) else ()
 
 
 @dataclass(frozen=True)
@@ -58,6 +71,10 @@ class Drawing:
     """Whether coordinates go from 0 to 1."""
     erases: bool = False
     """Whether a background shape cuts a hole in those before it."""
+    key: str = ""
+    """The image's id, in a label file of many images."""
+    original: Original | None = None
+    """What the shapes were imported from, for an export in the same format."""
 
     def __call__(self, size: Size) -> Labels:
         objects, void = self._filled(size)
@@ -79,7 +96,8 @@ class Drawing:
                 void.append(rle)
             elif not is_background(shape.label):
                 outline = None if shape.patches or shape.rle else tuple(polygons)
-                objects.append(Object(self.indices[shape.label], rle, shape.crowd, outline, shape.score))
+                index = self.indices[shape.label]
+                objects.append(DrawnObject(index, rle, shape.crowd, outline, shape.score, entries=shape.entries))
             elif self.erases:
                 objects = [_without(item, rle) for item in objects]
         return objects, void
@@ -96,7 +114,7 @@ class Drawing:
 
 def _without(item: Object, hole: Rle) -> Object:
     mask, cut = masks.decode(item.rle), masks.decode(hole)
-    return Object(item.category, masks.encode(mask & ~cut), item.crowd) if (mask & cut).any() else item
+    return replace(item, rle=masks.encode(mask & ~cut), polygons=None) if (mask & cut).any() else item
 
 
 def points(coordinates: Any) -> np.ndarray:
@@ -127,6 +145,7 @@ def merge_groups(shapes: Iterable[tuple[Shape, object]]) -> list[Shape]:
         whole = merged.setdefault(position if group is None else (shape.label, str(group)), Shape(shape.label))
         whole.polygons += shape.polygons
         whole.patches += shape.patches
+        whole.entries += (position,)
     return [shape for shape in merged.values() if shape.has_parts]
 
 
