@@ -4,11 +4,12 @@ from collections.abc import Sequence
 
 import cv2
 import numpy as np
-from PIL import Image, ImageColor, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageColor, ImageDraw, ImageFilter, ImageOps
 
 from foveal.data.labels import BACKGROUND, VOID
 from foveal.data.palette import palette
 from foveal.geometry import masks
+from foveal.report.lettering import lettering
 
 PANE = 340
 """The long side of a picture in a report."""
@@ -33,7 +34,9 @@ def side_by_side(images: Sequence[Image.Image]) -> Image.Image:
 def captioned(image: Image.Image, text: str) -> Image.Image:
     """The image, enlarged if it is tiny, under a band with `text`."""
     framed = ImageOps.expand(image if max(image.size) >= 256 else fitted(image, 256), (0, 24, 0, 0), fill="black")
-    ImageDraw.Draw(framed).text((6, 3), text, fill="white", font=ImageFont.load_default(15))
+    letters = lettering(text, 15)
+    letters.thumbnail((max(framed.width - 12, 1), letters.height))
+    framed.paste("white", (6, (24 - letters.height) // 2), letters)
     return framed
 
 
@@ -61,10 +64,13 @@ def objects(image: Image.Image, rles: Sequence[masks.Rle], captions: Sequence[st
     pixels, edges = _tinted(image, colours, owners > 0), _edges(owners)
     pixels[edges] = 255
     picture = Image.fromarray(pixels)
-    draw, font = ImageDraw.Draw(picture), ImageFont.load_default(11)
+    size = max(13, max(image.size) // 80)  # a Chinese character takes about 13 pixels to be read
     for rle, caption in zip(rles, captions, strict=False):
         x, y, _, _ = np.array(masks.box_xywh(rle)) * image.width / rle["size"][1]
-        draw.text((x, y), caption, fill="white", font=font, stroke_width=1, stroke_fill="black")
+        letters = ImageOps.expand(lettering(caption, size), 1)
+        corner = max(0, min(int(x), image.width - letters.width)), max(0, min(int(y), image.height - letters.height))
+        picture.paste("black", corner, letters.filter(ImageFilter.MaxFilter(3)))
+        picture.paste("white", corner, letters)
     return picture
 
 
