@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import dataclasses
 import errno
 import json
 import os
@@ -18,7 +19,9 @@ from photos import cli, cli_result
 from PIL import Image
 
 import foveal
+from foveal.geometry import masks
 from foveal.tasks import TASKS
+from foveal.tasks.instances.predict import Instance, Instances
 
 IMAGES = {"model": "test_resnet", "pretrained": False}
 TINY = {
@@ -319,3 +322,58 @@ def test_masks_show_in_colour_keep_their_values_and_read_back_as_labels(saved_as
     foveal.convert("project", "masks", "copy")
     assert Path("copy/classes.txt").read_text().splitlines() == model.classes
     assert [np.array_equal(Image.open(path), result.mask) for path in Path("copy/masks").rglob("*.png")] == [True] * 3
+
+
+@pytest.mark.parametrize("task", ["classify", "instances"])
+def test_captions_tell_names_of_other_scripts_apart(task, runs):
+    """A box for each missing letter would make the names of one length look alike."""
+    model, inputs, overlays = foveal.load(runs[task]), write_inputs(task, "day1", "0"), set()
+    if task == "instances":
+        found = Instance("", 1, 0.5, masks.from_polygons([np.array([[2, 2], [40, 2], [40, 30]])], (48, 40)))
+        model._predict = lambda *_: Instances([dataclasses.replace(found, label=model.classes[1])], (48, 40))
+    names = ["éé", "èè", "да", "ум", "猫狗", "行人", "قط", "دب"]
+    for name in names:
+        model.classes = [name] * len(model.classes)
+        model.write_predictions(inputs, "out", draw=True)
+        overlays.add(Path("out/overlays/0.jpg").read_bytes())
+    assert len(overlays) == len(names)
+
+
+@every_task
+def test_inputs_that_moved_with_the_folder_are_the_same_inputs(task, runs, monkeypatch):
+    Path("old").mkdir()
+    monkeypatch.chdir("old")
+    command = "predict", runs[task], *write_inputs(task, "day1", "0"), "--out", "out", "--draw"
+    assert cli(*command) == 0
+    names = contents().keys()
+    monkeypatch.chdir("..")
+    monkeypatch.chdir(Path("old").rename("new"))
+    assert cli(*command) == 0
+    assert (contents().keys(), predicted(task)) == (names, ["day1/0"])
+
+
+def test_a_folder_that_moved_alone_still_knows_its_inputs(runs):
+    first, second = (write_inputs("segment", f"{day}/images", "0") for day in ("day1", "day2"))
+    assert cli("predict", runs["segment"], *first, "--out", "day1/out") == 0
+    Path("day1/out").rename("day2/out")
+    assert cli("predict", runs["segment"], *second, *first, "--out", "day2/out") == 0
+    rows = csv.DictReader(Path("day2/out/masks.csv").read_text().splitlines())
+    assert {Path(row["path"]).parts[-3]: row["mask"] for row in rows} == {
+        "day1": "masks/0.png",
+        "day2": "masks/0-2.png",
+    }
+
+
+def test_predictions_csv_of_format_1_reads_back_too(runs):
+    """Its paths start from the folder that `predict` was run in."""
+    write_inputs("classify", "project/photos", "01")
+    model, out = foveal.load(runs["classify"]), Path("project/results/out").absolute()
+    out.mkdir(parents=True)
+    (out / ".foveal-predictions").touch()
+    (out / "predictions.csv").write_text(
+        "path,label,confidence\n" + "".join(f"photos/{stem}.png,{model.classes[0]},0.9\n" for stem in "01")
+    )
+    assert model.evaluate(out / "predictions.csv", "all")["samples"] == 2
+    write_inputs("classify", "photos", "01")
+    with pytest.raises(foveal.UsageError, match="could be any of"):
+        model.evaluate(out / "predictions.csv", "all")

@@ -19,7 +19,7 @@ from foveal.errors import UsageError, counted, some
 from foveal.files import json_list, locked, remove_partials, replacing, write_bytes
 from foveal.grouping import grouped
 from foveal.report.reporter import Reporter
-from foveal.tasks.output_record import MARK, Record, digest_of, recording
+from foveal.tasks.output_record import MARK, Record, digest_of, key_of, places_of, recording
 from foveal.tasks.outputs import located
 
 OVERLAY = "overlays/{}.jpg"
@@ -47,8 +47,7 @@ class Input:
 
     @property
     def key(self) -> str:
-        """What the record knows it by, however its paths are spelled."""
-        return json.dumps([*self.places, self.repeat])
+        return key_of(self.places, self.repeat)
 
     @property
     def absolute(self) -> Path:
@@ -57,7 +56,7 @@ class Input:
 
 
 def _described(key: str) -> str:
-    return " with ".join(json.loads(key)[:-1]) or "another task"
+    return " with ".join(places_of(key)) or "another task"
 
 
 def distinct(inputs: Iterable[Input]) -> list[Input]:

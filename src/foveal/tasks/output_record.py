@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ CREATE TABLE rows (
     table_name TEXT, input TEXT, legend TEXT, command INTEGER, is_published INTEGER, content TEXT,
     UNIQUE (table_name, input)
 );
+CREATE TABLE place (folder BLOB);
 CREATE INDEX rows_in_order ON rows (table_name, command DESC);
 PRAGMA user_version = {FORMAT};
 COMMIT;
@@ -44,12 +45,28 @@ class Written:
 class Record:
     """Changes last only from `commit` on. Files are named by their path within the folder."""
 
-    def __init__(self, database: sqlite3.Connection) -> None:
+    def __init__(self, database: sqlite3.Connection, folder: Path) -> None:
         self._database = database
+        self._follow(folder.resolve())
         self._command = database.execute("SELECT coalesce(max(command), 0) + 1 FROM rows").fetchone()[0]
         self.files: dict[str, Written] = {}
         for name, digest, input, number in database.execute("SELECT * FROM files"):
             self.files.setdefault(os.fsdecode(name), Written(input, number)).digests.add(digest)
+
+    def _follow(self, folder: Path) -> None:
+        """If the folder has moved, the inputs that moved with it are still the same inputs."""
+        (stored,) = self._database.execute("SELECT folder FROM place").fetchone() or (b"",)
+        if stored == os.fsencode(folder):
+            return
+        self._database.execute("REPLACE INTO place (rowid, folder) VALUES (1, ?)", (os.fsencode(folder),))
+
+        def followed(key: str) -> str:
+            *places, repeat = json.loads(key)
+            return key_of([_moved(place, os.fsdecode(stored), folder) for place in places], repeat)
+
+        self._database.create_function("followed", 1, followed)
+        for table in ("files", "rows"):
+            self._database.execute(f"UPDATE OR IGNORE {table} SET input = followed(input)")
 
     def commit(self) -> None:
         self._database.commit()
@@ -103,7 +120,7 @@ def recording(folder: Path) -> Iterator[Record]:
             if not _has_schema(path, database):
                 database.executescript(_SCHEMA)
             try:
-                yield Record(database)
+                yield Record(database, folder)
             finally:
                 database.rollback()
                 is_new = is_new and not database.execute("SELECT 1 FROM files UNION ALL SELECT 1 FROM rows").fetchone()
@@ -119,6 +136,23 @@ def is_recorded(folder: Path, name: str) -> bool:
     with _connected(path) as database:
         query = "SELECT 1 FROM files WHERE name = ?"
         return _has_schema(path, database) and bool(database.execute(query, (os.fsencode(name),)).fetchone())
+
+
+def key_of(places: Sequence[str], repeat: int) -> str:
+    """What the record knows an input by: its files' absolute paths, and which mention of them in a command it is."""
+    return json.dumps([*places, repeat])
+
+
+def places_of(key: str) -> list[str]:
+    return json.loads(key)[:-1]
+
+
+def _moved(place: str, old_folder: str, folder: Path) -> str:
+    """Where a file is now, if it is gone and one lies as far from `folder` as it lay from `old_folder`."""
+    if os.path.lexists(place) or Path(place).anchor != Path(old_folder).anchor:
+        return place
+    beside = os.path.normpath(folder / os.path.relpath(place, old_folder))
+    return beside if os.path.lexists(beside) else place
 
 
 def digest_of(content: bytes) -> str:

@@ -12,6 +12,7 @@ from foveal.data.folders import IMAGE_SUFFIXES, find_images
 from foveal.data.splits import split_named
 from foveal.data.tables import Row, readings
 from foveal.errors import UsageError, counted, some
+from foveal.tasks.output_record import MARK
 
 TABLE_SUFFIXES = (".csv", ".tsv")
 # Headers that people use, likeliest first, in lower case and without spaces or punctuation.
@@ -149,7 +150,7 @@ class _Locator:
             return direct
         parts = self._folded(PurePosixPath(listed).parts)
         # One path must be the end of the other: a bare name in the table, or a path from another machine.
-        matches = [
+        matches = self._from_where_predict_ran(listed) or [
             path
             for path, own in self._by_name.get(parts[-1] if parts else "", [])
             if all(mine == theirs for mine, theirs in zip(reversed(own[:-1]), reversed(parts[:-1]), strict=False))
@@ -160,6 +161,13 @@ class _Locator:
         if len(beside or matches) > 1:
             raise UsageError(f"{self._table}: {listed} could be any of {some(matches)}. Give its whole path.")
         return (beside or matches or [direct])[0]
+
+    def _from_where_predict_ran(self, listed: str) -> list[Path]:
+        """Predictions of format 1 have paths from a working folder: this one, or one above the table."""
+        if not (self._table.parent / MARK).exists():
+            return []
+        starts = [Path.cwd(), *self._table.resolve().parents]
+        return sorted({(start / listed).resolve() for start in starts if (start / listed).is_file()})
 
     @functools.cached_property
     def _by_name(self) -> dict[str, list[tuple[Path, list[str]]]]:
