@@ -19,6 +19,8 @@ from photos import cli, cli_result
 from PIL import Image
 
 import foveal
+from foveal.data.formats.rasters import read_values
+from foveal.data.palette import with_palette
 from foveal.geometry import masks
 from foveal.tasks import TASKS
 from foveal.tasks.instances.predict import Instance, Instances
@@ -377,3 +379,18 @@ def test_predictions_csv_of_format_1_reads_back_too(runs):
     write_inputs("classify", "photos", "01")
     with pytest.raises(foveal.UsageError, match="could be any of"):
         model.evaluate(out / "predictions.csv", "all")
+
+
+def test_a_mask_that_was_deleted_leaves_the_list_of_masks(runs):
+    assert cli("predict", runs["segment"], *write_inputs("segment", "day1", "01"), "--out", "out") == 0
+    Path("out/masks/0.png").unlink()
+    assert cli("predict", runs["segment"], *write_inputs("segment", "day2", "0"), "--out", "out") == 0
+    assert predicted("segment") == ["day2/0", "day1/1"]
+
+
+def test_every_value_of_a_mask_reads_back_from_its_colour():
+    values = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    for has_background in (True, False):
+        for mode in ("P", "RGB"):
+            with_palette(values, has_background).convert(mode).save("mask.png")
+            assert np.array_equal(read_values(Path("mask.png"), (16, 16)), values)

@@ -22,7 +22,7 @@ BEGIN;
 CREATE TABLE files (name BLOB, digest TEXT, input TEXT, number INTEGER, PRIMARY KEY (name, digest));
 CREATE TABLE rows (
     table_name TEXT, input TEXT, legend TEXT, command INTEGER, is_published INTEGER, content TEXT,
-    UNIQUE (table_name, input)
+    UNIQUE (input, table_name)
 );
 CREATE TABLE place (folder BLOB);
 CREATE INDEX rows_in_order ON rows (table_name, command DESC);
@@ -83,8 +83,11 @@ class Record:
         self.files[name].digests = {digest}
 
     def forget(self, name: str) -> None:
-        self._database.execute("DELETE FROM files WHERE name = ?", (os.fsencode(name),))
-        self.files.pop(name, None)
+        """Forget a file that is gone and the rows that name it, since its name may now go to another input."""
+        if written := self.files.pop(name, None):
+            self._database.execute("DELETE FROM files WHERE name = ?", (os.fsencode(name),))
+            values = written.input, as_json(name, ascii_only=True)
+            self._database.execute("DELETE FROM rows WHERE input = ? AND instr(content, ?)", values)
 
     def put_row(self, table: str, input: str, legend: str, row: Any) -> None:
         values = table, input, legend, self._command, as_json(row, ascii_only=True)
