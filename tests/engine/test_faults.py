@@ -66,9 +66,9 @@ def test_with_every_checkpoint_damaged_nothing_is_overwritten(unfinished):
 
 def test_a_checkpoint_from_a_later_foveal_is_refused(unfinished):
     archive = io.BytesIO()
-    torch.save({"format": 2}, archive)
+    torch.save({"format": 7}, archive)
     checkpoints(unfinished)[-1].write_bytes(archive.getvalue() + hashlib.sha256(archive.getvalue()).digest())
-    with pytest.raises(foveal.UsageError, match=r"format version 2.*Upgrade foveal"):
+    with pytest.raises(foveal.UsageError, match=r"format version 7.*Upgrade foveal"):
         fit(unfinished, **SETTINGS)
 
 

@@ -1,5 +1,8 @@
+import dataclasses
+import os
 import random
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -83,6 +86,50 @@ def test_a_real_signal_loses_nothing(tmp_path, number):
         assert "Traceback" not in stopped.stderr
     fit(tmp_path / "run", Toy(hazards=True), **SETTINGS)
     assert last_bytes(tmp_path / "run") == last_bytes(fit(tmp_path / "whole", Toy(hazards=True), **SETTINGS).folder)
+
+
+@dataclasses.dataclass
+class Vanishing(Points):
+    """Its files are gone once `is_gone` says so."""
+
+    is_gone: object = None
+
+    def __getitem__(self, index):
+        if self.is_gone():
+            raise FileNotFoundError(self.name_of(index))
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize(("split", "step"), [("train", 17), ("val", 20), ("val", 40)])
+def test_a_failure_to_read_saves_the_run_which_then_ends_as_an_unbroken_one(tmp_path, split, step):
+    settings = SETTINGS | VARIANTS["ema"] | {"checkpoint_every": 1000}
+    task = Toy(hazards=True)
+    points = getattr(task, f"{split}_data")()
+    setattr(task, f"{split}_data", lambda: Vanishing(**vars(points), is_gone=lambda: task.calls >= step))
+    with pytest.raises(FileNotFoundError, match=f"The run is saved at step {step}. To go on"):
+        fit(tmp_path / "broken", task, **settings)
+    broken = fit(tmp_path / "broken", again := Toy(hazards=True), **settings)
+    whole = fit(tmp_path / "whole", Toy(hazards=True), **settings)
+
+    assert again.calls == 40 - step
+    assert weights_files(broken.folder) == weights_files(whole.folder)
+    assert (broken.metrics, broken.intervals) == (whole.metrics, whole.intervals)
+    assert list(map(stable, records(broken.folder))) == list(map(stable, records(whole.folder)))
+
+
+def test_a_run_whose_terminal_closes_is_saved(tmp_path):
+    task = {"signal_at": [17, signal.SIGSTOP, 0, tmp_path / "fired"]}
+    window, terminal = os.openpty()
+    arguments = [sys.executable, *command(job(tmp_path / "run", task, workers=0, **SETTINGS | {"val_every": 100}))]
+    with subprocess.Popen(arguments, stdout=terminal, stderr=terminal) as process:
+        os.close(terminal)
+        os.waitpid(process.pid, os.WUNTRACED)
+        os.close(window)  # from now on, every write to the terminal fails
+        process.send_signal(signal.SIGHUP)
+        process.send_signal(signal.SIGCONT)
+    assert process.returncode == 128 + signal.SIGHUP
+    fit(tmp_path / "run", again := Toy(), **SETTINGS | {"val_every": 100})
+    assert again.calls == 40 - 17
 
 
 def test_checkpoints_are_also_written_by_time(tmp_path, capsys):

@@ -77,10 +77,13 @@ class Scripted(Toy):
 
     def __init__(self, scores, losses):
         super().__init__()
-        self.results = zip(scores, losses, strict=True)
+        self.results = list(zip(scores, losses, strict=True))
 
     def score(self, counts):
-        return dict(zip(("score", "loss"), next(self.results), strict=True))
+        return dict(zip(("score", "loss"), self.results[0], strict=True))
+
+    def validated(self, metrics):
+        del self.results[0]
 
 
 def test_plateau_halves_the_rate_and_snapshots_follow_their_metrics(tmp_path):

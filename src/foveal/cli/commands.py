@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foveal import api
-from foveal.cli.printing import headline, print_export, print_findings, print_metrics, say
+from foveal.cli.printing import print_export, print_findings, print_metrics, print_scores, say
 from foveal.data.findings import Findings
 from foveal.engine.folder import Run, RunFolder, read_recipe, shown
 from foveal.errors import UsageError, counted
@@ -104,7 +104,7 @@ def _sum_up(run: Run) -> None:
     recipe = read_recipe(folder.config)
     data, inputs = shlex.quote(shown(recipe.data or Path())), task_named(folder.read_description()["task"]).inputs
     if run.metrics:
-        say(f"\nBest validation: {headline(run.metrics)}", "bold")
+        print_scores(run)
     say(f"Report: {shown(run.report)}")
     flags = ("" if run.metrics else " --split all") + ("" if recipe.settings.get("poses", True) else " --no-poses")
     say(f"Next:   foveal eval {folder.quoted} {data}{flags}")

@@ -1,5 +1,6 @@
 """Results on standard output, for people."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,16 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from foveal.data.findings import Findings
+from foveal.engine.folder import Run
 from foveal.errors import counted, printable
-from foveal.report.panels import Panel, Table, cell_text, per_class_table
+from foveal.report.console import outliving
+from foveal.report.panels import Panel, Table, cell_text, interval_text, per_class_table
+
+_MOST_CLASSES_IN_A_SUMMARY = 20
 
 
 def say(message: str, style: str = "") -> None:
-    Console(soft_wrap=True).print(Text(printable(message), style))
+    Console(file=outliving(sys.stdout), soft_wrap=True).print(Text(printable(message), style))
 
 
 def print_table(table: Table) -> None:
@@ -22,7 +27,7 @@ def print_table(table: Table) -> None:
         grid.add_column(Text(name), justify="right" if at else "left", overflow="fold")
     for row in table.rows:
         grid.add_row(*(Text(printable(cell_text(value))) for value in row))
-    console = Console()
+    console = Console(file=outliving(sys.stdout))
     console.width = console.width if console.is_terminal else 200
     console.print(grid)
 
@@ -36,6 +41,33 @@ def print_metrics(metrics: dict[str, Any]) -> None:
         print_table(per_class_table(metrics["per_class"]))
         say("")
     say(headline(metrics), "bold")
+
+
+def print_scores(run: Run) -> None:
+    """What ends training: the weakest classes' own scores, and the overall ones with their intervals."""
+    say("")
+    if per_class := run.metrics.get("per_class"):
+        _print_worst_first(per_class)
+    say(f"{'Validation' if run.intervals else 'Best validation'}: {headline(run.metrics)}", "bold")
+    if run.intervals:
+        say("95% intervals: " + "  ".join(f"{name} {interval_text(ends)}" for name, ends in run.intervals.items()))
+    if run.metrics != run.best_validation:
+        say("What picking the best of several validations added is taken off, so foveal eval on val may show more.")
+
+
+def _print_worst_first(per_class: dict[str, dict[str, Any]]) -> None:
+    """By F1, or else by the first score. Classes that val cannot measure come last."""
+
+    def rank(name: str) -> tuple[bool, float]:
+        scores = per_class[name]
+        score = scores.get("f1", next(iter(scores.values())))
+        return score is None or scores.get("support") == 0, score or 0
+
+    worst = sorted(per_class, key=rank)[:_MOST_CLASSES_IN_A_SUMMARY]
+    print_table(per_class_table({name: per_class[name] for name in worst}))
+    if others := len(per_class) - len(worst):
+        say(f"The report has the other {counted(others, 'class', 'classes')}.")
+    say("")
 
 
 def print_findings(findings: Findings, panels: list[Panel]) -> None:

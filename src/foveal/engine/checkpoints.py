@@ -12,6 +12,8 @@ from foveal.errors import RunFailed
 from foveal.files import replacing, require_version
 
 FORMAT = 1
+CHECKPOINT_FORMAT = 2
+"""It may hold a step that is still to be validated, which a reader of version 1 would pass over."""
 _KEPT = 2
 _SEAL_BYTES = hashlib.sha256().digest_size
 
@@ -20,22 +22,22 @@ class Damaged(Exception):
     """A file's content does not match its checksum."""
 
 
-def write_sealed(path: Path, state: dict[str, Any]) -> None:
+def write_sealed(path: Path, state: dict[str, Any], version: int = FORMAT) -> None:
     """Store `state` as a `torch.save` archive followed by its SHA-256."""
     archive = io.BytesIO()
-    torch.save({"format": FORMAT, **state}, archive)
+    torch.save({"format": version, **state}, archive)
     with replacing(path) as file:
         file.write(archive.getbuffer())
         file.write(hashlib.sha256(archive.getbuffer()).digest())
 
 
-def read_sealed(path: Path) -> dict[str, Any]:
+def read_sealed(path: Path, version: int = FORMAT) -> dict[str, Any]:
     content = memoryview(path.read_bytes())
     archive, seal = content[:-_SEAL_BYTES], content[-_SEAL_BYTES:]
     if hashlib.sha256(archive).digest() != seal:
         raise Damaged(f"{path} is damaged: it does not match its checksum.")
     state = torch.load(io.BytesIO(archive), map_location="cpu", weights_only=True)
-    require_version(path, state.get("format"), FORMAT)
+    require_version(path, state.get("format"), version)
     return state
 
 
@@ -63,7 +65,7 @@ class Checkpoints:
 
     def save(self, state: dict[str, Any], step: int) -> None:
         older = self._numbered()
-        write_sealed(self.folder / f"{max(older, default=0) + 1:06d}-step-{step}.ckpt", state)
+        write_sealed(self.folder / f"{max(older, default=0) + 1:06d}-step-{step}.ckpt", state, CHECKPOINT_FORMAT)
         whole = [path for path in older.values() if path not in self._damaged]
         for path in self._damaged + whole[: 1 - _KEPT]:
             path.unlink(missing_ok=True)
@@ -73,7 +75,7 @@ class Checkpoints:
         """The newest state that is whole, or None if none was ever written."""
         for path in reversed(self._numbered().values()):
             try:
-                return read_sealed(path)
+                return read_sealed(path, CHECKPOINT_FORMAT)
             except Damaged as damage:
                 warn(f"{damage} Trying the checkpoint before it.")
                 self._damaged.append(path)

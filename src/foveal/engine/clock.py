@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -31,7 +32,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 class StopRequest:
-    """Notes Ctrl-C or SIGTERM, so that the step can finish first. A second Ctrl-C stops at once."""
+    """Notes Ctrl-C, SIGTERM or SIGHUP, so that the step can finish first. A second Ctrl-C stops at once."""
 
     def __init__(self) -> None:
         self.signal = 0
@@ -44,8 +45,10 @@ class StopRequest:
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         is_main = threading.current_thread() is threading.main_thread()  # no other thread may set a handler
-        numbers = (signal.SIGINT, signal.SIGTERM) if is_main else ()
-        before = {number: signal.signal(number, self._handle) for number in numbers}
+        numbers = [signal.SIGINT, signal.SIGTERM]
+        if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as nohup leaves it
+            numbers.append(signal.SIGHUP)
+        before = {number: signal.signal(number, self._handle) for number in numbers if is_main}
         try:
             yield
         finally:

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
+from foveal.engine.estimate import Metrics, Validation, parts_of, runs_of
+from foveal.engine.failures import failing_together
 from foveal.engine.hardware import Hardware, with_fewer_on_oom
-from foveal.engine.loading import Loader, length
+from foveal.engine.loading import Loader, Request, length
 from foveal.engine.seeds import Stream, seed_all
 from foveal.engine.task import Counts, Task
 from foveal.engine.world import World
+from foveal.files import plain
 from foveal.report.reporter import Reporter
+
+_FEWEST_BATCHES_FOR_WORKERS = 4
+"""Starting workers takes longer than loading fewer full batches does."""
 
 
 @dataclass
@@ -30,12 +37,41 @@ class Evaluator:
     world: World
     reporter: Reporter
     batch_size: int
+    _has_warned: bool = False
 
     def counts(self, dataset: Dataset[Any], limit: int | None = None) -> Counts:
         """The counts of `dataset`, or of `limit` evenly spaced samples of it."""
         indices = spread(length(dataset), limit)
-        own = indices[self.world.share(len(indices))]
-        return add_counts(self.world.gather(self._count(dataset, own)))
+        return self._counts_of_runs(dataset, indices, [slice(0, len(indices))])[0]
+
+    def validate(self, dataset: Dataset[Any], limit: int | None = None) -> tuple[Counts, Metrics, Validation | None]:
+        """`counts`, their metrics, and those by part. There are none by part if no part can be left out."""
+        indices = spread(length(dataset), limit)
+        tallies = self._counts_of_runs(dataset, indices, runs_of(len(indices)))
+        counts, parts = add_counts(tallies), parts_of(len(tallies))
+        metrics = self._metrics(counts)
+        rests = ([each for run, each in enumerate(tallies) if run not in part] for part in parts)
+        without = [self._metrics_if_any(add_counts(rest)) for rest in rests if rest]
+        if not any(without):
+            return counts, metrics, None
+        sizes = [sum(tallies[run]["samples"] for run in part) for part in parts]
+        return counts, metrics, Validation.of(metrics, without, sizes, self.task.metric, self.task.lower_is_better)
+
+    def _metrics(self, counts: Counts) -> Metrics:
+        return plain({**self.task.score(counts), "samples": counts["samples"]})
+
+    def _metrics_if_any(self, counts: Counts) -> Metrics:
+        """A score may be undefined on a part of val, as a recall is once its class's only sample is left out."""
+        try:
+            return self._metrics(counts)
+        except (ArithmeticError, LookupError, ValueError) as error:
+            if not self._has_warned:
+                self._has_warned = True
+                self.reporter.warn(
+                    f"{self.task.name}.score() fails when a part of val is left out ({error!r}), so the reported "
+                    "scores may flatter and their intervals be too narrow. Return None for what is undefined."
+                )
+            return {}
 
     def expected_seconds(self, dataset: Dataset[Any], limit: int | None) -> float:
         """How long `counts` will take, from the time of a few samples."""
@@ -45,29 +81,44 @@ class Evaluator:
 
         def seconds_each(indices: list[int]) -> float:
             start = time.monotonic()
-            alone._count(dataset, indices)
+            alone._count(dataset, [indices])
             return (time.monotonic() - start) / len(indices)
 
         # The first call also sets kernels up. If it is the quicker even so, something stalled the second.
         each = min(seconds_each(trial[:1]), seconds_each(trial))
         return self.world.agree(each * samples / self.world.size)
 
-    def _count(self, dataset: Dataset[Any], indices: list[int]) -> Counts:
+    def _counts_of_runs(self, dataset: Dataset[Any], indices: list[int], runs: list[slice]) -> list[Counts]:
+        share = self.world.share(len(indices))
+        own = [indices[max(run.start, share.start) : min(run.stop, share.stop)] for run in runs]
+        with failing_together(self.world):
+            tallies = self._count(dataset, own)
+        return [add_counts(each) for each in zip(*self.world.gather(tallies), strict=True)]
+
+    def _count(self, dataset: Dataset[Any], runs: list[list[int]]) -> list[Counts]:
         self.model.eval()
         batch_size = min(self.batch_size, getattr(dataset, "largest_batch", self.batch_size))
-        return with_fewer_on_oom(functools.partial(self._count_in_batches, dataset, indices), batch_size)
+        return with_fewer_on_oom(functools.partial(self._count_in_batches, dataset, runs), batch_size)
 
     @torch.no_grad()
-    def _count_in_batches(self, dataset: Dataset[Any], indices: list[int], batch_size: int) -> Counts:
-        total: Counts = {}
-        parts = Loader(dataset, self.task.collate).in_order(indices, batch_size, self.hardware)
-        with closing(parts), self.reporter.activity("validating", len(indices)) as advance:
-            for batch, samples in parts:
-                seed_all(Stream.VALIDATION, self.hardware.device)
-                counts = self.task.count(self.model, self.hardware.place(batch), samples)
-                total = add_counts([total, counts, {"samples": samples}])
-                advance(samples)
-        return total
+    def _count_in_batches(self, dataset: Dataset[Any], runs: list[list[int]], batch_size: int) -> list[Counts]:
+        """The counts of each run of indices. No batch reaches across two."""
+        batches = [[run[at : at + batch_size] for at in range(0, len(run), batch_size)] for run in runs]
+        requests = [Request(Stream.VALIDATION, [batch]) for own in batches for batch in own]
+        total, hardware = sum(map(len, runs)), self.hardware
+        if total < _FEWEST_BATCHES_FOR_WORKERS * batch_size:
+            hardware = dataclasses.replace(hardware, workers=0)
+        loaded = Loader(dataset, self.task.collate).stream(requests, hardware)
+        with closing(loaded), self.reporter.activity("validating", total) as advance:
+
+            def tallies() -> Iterator[Counts]:
+                for ((batch, samples),) in loaded:
+                    seed_all(Stream.VALIDATION, hardware.device)
+                    counts = self.task.count(self.model, hardware.place(batch), samples)
+                    advance(samples)
+                    yield add_counts([counts, {"samples": samples}])
+
+            return [add_counts(itertools.islice(tallies(), len(own))) for own in batches]
 
 
 def spread(count: int, limit: int | None) -> list[int]:

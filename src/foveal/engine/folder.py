@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import itertools
 import json
 import os
 import shlex
@@ -21,6 +22,10 @@ S = TypeVar("S", bound=Settings)
 FORMAT = 1
 MODEL_FORMAT = 2
 """Of `model.json`. It has keys that change predictions, which a reader of version 1 would pass over."""
+_DATA_FORMAT = 2
+"""Of `data.json`. It lists all files of a run that reads only a sample."""
+_RESULT_FORMAT = 2
+"""Of `result.json`. In version 1, `metrics` was the best validation as it was measured, with no interval."""
 _OUTPUTS = [
     "model.safetensors",
     "model.json",
@@ -45,7 +50,11 @@ class Run:
     folder: Path
     steps: int
     metrics: dict[str, Any]
-    """The validation of the best weights; empty if the task has no validation data."""
+    """The scores of the best weights, less what picking them added; empty if the task has no validation data."""
+    intervals: dict[str, list[float]] = field(default_factory=dict)
+    """The low and the high end of each score's 95% interval."""
+    best_validation: dict[str, Any] = field(default_factory=dict)
+    """The metrics of the best weights as they were measured, which `eval` gives too."""
 
     @property
     def report(self) -> Path:
@@ -83,7 +92,7 @@ class RunFolder:
         self.checkpoints = path / "checkpoints"
         self.snapshots = path / "snapshots"
         self.cache = path / "cache"
-        self._result = path / "result.json"
+        self.result = path / "result.json"
         self._manifest = path / "data.json"
 
     @contextlib.contextmanager
@@ -126,7 +135,7 @@ class RunFolder:
         recipe = read_recipe(self.config)
         differences = [f"the task is {task} and was {recipe.task}"] if task != recipe.task else []
         # An unfinished run may follow its data to another place, once that is seen to be the same data.
-        if data and recipe.data and data.resolve() != recipe.data.resolve() and self._result.exists():
+        if data and recipe.data and data.resolve() != recipe.data.resolve() and self.result.exists():
             differences.append(f"the data is {data} and was {recipe.data}")
         if not differences:
             stored = type(asked).from_values(recipe.settings)
@@ -171,30 +180,36 @@ class RunFolder:
             now = _with_keys_of(stored, now)
         return [key for key, value in now.items() if stored.get(key) != value]
 
-    def record_data(self, fingerprint: Mapping[str, str]) -> None:
-        write_json(self._manifest, {"format": FORMAT, "items": fingerprint}, indent=0)
+    def record_data(self, fingerprint: Mapping[str, str], files: Mapping[str, str] | None = None) -> None:
+        """`files` lists the whole data, for a run whose `fingerprint` is only of a sample."""
+        listing = {} if files is None else {"files": files}
+        write_json(self._manifest, {"format": _DATA_FORMAT, "items": fingerprint, **listing}, indent=0)
 
     def recorded_data(self) -> dict[str, str]:
-        return read_json(self._manifest, FORMAT)["items"] if self._manifest.exists() else {}
+        return self._recorded().get("items", {})
 
-    def changes_in_data(self, now: Mapping[str, str]) -> list[str]:
-        """How the data differs from what `record_data` last stored, in words."""
-        then = self.recorded_data() or now
-        kinds = {
-            "changed": [name for name in now if then.get(name, now[name]) != now[name]],
-            "added": [name for name in now if name not in then],
-            "removed": [name for name in then if name not in now],
-        }
-        return [f"{len(names):,} {kind} ({some(names, 20)})" for kind, names in kinds.items() if names]
+    def recorded_files(self) -> dict[str, str] | None:
+        return self._recorded().get("files")
+
+    def _recorded(self) -> dict[str, Any]:
+        return read_json(self._manifest, _DATA_FORMAT) if self._manifest.exists() else {}
 
     def finish(self, run: Run) -> None:
-        write_json(self._result, {"format": FORMAT, "steps": run.steps, "metrics": run.metrics})
+        scores = {"metrics": run.metrics, "intervals": run.intervals, "best_validation": run.best_validation}
+        write_json(self.result, {"format": _RESULT_FORMAT, "steps": run.steps, **scores})
 
     def finished(self) -> Run | None:
-        if not self._result.exists():
+        if not self.result.exists():
             return None
-        result = read_json(self._result, FORMAT)
-        return Run(self.path, result["steps"], result["metrics"])
+        result = read_json(self.result, _RESULT_FORMAT)
+        metrics, intervals = result["metrics"], result.get("intervals", {})
+        return Run(self.path, result["steps"], metrics, intervals, result.get("best_validation", metrics))
+
+    @property
+    def successor(self) -> str:
+        """A free name beside this one for a run that goes on from it, quoted for a shell."""
+        names = (f"{self.path.name}-{number}" for number in itertools.count(2))
+        return shlex.quote(shown(next(path for path in map(self.path.with_name, names) if not path.exists())))
 
 
 def shown(path: Path) -> str:

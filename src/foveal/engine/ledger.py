@@ -15,7 +15,7 @@ Record = dict[str, Any]
 class Taken(NamedTuple):
     pending: Pending
     names: Callable[[], list[str]]
-    """Of what its batch held."""
+    """Gives the names of the samples in the step's batch."""
 
 
 class Ledger:
@@ -31,12 +31,17 @@ class Ledger:
         while len(self._open) > leaving:
             record, taken = self._open.pop(0)
             if taken:
-                outcome = taken.pending.result()
-                record |= outcome.as_record()
-                faults = faults + 1 if outcome.faulty else 0
-                if faults:
-                    record["skipped"] = self._report_fault(record["step"], taken.names(), faults)
+                faults = self.complete(record, taken, faults)
             self._runtime.reporter.record(record)
+        return faults
+
+    def complete(self, record: Record, taken: Taken, faults: int) -> int:
+        """Wait for a step's outcome, and add it to its record. Takes and returns how many in a row were skipped."""
+        outcome = taken.pending.result()
+        record |= outcome.as_record()
+        faults = faults + 1 if outcome.faulty else 0
+        if faults:
+            record["skipped"] = self._report_fault(record["step"], taken.names(), faults)
         return faults
 
     def _report_fault(self, step: int, names: list[str], faults: int) -> list[str]:

@@ -9,9 +9,11 @@ from typing import Any
 from torch.utils.data import Dataset
 
 from foveal.engine.compiling import compiled, to_compile
+from foveal.engine.estimate import Estimate, Metrics
 from foveal.engine.evaluation import Evaluator
+from foveal.engine.failures import failing_together
 from foveal.engine.folder import Run
-from foveal.engine.ledger import Record, Taken
+from foveal.engine.ledger import Taken
 from foveal.engine.loading import Feed, Loader, Part, length
 from foveal.engine.pace import BySteps, ByTime, Pace, shares_of, stage_steps
 from foveal.engine.profile import section
@@ -19,13 +21,12 @@ from foveal.engine.sampler import Sampler
 from foveal.engine.schedules import rate_factor
 from foveal.engine.seeds import Stream, derive, seed_all
 from foveal.engine.snapshots import best_file, merit, periodic_file
-from foveal.engine.state import State
+from foveal.engine.state import State, Unclosed
 from foveal.engine.step import Stepper
 from foveal.engine.task import Stage
 from foveal.engine.weights import write_weights
 from foveal.errors import RunFailed, UsageError, counted, nearest, some
-from foveal.files import plain
-from foveal.report.panels import pack, unpack
+from foveal.report.panels import Scores, pack, unpack
 
 # What ends a run: the last checkpoint and weights, the report, and Python's exit.
 _CLOSING_SECONDS = 2.5
@@ -45,7 +46,7 @@ class Loop:
         state = self.state
         while state.at.stage < len(self.stages):
             stage = self.stages[state.at.stage]
-            if state.at.progress < 1:
+            if state.at.progress < 1 or state.unclosed:
                 self._run_stage(stage)
             else:  # the run was stopped after the stage's last step, and may still owe its weights files
                 state.enter(stage)
@@ -64,19 +65,24 @@ class Loop:
                 stage.start()
         at.started = True
         stepper = self.state.enter(stage)
+        unclosed, self.state.unclosed = self.state.unclosed, None
         if not stage.objectives:
             at.progress, at.has_seen_all = 1.0, True
-            self._close_step({"step": at.step, "stage": stage.name}, None, stepper, val)
-        elif not length(train):
+            unclosed = Unclosed({"step": at.step})
+        if unclosed:
+            unclosed.record["stage"] = stage.name
+            self._close_step(unclosed, stepper, val)
+        if at.progress == 1:
+            return
+        if not length(train):
             raise UsageError(f"The training data of the stage {stage.name!r} is empty.")
-        else:
-            sampler = Sampler(length(train), self.batch_size, derive(self.config.seed, at.stage))
-            smallest = 2 if stepper.has_batch_norm else 1
-            feed = Feed(Loader(train, self.task.collate), sampler, self.world, self.config.accumulate, smallest)
-            steps = stage_steps(self.config, self.shares, at.stage, sampler.steps_per_epoch)
-            modules = to_compile(stage, self.state.model, self.config, self.hardware, self.shares[at.stage], steps)
-            with compiled(modules, self.hardware, self.reporter) as is_compiled:
-                self._take_steps(stage, stepper, feed, self._pace(stage, sampler, steps, val, is_compiled), val)
+        sampler = Sampler(length(train), self.batch_size, derive(self.config.seed, at.stage))
+        smallest = 2 if stepper.has_batch_norm else 1
+        feed = Feed(Loader(train, self.task.collate), sampler, self.world, self.config.accumulate, smallest)
+        steps = stage_steps(self.config, self.shares, at.stage, sampler.steps_per_epoch)
+        modules = to_compile(stage, self.state.model, self.config, self.hardware, self.shares[at.stage], steps)
+        with compiled(modules, self.hardware, self.reporter) as is_compiled:
+            self._take_steps(stage, stepper, feed, self._pace(stage, sampler, steps, val, is_compiled), val)
 
     def _take_steps(self, stage: Stage, stepper: Stepper, feed: Feed, pace: Pace, val: Dataset[Any] | None) -> None:
         at, config, clock, epoch_steps = self.state.at, self.config, self.runtime.clock, feed.sampler.steps_per_epoch
@@ -85,7 +91,7 @@ class Loop:
         with closing(feed.from_step(at.stage_step, self.hardware)) as batches:
             while pace.progress < 1:
                 begun = clock.elapsed
-                with section("loading batches"):
+                with section("loading batches"), self.state.saved_on_failure(), failing_together(self.world):
                     parts, samples = next(batches), feed.sampler.size_of(at.stage_step)
                 loaded = clock.elapsed
 
@@ -104,50 +110,52 @@ class Loop:
                 record |= {"samples": samples, "step_seconds": clock.elapsed - begun, "data_seconds": loaded - begun}
                 keeps = self._is_due(config.keep_every, epoch_steps)
                 validates = val is not None and self._is_time_to_validate(pace, epoch_steps)
-                self._close_step(record, taken, stepper, val if validates else None, keeps)
+                self._close_step(Unclosed(record, keeps, taken), stepper, val if validates else None)
                 if validates:
                     pace.validated()
                     stepper.train_mode()
 
-    def _close_step(
-        self, record: Record, taken: Taken | None, stepper: Stepper, val: Dataset[Any] | None, keeps: bool = False
-    ) -> None:
+    def _close_step(self, step: Unclosed, stepper: Stepper, val: Dataset[Any] | None) -> None:
         """Validate if `val` is given, record the step, and save if anything calls for it."""
         at, folder, every = self.state.at, self.runtime.folder, self.config.checkpoint_every
-        weights_files = [periodic_file(folder, at.step)] if keeps else []
+        record, weights_files = step.record, [periodic_file(folder, at.step)] if step.keeps else []
         if val is not None:
-            with stepper.average.applied():
-                record["val"], best_files = self._validate(val)
+            record["val"], best_files = self._validate(step, stepper, val)
             weights_files += best_files
         elif at.progress == 1 and not self.state.bests.metrics:
             weights_files.append(folder.best)
         record["progress"] = sum(self.shares[: at.stage]) + self.shares[at.stage] * at.progress
         record |= {"seconds": self.runtime.clock.elapsed, "memory_mb": self.hardware.peak_memory_mb()}
-        self.state.ledger.add(record, taken)
+        self.state.ledger.add(record, step.taken)
         self.state.safe_point(at.progress == 1 or bool(every and at.step % every == 0), weights_files)
 
     @section("validating")
-    def _validate(self, val: Dataset[Any]) -> tuple[dict[str, Any], list[Path]]:
+    def _validate(self, step: Unclosed, stepper: Stepper, val: Dataset[Any]) -> tuple[Metrics, list[Path]]:
         """The model's metrics, and the files that it is now the best for."""
         task, config, state, bests = self.task, self.config, self.state, self.state.bests
-        counts = self.evaluator.counts(val, config.val_samples)
-        metrics = plain({**task.score(counts), "samples": counts["samples"]})
-        followed = [name for name in config.keep_best if isinstance(metrics.get(name), int | float)]
-        if len(followed) < len(config.keep_best) and not bests.metrics:  # too late to refuse, and no cause to stop
-            unknown = [name for name in config.keep_best if name not in followed]
-            self.reporter.warn(f"--keep-best: there is no metric {some(unknown)}.{nearest(unknown[0], metrics)}")
-        better = bests.improved(task, metrics, [task.metric, *followed])
-        if task.metric in better:
-            bests.metrics, bests.step = metrics, state.at.step
-            if self.world.is_main:
-                with section("the report"):
-                    panels = task.panels(state.model, counts)
-                bests.panels = pack(panels)
-                self.reporter.show(state.at.step, panels)
+        with state.saved_on_failure(step), stepper.average.applied():
+            counts, metrics, by_part = self.evaluator.validate(val, config.val_samples)
+            better = bests.improved(task, metrics, [task.metric, *self._also_followed(metrics)])
+            is_best = task.metric in better
+            with section("the report"), failing_together(self.world):
+                panels = task.panels(state.model, counts) if is_best and self.world.is_main else []
+        bests.merits |= better
+        if is_best:
+            bests.metrics, bests.step, bests.panels = metrics, state.at.step, pack(panels)
+            self.reporter.show(state.at.step, panels)
+        state.contest.add(by_part, is_best)
         if config.schedule == "plateau":
             state.plateau.observe(merit(task, metrics, task.metric), config.patience)
         task.validated(metrics)
         return metrics, [best_file(self.runtime.folder, task, name) for name in better]
+
+    def _also_followed(self, metrics: Metrics) -> list[str]:
+        """The metrics of `--keep-best` that there are. It is too late to refuse the others, and no cause to stop."""
+        followed = [name for name in self.config.keep_best if isinstance(metrics.get(name), int | float)]
+        unknown = [name for name in self.config.keep_best if name not in followed]
+        if unknown and not self.state.bests.metrics:
+            self.reporter.warn(f"--keep-best: there is no metric {some(unknown)}.{nearest(unknown[0], metrics)}")
+        return followed
 
     def _is_due(self, every: int | None, epoch_steps: int) -> bool:
         """`every` counts a stage's epochs under --epochs, and otherwise the run's steps."""
@@ -186,7 +194,9 @@ class Loop:
         return smaller
 
     def _finish(self) -> Run:
-        run = Run(self.runtime.folder.path, self.state.at.step, self.state.bests.metrics)
+        bests, contest = self.state.bests, self.state.contest
+        estimate = contest.estimate() if contest.validations else Estimate(bests.metrics)
+        run = Run(self.runtime.folder.path, self.state.at.step, estimate.metrics, estimate.intervals, bests.metrics)
         if not self.state.at.has_seen_all:
             self.reporter.warn("The budget ended before one pass over the data. A longer one would do better.")
         if not run.metrics:
@@ -200,8 +210,8 @@ class Loop:
         with section("saving"):
             write_weights(folder.last, self.state.model)
         with section("the report"):
-            settings = self.config.as_toml()
-            self.reporter.write_report(self.task.name, settings, run.metrics, bests.step, unpack(bests.panels))
+            scores = Scores(run.metrics, run.intervals, bests.metrics, bests.step)
+            self.reporter.write_report(self.task.name, self.config.as_toml(), scores, unpack(bests.panels))
         if folder.cache.exists():
             shutil.rmtree(folder.cache)
         folder.finish(run)

@@ -30,13 +30,11 @@ class Bests:
     step: int = 0
     panels: list[dict[str, Any]] = field(default_factory=list)
 
-    def improved(self, task: Task, metrics: Mapping[str, Any], names: list[str]) -> list[str]:
-        """Note a validation, and return the metrics by which it is the best. The loss breaks a tie."""
+    def improved(self, task: Task, metrics: Mapping[str, Any], names: list[str]) -> dict[str, list[float]]:
+        """The metrics by which a validation is the best so far, each with its merit. The loss breaks a tie."""
         tie_break = [merit(task, metrics, "loss")] if "loss" in metrics else []
         merits = {name: [merit(task, metrics, name), *tie_break] for name in names}
-        better = {name: new for name, new in merits.items() if name not in self.merits or new > self.merits[name]}
-        self.merits.update(better)
-        return list(better)
+        return {name: new for name, new in merits.items() if name not in self.merits or new > self.merits[name]}
 
 
 def best_file(folder: RunFolder, task: Task, metric: str) -> Path:

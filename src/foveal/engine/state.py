@@ -1,6 +1,8 @@
 """All that a run is at the end of a step, and when that is put on the disk."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,8 @@ from torch import nn
 from foveal.engine.checkpoints import Checkpoints, require_storable
 from foveal.engine.clock import Interrupted, StopRequest
 from foveal.engine.config import TrainConfig
-from foveal.engine.ledger import Ledger
+from foveal.engine.estimate import Contest
+from foveal.engine.ledger import Ledger, Record, Taken
 from foveal.engine.profile import section
 from foveal.engine.runtime import Runtime
 from foveal.engine.schedules import Plateau
@@ -19,6 +22,7 @@ from foveal.engine.step import Stepper
 from foveal.engine.task import Stage, Task
 from foveal.engine.weights import write_weights
 from foveal.errors import UsageError
+from foveal.files import write_bytes
 
 
 @dataclass
@@ -39,18 +43,31 @@ class Position:
     """Weights files to be written from this very state, by their paths in the run folder."""
 
 
+@dataclass
+class Unclosed:
+    """A step that has been taken, but is still to be validated and recorded."""
+
+    record: Record
+    keeps: bool = False
+    """Whether its weights go into a snapshot."""
+    taken: Taken | None = None
+
+
 class State:
     def __init__(
-        self, task: Task, model: nn.Module, config: TrainConfig, runtime: Runtime, checkpoints: Checkpoints
+        self, task: Task, model: nn.Module, config: TrainConfig, runtime: Runtime, checkpoints: Checkpoints, data: str
     ) -> None:
+        """`data` is the digest of the data as it is now."""
         self.task, self.model, self.config, self.runtime = task, model, config, runtime
         self.at, self.bests, self.plateau = Position(), Bests(), Plateau()
         self.stop_request, self.ledger = StopRequest(), Ledger(runtime)
-        self._checkpoints = checkpoints
+        self.contest = Contest()
+        self.unclosed: Unclosed | None = None
+        self._checkpoints, self._data = checkpoints, data
         self._trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._stepper: Stepper | None = None
         self._stored_stepper: dict[str, Any] | None = None
-        self._saved_at = 0.0
+        self._saved_at, self._saved_step = 0.0, 0
 
     def enter(self, stage: Stage) -> Stepper:
         """The stage's optimisers, as a checkpoint left them if the run resumes here."""
@@ -79,12 +96,33 @@ class State:
             with section("saving"):
                 runtime.world.on_main(lambda: self._checkpoints.save(self._as_dict(), self.at.step))
                 self._write_owed()
-            self._saved_at = runtime.clock.elapsed
+            self._saved_at, self._saved_step = runtime.clock.elapsed, self.at.step
         if signal:
-            command = f"the same command again, or: foveal resume {runtime.folder.quoted}"
-            way_on = command if type(self.task).__module__.startswith("foveal.") else "the same program again."
-            runtime.reporter.note(f"Stopped and saved at step {self.at.step}. To go on, run {way_on}")
+            runtime.reporter.note(f"Stopped and saved at step {self.at.step}. To go on, run {self._command}")
             raise Interrupted(signal)
+
+    @contextlib.contextmanager
+    def saved_on_failure(self, unclosed: Unclosed | None = None) -> Iterator[None]:
+        """For a block that reads data, changes no state, and fails on all processes or on none."""
+        try:
+            yield
+        except Exception:
+            if unclosed and unclosed.taken:
+                self.at.faults = self.ledger.complete(unclosed.record, unclosed.taken, self.at.faults)
+            self.unclosed = unclosed and dataclasses.replace(unclosed, taken=None)
+            self.safe_point(save=True)
+            raise
+
+    @property
+    def way_on(self) -> str:
+        """What to tell of a run that has failed."""
+        return f"The run is saved at step {self._saved_step}. To go on, run {self._command}"
+
+    @property
+    def _command(self) -> str:
+        if type(self.task).__module__.startswith("foveal."):
+            return f"the same command again, or: foveal resume {self.runtime.folder.quoted}"
+        return "the same program again."
 
     def _write_owed(self) -> None:
         """Weights files follow their checkpoint, so that none is ahead of the state that a run resumes from."""
@@ -104,12 +142,16 @@ class State:
             "stepper": self._stepper.state_dict() if self._stepper else self._stored_stepper,
             "position": dataclasses.asdict(self.at),
             "bests": dataclasses.asdict(self.bests),
+            "contest": self.contest.state_dict(),
+            "unclosed": self.unclosed and dataclasses.asdict(self.unclosed),
+            "data": self._data,
             "plateau": dataclasses.asdict(self.plateau),
             "elapsed": self.runtime.clock.elapsed,
             "journal": self.runtime.reporter.sync(),
         }
 
-    def restore(self, stored: dict[str, Any]) -> None:
+    def restore(self, stored: dict[str, Any], recorded_data: str) -> None:
+        """`recorded_data` is the digest of what `data.json` holds, for a checkpoint that does not name its data."""
         try:
             self.model.load_state_dict(stored["model"])
         except RuntimeError as error:
@@ -119,5 +161,33 @@ class State:
         self.task.load_state_dict(stored["task"])
         self.at, self.bests = Position(**stored["position"]), Bests(**stored["bests"])
         self.plateau, self._stored_stepper = Plateau(**stored["plateau"]), stored["stepper"]
-        self._saved_at = self.runtime.clock.elapsed
+        self.unclosed = Unclosed(**stored["unclosed"]) if stored.get("unclosed") else None
+        self._saved_at, self._saved_step = self.runtime.clock.elapsed, self.at.step
         self.runtime.reporter.note(f"Resuming from step {self.at.step}.")
+        if stored.get("data", recorded_data) != self._data:
+            self.plateau = Plateau(self.plateau.factor)
+            self._forget_validations("were of other data")
+        elif "contest" in stored:
+            self.contest.load_state_dict(stored["contest"])
+        else:
+            self._forget_validations("are from an earlier foveal, which kept too little of them for a fair score")
+
+    def _forget_validations(self, why: str) -> None:
+        """The best weights will be picked among those still to come. The best so far are put aside."""
+        folder = self.runtime.folder
+        if self.bests.metrics:
+            aside = folder.snapshots / f"best-before-step-{self.at.step:06d}.safetensors"
+            self.runtime.world.on_main(_copy_if_there, folder.best, aside)
+            self.runtime.reporter.warn(
+                f"The validations up to step {self.at.step} no longer count: they {why}. "
+                f"The best weights by them are kept as {aside}."
+            )
+        self.bests = Bests()
+        if self.at.progress == 1:  # no step is left in the stage to validate after
+            self.unclosed = self.unclosed or Unclosed({"step": self.at.step})
+        self.safe_point(save=True)
+
+
+def _copy_if_there(source: Path, target: Path) -> None:
+    if source.exists():
+        write_bytes(target, source.read_bytes())

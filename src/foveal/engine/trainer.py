@@ -1,6 +1,7 @@
 """Opens a run: takes its folder, joins the other processes, prepares the task and finds where to go on."""
 
 import contextlib
+import dataclasses
 import errno
 import shutil
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from typing import Any
 
 from torch import nn
 
+from foveal.data.images import UnreadableImage
+from foveal.engine.changes import Changes, Reading, digest_of, files_beyond_a_sample, require_unchanged
 from foveal.engine.checkpoints import Checkpoints
 from foveal.engine.clock import Clock
 from foveal.engine.config import TrainConfig
@@ -22,7 +25,7 @@ from foveal.engine.seeds import Stream, derive, seed_all
 from foveal.engine.state import State
 from foveal.engine.task import Task
 from foveal.engine.weights import warm_start
-from foveal.engine.world import joined
+from foveal.engine.world import World, joined
 from foveal.errors import RunFailed, UsageError
 from foveal.nn.initialise import initialise
 from foveal.report.reporter import Reporter
@@ -49,7 +52,9 @@ class Trainer:
             world.on_main(lambda: stack.enter_context(self._folder.locked()))
             reporter = stack.enter_context(Reporter(silent=not world.is_main))
             stored = world.on_main(self._folder.settings_to_go_on_with, self.task.name, self._data, self.config)
-            if run := world.on_main(self._folder.finished):
+            runtime = Runtime(hardware, world, clock, reporter, self._folder)
+            if stored and (run := world.on_main(self._folder.finished)):
+                self._require_unchanged_data(stored, runtime)
                 reporter.note(
                     f"The run in {self._folder.quoted} is finished. "
                     f"To train on from it, pass --init {self._folder.quoted} and a new --out."
@@ -57,11 +62,23 @@ class Trainer:
                 return run
             if self.config.profile:
                 stack.enter_context(_profiled(Profile(clock.elapsed, hardware.wait), reporter))
-            state = self._open(stored, Runtime(hardware, world, clock, reporter, self._folder))
+            state = self._open(stored, runtime)
             processes = f" × {world.size} processes" if world.size > 1 else ""
             reporter.note(f"Training for {state.config.budget} on {hardware}{processes}.")
-            with state.stop_request.listening():
+            with state.stop_request.listening(), _way_on_told(state):
                 return Loop(state).run()
+
+    def _require_unchanged_data(self, stored: TrainConfig, runtime: Runtime) -> None:
+        """The main process reads the data as a resumed run would, but alone and in silence."""
+        hardware = dataclasses.replace(runtime.hardware, workers=0)  # with workers, a task fills its cache first
+        alone = dataclasses.replace(runtime, hardware=hardware, world=World(), reporter=Reporter(silent=True))
+
+        def read(config: TrainConfig) -> Reading:
+            seed_all(derive(config.seed, Stream.SETUP), hardware.device)
+            self.task.prepare(Context(config, settled=True, resuming=True, _runtime=alone))
+            return Reading(self.task.fingerprint(), self.task.describe())
+
+        runtime.world.on_main(require_unchanged, self._folder, self._data, stored, read)
 
     def _open(self, stored: TrainConfig | None, runtime: Runtime) -> State:
         """The run's state: as its newest checkpoint has it, or else new and saved."""
@@ -74,23 +91,23 @@ class Trainer:
         with section("reading and checking the data"):
             config = context.config = _with_fallbacks(task.prepare(context))
         model = self.model = self._build_model(context).to(runtime.hardware.device)
-        state = State(task, model, config, runtime, checkpoints)
+        description, fingerprint = {"task": task.name, **task.describe()}, task.fingerprint()
+        state = State(task, model, config, runtime, checkpoints, world.agree(digest_of(fingerprint)))
         context._safe_point = state.safe_point
 
-        description, fingerprint = {"task": task.name, **task.describe()}, task.fingerprint()
         if stored:
             world.on_main(self._compare_data, description if checkpoint else {}, fingerprint, reporter)
         else:
             world.on_main(folder.write_recipe, task.name, self._data, self.config, config)
         if not checkpoint:
             world.on_main(folder.describe_model, description)
-        world.on_main(folder.record_data, fingerprint)
         reporter.open(folder.path, checkpoint["journal"] if checkpoint else None)
         if checkpoint:
-            state.restore(checkpoint)
+            state.restore(checkpoint, world.on_main(lambda: digest_of(folder.recorded_data() or fingerprint)))
         else:
             world.copy_from_main(model)
             state.safe_point(save=True)
+        world.on_main(lambda: folder.record_data(fingerprint, files_beyond_a_sample(self._data, config)))
         return state
 
     def _newest_state(self, checkpoints: Checkpoints, reporter: Reporter) -> dict[str, Any] | None:
@@ -118,7 +135,7 @@ class Trainer:
 
     def _compare_data(self, description: dict[str, Any], fingerprint: Any, reporter: Reporter) -> None:
         folder = self._folder
-        changes = "; ".join(folder.changes_in_data(fingerprint))
+        changes = Changes.between(folder.recorded_data() or fingerprint, fingerprint)
         if (old := read_recipe(folder.config).data) != self._data and self._data:
             if changes:
                 raise UsageError(
@@ -154,6 +171,20 @@ def fit_on(data: Path, task: Task, config: TrainConfig, clock: Clock) -> Run:
     trainer = Trainer(task, config)
     trainer._data, trainer._clock = data, clock
     return trainer.fit()
+
+
+@contextlib.contextmanager
+def _way_on_told(state: State) -> Iterator[None]:
+    """An error that ends training also says where the run is saved, and how to go on."""
+    try:
+        yield
+    except UnreadableImage as error:
+        raise UsageError(f"{error} Put it back, or the run goes on without it.\n{state.way_on}") from error
+    except UsageError as error:
+        raise UsageError(f"{error}\n{state.way_on}") from error
+    except Exception as error:
+        error.add_note(state.way_on)
+        raise
 
 
 @contextlib.contextmanager

@@ -1,7 +1,13 @@
 """Standard error: colours and bars on a terminal, plain lines in a pipe."""
 
+import contextlib
+import errno
+import os
 import sys
 import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
@@ -19,9 +25,42 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
+class _Outliving:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        with self._unless_gone():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._unless_gone():
+            self._stream.flush()
+
+    @contextlib.contextmanager
+    def _unless_gone(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.EPIPE):
+                raise
+            # Later writers would fail too, and so would Python's own flush at exit.
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+def outliving(stream: TextIO) -> TextIO:
+    """`stream`, but once its terminal or its pipe has closed, text is dropped and the work goes on."""
+    return cast(TextIO, _Outliving(stream))
+
+
 class Screen:
     def __init__(self) -> None:
-        self._console = Console(file=sys.stderr, soft_wrap=True, highlight=False)
+        self._console = Console(file=outliving(sys.stderr), soft_wrap=True, highlight=False)
         self._bars: dict[str, TaskID] = {}
         self._printed_at = time.monotonic()
         self._progress = Progress(

@@ -7,7 +7,17 @@ from html import escape
 from typing import Any
 
 from foveal.report.events import scalars_of
-from foveal.report.panels import Confusion, Gallery, Panel, Plot, Table, cell_text
+from foveal.report.panels import (
+    Confusion,
+    Gallery,
+    Panel,
+    Plot,
+    Scores,
+    Table,
+    cell_text,
+    interval_text,
+    per_class_table,
+)
 from foveal.report.plots import Point, curve
 
 _MOST_CLASSES_IN_A_MATRIX = 40
@@ -38,19 +48,13 @@ def run_page(
     title: str,
     records: Sequence[Mapping[str, Any]],
     settings: Mapping[str, Any],
-    metrics: Mapping[str, Any],
-    best_step: int,
+    scores: Scores,
     panels: Sequence[Panel],
     warnings: Sequence[str],
 ) -> str:
-    tiles = "".join(
-        f"<div><span>{escape(name)}</span><b>{cell_text(value)}</b></div>"
-        for name, value in metrics.items()
-        if isinstance(value, int | float)
-    )
-    summary = f'<p>Validation of the best weights, from step {best_step:,}.</p><div class="tiles">{tiles}</div>'
+    panels = [_as_reported(panel, scores) for panel in panels]
     table = Table("Settings", ["setting", "value"], [[name, str(value)] for name, value in settings.items()])
-    sections = [summary if metrics else "", _curves(records), *map(_panel, panels)]
+    sections = [_summary(scores) if scores.metrics else "", _curves(records), *map(_panel, panels)]
     return _document(title, [*sections, _list("Warnings", warnings), _panel(table)])
 
 
@@ -66,6 +70,31 @@ def _document(title: str, sections: Iterable[str]) -> str:
         + "\n".join(sections)
         + "\n</html>\n"
     )
+
+
+def _as_reported(panel: Panel, scores: Scores) -> Panel:
+    """A table of the classes' scores shows the reported ones, and any other panel is left as it is."""
+    measured = scores.best_validation.get("per_class")
+    is_by_class = isinstance(measured, dict) and all(isinstance(each, dict) for each in measured.values())
+    if is_by_class and isinstance(panel, Table) and panel == per_class_table(measured or {}, panel.title):
+        return per_class_table(scores.metrics["per_class"], panel.title)
+    return panel
+
+
+def _summary(scores: Scores) -> str:
+    def tile(name: str, value: float) -> str:
+        interval = interval_text(scores.intervals[name]) if name in scores.intervals else ""
+        return f"<div><span>{escape(name)}</span><b>{cell_text(value)}</b><span>{interval}</span></div>"
+
+    tiles = "".join(tile(name, value) for name, value in scores.metrics.items() if isinstance(value, int | float))
+    about = f"Validation of the best weights, from step {scores.step:,}"
+    about += ", with 95% intervals." if scores.intervals else "."
+    if scores.metrics != scores.best_validation:
+        about += (
+            " What picking the best of several validations added is taken off these scores and the classes' own."
+            " The curves, counts and pictures are as measured."
+        )
+    return f'<p>{about}</p><div class="tiles">{tiles}</div>'
 
 
 def _list(title: str, messages: Sequence[str]) -> str:

@@ -42,6 +42,17 @@ class Plot:
     """Points of x, y by name. The first line stands out."""
 
 
+@dataclass(frozen=True)
+class Scores:
+    """What a run reports of its best weights."""
+
+    metrics: dict[str, Any]
+    intervals: dict[str, list[float]]
+    best_validation: dict[str, Any]
+    """The metrics as they were measured, with what picking the best added."""
+    step: int
+
+
 Panel = Table | Confusion | Gallery | Plot
 _KINDS = {kind.__name__: kind for kind in (Table, Confusion, Gallery, Plot)}
 
@@ -65,6 +76,10 @@ def pack(panels: Iterable[Panel]) -> list[dict[str, Any]]:
 
 def unpack(packed: Iterable[dict[str, Any]]) -> list[Panel]:
     return [_KINDS[panel["kind"]](**panel["fields"]) for panel in packed]
+
+
+def interval_text(interval: list[float]) -> str:
+    return " to ".join(map(cell_text, interval))
 
 
 def cell_text(value: object) -> str:

@@ -14,7 +14,7 @@ from foveal.report import events
 from foveal.report.console import Screen, duration
 from foveal.report.journal import Journal
 from foveal.report.page import run_page
-from foveal.report.panels import Gallery, Panel, Table
+from foveal.report.panels import Gallery, Panel, Scores, Table
 
 _SECONDS_BETWEEN_UPDATES = 1.0
 _SECONDS_BEFORE_A_FORECAST = 3.0
@@ -164,17 +164,10 @@ class Reporter:
             elif isinstance(panel, Table):
                 self._journals["events"].append(events.table_event(step, panel))
 
-    def write_report(
-        self,
-        task: str,
-        settings: Mapping[str, Any],
-        metrics: Mapping[str, Any],
-        step: int,
-        panels: Sequence[Panel],
-    ) -> None:
+    def write_report(self, task: str, settings: Mapping[str, Any], scores: Scores, panels: Sequence[Panel]) -> None:
         assert self._folder
         self.sync()
         with self._journals["metrics"].path.open("rb") as lines:
             records = [json.loads(line) for line in lines]
-        page = run_page(f"{task}: {self._folder.name}", records, settings, metrics, step, panels, self._warnings)
+        page = run_page(f"{task}: {self._folder.name}", records, settings, scores, panels, self._warnings)
         write_text(self._folder / "report.html", page)
