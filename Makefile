@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OLDEST := build/oldest
 
-.PHONY: demo test lint
+.PHONY: demo test lint test-oldest
 
 demo: .venv/base
 	$(BIN)/foveal demo
@@ -14,6 +15,15 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# With each dependency at its lower bound. `make test-oldest TESTS=tests/deploy` runs a part.
+test-oldest:
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(OLDEST)/bin/pip install -q uv
+	$(OLDEST)/bin/uv pip compile -q -p $(OLDEST) --resolution lowest-direct --extra export --extra sam \
+		pyproject.toml -o $(OLDEST)/requirements.txt
+	$(OLDEST)/bin/uv pip install -q -p $(OLDEST) -r $(OLDEST)/requirements.txt -e ".[dev]"
+	OMP_NUM_THREADS=1 $(OLDEST)/bin/pytest -q $(TESTS)
 
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv

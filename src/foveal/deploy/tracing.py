@@ -21,22 +21,22 @@ class _Inference(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, *inputs: Tensor) -> Any:
+    def forward(self, inputs: tuple[Tensor, ...]) -> Any:  # PyTorch 2.9 cannot export `*inputs`
         return self.network.infer(*inputs)
 
 
 def traced(network: nn.Module, signature: Signature) -> onnx.ModelProto:
     """Raises `torch.onnx.OnnxExporterError` for a network that ONNX cannot express."""
-    example = signature.noise(2, height=224, width=288)
+    example = tuple(signature.noise(2, height=224, width=288))
     axes = tuple(
         {axis: side for axis, side in enumerate(("batch", *shape)) if isinstance(side, str)}
         for shape in signature.inputs.values()
     )
     with torch.no_grad(), quiet():
-        (inference := _Inference(network).eval())(*example)  # what it keeps for one size becomes a constant
+        (inference := _Inference(network).eval())(example)  # what it keeps for one size becomes a constant
         program = torch.onnx.export(
             inference,
-            tuple(example),
+            (example,),
             input_names=list(signature.inputs),
             output_names=signature.outputs,
             opset_version=OPSET,
