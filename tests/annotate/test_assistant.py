@@ -60,7 +60,8 @@ def test_saving_goes_on_when_the_tutor_is_dead(start):
 
 class StandInSam(torch.nn.Module):
     @classmethod
-    def from_pretrained(cls, _):
+    def from_pretrained(cls, _, revision):
+        assert len(bytes.fromhex(revision)) == 20  # a commit, and no branch
         return cls()
 
     def get_image_embeddings(self, pixels):

@@ -15,6 +15,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from foveal.engine.hardware import Hardware
 from foveal.nn.backbones import Normalise
+from foveal.nn.pretrained import REVISIONS
 from foveal.tasks.outline.crops import Frame
 from foveal.tasks.outline.outliner import ring_from_logits
 
@@ -62,7 +63,8 @@ class Sam:
         try:
             from transformers import Sam2Model
 
-            self._model = self._models.submit(Sam2Model.from_pretrained(NAME).eval().to, self._hardware.device).result()
+            model = Sam2Model.from_pretrained(NAME, revision=REVISIONS[NAME]).eval()
+            self._model = self._models.submit(model.to, self._hardware.device).result()
         except (OSError, ImportError, RuntimeError, ValueError) as error:
             self.has_failed = True
             self._warn(f"SAM cannot be loaded, so draw the first objects by hand. {str(error).splitlines()[0]}")
