@@ -15,16 +15,18 @@ import pytest
 import torch
 from toy import Points, Toy, fit, last_bytes, launch
 
-from foveal.data.images import UnreadableImage, read_file
+import foveal
+from foveal.data.images import read_file
 
 UNGUARDED = """
-import multiprocessing, resource, sys
+import multiprocessing, os, resource, signal, sys
 from dataclasses import dataclass
 import torch, foveal
 from foveal.process import collect_garbage_rarely
 
 collect_garbage_rarely()
 print("the program runs")
+os.setsid()
 multiprocessing.set_start_method("forkserver", force=True)
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 torch.manual_seed(0)
@@ -44,6 +46,8 @@ class Rows(torch.utils.data.Dataset):
         return ROWS[index] + SCALE * torch.randn(4)
 
 class Mine(foveal.Task):
+    calls = 0
+
     def build_model(self):
         return torch.nn.Linear(4, 1)
 
@@ -55,11 +59,17 @@ class Mine(foveal.Task):
 
     def loss(self, model, batch):
         assert type(batch) is Batch
+        self.calls += 1
+        if workers and self.calls == 3:
+            os.killpg(0, signal.SIGHUP)
         return model(batch.x).square().mean()
 
-for workers in (0, 1):
-    config = foveal.TrainConfig(out=f"{sys.argv[1]}/{workers}", steps=5, workers=workers, device="cpu")
-    foveal.Trainer(Mine(), config).fit()
+for out, workers in (("alone", 0), ("helped", 1), ("helped", 0)):
+    config = foveal.TrainConfig(out=f"{sys.argv[1]}/{out}", steps=5, workers=workers, device="cpu")
+    try:
+        foveal.Trainer(Mine(), config).fit()
+    except KeyboardInterrupt:
+        print("it stops")
 """
 
 STUCK = """
@@ -102,10 +112,12 @@ def no_worker_is_left():
     assert not left
 
 
-def test_a_program_without_a_guard_runs_once_and_its_many_tensors_reach_unforked_workers(tmp_path):
+def test_unforked_workers_get_many_tensors_without_running_the_program_and_outlive_its_terminal(tmp_path):
     (script := tmp_path / "script.py").write_text(UNGUARDED)
-    assert launch([sys.executable, script, tmp_path]).stdout == "the program runs\n"
-    assert last_bytes(tmp_path / "0") == last_bytes(tmp_path / "1")
+    result = launch([sys.executable, script, tmp_path])
+    assert result.stdout == "the program runs\nit stops\n"
+    assert "Resuming from step 3." in result.stderr and "Traceback" not in result.stderr
+    assert last_bytes(tmp_path / "alone") == last_bytes(tmp_path / "helped")
 
 
 def test_data_that_does_not_pickle_trains_alike_without_workers(tmp_path, monkeypatch):
@@ -119,9 +131,9 @@ def test_data_that_does_not_pickle_trains_alike_without_workers(tmp_path, monkey
 def test_a_mistake_that_a_worker_finds_is_the_same_error_as_without_workers(tmp_path):
     task, errors = Loading(before=lambda _: read_file(Path("deleted.png"))), []
     for workers in (0, 2):
-        with pytest.raises(UnreadableImage) as caught:
+        with pytest.raises(foveal.UsageError, match=r"^deleted\.png cannot be read") as caught:
             fit(tmp_path / str(workers), task, steps=3, workers=workers)
-        errors.append((str(caught.value), vars(caught.value)))
+        errors.append((str(caught.value), type(caught.value.__cause__), vars(caught.value.__cause__)))
     assert errors[0] == errors[1]
 
 

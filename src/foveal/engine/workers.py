@@ -10,6 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
+from multiprocessing import resource_tracker
 from multiprocessing.context import SpawnProcess
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
@@ -48,6 +49,9 @@ def map_in_workers(
     if job is None:
         yield from map(load, requests)
         return
+    if not workers_fork() and sys.platform != "win32":
+        with _stop_signals_blocked():  # the process that tracks spawned workers' locks would die of SIGHUP
+            resource_tracker.ensure_running()
     loader = DataLoader(
         job,
         batch_size=None,
