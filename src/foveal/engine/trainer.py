@@ -101,10 +101,11 @@ class Trainer:
             world.on_main(folder.write_recipe, task.name, self._data, self.config, config)
         if not checkpoint:
             world.on_main(folder.describe_model, description)
-        reporter.open(folder.path, checkpoint["journal"] if checkpoint else None)
         if checkpoint:
+            reporter.open(folder.path, checkpoint["journal"], checkpoint["position"]["step"])
             state.restore(checkpoint, world.on_main(lambda: digest_of(folder.recorded_data() or fingerprint)))
         else:
+            reporter.open(folder.path)
             world.copy_from_main(model)
             state.safe_point(save=True)
         world.on_main(lambda: folder.record_data(fingerprint, files_beyond_a_sample(self._data, config)))

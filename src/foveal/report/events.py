@@ -1,27 +1,51 @@
 """Records as TensorBoard events.
 
-TensorBoard's own writer starts a new file and a thread each time. One file that is cut back with the
-checkpoint has every step once, for any reader.
+TensorBoard's own writer starts a thread, and leaves the steps past a checkpoint in its files. Files that are cut back
+with the checkpoint have every step once, for any reader.
 """
 
 import io
 import struct
 import time
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import google_crc32c
 from PIL import Image
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
+from foveal.report.journal import Journal
 from foveal.report.panels import Gallery, Table
 
-FILE_NAME = "events.out.tfevents.0.foveal"
 _PICTURES = 8
 
 
-def first_event() -> bytes:
-    return _framed(Event(wall_time=time.time(), file_version="brain.Event:2"))
+class EventJournal(Journal):
+    """A journal in several files, whose length is their sum. Each start of a run writes a new one.
+
+    An open TensorBoard remembers how far it has read in a file, so it would miss what is written there after a cut.
+    """
+
+    def __init__(self, folder: Path, keep: int, step: int) -> None:
+        """Keep the first `keep` bytes, which hold the events up to `step`."""
+        self._earlier, number = 0, 0
+        while (path := folder / _file_name(number)).exists():
+            self._earlier += Journal(path, keep - self._earlier).flush(to_disk=True)
+            number += 1
+        super().__init__(path, 0)
+        self.append(_framed(Event(wall_time=time.time(), file_version="brain.Event:2")))
+        # It tells TensorBoard to forget what it has read from this step on.
+        start = SessionLog(status=SessionLog.START)
+        self.append(_framed(Event(wall_time=time.time(), step=step + 1, session_log=start)))
+
+    def flush(self, to_disk: bool = False) -> int:
+        return self._earlier + super().flush(to_disk)
+
+
+def _file_name(number: int) -> str:
+    """TensorBoard reads files in the order of their names, in which 0 comes before 000001."""
+    return f"events.out.tfevents.{number:06d}.foveal" if number else "events.out.tfevents.0.foveal"
 
 
 def scalar_event(step: int, scalars: Mapping[str, float]) -> bytes:

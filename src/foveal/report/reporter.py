@@ -45,17 +45,15 @@ class Reporter:
             self._log(f"error: {error}")
             self._flush()
 
-    def open(self, folder: Path, lengths: Mapping[str, int] | None) -> None:
-        """Write into `folder`, after cutting the records back to the `lengths` that `sync` gave."""
+    def open(self, folder: Path, lengths: Mapping[str, int] | None = None, step: int = 0) -> None:
+        """Write into `folder`, after cutting the records back to the `lengths` that `sync` gave at `step`."""
         if self._screen:
             self._folder, lengths = folder, lengths or {"metrics": 0, "events": 0}
             self._journals = {
                 "log": Journal(folder / "train.log", None),
                 "metrics": Journal(folder / "metrics.jsonl", lengths["metrics"]),
-                "events": Journal(folder / "tensorboard" / events.FILE_NAME, lengths["events"]),
+                "events": events.EventJournal(folder / "tensorboard", lengths["events"], step),
             }
-            if not self._journals["events"].flush():
-                self._journals["events"].append(events.first_event())
 
     def sync(self) -> dict[str, int]:
         """Put the records on the disk, and return their lengths for a checkpoint."""

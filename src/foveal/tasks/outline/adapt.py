@@ -105,9 +105,11 @@ class _Adaptation:
 
     def run(self) -> Run:
         stored, stop = self._checkpoints.load_newest(self.reporter.warn), StopRequest()
-        self.reporter.open(self.folder.path, stored["journal"] if stored else None)
         if stored:
+            self.reporter.open(self.folder.path, stored["journal"], stored["learner"]["steps"])
             self._restore(stored)
+        else:
+            self.reporter.open(self.folder.path)
         self.reporter.note(f"Adapting on {counted(len(self.train), 'object')}, on {self.hardware}.")
         with stop.listening():
             while self.queue:
