@@ -7,6 +7,7 @@ import onnxruntime
 import pytest
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from toy import Toy, fit
 
 import foveal
@@ -108,13 +109,31 @@ def test_deterministic_backward_passes_do_more_than_warn(tmp_path, determinism_u
 
     fit(tmp_path, Watching(val_samples=0), steps=2, deterministic=True)
     assert modes == [2, 2]  # PyTorch's number for "error"
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
-def test_an_operation_without_a_deterministic_kernel_is_refused(tmp_path, determinism_undone):
+@pytest.mark.parametrize("in_training", [True, False])
+def test_an_operation_without_a_deterministic_kernel_is_refused(tmp_path, determinism_undone, in_training):
     class Putting(Toy):
         def loss(self, model, batch):
-            torch.zeros(2).put_(torch.tensor([0, 0]), torch.ones(2))
+            if model.training == in_training:
+                torch.zeros(2).put_(torch.tensor([0, 0]), torch.ones(2))
             return super().loss(model, batch)
 
     with pytest.raises(foveal.UsageError, match=r"--deterministic.* put_"):
         fit(tmp_path, Putting(), steps=2, deterministic=True)
+
+
+def test_the_pixel_loss_has_deterministic_kernels_on_cuda(shapes, tmp_path, determinism_undone):
+    reductions = set()
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, arguments, options=None):
+            if operation is torch.ops.aten.nll_loss2d_backward.default:
+                reductions.add(arguments[4])
+            return operation(*arguments, **options or {})
+
+    settings = {"model": "test_resnet", "pretrained": False, "size": 32, "flip": False, "val_samples": 1}
+    with Watching():
+        foveal.train("segment", shapes, out=tmp_path, steps=1, device="cpu", deterministic=True, **settings)
+    assert reductions == {0}  # none: on CUDA, PyTorch refuses the forward pass of a sum or a mean

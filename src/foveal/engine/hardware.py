@@ -41,7 +41,6 @@ class Hardware:
             torch.set_num_threads(cores)
         if config.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            torch.use_deterministic_algorithms(True, warn_only=True)
         _keep_freed_memory()
         # On a CPU, a worker would only take a core from the model. On a Mac, it would lack the cache.
         workers = min(8, cores - 1) if device.type == "cuda" else 0
@@ -216,7 +215,7 @@ def _guard_layouts_on_mps() -> None:
 
 @contextlib.contextmanager
 def only_deterministic_kernels() -> Iterator[None]:
-    """Under `warn_only`, attention keeps its non-deterministic backward pass. The rest of the program stays lenient."""
+    """An operation without one is an error. Under `warn_only`, attention would keep its non-deterministic kernel."""
     was_on = torch.are_deterministic_algorithms_enabled()
     was_lenient = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True)

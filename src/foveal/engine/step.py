@@ -1,6 +1,5 @@
 """One optimiser step: accumulate, add up over processes, guard, clip, update."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -13,7 +12,7 @@ from torch import Tensor, nn
 from foveal.engine.average import Average, copy_into
 from foveal.engine.config import TrainConfig
 from foveal.engine.gradients import Gradients, LossScale
-from foveal.engine.hardware import Hardware, is_out_of_memory, only_deterministic_kernels
+from foveal.engine.hardware import Hardware, is_out_of_memory
 from foveal.engine.loading import Part
 from foveal.engine.optimisers import build_optimiser, step_if
 from foveal.engine.outcome import Pending
@@ -135,8 +134,7 @@ class Stepper:
         seed_all(seed, self.hardware.device)
         update.gradients.reset()
         try:
-            with only_deterministic_kernels() if self.config.deterministic else contextlib.nullcontext():
-                return _add_up([self._backward_part(update, part, samples, units) for part in parts])
+            return _add_up([self._backward_part(update, part, samples, units) for part in parts])
         except RuntimeError as error:
             if not is_out_of_memory(error):
                 raise

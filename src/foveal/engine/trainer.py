@@ -17,7 +17,7 @@ from foveal.engine.clock import Clock
 from foveal.engine.config import TrainConfig
 from foveal.engine.context import Context
 from foveal.engine.folder import Run, RunFolder, read_recipe
-from foveal.engine.hardware import Hardware
+from foveal.engine.hardware import Hardware, only_deterministic_kernels
 from foveal.engine.loop import Loop
 from foveal.engine.profile import Profile, section
 from foveal.engine.runtime import Runtime
@@ -50,6 +50,8 @@ class Trainer:
         hardware = Hardware.set_up(self.config)
         with joined(hardware.device) as world, self._full_disk_explained(), contextlib.ExitStack() as stack:
             world.on_main(lambda: stack.enter_context(self._folder.locked()))
+            if self.config.deterministic:
+                stack.enter_context(only_deterministic_kernels())
             reporter = stack.enter_context(Reporter(silent=not world.is_main))
             stored = world.on_main(self._folder.settings_to_go_on_with, self.task.name, self._data, self.config)
             runtime = Runtime(hardware, world, clock, reporter, self._folder)
