@@ -67,8 +67,8 @@ def _sync_folder(folder: Path) -> None:
 def locked(lock: Path, flag: str = "--out") -> Iterator[None]:
     """Keep other processes out of the folder of the file `lock`, which the user named with `flag`.
 
-    The system holds the lock, so it ends with its process, however that ends. A folder that is made here and
-    stays empty is removed again.
+    The system holds the lock, so it ends with its process, however that ends. A file that is made here is
+    removed again, and so is a new folder that stays empty.
     """
     folder, key = lock.parent, lock.resolve()
     if folder.exists() and not folder.is_dir():
@@ -77,6 +77,7 @@ def locked(lock: Path, flag: str = "--out") -> Iterator[None]:
     if key in _held:
         raise busy
     is_new = not folder.exists()
+    had_lock = os.path.lexists(lock)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         file = lock.open("ab")
@@ -90,7 +91,7 @@ def locked(lock: Path, flag: str = "--out") -> Iterator[None]:
             yield
         finally:
             _held.remove(key)
-            if os.name == "posix":  # Windows removes no file that is open
+            if not had_lock and os.name == "posix":  # Windows removes no file that is open
                 lock.unlink(missing_ok=True)
                 if is_new and folder.exists() and not any(folder.iterdir()):
                     folder.rmdir()

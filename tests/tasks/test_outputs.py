@@ -249,7 +249,7 @@ def test_a_second_process_is_refused_while_the_first_writes(runs):
 
 
 @every_task
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP"])
 def test_a_signal_keeps_the_rows_so_far(task, name, runs):
     number = getattr(signal, name)
     command = "predict", runs[task], *write_inputs(task, "day1"), "--out", "out"

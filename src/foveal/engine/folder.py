@@ -1,12 +1,9 @@
 """The run folder: who may write to it, and whether a command continues the run that it holds."""
 
 import contextlib
-import errno
 import itertools
 import json
-import os
 import shlex
-import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +12,7 @@ from typing import Any, TypeVar
 import tomli_w
 
 from foveal.errors import UsageError, some
-from foveal.files import PARTIAL_SUFFIX, read_json, require_version, write_json, write_text
+from foveal.files import PARTIAL_SUFFIX, locked, read_json, require_version, write_json, write_text
 from foveal.settings import Settings, read_toml
 
 S = TypeVar("S", bound=Settings)
@@ -40,7 +37,6 @@ _OUTPUTS = [
     "tensorboard",
     "cache",
 ]
-_held: set[Path] = set()  # the system's locks keep out other processes, but not this one
 
 
 @dataclass(frozen=True)
@@ -97,34 +93,12 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other processes out. The system holds the lock, so it ends with its process, however that ends."""
-        if self.path.exists() and not self.path.is_dir():
-            raise UsageError(f"{self._flag} {self.path} is a file. Name a folder.")
-        is_new, lock, key = not self.path.exists(), self.path / ".lock", self.path.resolve()
-        busy = UsageError(
-            f"{self.path} is in use by another foveal process. Wait for it, or pass another {self._flag}."
-        )
-        if key in _held:
-            raise busy
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            file = lock.open("ab")
-        except (PermissionError, NotADirectoryError) as error:
-            raise UsageError(f"{self._flag} {self.path} cannot be written: {error.strerror}.") from error
-        with file:
-            if not _try_lock(file.fileno()):
-                raise busy
-            _held.add(key)
-            try:
-                for folder in (self.path, self.checkpoints, self.snapshots, self.cache):
-                    for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
-                        partial.unlink()
-                yield
-            finally:
-                _held.remove(key)
-                if is_new and os.name == "posix" and list(self.path.iterdir()) == [lock]:  # it never began
-                    lock.unlink()
-                    self.path.rmdir()
+        """Keep other processes out, and remove what a killed one had half written."""
+        with locked(self.path / ".lock", self._flag):
+            for folder in (self.path, self.checkpoints, self.snapshots, self.cache):
+                for partial in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                    partial.unlink()
+            yield
 
     def settings_to_go_on_with(self, task: str, data: Path | None, asked: S) -> S | None:
         """The stored settings if `asked` names the run that is here; None if there is no run here."""
@@ -226,21 +200,3 @@ def _with_keys_of(pattern: Any, value: Any) -> Any:
 
 def _or_unset(value: Any) -> Any:
     return "unset" if value is None else value
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            # Unlike flock's, this lock is not inherited by data workers, which outlive a killed parent.
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno not in (errno.EACCES, errno.EAGAIN):
-            raise
-        return False
-    return True
