@@ -121,7 +121,7 @@ def untangled(polygon: np.ndarray, keep: np.ndarray) -> np.ndarray | None:
         touching = shapely.intersects(shapely.points(ring)[:, None], lines).sum(axis=1) > 2
         if len(loose := np.flatnonzero(touching & ~keep[order])):
             order = np.delete(order, loose[0])
-        elif len(crossings := np.argwhere(np.triu(shapely.crosses(lines[:, None], lines)))):
+        elif len(crossings := np.argwhere(np.triu(shapely.crosses(lines[:, None], lines[None])))):
             first, second = crossings[0] + 1  # reversing what lies between shortens the ring, so this ends
             order[first:second] = order[first:second][::-1]
         else:
