@@ -315,11 +315,13 @@ def test_an_image_with_an_object_to_accept_is_not_done(server, open_tab):
 
 
 def test_an_image_is_done_only_once_its_accepted_box_has_a_polygon(server, open_tab):
-    tab = open_tab(server, name := "work-11.png")
+    server.save(name := "work-11.png", [], done=True)
+    tab = open_tab(server, name)
     release = tab.hold("outline")
     tab.drag((60, 60), (110, 110))
+    expect(tab.page.locator("#done")).to_contain_text("Mark done")
     tab.press("Shift+Enter", "m")
-    assert labels_in(server, name) == (False, [])
+    until(lambda: labels_in(server, name) == (False, []), 30)
     release()
     tab.saved(1)
     assert labels_in(server, name) == (True, [("object", True)])

@@ -55,7 +55,7 @@ def labelme(tmp_path):
         shape("__ignore__", "rectangle", [[18, 18], [30, 22]]),
         shape("shed", "rectangle", [[30, 2], [38, 9]], reviewer="Ada"),
         shape("_background_", "rectangle", [[32, 4], [34, 6]]),
-        shape("roof", "circle", [[5, 30], [8, 30]], 7),
+        shape("roof", "circle", [[2, 30], [5, 30]], 7),  # over the edge
         shape("tree", "linestrip", [[15, 35], [25, 35], [35, 30]]),
         shape("tree", "cuboid", [[1, 1], [2, 2]]),
     ]
@@ -117,7 +117,9 @@ def coco_data(root, firsts):
     """For each label file, images with objects, with only a box, and with nothing."""
     for stem, first in firsts.items():
         names = [f"{stem[-5:]}-{at}.png" for at in range(4)]
-        build(root, {f"annotations/{stem}.json": coco_file(names, first)} | {f"images/{name}": None for name in names})
+        content = coco_file(names, first)
+        content |= {key: content[key][::-1] for key in ("images", "annotations", "categories")}  # in no natural order
+        build(root, {f"annotations/{stem}.json": content} | {f"images/{name}": None for name in names})
     return root
 
 
@@ -125,8 +127,8 @@ def test_coco_changes_only_by_its_edits(tmp_path):
     data = coco_data(tmp_path / "data", {"instances_train": 50, "instances_val": 20})
     _, store = project = opened(data)
     train, val = (read(data / f"annotations/instances_{split}.json") for split in ("train", "val"))
-    edit(store, "images/train-0.png", lambda objects: move_vertex(objects[0], [0, 1]))
-    edit(store, "images/train-0.png", lambda objects: objects[1].update({"class": 3}))
+    edit(store, "images/train-0.png", lambda objects: move_vertex(objects[1], [0, 1]))
+    edit(store, "images/train-0.png", lambda objects: objects[0].update({"class": 3}))
     edit(store, "images/train-1.png", lambda objects: objects.insert(0, square(parts=[corners(0, 0, 2, 3)])))
     edit(store, "images/train-1.png", lambda objects: [objects[0].update({"class": 7}), objects.pop()])
     store.put_class(3, "hut", "#000000")
@@ -134,9 +136,9 @@ def test_coco_changes_only_by_its_edits(tmp_path):
 
     moved = {"segmentation": [[0, 1, 5, 1, 5, 5, 1, 5]], "area": 18, "bbox": [0, 1, 5, 4]}
     new = {"id": 505, **annotation((0, 0, 2, 3), 7, 51), "area": 6, "bbox": [0, 0, 2, 3], "iscrowd": 0}
-    first, box, mask, _, last = train["annotations"]
-    train["annotations"] = [first | moved, box, mask | {"category_id": 3}, new, last]
-    train["categories"][0]["name"] = val["categories"][0]["name"] = "hut"
+    last, _, mask, box, first = train["annotations"]
+    train["annotations"] = [last, mask | {"category_id": 3}, box, first | moved, new]
+    train["categories"][-1]["name"] = val["categories"][-1]["name"] = "hut"
     foveal.convert(store.path.parent, "coco", tmp_path / "converted")
     for out in (exported(project, "coco"), tmp_path / "converted"):
         assert read(out / "annotations/instances_val.json") == val
@@ -147,8 +149,9 @@ def test_coco_files_of_one_split_share_no_id_and_keep_their_licences(tmp_path):
     data = coco_data(tmp_path / "data", {"north": 1, "south": 2})
     merged = COCO(exported(opened(data), "coco") / "annotations/instances.json")
     licences = {each["id"]: each["name"] for each in merged.dataset["licenses"]}
-    assert [licences[each["license"]] for each in merged.imgs.values()] == ["licence 1"] * 4 + ["licence 2"] * 4
-    assert [len(merged.imgToAnns[number]) for number in merged.imgs] == [3, 1, 1, 0] * 2
+    images = sorted(merged.imgs.values(), key=lambda each: each["file_name"])
+    assert [licences[each["license"]] for each in images] == ["licence 1"] * 4 + ["licence 2"] * 4
+    assert [len(merged.imgToAnns[each["id"]]) for each in images] == [3, 1, 1, 0] * 2
     assert len(merged.anns) == 10
 
 

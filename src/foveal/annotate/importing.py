@@ -72,7 +72,7 @@ def import_labels(labelled: LabelledSet, album: Album, store: Store, review: boo
         ids = _class_ids(labelled, store, used) | {UNLABELLED: UNLABELLED}
         for name, new in fresh.items():
             objects = [each | {"class": ids[each["class"]], "accepted": not review} for each in new.objects]
-            if is_predicted:  # they are no version of what a label file had
+            if is_predicted or labelled.format not in _ORIGINALS:  # the store keeps no entries for them
                 objects = [{key: value for key, value in each.items() if key != "entries"} for each in objects]
             sheet = Sheet(objects, bool(objects) and not review, new.size, store.sheet(name).revision)
             store.save(name, sheet, untouched=not sheet.done)

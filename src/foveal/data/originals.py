@@ -13,7 +13,7 @@ class Header:
 
     format: str
     fields: Entry = field(default_factory=dict)
-    """COCO's `info`, `licenses`, `categories` and any other key beside its images and annotations."""
+    """Every key of a COCO file. Its `images` and `annotations` list only their ids, which give their order."""
     classes: dict[str, int] = field(default_factory=dict)
     """The annotator's class for each category id of the file."""
 

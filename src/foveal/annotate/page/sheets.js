@@ -43,11 +43,13 @@ class Sheet {
     const wanted = { ...this.content, ...changes };
     if (same(wanted, this.content)) return this.#take(this.content);
     const content = settled(wanted);
-    if (wanted.done && !content.done) toast(`${this.name} is not done until all its objects are accepted.`);
+    if (wanted.done && !content.done) this.#sayNotDone();
     this.past = [...this.past.slice(-MOST_UNDO), this.content];
     this.future = [];
     this.#take(content);
   }
+
+  #sayNotDone() { toast(`${this.name} is no longer done: it has an object to accept.`); }
 
   // Mark it done, without what is not accepted.
   finish() {
@@ -62,8 +64,9 @@ class Sheet {
   }
 
   addBox(order) {
-    Object.assign(this, { boxes: [...this.boxes, order], isFinishing: this.isDone });
-    this.#take(this.content.done ? { ...this.content, done: false } : this.content);
+    if (this.isDone) this.#sayNotDone();
+    this.boxes = [...this.boxes, order];
+    this.reopen();
   }
 
   acceptBoxes() {

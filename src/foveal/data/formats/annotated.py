@@ -4,15 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import shapely
 
 from foveal.data.formats.pairing import NO_IMAGE
-from foveal.data.formats.shapes import IGNORE, Categories, Drawing, Shape
+from foveal.data.formats.shapes import IGNORE, Categories, Drawing, Shape, clipped
 from foveal.data.formats.source import Source
 from foveal.data.labels import LabelledImage, LabelledSet, LabelOptions
 from foveal.data.store import Sheet, Store
 from foveal.errors import UsageError, counted
-from foveal.geometry import polygons
 from foveal.geometry.masks import Size
 
 FORMAT = "foveal"
@@ -73,15 +71,6 @@ def shape_of(item: dict[str, Any], label: str, size: Size) -> Shape:
     """What was imported stands as it came until its outline is edited. Any other outline ends at the image's edge."""
     rings = [] if "mask" in item else [np.array(part, float) for part in item["parts"]]
     if item.get("source") != "import" or item.get("edits"):
-        rings = [piece for ring in rings for piece in _within(ring, size)] or rings
+        rings = clipped(rings, size) or rings
     entries = tuple(item.get("entries", ()))
     return Shape(label, rings, rle=item.get("mask"), crowd=item.get("crowd", False), entries=entries)
-
-
-def _within(ring: np.ndarray, size: Size) -> list[np.ndarray]:
-    """The pieces of a polygon that lie in an image of `size`."""
-    if np.array_equal(ring, ring.clip(0, size)):
-        return [ring]
-    inside = shapely.make_valid(shapely.Polygon(ring)).intersection(shapely.box(0, 0, *size))
-    pieces = [piece for piece in shapely.get_parts(inside) if piece.area]
-    return [polygons.bridge([np.array(each.coords[:-1]) for each in shapely.get_rings(piece)]) for piece in pieces]

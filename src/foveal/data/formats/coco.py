@@ -137,9 +137,11 @@ def _read_file(source: Source, path: Path) -> _File:
 def originals(path: Path) -> dict[str, Original]:
     """What a file that `read` has accepted says of each image, by the image's id."""
     fields = read_json(path)
-    images = fields.pop("images")
-    annotations = grouped(fields.pop("annotations"), lambda each: image_key(each["image_id"]))
-    header = Header("coco", fields)
+    images = fields["images"]
+    annotations = grouped(fields["annotations"], lambda each: image_key(each["image_id"]))
+    header = Header(
+        "coco", fields | {key: [each.get("id") for each in fields[key]] for key in ("images", "annotations")}
+    )
     return {(key := image_key(each["id"])): Original(header, each, annotations.get(key, [])) for each in images}
 
 

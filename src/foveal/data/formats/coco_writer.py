@@ -102,8 +102,16 @@ def write(export: Export) -> None:
             "annotations": [each for _, annotations in file.images for each in annotations],
             "categories": list(categories.rows.values()),
         }
+        orders = file.fields | {"categories": [row["id"] for row in file.fields.get("categories", [])]}
+        content = {key: _in_order(rows, orders.get(key, [])) for key, rows in content.items()}
         name = f"instances_{split}.json" if split else "instances.json"
         write_json(export.out / "annotations" / name, {"info": {}, **file.fields, **content}, indent=None)
+
+
+def _in_order(rows: list[Entry], ids: list[Any]) -> list[Entry]:
+    """Those of `rows` that have one of `ids` in that order, and then the others."""
+    places = {coco.image_key(each): at for at, each in enumerate(ids)}
+    return sorted(rows, key=lambda row: places.get(coco.image_key(row["id"]), len(ids)))
 
 
 def _has_ids(rows: object) -> bool:

@@ -11,13 +11,13 @@ from PIL import Image
 from foveal.data.formats import labelme
 from foveal.data.formats.class_table import class_name
 from foveal.data.formats.export import Export, Item, same_polygons
-from foveal.data.formats.shapes import IGNORE, Drawing, Shape
+from foveal.data.formats.shapes import IGNORE, Drawing, Shape, clipped
 from foveal.data.formats.source import Source
 from foveal.data.labels import VOID, LabelOptions, Object, is_background
 from foveal.data.originals import Entry
 from foveal.files import write_json, write_text
 from foveal.geometry import masks
-from foveal.geometry.masks import Rle
+from foveal.geometry.masks import Rle, Size
 
 
 def write(export: Export) -> None:
@@ -54,7 +54,7 @@ def _shapes(export: Export, item: Item, objects: list[Object]) -> list[Entry]:
 
     for each, own in zip(objects, item.entries_of(objects), strict=True):
         label = export.data.classes[each.category]
-        kept, redrawn = _parts(each, own, parsed)
+        kept, redrawn = _parts(each, own, parsed, item.size)
         fields = groups.fields(label, list(own.values()), len(kept) + len(redrawn))
         old |= {at: [own[at] | fields] for at in kept}
         for at, part in redrawn:
@@ -70,17 +70,20 @@ def _shapes(export: Export, item: Item, objects: list[Object]) -> list[Entry]:
 
 
 def _parts(
-    item: Object, own: dict[int, Entry], parsed: list[Shape]
+    item: Object, own: dict[int, Entry], parsed: list[Shape], size: Size
 ) -> tuple[list[int], list[tuple[int | None, Entry]]]:
     """The positions of an object's entries that still hold, and its other parts with the position each replaces."""
     if not item.polygons:  # an imported mask stays one only until it is edited
         return list(own), [] if own else [(None, _mask_part(item.rle))]
     kept, rest = [], list(item.polygons)
     for at in own:
-        others = [ring for ring in rest if not any(same_polygons([ring], [each]) for each in parsed[at].polygons)]
-        if not parsed[at].patches and len(rest) - len(others) == len(parsed[at].polygons):
-            kept.append(at)
-            rest = others
+        # An edit to one part of an object clips the others too.
+        for rings in (parsed[at].polygons, clipped(parsed[at].polygons, size)):
+            others = [ring for ring in rest if not any(same_polygons([ring], [each]) for each in rings)]
+            if not parsed[at].patches and len(rest) - len(others) == len(rings):
+                kept.append(at)
+                rest = others
+                break
     changed = [at for at in own if at not in kept]
     redrawn = []
     for ring, place in zip(rest, itertools.chain(changed, itertools.repeat(max(own, default=None))), strict=False):

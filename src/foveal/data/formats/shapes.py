@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import shapely
 
 from foveal.data.formats.source import Source
 from foveal.data.labels import BACKGROUND, Labels, Object, is_background, paint_semantic, require_size
 from foveal.data.originals import Original
 from foveal.geometry import masks
 from foveal.geometry.masks import Rle, Size
+from foveal.geometry.polygons import bridge
 
 IGNORE = "__ignore__"
 """LabelMe's name for a region that is left unlabelled."""
@@ -136,6 +138,20 @@ def closed(source: Source, outlines: Iterable[np.ndarray], where: Path | str) ->
         else:
             source.warn("Polygons of fewer than three points are skipped", where)
     return polygons
+
+
+def clipped(rings: Iterable[np.ndarray], size: Size) -> list[np.ndarray]:
+    """The pieces of polygons that lie in an image of `size`."""
+    pieces = []
+    for ring in rings:
+        if np.array_equal(ring, ring.clip(0, size)):
+            pieces.append(ring)
+            continue
+        inside = shapely.make_valid(shapely.Polygon(ring)).intersection(shapely.box(0, 0, *size))
+        for piece in shapely.get_parts(inside):
+            if piece.area:
+                pieces.append(bridge([np.array(each.coords[:-1]) for each in shapely.get_rings(piece)]))
+    return pieces
 
 
 def merge_groups(shapes: Iterable[tuple[Shape, object]]) -> list[Shape]:
