@@ -99,6 +99,8 @@ def _parser() -> Parser:
     _task_flag(predict, "--min-score", "instances: drop objects below it [0.3]", type=float, metavar="X")
     _task_flag(predict, "--boxes", "outline: the COCO file whose boxes get polygons", metavar="FILE")
     for parser in (evaluate, predict):
+        scale = "segment, instances: resize images by this factor; 0 fits each to the trained size [from the image]"
+        _task_flag(parser, "--scale", scale, type=float, metavar="X")
         _task_flag(
             parser, "--detail", "outline: from 0, fewest vertices, to 1, best fit [0.5]", type=float, metavar="X"
         )

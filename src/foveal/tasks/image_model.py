@@ -2,6 +2,7 @@
 
 import dataclasses
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from PIL import Image
 
 from foveal.data.images import ImageSource
 from foveal.data.reading import read_each
-from foveal.errors import UsageError, counted
+from foveal.errors import UsageError, counted, some
 from foveal.report.panels import jpeg
 from foveal.report.reporter import Reporter
 from foveal.tasks.output_folder import OVERLAY, Input, Layout, OutputFolder, writing_to
@@ -30,7 +31,7 @@ class ImageModel(Model[Result]):
     def write_predictions(self, inputs: Inputs, out: str | Path, draw: bool = False) -> int:
         """Predict for files and folders into the folder `out`. Returns how many images were read."""
         images = {path: Input((path,), path.stem) for path in images_in(inputs, Path(out))}
-        layout = self._layout()
+        layout, remarks = self._layout(), defaultdict[str, list[str]](list)
         if draw:
             layout = dataclasses.replace(layout, files=[*layout.files, OVERLAY])
         with (
@@ -45,6 +46,7 @@ class ImageModel(Model[Result]):
                         reporter.warn(f"{image} Skipped.")
                         folder.stop_if_asked()
                     else:
+                        remarks[self._remark(image)].append(path.name)
                         yield path, image
                     advance(1)
 
@@ -55,9 +57,15 @@ class ImageModel(Model[Result]):
                 folder.add(images[path], row, files)
             if not folder.added:
                 raise UsageError("None of the images could be read, so nothing was predicted.")
+            for remark in filter(None, remarks):
+                reporter.warn(f"{counted(len(remarks[remark]), 'image')} ({some(remarks[remark], 3)}): {remark}")
             if skipped := len(images) - folder.added:
                 reporter.warn(f"{counted(skipped, 'unreadable image')} skipped.")
         return folder.added
+
+    def _remark(self, image: Any) -> str:
+        """What the user should know of how a decoded image is predicted, if anything."""
+        return ""
 
     @abstractmethod
     def _read(self, source: ImageSource) -> Any:

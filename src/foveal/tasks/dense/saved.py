@@ -15,6 +15,7 @@ from foveal.data.labels import VOID, LabelledSet, Labels
 from foveal.deploy.signature import Signature
 from foveal.tasks.dense.data import WholeImages
 from foveal.tasks.dense.network import GRID, Architecture
+from foveal.tasks.dense.scale import Resizer
 from foveal.tasks.dense.task import DenseTask
 from foveal.tasks.dense.tiles import OVERLAP, TILE
 from foveal.tasks.image_model import ImageModel
@@ -23,6 +24,9 @@ from foveal.tasks.saved import Result
 
 
 class DenseModel(LabelledModel[Result], ImageModel[Result]):
+    scale: float | None = None
+    """The factor that images are resized by. 0 fits each to the size of training, and None works it out from each."""
+    _flags: tuple[str, ...] = ("scale",)
     _batch_size = 1
     _architecture = Architecture
     _task: type[DenseTask]
@@ -31,6 +35,11 @@ class DenseModel(LabelledModel[Result], ImageModel[Result]):
     @property
     def _category_ids(self) -> dict[int, int]:
         return dict(self._description.get("category_ids", ()))
+
+    @property
+    def _resizer(self) -> Resizer:
+        architecture: Any = self.module.architecture
+        return Resizer.described(architecture, self._description, self.scale)
 
     def _signature(self) -> Signature:
         architecture: Any = self.module.architecture
@@ -44,8 +53,12 @@ class DenseModel(LabelledModel[Result], ImageModel[Result]):
     def _stream(self, images: Iterable[tuple[Any, Image.Image]]) -> Iterator[tuple[Any, Result]]:
         return ((key, self._predict(image)) for key, image in images)
 
+    def _remark(self, image: Image.Image) -> str:
+        return self._resizer.remark(image)
+
     def _labelled(self, data: Path, split: str | None, limit: int | None) -> tuple[DenseTask, WholeImages, Findings]:
         task = self._task(data)
+        task.resizer = self._resizer
         checked, images = self._checked(data, split, limit=limit, need_objects=task.finds_objects)
         labelled = checked.data
         task.names, task.category_ids = self._names_with(labelled, checked.findings), self._category_ids

@@ -16,7 +16,8 @@ from foveal.data.cache import ArrayCache
 from foveal.data.labels import LabelledImage
 from foveal.data.splits import interleave
 from foveal.engine.context import Context
-from foveal.engine.evaluation import add_counts
+from foveal.engine.evaluation import add_counts, spread
+from foveal.engine.folder import RunFolder
 from foveal.engine.task import Counts, Objective, Stage, Task
 from foveal.errors import counted
 from foveal.nn.augment import recoloured
@@ -29,6 +30,7 @@ from foveal.tasks.dense.config import DenseConfig
 from foveal.tasks.dense.data import Crops, Tiles, Views, Whole, WholeImages
 from foveal.tasks.dense.network import Architecture, DenseNetwork
 from foveal.tasks.dense.plan import FROM_SCRATCH, Facts, plan
+from foveal.tasks.dense.scale import GAUGE_IMAGES, Resizer, ScaleGauge
 from foveal.tasks.labelled import check
 from foveal.tasks.labelled.tokens import cached_tokens, megabytes_for_images, token_bytes
 from foveal.tasks.origin import Origin
@@ -40,6 +42,7 @@ _WORST_SHOWN = 8
 
 class DenseTask(Task):
     finds_objects = False
+    resizer: Resizer
 
     def __init__(self, data: Path) -> None:
         self.data = data
@@ -73,6 +76,7 @@ class DenseTask(Task):
         self.tiles = Tiles(train, sizes, self.architecture, self.finds_objects, ArrayCache(megabytes))
         if context.hardware.workers:
             self.tiles.cache.fill(self.tiles.__getitem__, len(self.tiles))
+        self.resizer = self._resizer(facts)
         self.val = WholeImages(val[: config.val_samples])
         pixels = torch.from_numpy(sum(summary.pixels for summary in summaries))
         self.class_weights = class_weights(pixels, config.class_weights).to(context.hardware.device)
@@ -82,6 +86,12 @@ class DenseTask(Task):
         context.note(f"Plan: {backbone.name}, {how}; a typical image has a mean side of {size} px.")
         context.note_validation(len(self.val), len(val), "image")
         return config
+
+    def _resizer(self, facts: Facts) -> Resizer:
+        if self.context.resuming:
+            return Resizer.described(self.architecture, RunFolder(Path(self.config.out)).read_description())
+        sample = [Image.fromarray(self.tiles[at].image) for at in spread(len(self.tiles), GAUGE_IMAGES)]
+        return Resizer(self.architecture, ScaleGauge.fit(sample, facts.sides, self.architecture.size))
 
     def build_model(self) -> DenseNetwork:
         return DenseNetwork(self.architecture, len(self.names), self.weights)
@@ -151,6 +161,7 @@ class DenseTask(Task):
             "architecture": dataclasses.asdict(self.architecture),
             "classes": self.names,
             "category_ids": sorted(self.category_ids.items()),
+            "scale_gauge": self.resizer.gauge and dataclasses.asdict(self.resizer.gauge),
             "labels": self.config.label_reading,
             "preprocessing": Origin.normalisation(self.architecture.backbone),
         }

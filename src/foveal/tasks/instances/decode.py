@@ -14,14 +14,13 @@ from foveal.engine.hardware import device_of
 from foveal.geometry import masks
 from foveal.nn.pyramid import STRIDES
 from foveal.tasks.dense.network import Size
-from foveal.tasks.dense.tiles import Mosaic, Tile, tile_pixels
+from foveal.tasks.dense.tiles import Box, Mosaic, Tile, tile_pixels
 from foveal.tasks.instances.model import InstanceNetwork, Level, by_image, grow
+from foveal.tasks.instances.stitch import CELL, MOST_CLAIMED, MOST_MARGIN, Piece, stitched
 
 AP_MIN_SCORE = 0.01
 _LEAST_HEAT = 0.08
 _ROOTS_A_LEVEL = 400
-# A pyramid is a duplicate if better ones already hold this much of its mask.
-_MOST_CLAIMED = 0.55
 
 
 @dataclass(frozen=True)
@@ -36,54 +35,39 @@ class Found:
 
 
 @torch.no_grad()
-def find_objects(network: InstanceNetwork, image: Image.Image, things: list[int]) -> tuple[list[Found], Tensor]:
+def find_objects(
+    network: InstanceNetwork, image: Image.Image, working: Size, things: list[int]
+) -> tuple[list[Found], Tensor]:
     """The objects, best first, and the semantic logits. `things` are the classes that have objects."""
-    working = network.architecture.working_size(image.size)
-    mosaic, found = Mosaic(working), list[Found]()
+    mosaic, pieces = Mosaic(working), list[Piece]()
     for tile, pixels in tile_pixels(image, working):
         (logits,), *cells, (sharpness,) = network.infer(pixels.to(device_of(network)))
         mosaic.add(tile, logits)
         known = [each for each in things if each < len(logits)]
-        found += _in_tile(by_image(cells)[0], sharpness, logits, known, _Frame(tile, working, image.size))
-    return sorted(found, key=lambda each: -each.score), mosaic.logits()
+        pieces += _in_tile(by_image(cells)[0], sharpness, logits, known, tile)
+    found = (_in_image(each, working, image.size) for each in stitched(pieces, working))
+    return [each for each in found if masks.area(each.rle)], mosaic.logits()
 
 
-@dataclass(frozen=True)
-class _Frame:
-    """Where a tile lies in the image."""
-
-    tile: Tile
-    working: Size
-    size: Size
-
-    def to_image(self, x: float, y: float) -> tuple[float, float]:
-        left, top = self.tile.box[:2]
-        return (x + left) * self.size[0] / self.working[0], (y + top) * self.size[1] / self.working[1]
-
-    def owns(self, x: float, y: float) -> bool:
-        """Whether a point of the tile is in its core. Its neighbours see the others with more around them."""
-        left, top, right, bottom = self.tile.core
-        return left <= x + self.tile.box[0] < right and top <= y + self.tile.box[1] < bottom
-
-    def mask(self, margin: np.ndarray) -> masks.Rle:
-        """Where a map at stride 4 is positive, at the image's own size. Only the part around that is enlarged."""
-        column, row, columns, rows = cv2.boundingRect((margin > 0).astype(np.uint8))
-        corners = [
-            (max(0, column - 1), max(0, row - 1)),
-            (min(margin.shape[1], column + columns + 1), min(margin.shape[0], row + rows + 1)),
-        ]
-        (left, top), (right, bottom) = (map(round, self.to_image(4 * x, 4 * y)) for x, y in corners)
-        (x0, y0), (x1, y1) = self.to_image(2, 2), self.to_image(6, 6)
-        to_patch = np.array([[x1 - x0, 0, x0 - left - 0.5], [0, y1 - y0, y0 - top - 0.5]])
-        patch = cv2.warpAffine(
-            margin, to_patch, (max(1, right - left), max(1, bottom - top)), borderMode=cv2.BORDER_REPLICATE
-        )
-        return masks.from_patch(patch > 0, left, top, self.size)
+def _in_image(whole: Piece, working: Size, size: Size) -> Found:
+    """An object at the image's own size. Only the cells around it are enlarged."""
+    x, y = size[0] / working[0], size[1] / working[1]
+    first_x, first_y, end_x, end_y = CELL * np.array(whole.box) * (x, y, x, y)
+    left, top, right, bottom = map(round, (first_x, first_y, end_x, end_y))
+    to_patch = np.array(
+        [[CELL * x, 0, first_x + CELL * x / 2 - left - 0.5], [0, CELL * y, first_y + CELL * y / 2 - top - 0.5]]
+    )
+    patch_size = max(1, right - left), max(1, bottom - top)
+    patch = cv2.warpAffine(whole.margin, to_patch, patch_size, borderMode=cv2.BORDER_REPLICATE)
+    root = whole.root[0] * x, whole.root[1] * y
+    return Found(
+        whole.category, round(whole.score, 4), masks.from_patch(patch > 0, left, top, size), root, whole.stride
+    )
 
 
 def _in_tile(
-    levels: list[Level], sharpness: Tensor, semantic: Tensor, things: list[int], frame: _Frame
-) -> Iterator[Found]:
+    levels: list[Level], sharpness: Tensor, semantic: Tensor, things: list[int], tile: Tile
+) -> Iterator[Piece]:
     heats, roots = zip(*map(_peaks, levels), strict=True)
     if not sum(map(len, roots)):
         return
@@ -101,17 +85,26 @@ def _in_tile(
     best, second = bids.topk(2, dim=0).values
     chances = semantic.softmax(0)[things].cpu()
     for root, bid in zip(kept, bids, strict=False):
-        margin = torch.minimum(logits[root], bid - torch.where(bid == best, second, best)).clamp(-20, 20)
+        margin = torch.minimum(logits[root], bid - torch.where(bid == best, second, best))
         rows, columns = (margin > 0).nonzero(as_tuple=True)
-        if not len(rows) or not frame.owns(4 * columns.float().mean().item() + 2, 4 * rows.float().mean().item() + 2):
+        if not len(rows):
             continue
         support = chances[:, rows, columns].mean(1)
         kept_share = len(rows) / alone[root].sum().item()
         score = round((scores[root] * support.max().sqrt() * kept_share).item(), 4)
-        if score >= AP_MIN_SCORE and masks.area(rle := frame.mask(margin.numpy())):
+        if score >= AP_MIN_SCORE:
             stride, (row, column) = starts[root]
-            place = frame.to_image((column + 0.5) * stride, (row + 0.5) * stride)
-            yield Found(things[int(support.argmax())], score, rle, place, stride)
+            place = tile.box[0] + (column + 0.5) * stride, tile.box[1] + (row + 0.5) * stride
+            yield Piece(things[int(support.argmax())], score, place, stride, tile, *_cropped(margin.numpy(), tile))
+
+
+def _cropped(margin: np.ndarray, tile: Tile) -> tuple[Box, np.ndarray]:
+    """The part of a tile's map that is positive, with a cell around it, after its box in the whole image's cells."""
+    column, row, columns, rows = cv2.boundingRect((margin > 0).astype(np.uint8))
+    left, top = max(0, column - 1), max(0, row - 1)
+    part = margin[top : row + rows + 1, left : column + columns + 1].clip(-MOST_MARGIN, MOST_MARGIN)
+    left, top = left + tile.box[0] // CELL, top + tile.box[1] // CELL
+    return (left, top, left + part.shape[1], top + part.shape[0]), part
 
 
 def _peaks(level: Level) -> tuple[Tensor, Tensor]:
@@ -125,7 +118,7 @@ def _peaks(level: Level) -> tuple[Tensor, Tensor]:
 def _without_duplicates(alone: np.ndarray, best_first: list[int]) -> list[int]:
     claimed, kept = np.zeros(alone.shape[1:], bool), []
     for root in best_first:
-        if alone[root].any() and claimed[alone[root]].mean() < _MOST_CLAIMED:
+        if alone[root].any() and claimed[alone[root]].mean() < MOST_CLAIMED:
             claimed |= alone[root]
             kept.append(root)
     return kept

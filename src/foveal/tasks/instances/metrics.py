@@ -1,5 +1,6 @@
 """COCO's mask AP, over the objects and predictions of a whole split."""
 
+import math
 from collections import Counter
 from typing import Any
 
@@ -63,9 +64,12 @@ def score(counts: Counts, names: dict[int, str]) -> dict[str, Any]:
     precision = np.zeros((10, 1, len(categories)))
     if counts["predictions"] and objects:
         evaluation = COCOeval_faster(truth, predictions, "segm")
+        # COCO scores only an image's best 100, which would make a crowded image's other objects misses.
+        evaluation.params.maxDets = [max(Counter(each["image_id"] for each in counts["predictions"]).values())]
+        evaluation.params.areaRng, evaluation.params.areaRngLbl = [[0, math.inf]], ["all"]
         evaluation.evaluate()
         evaluation.accumulate()
-        precision = evaluation.eval["precision"][..., 0, -1]  # all sizes, and 100 predictions an image
+        precision = evaluation.eval["precision"][..., 0, 0]
     by_threshold = {
         each["id"]: precision[:, :, at].mean(1) for at, each in enumerate(categories) if objects[each["id"]]
     }

@@ -53,14 +53,14 @@ class InstancesModel(DenseModel[Instances]):
     min_score = SURE
     """Predictions below it are dropped. `evaluate` always keeps them down to 0.01."""
     _task = InstancesTask
-    _flags = ("min_score",)
+    _flags = ("min_score", "scale")
     _network_outputs = ("logits", "cells_16", "cells_8", "cells_4", "log_sharpness")
 
     def _build(self, architecture: Architecture) -> InstanceNetwork:
         return InstanceNetwork(architecture, len(self.classes))
 
     def _predict(self, image: Image.Image) -> Instances:
-        found, _ = find_objects(self.module, image, sorted(self._category_ids))
+        found, _ = find_objects(self.module, image, self._resizer.working_size(image), sorted(self._category_ids))
         objects = [
             Instance(self.classes[each.category], self._category_ids[each.category], each.score, each.rle)
             for each in found

@@ -47,7 +47,7 @@ class InstancesTask(DenseTask):
         return {"semantic": semantic.semantic_loss(logits, batch["classes"], self.class_weights), **means}
 
     def _find(self, model: InstanceNetwork, image: Image.Image) -> tuple[list[Found], Tensor]:
-        return find_objects(model, image, sorted(self.category_ids))
+        return find_objects(model, image, self.resizer.working_size(image), sorted(self.category_ids))
 
     def count_image(self, model: InstanceNetwork, sample: Whole) -> Counts:
         found, logits = self._find(model, sample.image)

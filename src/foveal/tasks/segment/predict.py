@@ -44,7 +44,8 @@ class SegmentModel(DenseModel[Segmentation]):
         return DenseNetwork(architecture, len(self.classes))
 
     def _predict(self, image: Image.Image) -> Segmentation:
-        return Segmentation(class_map(image_logits(self.module, image), image.size), self.classes)
+        logits = image_logits(self.module, image, self._resizer.working_size(image))
+        return Segmentation(class_map(logits, image.size), self.classes)
 
     def _layout(self) -> Layout:
         return Layout([_MASK], {"classes.txt": self._write_classes, "masks.csv": _write_index}, legend=self.classes)

@@ -1,0 +1,153 @@
+"""How much an image is resized for the network.
+
+An image of an unfamiliar size may be the usual scene in more or fewer pixels, or a larger or smaller part of a map at
+the usual scale. Its texture tells which: a linear regression on the training images, each at several zooms, learns
+how the statistics of edges change with the zoom.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from foveal.errors import UsageError
+from foveal.tasks.dense.network import Architecture, Size, on_grid
+
+GAUGE_IMAGES = 48
+_LOG_ZOOMS = math.log(2) * np.arange(-1.5, 2, 0.5)
+_OCTAVES = 3
+_RIDGE = 1e-4
+# Views have about a third of the training images' side at most, so that a camera's sharpness does not pass for zoom.
+_MOST_DETAIL = 0.35
+_VIEW_SIDE = 100
+_MOST_REDUCTION = 6
+_LARGEST_VIEW = 1024
+# Sides this little outside the training images' are well within the zoom that training adds.
+_SIDE_TOLERANCE = 1.15
+_CLEARLY_ZOOMED = math.log(1.5)
+_MOST_SCALE = 16
+
+
+@dataclass(frozen=True)
+class ScaleGauge:
+    """Estimates how much larger things appear in an image than they did in training."""
+
+    sides: Sequence[float]
+    """The mean sides of a small, a typical and a large training image."""
+    reduction: float
+    """The size of a view, as a share of the working size."""
+    weights: Sequence[float]
+    intercept: float
+    error: float
+    """The standard deviation of `log_zoom` over the training images."""
+
+    @classmethod
+    def fit(cls, images: Sequence[Image.Image], sides: Sequence[float], size: int) -> Self:
+        """From a sample of images at the working size, the own mean side of every image, and the working mean side."""
+        small, typical, large = np.percentile(sides, (5, 50, 95)).tolist()
+        reduction = min(_MOST_DETAIL * typical, max(_VIEW_SIDE, size / _MOST_REDUCTION)) / size
+        textures = np.array([[_texture(image, reduction * zoom) for zoom in np.exp(_LOG_ZOOMS)] for image in images])
+        x = (textures - textures.mean((0, 1))).reshape(-1, textures.shape[-1])
+        y = np.tile(_LOG_ZOOMS, len(images))
+        weights = np.linalg.solve(x.T @ x / len(x) + _RIDGE * np.eye(x.shape[1]), x.T @ y / len(x))
+        unzoomed = textures[:, np.abs(_LOG_ZOOMS).argmin()] @ weights
+        return cls([small, typical, large], reduction, weights.tolist(), -float(unzoomed.mean()), float(unzoomed.std()))
+
+    def knows(self, side: float) -> bool:
+        return self.sides[0] / _SIDE_TOLERANCE <= side <= self.sides[-1] * _SIDE_TOLERANCE
+
+    def log_zoom(self, image: Image.Image, factor: float) -> float:
+        """0 if `image`, resized by `factor`, shows things at the size that the network trained on."""
+        return float(_texture(image, self.reduction * factor) @ self.weights) + self.intercept
+
+
+@dataclass(frozen=True)
+class Resizer:
+    """Chooses the working size of the images that a model is given."""
+
+    architecture: Architecture
+    gauge: ScaleGauge | None
+    """None for a model of format 1, which resizes every image as it did in training."""
+    scale: float | None = None
+    """The user's own factor, or 0 to resize each image to the typical working size."""
+
+    def __post_init__(self) -> None:
+        if self.scale is not None and not 0 <= self.scale <= _MOST_SCALE:
+            raise UsageError(f"--scale is a number from 0 to {_MOST_SCALE}, not {self.scale}.")
+
+    @classmethod
+    def described(cls, architecture: Architecture, description: dict[str, Any], scale: float | None = None) -> Self:
+        """The resizer of the model that `description`, its `model.json`, is of."""
+        stored = description.get("scale_gauge")
+        return cls(architecture, ScaleGauge(**stored) if stored else None, scale)
+
+    def working_size(self, image: Image.Image) -> Size:
+        factor = self.factor(image)
+        return on_grid(image.width * factor), on_grid(image.height * factor)
+
+    def remark(self, image: Image.Image) -> str:
+        """How an image of an unfamiliar size is taken. Empty for any other."""
+        side, size, scale = math.sqrt(image.width * image.height), self.architecture.size, self.architecture.scale
+        if self.scale is not None or (self.gauge and self.gauge.knows(side)):
+            return ""
+        if self.gauge:
+            is_scene = self.factor(image) == size / side
+            taken = "the usual scene at another resolution" if is_scene else "a larger or smaller part of a map"
+            return f"the size is not that of the training images, and is taken for {taken}. --scale overrides that."
+        if scale and abs(math.log(side * scale / size)) > _CLEARLY_ZOOMED:
+            return (
+                "the size is not that of the training images, and a model of format 1 cannot tell their scale. "
+                "If they show the usual scene at another resolution, pass --scale 0. Or train on with --init."
+            )
+        return ""
+
+    def factor(self, image: Image.Image) -> float:
+        architecture, gauge, side = self.architecture, self.gauge, math.sqrt(image.width * image.height)
+        as_scene = architecture.size / side
+        if self.scale is not None:
+            return self.scale or as_scene
+        if gauge is None or gauge.knows(side):
+            return architecture.scale or as_scene
+
+        as_map = architecture.scale or architecture.size / gauge.sides[1]
+        zooms = {factor: gauge.log_zoom(image, factor) for factor in (as_map, as_scene)}
+        # Training images of many sizes were each a whole scene, so it takes clear evidence that this one is not.
+        doubt = 0.0 if architecture.scale else 2 * gauge.error
+        factor = as_map if abs(zooms[as_map]) + doubt <= abs(zooms[as_scene]) else as_scene
+        if abs(zooms[factor]) < max(_CLEARLY_ZOOMED, 3 * gauge.error):
+            return factor
+        # It is neither, as a larger map that also has more pixels is: take the scale between them that the gauge reads.
+        low, high = sorted(zooms)
+        return min(high, max(low, factor / math.exp(zooms[factor])))
+
+
+def _texture(image: Image.Image, factor: float) -> np.ndarray:
+    """The logarithms of how strong, sparse and straight the edges are, in each octave of the resized image."""
+    width, height = (min(side, _LARGEST_VIEW / factor) for side in image.size)
+    left, top = (image.width - width) / 2, (image.height - height) / 2
+    size = max(1, round(width * factor)), max(1, round(height * factor))
+    view = image.resize(size, Image.Resampling.BILINEAR, (left, top, left + width, top + height))
+    planes: np.ndarray = cv2.cvtColor(np.asarray(view), cv2.COLOR_RGB2YCrCb).astype(np.float32)
+    statistics = []
+    for _ in range(_OCTAVES):
+        blurred = cv2.GaussianBlur(planes, (5, 5), 0)
+        detail = np.abs(planes - blurred)
+        dx, dy = (cv2.Sobel(planes[..., 0], -1, *order, scale=1 / 8) for order in ((1, 0), (0, 1)))
+        xx, yy, xy = (cv2.GaussianBlur(each, (7, 7), 1.5) for each in (dx * dx, dy * dy, dx * dy))
+        energy, directed = xx + yy, np.hypot(xx - yy, 2 * xy)  # from the structure tensor's eigenvalues
+        slope = np.sqrt(energy)
+        statistics += [
+            *(np.mean(detail[..., 0] ** power) ** (1 / power) for power in (0.5, 1, 2)),
+            detail[..., 1:].mean(),
+            slope.mean(),
+            np.sqrt(energy.mean()),
+            np.sqrt(directed).mean(),
+            np.sqrt(np.maximum(energy - directed, 0)).mean(),
+            np.abs(slope - cv2.GaussianBlur(slope, (13, 13), 3)).mean(),
+        ]
+        planes = blurred[::2, ::2]
+    return np.log(np.array(statistics, float) + 0.02)  # a flat image has none of these
