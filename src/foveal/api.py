@@ -11,7 +11,7 @@ from foveal.annotate.config import AnnotateConfig
 from foveal.data.findings import Findings
 from foveal.engine.clock import Clock
 from foveal.engine.config import BUDGETS, TrainConfig
-from foveal.engine.folder import FORMAT, Run, RunFolder, read_recipe
+from foveal.engine.folder import RECIPE_FORMAT, Run, RunFolder, read_recipe
 from foveal.errors import UsageError
 from foveal.files import require_version, write_text
 from foveal.settings import read_toml
@@ -178,7 +178,7 @@ def _require_outside(out: Path, data: Path) -> None:
 def _from_file(path: Path, entry: Entry, overrides: dict[str, Any]) -> dict[str, Any]:
     settings = read_toml(path)
     if isinstance(run := settings.get("run"), dict):  # it is a run's own config.toml
-        require_version(path, run.get("format"), FORMAT)
+        require_version(path, run.get("format"), RECIPE_FORMAT)
         # Its choices were made for its own model and way of training.
         is_other_recipe = any(overrides.get(name, settings.get(name)) != settings.get(name) for name in _RECIPE)
         stale = set(run.get("chosen", ())) - set(BUDGETS) if is_other_recipe else set()

@@ -23,12 +23,13 @@ class Average:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside the block, the model has the averaged weights."""
+        """Inside the block, the model has the averaged weights, and a change to them is a change to the average."""
         originals = [tensor.clone() for tensor in self._live]
         copy_into(self._live, self.tensors)
         try:
             yield
         finally:
+            copy_into(self.tensors, self._live)
             copy_into(self._live, originals)
 
 

@@ -14,6 +14,7 @@ from torch.utils.data import Dataset, default_collate
 from foveal.data.findings import Findings
 from foveal.engine.checkpoints import Damaged, read_sealed, write_sealed
 from foveal.engine.config import TrainConfig
+from foveal.engine.evaluation import spread
 from foveal.engine.hardware import Hardware, return_freed_memory, with_fewer_on_oom
 from foveal.engine.loading import Loader, Part, length
 from foveal.engine.profile import section
@@ -90,6 +91,12 @@ class Context:
         """Store a file of the task's own in the run folder, unless it is there. `read_sealed` reads it."""
         path = self._runtime.folder.path / name
         self._runtime.world.on_main(lambda: None if path.exists() else write_sealed(path, state()))
+
+    def batches(self, dataset: Dataset[Any], samples: int, batch_size: int) -> Iterator[Any]:
+        """A fixed sample of `dataset`, on the device."""
+        indices = spread(length(dataset), samples)
+        with contextlib.closing(Loader(dataset, default_collate).in_order(indices, batch_size, self.hardware)) as parts:
+            yield from (self.hardware.place(part.batch) for part in parts)
 
     @section("frozen features")
     def precompute(

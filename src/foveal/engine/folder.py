@@ -16,7 +16,8 @@ from foveal.files import PARTIAL_SUFFIX, locked, read_json, require_version, wri
 from foveal.settings import Settings, read_toml
 
 S = TypeVar("S", bound=Settings)
-FORMAT = 1
+RECIPE_FORMAT = 2
+"""Of `config.toml`. In version 1, `flip` was true unless the user had turned it off."""
 MODEL_FORMAT = 2
 """Of `model.json`. It has keys that change predictions, which a reader of version 1 would pass over."""
 _DATA_FORMAT = 2
@@ -72,9 +73,11 @@ def read_recipe(path: Path) -> Recipe:
     settings = read_toml(path)
     run = settings.pop("run", None)
     run = run if isinstance(run, dict) else {}
-    require_version(path, run.get("format"), FORMAT)
-    data = Path(run["data"]) if "data" in run else None
-    return Recipe(run.get("task", ""), data, settings, run.get("chosen", []))
+    require_version(path, run.get("format"), RECIPE_FORMAT)
+    data, chosen = Path(run["data"]) if "data" in run else None, run.get("chosen", [])
+    if run["format"] == 1 and settings.get("flip"):
+        chosen = [*chosen, "flip"]
+    return Recipe(run.get("task", ""), data, settings, chosen)
 
 
 class RunFolder:
@@ -129,7 +132,7 @@ class RunFolder:
     def write_recipe(self, task: str, data: Path | None, asked: Settings, resolved: Settings) -> None:
         settings = resolved.as_toml()
         chosen = [name for name in settings if getattr(asked, name) is None]
-        run = {"format": FORMAT, "task": task, **({"data": str(data)} if data else {}), "chosen": chosen}
+        run = {"format": RECIPE_FORMAT, "task": task, **({"data": str(data)} if data else {}), "chosen": chosen}
         write_text(self.config, tomli_w.dumps({**settings, "run": run}))
 
     def move_data(self, data: Path) -> None:

@@ -2,10 +2,12 @@
 
 import functools
 import shutil
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch.utils.data import Dataset
 
 from foveal.engine.compiling import compiled, to_compile
@@ -41,6 +43,7 @@ class Loop:
         self.batch_size = self.config.batch_size or 1
         own_batch = max(1, self.batch_size // (self.world.size * self.config.accumulate))
         self.evaluator = Evaluator(self.task, state.model, self.hardware, self.world, self.reporter, own_batch)
+        self._calibrate: Callable[[], None] | None = None
 
     def run(self) -> Run:
         state = self.state
@@ -60,6 +63,7 @@ class Loop:
         with section("reading and checking the data"):
             train, val = stage.data() if stage.data else (self.task.train_data(), self.task.val_data())
         val = val if val is not None and length(val) else None
+        self._calibrate = stage.calibrate and functools.partial(stage.calibrate, train)
         if stage.start and not at.started:
             with section(f"starting the stage {stage.name}"):
                 stage.start()
@@ -113,12 +117,15 @@ class Loop:
                 self._close_step(Unclosed(record, keeps, taken), stepper, val if validates else None)
                 if validates:
                     pace.validated()
+                if validates or keeps:
                     stepper.train_mode()
 
     def _close_step(self, step: Unclosed, stepper: Stepper, val: Dataset[Any] | None) -> None:
         """Validate if `val` is given, record the step, and save if anything calls for it."""
         at, folder, every = self.state.at, self.runtime.folder, self.config.checkpoint_every
         record, weights_files = step.record, [periodic_file(folder, at.step)] if step.keeps else []
+        if self._calibrate and (val is not None or step.keeps or at.progress == 1):
+            self._run_calibration(self._calibrate, step, stepper)
         if val is not None:
             record["val"], best_files = self._validate(step, stepper, val)
             weights_files += best_files
@@ -128,6 +135,14 @@ class Loop:
         record |= {"seconds": self.runtime.clock.elapsed, "memory_mb": self.hardware.peak_memory_mb()}
         self.state.ledger.add(record, step.taken)
         self.state.safe_point(at.progress == 1 or bool(every and at.step % every == 0), weights_files)
+
+    @section("validating")
+    def _run_calibration(self, calibrate: Callable[[], None], step: Unclosed, stepper: Stepper) -> None:
+        with self.state.saved_on_failure(step), stepper.average.applied():
+            self.state.model.eval()
+            with failing_together(self.world), torch.no_grad():
+                calibrate()
+            self.world.copy_from_main(self.state.model)
 
     @section("validating")
     def _validate(self, step: Unclosed, stepper: Stepper, val: Dataset[Any]) -> tuple[Metrics, list[Path]]:

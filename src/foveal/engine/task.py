@@ -79,6 +79,8 @@ class Stage:
     """Applied to each training batch once it is on the device, before the loss: to augment it as a whole, say."""
     compilable: Sequence[nn.Module] = ()
     """Modules whose training inputs keep their shapes, so that a long run on a GPU may compile them."""
+    calibrate: Callable[[Any], None] | None = None
+    """Called with the stage's training data before weights are validated or kept, to set those that no loss uses."""
 
 
 class Task(ABC):
@@ -98,6 +100,10 @@ class Task(ABC):
     @abstractmethod
     def loss(self, model: Any, batch: Any) -> Losses:
         """The batch is on the model's device. Draw randomness from torch's, NumPy's or Python's global generator."""
+
+    def initial_weights(self, model: Any, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The tensors that `init` names, as the model is to start from them: with classes renumbered, say."""
+        return stored
 
     def val_data(self) -> Dataset[Any] | None:
         return None

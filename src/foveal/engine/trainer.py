@@ -133,7 +133,8 @@ class Trainer:
         if config.initialisation and not context.resuming:
             initialise(model, config.initialisation)
         if config.init and not context.resuming:
-            context.note(f"Starting from {config.init}. {warm_start(model, Path(config.init))}")
+            start = warm_start(model, Path(config.init), self.task.initial_weights)
+            context.note(f"Starting from {config.init}. {start}")
         return model
 
     def _compare_data(self, description: dict[str, Any], fingerprint: Any, reporter: Reporter) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from foveal.errors import UsageError, counted, some
 from foveal.files import require_version, write_bytes
 
 FORMAT = 1
+Tensors = dict[str, Tensor]
 _WORD = 8  # bytes: of the length that opens a safetensors file, and the multiple to which its header is padded
 _WRAPPERS = ("module.", "model.", "_orig_mod.", "pyramid.", "backbone.")
 
@@ -100,9 +101,9 @@ class WarmStart:
         return f"Loaded {counted(len(self.loaded), 'tensor')}.{fresh}{unused}"
 
 
-def warm_start(model: nn.Module, path: Path) -> WarmStart:
+def warm_start(model: nn.Module, path: Path, adapted: Callable[[Any, Tensors], Tensors]) -> WarmStart:
     """Load what matches by name and shape, whatever wrapper prefixes either side has."""
-    stored, own = _read(path), model.state_dict()
+    stored, own = adapted(model, _read(path)), model.state_dict()
     by_bare_name = {_bare(name): name for name in stored}
     sources = {name: name if name in stored else by_bare_name.get(_bare(name)) for name in own}
     fits = {name: key for name, key in sources.items() if key and stored[key].shape == own[name].shape}

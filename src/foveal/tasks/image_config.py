@@ -21,7 +21,7 @@ class ImageConfig(TrainConfig):
     size: int | None = setting(None, "The image size that the model works at, in pixels.", at_least=8, at_most=4096)
     tune_layers: int | None = setting(None, "Fine-tune the last N layers; 0 is the head alone.", at_least=0)
     layer_decay: float | None = setting(None, "Each layer's rate over the next one's.", above=0, at_most=1)
-    flip: bool = setting(True, "Mirror training images at random.")
+    flip: bool | None = setting(None, "Mirror training images at random; by default unless classes differ by side.")
     max_images: int | None = setting(None, "Use only a fixed sample of N images.", at_least=2)
     cache_mb: int = setting(2048, "Memory for decoded images and frozen features.", at_least=0, may_change=True)
 

@@ -1,12 +1,16 @@
 """Where a run's first weights come from: a pretrained backbone, an earlier run, or both."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import torch
+from torch import Tensor, nn
+
 from foveal.engine.context import Context
 from foveal.engine.folder import RunFolder
-from foveal.errors import UsageError
+from foveal.errors import UsageError, some
 from foveal.nn.backbones import Backbone, backbone_named
 from foveal.tasks.image_config import ImageConfig
 
@@ -26,13 +30,38 @@ class Origin:
         init = Path(context.config.init)
         if not init.exists():
             raise UsageError(f"--init {init} does not exist. Name a run folder, a .safetensors or a .pth file.")
-        folder = RunFolder(init if init.is_dir() else init.parent)
+        folder = _folder_of(init)
         description = folder.read_description() if folder.description.exists() else {}
         return cls(context, description if description.get("task") == task else {})
 
     @property
+    def folder(self) -> RunFolder:
+        """The earlier run's."""
+        return _folder_of(Path(self.context.config.init or ""))
+
+    @property
     def classes(self) -> list[str] | None:
         return self.earlier.get("classes")
+
+    def tell_of_classes(self, classes: Sequence[str]) -> None:
+        """Name the classes that the earlier run had and this one has not, and the other way round."""
+        earlier, init = self.classes or classes, self.context.config.init
+        if dropped := [name for name in earlier if name not in classes]:
+            self.context.warn(f"The data lacks classes of {init}, so the new model will too: {some(dropped, 100)}.")
+        if new := [name for name in classes if name not in earlier]:
+            self.context.note(f"Classes that {init} has not learnt: {some(new, 100)}.")
+
+    def by_class_name(
+        self, stored: dict[str, Tensor], model: nn.Module, layers: Sequence[nn.Module], classes: Sequence[str]
+    ) -> dict[str, Tensor]:
+        """`stored` with the rows of `layers` in the order of `classes`. A new class keeps the row that it has."""
+        rows, renumbered = {name: row for row, name in enumerate(self.classes or ())}, dict(stored)
+        for prefix, layer in model.named_modules():
+            for key, own in layer.named_parameters(prefix) if layer in layers else ():
+                if key in stored and stored[key].shape == (len(rows), *own.shape[1:]):
+                    kept = [stored[key][rows[name]] if name in rows else own[at] for at, name in enumerate(classes)]
+                    renumbered[key] = torch.stack(kept).detach()
+        return renumbered
 
     def inherited(self, config: C) -> C:
         """`config` with the earlier run's architecture, unless it names another backbone."""
@@ -61,3 +90,7 @@ class Origin:
     def normalisation(backbone: str) -> dict[str, Any]:
         facts = backbone_named(backbone)
         return {"mean": facts.mean, "std": facts.std}
+
+
+def _folder_of(init: Path) -> RunFolder:
+    return RunFolder(init if init.is_dir() else init.parent)

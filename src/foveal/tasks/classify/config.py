@@ -11,6 +11,7 @@ from foveal.tasks.image_config import ImageConfig
 @dataclass(frozen=True, kw_only=True)
 class ClassifyConfig(ImageConfig):
     fit_head: bool | None = setting(None, "First fit the head on frozen features, in closed form.")
+    keep_head: bool | None = setting(None, "Fit it starting from the head of --init, and not from nothing.")
     crop: float | None = setting(None, "The least share of an image that a crop keeps.", above=0, at_most=1)
     randaugment: int | None = setting(None, "RandAugment's magnitude; 0 is off.", at_least=0, at_most=30)
     erase: float | None = setting(None, "The chance of erasing a random box.", at_least=0, at_most=1)
@@ -27,3 +28,8 @@ class ClassifyConfig(ImageConfig):
     @property
     def asks_for_augmentation(self) -> bool:
         return any((self.randaugment, self.erase, self.mixup, self.cutmix, (self.crop or 1) < 1))
+
+    @property
+    def stays_frozen(self) -> bool:
+        """Whether all training is on features that were computed once, from images as they are."""
+        return not (self.tune_layers or self.teacher or self.asks_for_augmentation)

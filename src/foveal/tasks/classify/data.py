@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -14,12 +15,14 @@ from torchvision.transforms import v2
 from foveal.data.cache import ArrayCache
 from foveal.data.images import read_image
 from foveal.data.reading import read_each
+from foveal.data.splits import interleave
 from foveal.engine.hardware import Hardware
 from foveal.errors import UsageError
 from foveal.nn import augment
 from foveal.tasks.classify.check import decoded_side
 from foveal.tasks.classify.config import ClassifyConfig
 from foveal.tasks.classify.listing import Sample
+from foveal.tasks.mirroring import MOST_THUMBNAILS, SIDE, Thumbnail
 
 _HELD_SHARE = 0.25
 """Of a GPU's free memory, or else of the cache's size."""
@@ -50,6 +53,12 @@ class Images(Dataset[dict[str, Any]]):
 
     def name_of(self, index: int) -> str:
         return self.samples[index].name
+
+    def thumbnails(self) -> list[Thumbnail]:
+        """Of a stratified sample."""
+        order = interleave([sample.name for sample in self.samples], self.labels)[:MOST_THUMBNAILS]
+        small = (self.image(at).resize((SIDE, SIDE), Image.Resampling.BILINEAR) for at in order)
+        return [Thumbnail(np.asarray(each), self.labels[order[at]], at) for at, each in enumerate(small)]
 
 
 @dataclass
@@ -107,7 +116,7 @@ class Augment:
         """`image` becomes [B, 3, size, size], from 0 to 1."""
         config, size = self._config, self._canvases.images.size
         images = batch["image"] if self._held is None else self._held[batch["index"]]
-        images = augment.cropped(images, batch["draws"], size, config.crop or 1.0, config.flip)
+        images = augment.cropped(images, batch["draws"], size, config.crop or 1.0, bool(config.flip))
         return batch | {"image": augment.erased(images, batch["draws"], config.erase or 0.0)}
 
 

@@ -37,11 +37,12 @@ class FrozenStage:
     def data(self) -> tuple[Features, Features | None]:
         return self._train_features, self._val_features
 
-    def fit_heads(self) -> None:
+    def fit_heads(self, goes_on: bool) -> None:
         features = self._train_features.features
         labels = torch.tensor(self.train.labels[: len(features)], device=self._solver)
+        weights = self.class_weights.to(self._solver)[labels]
         for number, head in enumerate(self.model.heads):
-            fit_head(head, [row[number] for row in features], labels, self.class_weights.to(self._solver)[labels])
+            fit_head(head, [row[number] for row in features], labels, weights, goes_on)
 
     @property
     def _solver(self) -> torch.device:

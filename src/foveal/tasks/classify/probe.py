@@ -32,8 +32,11 @@ def expected_flops(samples: int, width: int) -> float:
 
 
 @torch.no_grad()
-def fit_head(head: Head, features: Sequence[Tensor], labels: Tensor, weights: Tensor) -> None:
-    """Set `head` from N features [D], labels [N] and a weight for each sample [N], on the labels' device."""
+def fit_head(head: Head, features: Sequence[Tensor], labels: Tensor, weights: Tensor, goes_on: bool = False) -> None:
+    """Set `head` from N features [D], labels [N] and a weight for each sample [N], on the labels' device.
+
+    If it `goes_on`, the penalty pulls towards what the head has learnt already, and not towards zero.
+    """
     samples, width, device = len(features), len(features[0]), labels.device
     weights = weights / weights.mean()
     is_wide = samples <= width  # solve on whichever side is smaller
@@ -57,10 +60,12 @@ def fit_head(head: Head, features: Sequence[Tensor], labels: Tensor, weights: Te
 
     rows = chunks[0]  # those that are left out in turn
     x, y = standardised(rows)
+    known = _known(head, std * width**0.5, x, y) if goes_on else x.new_zeros(width, y.shape[1])
+    y = y - x @ known
     gram, moments = (x @ x.T, y) if is_wide else (x.T @ x, x.T @ y)
     for more_x, more_y in map(standardised, chunks[1:]):
         gram.addmm_(more_x.T, more_x)
-        moments.addmm_(more_x.T, more_y)
+        moments.addmm_(more_x.T, more_y - more_x @ known)
 
     @functools.cache
     def solve(choice: int) -> _Fit:
@@ -91,5 +96,13 @@ def fit_head(head: Head, features: Sequence[Tensor], labels: Tensor, weights: Te
     )
     head.mean.copy_(mean)
     head.std.copy_(std)
-    head.linear.weight.copy_(fit.weight.T * sharpness / width**0.5)
+    head.linear.weight.copy_((known + fit.weight).T * sharpness / width**0.5)
     head.linear.bias.copy_(prior * sharpness)
+
+
+def _known(head: Head, unit: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """The head's weights [D, classes] for features in `unit`s, at the strength with which `x` best gives `y`."""
+    weight = (head.linear.weight / head.std).to(x.device).T * unit[:, None]
+    weight = weight - weight.mean(1, keepdim=True)
+    scores = x @ weight
+    return weight * ((scores * y).sum() / scores.square().sum().clamp_min(1e-12)).clamp_min(0)

@@ -1,6 +1,7 @@
 """`classify` as the engine sees it: a head fitted on frozen features, then fine-tuning."""
 
 import dataclasses
+import functools
 import statistics
 from pathlib import Path
 from typing import Any, cast
@@ -13,6 +14,7 @@ from torch.utils.data import default_collate
 from foveal.data.cache import ArrayCache
 from foveal.data.findings import Findings
 from foveal.engine.context import Context
+from foveal.engine.folder import read_recipe
 from foveal.engine.task import Counts, Losses, Objective, Stage, Task
 from foveal.report.panels import Panel
 from foveal.tasks.classify import metrics
@@ -26,11 +28,13 @@ from foveal.tasks.classify.model import Architecture, Classifier
 from foveal.tasks.classify.plan import FROM_SCRATCH, Facts, largest_size, plan
 from foveal.tasks.classify.teacher import Teacher
 from foveal.tasks.image_config import ALL_LAYERS, CHECK_SHARE
+from foveal.tasks.mirroring import may_mirror
 from foveal.tasks.origin import Origin
 from foveal.tasks.tuning import compilable_parts, default_backbone, layer_rates
 from foveal.tasks.weighting import class_weights
 
 _FEATURE_DROPOUT = 0.5
+_MOST_IMAGES = 0.8
 
 
 class ClassifyTask(Task):
@@ -44,7 +48,7 @@ class ClassifyTask(Task):
 
     def prepare(self, context: Context) -> ClassifyConfig:
         self.context = context
-        origin = Origin.of(context, self.name)
+        origin = self.origin = Origin.of(context, self.name)
         config = origin.inherited(cast(ClassifyConfig, context.config))
         config = config.filled(model=default_backbone(config, context.hardware) if config.pretrained else FROM_SCRATCH)
         backbone = origin.backbone(config)
@@ -53,19 +57,27 @@ class ClassifyTask(Task):
         cache = ArrayCache[Any](max(0, config.cache_mb - feature_megabytes(backbone, len(samples))))
         config, self.sound = self._check(config, Inspection(samples, side, cache), len(samples), findings)
         self.weights = origin.weights(config)
+        origin.tell_of_classes(self.classes)
 
         train, val = ([s for s in self.sound if s.split == split] for split in ("train", "val"))
         if not context.settled:
             typical = statistics.median((w * h) ** 0.5 for w, h in (self.sound[s].size for s in train))
-            has_head = origin.classes == self.classes and origin.has_same_backbone(config)
+            known = set(self.classes) & set(origin.classes or ()) if origin.has_same_backbone(config) else set()
+            has_head = len(known) == len(self.classes)
             config = plan(config, backbone, Facts(len(train), len(val), round(typical), has_head), context)
-        self.config, size = config, config.size or backbone.size
+            config = config.filled(keep_head=bool(known) and self._lacks_earlier_images(known))
+        size = config.size or backbone.size
         self.architecture = Architecture(backbone.name, size, config.blocks)
         # Predictions decode for the final size, and training must see the same.
         if decoded_side(size) != side and any(min(each.size) > decoded_side(None) for each in self.sound.values()):
             cache = ArrayCache[Any](0)
         self.train = self.images(train, size, cache)
         self.val = self.images(val[: config.val_samples], size, cache)
+        if config.flip is None:
+            is_used = not config.stays_frozen
+            flip = is_used and may_mirror(self.train.thumbnails(), self.names, context, needs_proof=True)
+            config = config.filled(flip=flip)
+        self.config = config
         counts = torch.tensor(self.train.labels).bincount()
         self.class_weights = class_weights(counts, config.class_weights).to(context.hardware.device)
         self.augment = Augment(self.train, config, context.hardware)
@@ -88,6 +100,16 @@ class ClassifyTask(Task):
         context.accept(findings)
         return config, sound
 
+    def _lacks_earlier_images(self, classes: set[str]) -> bool:
+        """Whether the run of `--init` learnt `classes` from images that are gone. If not, a new fit is the better."""
+        earlier = self.origin.folder
+        if earlier.config.exists() and read_recipe(earlier.config).settings.get("keep_head"):
+            return True
+        here = {facts.partition(" ")[0] for facts in self.fingerprint().values()}
+        items = (facts.split(" ", 2) for facts in earlier.recorded_data().values())
+        found = [digest in here for digest, split, label in items if split == "train" and label in classes]
+        return not found or statistics.fmean(found) < _MOST_IMAGES
+
     def images(self, samples: list[Sample], size: int, cache: ArrayCache) -> Images:
         self.names += sorted({sample.label for sample in samples} - set(self.names))
         index = {name: number for number, name in enumerate(self.names)}
@@ -108,6 +130,9 @@ class ClassifyTask(Task):
     def build_model(self) -> Classifier:
         return Classifier(self.architecture, len(self.classes), self.weights)
 
+    def initial_weights(self, model: Classifier, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self.origin.by_class_name(stored, model, [head.linear for head in model.heads], self.classes)
+
     def train_data(self) -> Canvases:
         return self.augment.data()
 
@@ -117,13 +142,13 @@ class ClassifyTask(Task):
     def stages(self, model: Classifier) -> list[Stage]:
         config = self.config
         objectives = [Objective(self.loss, layer_rates(model, model.backbone, config, top=1.0))]
-        stays_frozen = not (config.tune_layers or self.teacher or config.asks_for_augmentation)
-        frozen = FrozenStage(model, self.train, self.val, self.class_weights, self.context, stays_frozen)
-        if stays_frozen:
+        frozen = FrozenStage(model, self.train, self.val, self.class_weights, self.context, config.stays_frozen)
+        if config.stays_frozen:
             tune = Stage("tune", objectives, data=frozen.data)
         else:
             tune = Stage("tune", objectives, on_device=self.augment, compilable=compilable_parts(model.backbone))
-        return [Stage("head", data=frozen.data, start=frozen.fit_heads), tune] if config.fit_head else [tune]
+        fit = functools.partial(frozen.fit_heads, goes_on=bool(config.keep_head))
+        return [Stage("head", data=frozen.data, start=fit), tune] if config.fit_head else [tune]
 
     def loss(self, model: Classifier, batch: dict[str, Tensor]) -> Losses:
         config, labels = self.config, batch["label"]

@@ -1,7 +1,7 @@
 """Labelled images as training crops, and whole for validation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import cv2
@@ -120,7 +120,7 @@ class Views(Dataset[Tensor]):
         round_, (width, height) = index // len(self.tiles), canvas.size
         is_zoomed = round_ >= 2 or (round_ and not self.config.flip)
         zoom = self.config.zoom ** np.random.default_rng([self.config.seed, index]).uniform(-1, 0.5) if is_zoomed else 1
-        return Look((on_grid(width * zoom), on_grid(height * zoom)), self.config.flip and round_ % 2 == 1)
+        return Look((on_grid(width * zoom), on_grid(height * zoom)), bool(self.config.flip) and round_ % 2 == 1)
 
 
 @dataclass
@@ -155,13 +155,18 @@ class Crops(Dataset[dict[str, Tensor]]):
             sample["tokens"] = _square_of(self.tokens[view], corner[0] // 16, corner[1] // 16, self.side // 16)
         else:
             zoom, (width, height) = config.zoom ** np.random.uniform(-1, 1), canvas.size
-            look = Look((round(width * zoom), round(height * zoom)), config.flip and np.random.random() < 0.5)
+            look = Look((round(width * zoom), round(height * zoom)), bool(config.flip) and np.random.random() < 0.5)
             corner = _corner(look.size, self.side, step=1)
         image, labels = map(torch.from_numpy, canvas.window(look, corner, self.side))
         return sample | {"image": image.permute(2, 0, 1), "classes": labels[..., 0].long(), "owners": labels[..., 1]}
 
     def name_of(self, index: int) -> str:
         return self.tiles.name_of(self._tile_of[index])
+
+    def unvaried(self) -> "Crops":
+        """Crops of the tiles as prediction would see them."""
+        config = replace(self.config, zoom=1, flip=False)
+        return replace(self, config=config, tokens=self.tokens[: len(self.tiles)])
 
 
 def _corner(size: Size, side: int, step: int) -> tuple[int, int]:

@@ -30,9 +30,11 @@ from foveal.tasks.dense.config import DenseConfig
 from foveal.tasks.dense.data import Crops, Tiles, Views, Whole, WholeImages
 from foveal.tasks.dense.network import Architecture, DenseNetwork
 from foveal.tasks.dense.plan import FROM_SCRATCH, Facts, plan
+from foveal.tasks.dense.regions import region_thumbnails
 from foveal.tasks.dense.scale import GAUGE_IMAGES, Resizer, ScaleGauge
 from foveal.tasks.labelled import check
 from foveal.tasks.labelled.tokens import cached_tokens, megabytes_for_images, token_bytes
+from foveal.tasks.mirroring import may_mirror
 from foveal.tasks.origin import Origin
 from foveal.tasks.tuning import compilable_parts, default_backbone, layer_rates, rate_below_a_decoder
 from foveal.tasks.weighting import class_weights
@@ -52,23 +54,21 @@ class DenseTask(Task):
 
     def prepare(self, context: Context) -> DenseConfig:
         self.context = context
-        origin = Origin.of(context, self.name)
+        origin = self.origin = Origin.of(context, self.name)
         config = origin.inherited(cast(DenseConfig, context.config))
         config = config.filled(model=default_backbone(config, context.hardware) if config.pretrained else FROM_SCRATCH)
         backbone = origin.backbone(config)
         config, self.checked = check.for_training(self.data, config, context, need_objects=self.finds_objects)
         self.weights = origin.weights(config)
         self.names, self.category_ids = self.checked.data.classes, self.checked.data.category_ids
-
-        if origin.classes not in (None, self.names):
-            context.warn(f"{config.init} has other classes, or another order of them, so they must be learnt anew.")
+        origin.tell_of_classes(self.names)
 
         train, val = (_shuffled(self.checked.splits[split]) for split in ("train", "val"))
         summaries = [self.checked.summaries[image.name] for image in train]
         areas = [area for summary in summaries for _, area in summary.objects] if self.finds_objects else []
         sides = [(summary.size[0] * summary.size[1]) ** 0.5 for summary in summaries]
         facts = Facts(sides, len(val), float(np.median(areas)) ** 0.5 if areas else None)
-        self.config = config = config if context.settled else plan(config, backbone, facts, context)
+        config = config if context.settled else plan(config, backbone, facts, context)
         size = config.size or round(facts.side)
         self.architecture = Architecture(backbone.name, size, config.blocks, config.scale or None)
         sizes = [summary.size for summary in summaries]
@@ -76,6 +76,10 @@ class DenseTask(Task):
         self.tiles = Tiles(train, sizes, self.architecture, self.finds_objects, ArrayCache(megabytes))
         if context.hardware.workers:
             self.tiles.cache.fill(self.tiles.__getitem__, len(self.tiles))
+        if config.flip is None:
+            regions = region_thumbnails(self.tiles, len(self.names))
+            config = config.filled(flip=may_mirror(regions, self.names, context, needs_proof=False))
+        self.config = config
         self.resizer = self._resizer(facts)
         self.val = WholeImages(val[: config.val_samples])
         pixels = torch.from_numpy(sum(summary.pixels for summary in summaries))
@@ -95,6 +99,9 @@ class DenseTask(Task):
 
     def build_model(self) -> DenseNetwork:
         return DenseNetwork(self.architecture, len(self.names), self.weights)
+
+    def initial_weights(self, model: DenseNetwork, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self.origin.by_class_name(stored, model, [model.coarse_classes, model.fine_classes], self.names)
 
     def train_data(self) -> Crops:
         return Crops(self.tiles, self.config, self.config.crop_size or 256)

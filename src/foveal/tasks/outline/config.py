@@ -18,6 +18,7 @@ SMALLEST_AREA = 100
 @dataclass(frozen=True, kw_only=True)
 class OutlineConfig(LabelledConfig):
     model: str | None = setting(None, "recurrent, or the default model's backbone: DINOv2 or a timm model.")
+    flip: bool = setting(True, "Mirror training crops at random.")
     turn: bool = setting(True, "With --flip, also turn training crops sideways and upside down.")
     looseness: float = setting(0.012, "How far off a training box's sides are.", at_least=0, at_most=0.05)
     max_objects: int | None = setting(None, "Train on only a fixed sample of N objects.", at_least=1)

@@ -1,5 +1,7 @@
 """`segment` as the engine sees it."""
 
+import dataclasses
+import functools
 from typing import Any
 
 import torch
@@ -7,14 +9,18 @@ from PIL import Image
 from torch import Tensor
 
 from foveal.engine.hardware import device_of
-from foveal.engine.task import Counts, Losses
+from foveal.engine.task import Counts, Losses, Stage
 from foveal.report import drawing
 from foveal.report.panels import Panel
 from foveal.tasks.dense import semantic
-from foveal.tasks.dense.data import Whole
+from foveal.tasks.dense.data import Crops, Whole
 from foveal.tasks.dense.network import DenseNetwork, Size
 from foveal.tasks.dense.task import DenseTask
 from foveal.tasks.dense.tiles import Mosaic, class_map, tile_pixels
+from foveal.tasks.segment.areas import area_offsets
+
+_CALIBRATION_CROPS = 128
+_CALIBRATION_BATCH = 4
 
 
 @torch.no_grad()
@@ -31,8 +37,17 @@ class SegmentTask(DenseTask):
     metric = "miou"
 
     def loss(self, model: DenseNetwork, batch: dict[str, Tensor]) -> Losses:
-        logits = model.semantic(self.levels(model, batch))
+        logits = model.semantic(self.levels(model, batch), with_offsets=False)
         return {"semantic": semantic.semantic_loss(logits, batch["classes"], self.class_weights)}
+
+    def stages(self, model: DenseNetwork) -> list[Stage]:
+        calibrate = functools.partial(self._calibrate, model)
+        return [dataclasses.replace(stage, calibrate=calibrate) for stage in super().stages(model)]
+
+    def _calibrate(self, model: DenseNetwork, crops: Crops) -> None:
+        batches = self.context.batches(crops.unvaried(), _CALIBRATION_CROPS, _CALIBRATION_BATCH)
+        pairs = ((model.semantic(self.levels(model, each), with_offsets=False), each["classes"]) for each in batches)
+        model.offsets.copy_(area_offsets(pairs, self.class_weights))
 
     def _logits(self, model: DenseNetwork, image: Image.Image) -> Tensor:
         return image_logits(model, image, self.resizer.working_size(image))
