@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import itertools
+import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -16,15 +17,12 @@ from torch.utils.data import Dataset
 from foveal.engine.estimate import Metrics, Validation, parts_of, runs_of
 from foveal.engine.failures import failing_together
 from foveal.engine.hardware import Hardware, with_fewer_on_oom
-from foveal.engine.loading import Loader, Request, length
+from foveal.engine.loading import Loader, Part, length
 from foveal.engine.seeds import Stream, seed_all
 from foveal.engine.task import Counts, Task
 from foveal.engine.world import World
 from foveal.files import plain
 from foveal.report.reporter import Reporter
-
-_FEWEST_BATCHES_FOR_WORKERS = 4
-"""Starting workers takes longer than loading fewer full batches does."""
 
 
 @dataclass
@@ -102,23 +100,17 @@ class Evaluator:
 
     @torch.no_grad()
     def _count_in_batches(self, dataset: Dataset[Any], runs: list[list[int]], batch_size: int) -> list[Counts]:
-        """The counts of each run of indices. No batch reaches across two."""
-        batches = [[run[at : at + batch_size] for at in range(0, len(run), batch_size)] for run in runs]
-        requests = [Request(Stream.VALIDATION, [batch]) for own in batches for batch in own]
-        total, hardware = sum(map(len, runs)), self.hardware
-        if total < _FEWEST_BATCHES_FOR_WORKERS * batch_size:
-            hardware = dataclasses.replace(hardware, workers=0)
-        loaded = Loader(dataset, self.task.collate).stream(requests, hardware)
-        with closing(loaded), self.reporter.activity("validating", total) as advance:
+        """The counts of each run of indices."""
+        parts = Loader(dataset, self.task.collate).in_runs(runs, batch_size, self.hardware)
+        with closing(parts), self.reporter.activity("validating", sum(map(len, runs))) as advance:
 
-            def tallies() -> Iterator[Counts]:
-                for ((batch, samples),) in loaded:
-                    seed_all(Stream.VALIDATION, hardware.device)
-                    counts = self.task.count(self.model, hardware.place(batch), samples)
-                    advance(samples)
-                    yield add_counts([counts, {"samples": samples}])
+            def tally(part: Part) -> Counts:
+                seed_all(Stream.VALIDATION, self.hardware.device)
+                counts = self.task.count(self.model, self.hardware.place(part.batch), part.samples)
+                advance(part.samples)
+                return add_counts([counts, {"samples": part.samples}])
 
-            return [add_counts(itertools.islice(tallies(), len(own))) for own in batches]
+            return [add_counts(map(tally, itertools.islice(parts, math.ceil(len(run) / batch_size)))) for run in runs]
 
 
 def spread(count: int, limit: int | None) -> list[int]:

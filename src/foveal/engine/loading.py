@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -95,12 +95,18 @@ class Loader(Dataset[list[Part]]):
 
     def in_order(self, indices: range | list[int], batch_size: int, hardware: Hardware) -> Generator[Part, None, None]:
         """One pass that is the same each time, as validation needs."""
-        starts = range(0, len(indices), batch_size)
-        requests = [Request(Stream.VALIDATION, [list(indices[at : at + batch_size])]) for at in starts]
-        if len(requests) < (_FEWEST_FOR_FORKING if workers_fork() else _FEWEST_FOR_SPAWNING):
+        return self.in_runs([indices], batch_size, hardware)
+
+    def in_runs(
+        self, runs: Sequence[range | list[int]], batch_size: int, hardware: Hardware
+    ) -> Generator[Part, None, None]:
+        """`in_order` for one run of indices after another. No batch reaches across two."""
+        batches = [list(run[at : at + batch_size]) for run in runs for at in range(0, len(run), batch_size)]
+        requests = [Request(Stream.VALIDATION, [batch]) for batch in batches]
+        if sum(map(len, runs)) < batch_size * (_FEWEST_FOR_FORKING if workers_fork() else _FEWEST_FOR_SPAWNING):
             hardware = dataclasses.replace(hardware, workers=0)
-        with contextlib.closing(self.stream(requests, hardware)) as batches:
-            for (part,) in batches:
+        with contextlib.closing(self.stream(requests, hardware)) as loaded:
+            for (part,) in loaded:
                 yield part
 
 
