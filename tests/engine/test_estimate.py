@@ -2,12 +2,15 @@
 
 import json
 import re
+import shutil
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from photos import TINY_FLAGS, cli_json, cli_result, write_photos
+from safetensors.torch import load_file
 from scipy import stats
 from toy import Toy, fit
 
@@ -100,3 +103,19 @@ def test_the_summary_shows_each_class_s_own_score(tmp_path, capsys):
     assert len(scored) > 1
     for name, iou in scored.items():
         assert float(re.search(rf"^\W*{name}\W+(\S+)", summary, re.MULTILINE)[1]) == pytest.approx(iou, abs=1e-4)
+
+
+def test_a_run_of_format_1_reports_the_weights_that_it_ships(tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "stored/1/unfinished", folder := tmp_path / "run")
+    earlier = (folder / "model.safetensors").read_bytes()
+    settings = {"steps": 20, "batch_size": 8, "checkpoint_every": 4, "val_every": 6, "ema": 0.9}
+    run = fit(folder, task := Toy(hazards=True), **settings)
+    (model := task.build_model().eval()).load_state_dict(load_file(folder / "model.safetensors"))
+    with torch.no_grad():
+        loss = task.loss(model, task.collate([task.val_data()[at] for at in range(task.val_samples)])).item()
+    assert run.intervals["loss"][0] < run.best_validation["loss"] == pytest.approx(loss)
+    assert (folder / "snapshots/best-before-step-000012.safetensors").read_bytes() == earlier
+
+    (folder / "result.json").write_text(json.dumps({"format": 1, "steps": 20, "metrics": {"loss": 2.0}}))
+    finished = fit(folder, task, **settings)
+    assert (finished.metrics, finished.intervals, finished.best_validation) == ({"loss": 2.0}, {}, {"loss": 2.0})

@@ -4,10 +4,12 @@ import json
 import shlex
 
 import pytest
+from annotator import opened, square
 from photos import TINY, TINY_FLAGS, cli, cli_result, write_photos
 from PIL import Image
 
 import foveal
+from foveal.data.store import Sheet
 from foveal.report.reporter import Reporter
 from foveal.tasks import TASKS
 
@@ -133,3 +135,24 @@ def test_an_image_deleted_in_mid_run_ends_it_with_a_save(tmp_path, capsys, monke
     assert code == 0
     assert "1 removed (train/cat/1.png)" in said
     assert "Resuming from step 5." in said
+
+
+def test_training_again_after_more_labelling_goes_on_from_the_run(tmp_path, capsys):
+    _, store = opened(write_photos(tmp_path, {"photos": 6}) / "photos")
+    thing = store.put_class(None, "thing", "#ff0000")
+
+    def label(*names):
+        for name in names:
+            store.save(
+                name, Sheet([square(parts=[[[4, 4], [16, 4], [16, 16], [4, 16]]], **{"class": thing})], True, (24, 20))
+            )
+
+    label("0.png", "1.png", "2.png", "3.png", "4.png")
+    train = ["train", "instances", tmp_path / "photos-labels", "--out", tmp_path / "run", "--steps", 1, *TINY_FLAGS]
+    assert cli(*train) == cli(*train) == 0
+    label("5.png")
+    code, _, said = cli_result(capsys, *train)
+    assert code == 2
+    assert "1 added (5.png)" in said
+    assert cli(*shlex.split(said.splitlines()[-1])[1:]) == 0
+    assert "5.png" in json.loads((tmp_path / "run-2/data.json").read_text())["items"]

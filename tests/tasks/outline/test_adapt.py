@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from toy import last_bytes, records
 
 import foveal
+from foveal.report.reporter import Reporter
 from foveal.tasks.outline import adapt
 
 
@@ -51,6 +52,31 @@ def test_it_resumes_bit_identically(outline_run, negatives, tmp_path, crash_at, 
     assert last_bytes(resumed.folder) == last_bytes(whole.folder) != last_bytes(outline_run)
     assert [each.get("iou") for each in records(resumed.folder)] == [each.get("iou") for each in records(whole.folder)]
     assert foveal.adapt(outline_run, negatives, out=tmp_path / "broken", **settings) == resumed
+
+
+def test_it_is_saved_when_an_image_vanishes_and_refused_once_it_is_back(outline_run, shapes, tmp_path, monkeypatch):
+    data, run = shutil.copytree(shapes, tmp_path / "data"), tmp_path / "run"
+    (images,) = {path.parent for path in data.rglob("*.png") if "train" in str(path.relative_to(data))}
+    first, *others = sorted(images.glob("*.png"))
+    first.rename(tmp_path / first.name)
+    settings = {"objects": 8, "round": 4, "steps_per_object": 0.25}
+
+    def record_and_move(self, entry, record=Reporter.record):
+        record(self, entry)
+        for path in others:
+            path.rename(tmp_path / path.name)
+
+    with monkeypatch.context() as patch, pytest.raises(foveal.UsageError, match=r"(?s)cannot be read.*saved"):
+        patch.setattr(Reporter, "record", record_and_move)
+        foveal.adapt(outline_run, data, out=run, **settings)
+    for path in others:
+        (tmp_path / path.name).rename(path)
+    assert foveal.resume(run).steps == 2
+    assert "Resuming after 4 objects" in (run / "train.log").read_text()
+
+    (tmp_path / first.name).rename(first)
+    with pytest.raises(foveal.UsageError, match=rf"(?s)1 added \(\S*{first.name}\).*foveal adapt "):
+        foveal.adapt(outline_run, data, out=run, **settings)
 
 
 def test_val_is_never_learned_from(outline_run, negatives, tmp_path):
