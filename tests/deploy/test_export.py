@@ -1,5 +1,6 @@
 """Exported files against the runs that they came from."""
 
+import hashlib
 import json
 import shutil
 import sys
@@ -14,6 +15,7 @@ from PIL import Image
 from toy import launch
 
 import foveal
+from foveal import checksums
 from foveal.cli.main import main
 from foveal.tasks import exporting
 from foveal.tasks.classify.demo import write_data
@@ -157,15 +159,24 @@ def test_a_graph_that_differs_from_pytorch_is_not_written(exported, tmp_path, mo
     assert not list(tmp_path.iterdir())
 
 
-def test_the_file_knows_which_unsplit_data_its_run_trained_on(exported, photos, tmp_path, monkeypatch):
-    monkeypatch.setattr(exporting, "traced", lambda *_: onnx.load(exported("classify")[2]))
-    run = shutil.copytree(exported("classify")[0], tmp_path / "run")
-    record = json.loads((run / "data.json").read_text())
-    record["items"] = {name[len("train/") :]: facts for name, facts in record["items"].items() if "train/" in name}
-    (run / "data.json").write_text(json.dumps(record))
-    model = foveal.load(foveal.export(run, tmp_path / "model.onnx")["path"])
-    assert model.evaluate(photos / "train")["samples"] < len(record["items"]) / 4
-    assert model.evaluate(photos / "val")["samples"] == len(list((photos / "val").rglob("*.png")))
+def test_the_file_knows_the_images_that_its_run_trained_on(exported, photos, tmp_path):
+    file = exported("classify")[2]
+    for at, path in enumerate(sorted(photos.rglob("*.png"))):
+        (tmp_path / "mixed" / path.parent.name).mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, tmp_path / "mixed" / path.parent.name / f"renamed-{at}.png")
+    model = foveal.load(file)
+    assert scores(model.evaluate(tmp_path / "mixed")) == pytest.approx(scores(model.evaluate(photos)))
+
+
+def test_a_file_of_format_1_knows_the_unsplit_data_of_its_run(exported, photos, tmp_path):
+    graph, path = onnx.load(exported("classify")[2]), next((photos / "train").rglob("*.png"))
+    name = path.relative_to(photos / "train").as_posix().encode()
+    witness = {hashlib.sha256(name).hexdigest()[:16]: hashlib.sha256(path.read_bytes()).hexdigest()[:16]}
+    kept = {each.key: each.value for each in graph.metadata_props if each.key not in ("held_out", checksums.KEY)}
+    onnx.helper.set_model_props(graph, kept | {"foveal_format": "1", "trained_on": json.dumps(witness)})
+    onnx.save(graph, tmp_path / "old.onnx")
+    model = foveal.load(tmp_path / "old.onnx")
+    assert [model.evaluate(photos / split)["samples"] for split in ("train", "val")] == [4 * round(24 / 5), 24]
 
 
 @pytest.mark.parametrize("name", ["recurrent", "register"])
@@ -184,7 +195,7 @@ def test_other_files_are_neither_replaced_nor_loaded(exported, tmp_path):
     graph = onnx.load(file)
     Image.new("RGB", (8, 8)).save(tmp_path / "photo.onnx", "PNG")
     (tmp_path / "short.onnx").write_bytes(file.read_bytes()[:5000])
-    for name, version in (("foreign", {}), ("later", {"foveal_format": "2"})):
+    for name, version in (("foreign", {}), ("later", {"foveal_format": "3"})):
         onnx.helper.set_model_props(graph, version)
         onnx.save(graph, tmp_path / f"{name}.onnx")
     causes = {"photo": "not an ONNX file", "short": "damaged", "foreign": "did not write", "later": "Upgrade foveal"}

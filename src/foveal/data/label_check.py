@@ -1,6 +1,7 @@
 """Reading every image and its labels once, to say what the data holds and what is wrong with it."""
 
 import copy
+import dataclasses
 import hashlib
 import time
 from collections import Counter, defaultdict
@@ -12,8 +13,11 @@ from typing import Any
 import numpy as np
 
 from foveal.data.findings import Findings, size_facts
+from foveal.data.history import Division, History, Picture
 from foveal.data.images import decode, opened, upright_size
 from foveal.data.labels import LabelledImage, LabelledSet, SizeMismatch, UnknownValue, is_background
+from foveal.data.leaks import place
+from foveal.data.near_copies import DECODED_SIDE, thumbnail
 from foveal.data.reading import read_each
 from foveal.data.splits import SPLITS, hold_out, interleave
 from foveal.errors import UsageError, counted, some
@@ -29,7 +33,7 @@ class Summary:
     """(width, height) as displayed."""
     digest: str
     """Changes with the image or with its labels."""
-    image_digest: str
+    picture: Picture
     pixels: np.ndarray
     """How many pixels each class has."""
     void: int
@@ -51,10 +55,13 @@ class CheckedSet:
     """How many images were read. As `limit`, it repeats the choice that `seconds` made."""
     complete: bool
 
+    def pictures(self, split: str) -> list[Picture]:
+        return [self.summaries[image.name].picture for image in self.splits[split]]
+
     def fingerprint(self) -> dict[str, str]:
         """The digest of each image, its split, and the digest of its labels."""
         return {
-            image.name: f"{summary.image_digest[:16]} {split} {summary.digest[:16]}"
+            image.name: f"{summary.picture.digest} {split} {summary.digest[:16]}"
             for split, images in self.splits.items()
             for image in images
             for summary in [self.summaries[image.name]]
@@ -69,23 +76,33 @@ def check_labelled(
     splits: Sequence[str] = SPLITS,
     seconds: float | None = None,
     limit: int | None = None,
+    history: History | None = None,
+    division: Division | None = None,
 ) -> CheckedSet:
-    """Read the images of `splits`, and no others. `seconds` or `limit` stops at a stable sample of each.
+    """Read the images of `splits`, and no others unless val must be chosen among them.
 
+    `seconds` or `limit` stops at a stable sample of each split. `division` is automatic where train or val is missing.
     Without `by_class`, as for a model that knows no classes, rare and missing ones are no concern.
     """
     deadline = None if seconds is None else time.monotonic() + seconds
     findings = copy.deepcopy(data.findings)
-    split_of = _assign_splits(data, splits, findings)
-    wanted = [image for image in data.images if split_of[image.name] in splits]
+    split_of = {image.name: image.split or "train" for image in data.images}
+    is_missing = not {"train", "val"} <= set(split_of.values()) and bool({"train", "val"} & set(splits))
+    division = division or (Division.AUTOMATIC if is_missing else Division.GIVEN)
+    to_read = set(splits)
+    if division is Division.AUTOMATIC:
+        split_of, to_read = _split_by_names(split_of, findings), to_read | {"train", "val"}
+    wanted = [image for image in data.images if split_of[image.name] in to_read]
     order = interleave([image.name for image in wanted], [split_of[image.name] for image in wanted])
     queue = [wanted[position] for position in order[:limit]]
     summaries, failures = _summarise_all(queue, len(data.classes), split_of, deadline)
 
-    usable = {
-        split: [image for image in wanted if split_of[image.name] == split and image.name in summaries]
-        for split in splits
-    }
+    read = [image for image in wanted if image.name in summaries]
+    pictures = [summaries[image.name].picture for image in read]
+    places = place(pictures, [split_of[image.name] for image in read], division, history or History(), findings)
+    usable: dict[str, list[LabelledImage]] = {split: [] for split in splits}
+    for image, (split, is_leaked) in zip(read, places, strict=True):
+        usable.get(split, []).append(dataclasses.replace(image, is_leaked=is_leaked))
     count = len(summaries) + len(failures)
     checked = CheckedSet(data, usable, summaries, findings, count, complete=count == len(wanted))
     if not checked.complete:
@@ -95,31 +112,20 @@ def check_labelled(
     _report_duplicates(checked)
     if by_class:
         _report_classes(checked, need_objects)
-    _report_unusable(checked, need_objects, {split_of[image.name] for image in queue[:count]})
+    tried = {split_of[image.name] for image in queue[:count]}
+    _report_unusable(checked, need_objects, tried - {"val"} if division is Division.AUTOMATIC else tried)
     return checked
 
 
-def _assign_splits(data: LabelledSet, asked: Sequence[str], findings: Findings) -> dict[str, str]:
-    """The split of each image, from the names alone: what else is read or asked for cannot change it."""
-    split_of = {image.name: image.split or "train" for image in data.images}
-    pool, val = ([name for name, split in split_of.items() if split == each] for each in ("train", "val"))
-    if pool and val:
-        return split_of
-    pool = pool or val
+def _split_by_names(split_of: dict[str, str], findings: Findings) -> dict[str, str]:
+    """A first division, before near copies are known. It sets the order of reading, and so what a sample holds."""
+    pool = [name for name, split in split_of.items() if split != "test"]
+    if "val" in split_of.values():
+        findings.warnings.append(
+            "There is no train split, so the val images are trained on, and scores on them mean little. "
+            "Add a train split."
+        )
     held = {pool[position] for position in hold_out(pool)}
-    if {"train", "val"} & set(asked):
-        if val:
-            findings.warnings.append(
-                "There is no train split, so the val images are trained on, and scores on them mean little. "
-                "Add a train split."
-            )
-        if held:
-            findings.notes.append(
-                f"The val split is {len(held):,} of the {len(pool):,} images to train on, held out by their "
-                "names, so it is the same on every run."
-            )
-        elif pool:
-            findings.warnings.append("With a single image to train on there is nothing to validate on. Add more.")
     return split_of | {name: "val" if name in held else "train" for name in pool}
 
 
@@ -145,8 +151,8 @@ def _summarise(image: LabelledImage, classes: int) -> Summary:
     content = image.read_bytes()
     with opened(image.files[0], content) as stored:
         size = upright_size(stored)
-        stored.draft(None, (1, 1))  # a JPEG shows its damage at an eighth of its size too
-        decode(stored)
+        stored.draft(None, (DECODED_SIDE, DECODED_SIDE))  # a JPEG shows its damage at an eighth of its size too
+        small = thumbnail(decode(stored))
     labels = image.labels_for(size)
 
     # Counting and hashing the runs of one class, not the pixels, is several times quicker.
@@ -155,7 +161,7 @@ def _summarise(image: LabelledImage, classes: int) -> Summary:
     values, lengths = flat[starts], np.diff(starts, append=flat.size)
     counts = np.bincount(values + 1, lengths, classes + 1).astype(np.int64)  # VOID comes first
     digest = hashlib.sha256(content)
-    image_digest = digest.hexdigest()
+    picture = Picture(image.name, digest.hexdigest()[:16], small)
     digest.update(values.astype("<i2").tobytes() + lengths.astype("<i8").tobytes())
     for item in labels.objects:
         digest.update(f" {item.category} {item.crowd} {item.rle['counts']}".encode())
@@ -165,7 +171,7 @@ def _summarise(image: LabelledImage, classes: int) -> Summary:
     return Summary(
         size,
         digest.hexdigest(),
-        image_digest,
+        picture,
         counts[1:],
         int(counts[0]),
         objects,
@@ -233,7 +239,7 @@ def _report_duplicates(checked: CheckedSet) -> None:
     copies: dict[str, dict[str, str]] = defaultdict(dict)
     for split, images in checked.splits.items():
         for image in images:
-            copies[checked.summaries[image.name].image_digest][image.name] = split
+            copies[checked.summaries[image.name].picture.digest][image.name] = split
     leaks = [list(group) for group in copies.values() if len(set(group.values())) > 1]
     checked.findings.facts["duplicates"] = leaks
     if leaks:

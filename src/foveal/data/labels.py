@@ -71,6 +71,8 @@ class LabelledImage:
     """Reads the labels, given the (width, height) of the image as displayed."""
     extract: Callable[[Path], bytes] | None = None
     """Takes an embedded image out of `files[0]`."""
+    is_leaked: bool = False
+    """The check found that it is scored, though it or a near copy of it is trained on."""
 
     def read_bytes(self) -> bytes:
         """The image as it is stored."""

@@ -1,10 +1,11 @@
 """The names that people give their splits, and a validation split for data that has none."""
 
 import hashlib
+import itertools
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
 
 SPLITS = ("train", "val", "test")
 VAL_SHARE = 0.2
@@ -29,18 +30,38 @@ def stable_rank(key: str) -> bytes:
     return hashlib.sha256(unicodedata.normalize("NFC", key).encode("utf-8", "surrogateescape")).digest()
 
 
-def hold_out(keys: Sequence[str], strata: Sequence[Hashable] | None = None) -> set[int]:
-    """The positions to validate on: a fifth of each stratum, chosen by the hash of the keys.
+def hold_out(
+    keys: Sequence[str], strata: Sequence[Hashable] | None = None, settled: Mapping[str, str] | None = None
+) -> set[int]:
+    """The positions to validate on: about a fifth of each stratum, chosen by the hash of the keys.
 
-    Equal keys stay on one side, and every stratum keeps at least one key to train on.
+    Equal keys stay on one side, and every stratum keeps at least half to train on. `settled` gives some keys' splits.
     """
-    distinct: dict[Hashable, set[str]] = defaultdict(set)
+    settled, members = settled or {}, defaultdict[str, Counter[Hashable]](Counter)
     for key, stratum in zip(keys, strata or [None] * len(keys), strict=True):
-        distinct[stratum].add(key)
-    held: set[str] = set()
-    for members in distinct.values():
-        count = min(len(members) - 1, max(1, round(VAL_SHARE * len(members))))
-        held.update(sorted(members, key=stable_rank)[:count])
+        members[key][stratum] += 1
+    sizes, taken, held = Counter(strata or [None] * len(keys)), Counter[Hashable](), set[str]()
+
+    def take(key: str) -> None:
+        held.add(key)
+        taken.update(members[key])
+
+    def fits(key: str) -> bool:
+        return all(2 * (taken[stratum] + count) <= sizes[stratum] for stratum, count in members[key].items())
+
+    def gain(stratum: Hashable, count: int) -> int:
+        lack = max(1, round(VAL_SHARE * sizes[stratum])) - taken[stratum]
+        return abs(lack) - abs(lack - count)
+
+    for key in members.keys() & {key for key, split in settled.items() if split == "val"}:
+        take(key)
+    free = sorted(members.keys() - settled.keys(), key=stable_rank)
+    for key in free:
+        if fits(key) and sum(itertools.starmap(gain, members[key].items())) > 0:
+            take(key)
+    for key in sorted(free, key=lambda key: members[key].total()):  # too much to validate on is better than nothing
+        if fits(key) and not all(taken[stratum] for stratum in members[key]):
+            take(key)
     return {position for position, key in enumerate(keys) if key in held}
 
 

@@ -13,7 +13,7 @@ from foveal.deploy.signature import as_floats
 from foveal.errors import UsageError
 from foveal.files import as_json, require_version
 
-FORMAT = 1
+FORMAT = 2
 _VERSION_KEY = "foveal_format"
 _CUDA = "CUDAExecutionProvider"
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
 from foveal.data.findings import Findings
+from foveal.data.history import Picture
 from foveal.engine.checkpoints import Damaged, read_sealed, write_sealed
 from foveal.engine.config import TrainConfig
 from foveal.engine.evaluation import spread
@@ -35,6 +36,8 @@ class Context:
     """The weights will come from a checkpoint, so there is no need to load pretrained ones."""
     _runtime: Runtime
     _safe_point: Callable[[], None] = lambda: None
+    trained_on: Sequence[Picture] = ()
+    """Set by a task: the images that the weights have seen or will see. The run keeps their thumbnails."""
 
     @property
     def hardware(self) -> Hardware:

@@ -24,6 +24,9 @@ from foveal.engine.world import World
 from foveal.files import plain
 from foveal.report.reporter import Reporter
 
+_WITHOUT_COPIES = "_without_copies"
+"""Ends the names of the counts and scores of the samples for which a data set's `is_leaked(index)` is false."""
+
 
 @dataclass
 class Evaluator:
@@ -47,7 +50,7 @@ class Evaluator:
         indices = spread(length(dataset), limit)
         tallies = self._counts_of_runs(dataset, indices, runs_of(len(indices)))
         counts, parts = add_counts(tallies), parts_of(len(tallies))
-        metrics = self._metrics(counts)
+        metrics = self.metrics(counts)
         rests = ([each for run, each in enumerate(tallies) if run not in part] for part in parts)
         without = [self._metrics_if_any(add_counts(rest)) for rest in rests if rest]
         if not any(without):
@@ -55,13 +58,19 @@ class Evaluator:
         sizes = [sum(tallies[run]["samples"] for run in part) for part in parts]
         return counts, metrics, Validation.of(metrics, without, sizes, self.task.metric, self.task.lower_is_better)
 
-    def _metrics(self, counts: Counts) -> Metrics:
-        return plain({**self.task.score(counts), "samples": counts["samples"]})
+    def metrics(self, counts: Counts) -> Metrics:
+        """The task's scores. If some samples were leaked, also its main score on the others."""
+        whole = {name: value for name, value in counts.items() if not name.endswith(_WITHOUT_COPIES)}
+        metrics = {**self.task.score(whole), "samples": counts["samples"]}
+        if clean := {name.removesuffix(_WITHOUT_COPIES): counts[name] for name in counts if name not in whole}:
+            metrics[self.task.metric + _WITHOUT_COPIES] = self.task.score(clean)[self.task.metric]
+            metrics["samples" + _WITHOUT_COPIES] = clean["samples"]
+        return plain(metrics)
 
     def _metrics_if_any(self, counts: Counts) -> Metrics:
         """A score may be undefined on a part of val, as a recall is once its class's only sample is left out."""
         try:
-            return self._metrics(counts)
+            return self.metrics(counts)
         except (ArithmeticError, LookupError, ValueError) as error:
             if not self._has_warned:
                 self._has_warned = True
@@ -89,9 +98,19 @@ class Evaluator:
     def _counts_of_runs(self, dataset: Dataset[Any], indices: list[int], runs: list[slice]) -> list[Counts]:
         share = self.world.share(len(indices))
         own = [indices[max(run.start, share.start) : min(run.stop, share.stop)] for run in runs]
+        leaked = set(filter(dataset.is_leaked, indices)) if hasattr(dataset, "is_leaked") else set()
         with failing_together(self.world):
-            tallies = self._count(dataset, own)
+            tallies = self._count_apart(dataset, own, leaked) if leaked else self._count(dataset, own)
         return [add_counts(each) for each in zip(*self.world.gather(tallies), strict=True)]
+
+    def _count_apart(self, dataset: Dataset[Any], runs: list[list[int]], leaked: set[int]) -> list[Counts]:
+        """The counts of each run, and beside them those of its samples that are not `leaked`."""
+        halves = [[at for at in run if (at in leaked) == is_leaked] for run in runs for is_leaked in (False, True)]
+        tallies = self._count(dataset, halves)
+        return [
+            add_counts([clean, copies]) | {name + _WITHOUT_COPIES: value for name, value in clean.items()}
+            for clean, copies in zip(tallies[::2], tallies[1::2], strict=True)
+        ]
 
     def _count(self, dataset: Dataset[Any], runs: list[list[int]]) -> list[Counts]:
         self.model.eval()

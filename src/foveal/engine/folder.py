@@ -30,6 +30,7 @@ _OUTPUTS = [
     "last.safetensors",
     "result.json",
     "data.json",
+    "trained.thumbnails",
     "metrics.jsonl",
     "report.html",
     "replay.crops",

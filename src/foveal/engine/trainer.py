@@ -24,6 +24,7 @@ from foveal.engine.runtime import Runtime
 from foveal.engine.seeds import Stream, derive, seed_all
 from foveal.engine.state import State
 from foveal.engine.task import Task
+from foveal.engine.thumbnails import write_thumbnails
 from foveal.engine.weights import warm_start
 from foveal.engine.world import World, joined
 from foveal.errors import RunFailed, UsageError
@@ -101,6 +102,7 @@ class Trainer:
             world.on_main(self._compare_data, description if checkpoint else {}, fingerprint, reporter)
         else:
             world.on_main(folder.write_recipe, task.name, self._data, self.config, config)
+        world.on_main(write_thumbnails, folder, context.trained_on)
         if not checkpoint:
             world.on_main(folder.describe_model, description)
         if checkpoint:

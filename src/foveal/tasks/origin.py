@@ -8,8 +8,10 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from foveal.data.history import History
 from foveal.engine.context import Context
 from foveal.engine.folder import RunFolder
+from foveal.engine.thumbnails import read_history
 from foveal.errors import UsageError, some
 from foveal.nn.backbones import Backbone, backbone_named
 from foveal.tasks.image_config import ImageConfig
@@ -62,6 +64,17 @@ class Origin:
                     kept = [stored[key][rows[name]] if name in rows else own[at] for at, name in enumerate(classes)]
                     renumbered[key] = torch.stack(kept).detach()
         return renumbered
+
+    def history(self) -> History:
+        """What the weights have seen: in this run if it goes on, or else in the run that it starts from."""
+        context = self.context
+        if context.resuming:
+            history = read_history(RunFolder(Path(context.config.out)), context.warn, is_resumed=True)
+        elif self.earlier:
+            history = read_history(self.folder, context.warn)
+        else:
+            history = History()
+        return context.agreed(history)
 
     def inherited(self, config: C) -> C:
         """`config` with the earlier run's architecture, unless it names another backbone."""

@@ -9,21 +9,21 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from foveal.data.findings import Findings
-from foveal.data.splits import split_named, stable_rank
+from foveal.data.history import Choice, History, Listed, choose
+from foveal.data.splits import hold_out, split_named, stable_rank
 from foveal.deploy.signature import Signature
 from foveal.engine.evaluation import Evaluator
 from foveal.engine.folder import RunFolder
 from foveal.engine.hardware import Hardware
 from foveal.engine.task import Task
+from foveal.engine.thumbnails import read_history
 from foveal.engine.weights import read_weights
 from foveal.engine.world import joined
 from foveal.errors import UsageError, some
-from foveal.files import plain
 from foveal.report.reporter import Reporter
 from foveal.tasks.outputs import Inputs
 
 Result = TypeVar("Result")
-_WITNESSES = 20
 
 
 class Model(ABC, Generic[Result]):
@@ -83,8 +83,7 @@ class Model(ABC, Generic[Result]):
             reporter.tell(findings)
             vars(task).update(options)
             evaluator = Evaluator(task, self.module, self._hardware, world, reporter, batch_size or self._batch_size)
-            counts = evaluator.counts(dataset)
-        return plain({**task.score(counts), "samples": counts["samples"]})
+            return evaluator.metrics(evaluator.counts(dataset))
 
     def _note_unknown(self, unknown: list[str], are_all: bool, data: Path, findings: Findings) -> None:
         """Of the classes that only the data has."""
@@ -109,19 +108,48 @@ class Model(ABC, Generic[Result]):
         return "all"
 
     def _was_trained_on(self, digests: Mapping[str, Callable[[], str | None]]) -> bool:
-        witnesses = self._description.get("trained_on") or self._witnesses()
-        shared = [name for name in digests if _hidden(name) in witnesses]
-        return any(digests[name]() == witnesses[_hidden(name)] for name in shared[:_WITNESSES])
+        """Whether any of these files, by name, has the content of one that the run trained on."""
+        sides = History.of(self._folder.recorded_data(), ()).by_digest
+        return bool(sides) and any(sides.get(digest() or "") == "train" for digest in digests.values())
 
-    def _witnesses(self) -> dict[str, str]:
-        """The digest of each file that the run read, by the digest of its name."""
-        return {_hidden(name): facts.partition(" ")[0] for name, facts in self._folder.recorded_data().items()}
+    def _history(self, findings: Findings) -> History:
+        """An exported file holds the digests of its run's images, and a run their thumbnails too."""
+        if "held_out" not in self._description:
+            return read_history(self._folder, findings.warnings.append)
+        sides = dict.fromkeys(self._description["held_out"], "val")
+        return History(by_digest=sides | dict.fromkeys(self._description["trained_on"], "train"))
+
+    def _choice(
+        self,
+        images: list[Listed],
+        split: str | None,
+        history: History,
+        findings: Findings,
+        strata: list[str] | None = None,
+    ) -> Choice:
+        """An exported file of format 1 holds a few names and digests. Its run held images out by their names."""
+        witnesses = self._description.get("trained_on")
+        pool = [at for at, image in enumerate(images) if image.split != "test"]
+        if isinstance(witnesses, dict) and split not in ("test", "all") and len({images[at].split for at in pool}) == 1:
+            by_hidden_name = {stable_rank(image.name)[:8].hex(): image for image in images}
+            if any(by_hidden_name[name].digest() == witnesses[name] for name in witnesses.keys() & by_hidden_name):
+                first: dict[str | None, str] = {}  # only a classifier kept identical files together
+                keys = [
+                    first.setdefault(images[at].digest() if strata else images[at].name, images[at].name) for at in pool
+                ]
+                held, split = hold_out(keys, strata and [strata[at] for at in pool]), split or "val"
+                return Choice(
+                    split, {at: split for place, at in enumerate(pool) if (place in held) == (split == "val")}
+                )
+        return choose(images, split, history, findings)
 
     def _for_export(self, signature: Signature) -> dict[str, Any]:
-        """`model.json`, but with the steps that are left to whoever runs the file, and a few of `data.json`."""
+        """`model.json`, but with the steps that are left to whoever runs the file, and the digests of its images."""
         kept = {key: value for key, value in self._description.items() if key != "format"}
         steps = {"channels": "RGB", "range": [0, 1]} | signature.preprocessing
-        return kept | {"preprocessing": steps, "trained_on": dict(sorted(self._witnesses().items())[:_WITNESSES])}
+        sides = self._history(Findings()).by_digest
+        trained_on, held_out = (sorted(each for each in sides if sides[each] == side) for side in ("train", "val"))
+        return kept | {"preprocessing": steps, "trained_on": trained_on, "held_out": held_out}
 
     @abstractmethod
     def _build(self, architecture: Any) -> nn.Module: ...
@@ -133,7 +161,3 @@ class Model(ABC, Generic[Result]):
     @abstractmethod
     def _labelled(self, data: Path, split: str | None, limit: int | None) -> tuple[Task, Dataset[Any], Findings]:
         """A split, or a fixed sample of about `limit` from it."""
-
-
-def _hidden(name: str) -> str:
-    return stable_rank(name)[:8].hex()

@@ -1,5 +1,6 @@
 """Decoding every image once, to find what is wrong with the data before it is trained on."""
 
+import dataclasses
 import time
 from collections import Counter, defaultdict
 from contextlib import closing
@@ -11,7 +12,10 @@ import numpy as np
 from foveal.data.cache import ArrayCache
 from foveal.data.findings import Findings, size_facts
 from foveal.data.folders import natural_key
+from foveal.data.history import Division, History, Picture
 from foveal.data.images import UnreadableImage, decode, opened, read_file, upright_size
+from foveal.data.leaks import place
+from foveal.data.near_copies import thumbnail
 from foveal.data.reading import read_each
 from foveal.data.splits import SPLITS, interleave
 from foveal.errors import UsageError, counted, nearest, some
@@ -32,7 +36,7 @@ class Sound:
     """What is known of an image that decodes."""
 
     size: tuple[int, int]
-    file_digest: str
+    picture: Picture
     pixel_digest: str
 
 
@@ -58,12 +62,13 @@ class Inspection:
 
     def _inspect(self, sample: Sample) -> Sound:
         with opened(sample.path, content := read_file(sample.path)) as image:
-            size, pixels = upright_size(image), np.asarray(decode(image, self._side))
+            size, decoded = upright_size(image), decode(image, self._side)
+        pixels = np.asarray(decoded)
         self._cache.put(sample.path, pixels)
-        return Sound(size, digest(content), digest(pixels.tobytes()))
+        return Sound(size, Picture(sample.name, digest(content), thumbnail(decoded)), digest(pixels.tobytes()))
 
-    def sound(self, findings: Findings) -> dict[Sample, Sound]:
-        """The samples that decode, in order. The others are named in `findings`."""
+    def sound(self, division: Division, history: History, findings: Findings) -> dict[Sample, Sound]:
+        """The samples that decode, in order, each in its final split. The others are named in `findings`."""
         broken = [result for result in self._results if isinstance(result, UnreadableImage)]
         findings.facts["unreadable"] = [{"path": str(error.path), "cause": error.cause} for error in broken]
         if broken:
@@ -71,14 +76,21 @@ class Inspection:
             more = "\n  and more: foveal check --json lists all" if len(broken) > 50 else ""
             findings.warnings.append(f"Skipped {counted(len(broken), 'unreadable image')}:{listed}{more}")
         pairs = zip(self._samples, self._results, strict=False)
-        return {sample: result for sample, result in pairs if isinstance(result, Sound)}
+        sound = {sample: result for sample, result in pairs if isinstance(result, Sound)}
+        pictures, splits = [each.picture for each in sound.values()], [sample.split or "train" for sample in sound]
+        places = place(pictures, splits, division, history, findings, [sample.label for sample in sound])
+        return {
+            dataclasses.replace(sample, split=split, is_leaked=is_leaked): sound[sample]
+            for sample, (split, is_leaked) in zip(sound, places, strict=True)
+        }
 
 
 def check(data: Path, config: ClassifyConfig) -> tuple[Findings, list[Panel]]:
     findings = Findings()
-    inspection = Inspection(with_validation(list_samples(data, findings), findings), decoded_side(None), ArrayCache(0))
+    samples, division = with_validation(list_samples(data, findings))
+    inspection = Inspection(samples, decoded_side(None), ArrayCache(0))
     inspection.run()
-    review(data, inspection.sound(findings), findings)
+    review(data, inspection.sound(division, History(), findings), findings)
     splits = findings.facts["splits"]
     names = sorted({name for split in splits.values() for name in split["per_class"]}, key=natural_key)
     rows = [[name, *(split["per_class"].get(name, 0) for split in splits.values())] for name in names]

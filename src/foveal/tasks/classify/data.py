@@ -60,6 +60,9 @@ class Images(Dataset[dict[str, Any]]):
         small = (self.image(at).resize((SIDE, SIDE), Image.Resampling.BILINEAR) for at in order)
         return [Thumbnail(np.asarray(each), self.labels[order[at]], at) for at, each in enumerate(small)]
 
+    def is_leaked(self, index: int) -> bool:
+        return self.samples[index].is_leaked
+
 
 @dataclass
 class Canvases(Dataset[dict[str, Any]]):
@@ -136,3 +139,6 @@ class Features(Dataset[dict[str, Any]]):
 
     def name_of(self, index: int) -> str:
         return self.images.name_of(index)
+
+    def is_leaked(self, index: int) -> bool:
+        return self.images.is_leaked(index)

@@ -1,15 +1,17 @@
 """The images that `eval` scores a classifier on."""
 
+import dataclasses
 import functools
 from pathlib import Path
 from typing import Any
 
 from foveal.data.cache import ArrayCache
 from foveal.data.findings import Findings
+from foveal.data.history import Listed
 from foveal.errors import UsageError
 from foveal.tasks.classify.check import Inspection, decoded_side
 from foveal.tasks.classify.data import Images
-from foveal.tasks.classify.listing import file_digest, list_samples, with_validation
+from foveal.tasks.classify.listing import file_digest, list_samples
 from foveal.tasks.classify.task import ClassifyTask
 from foveal.tasks.saved import Model
 
@@ -21,15 +23,15 @@ def labelled_split(
     architecture: Any = model.module.architecture
     findings = Findings()
     samples = list_samples(data, findings)
-    digests = {sample.name: functools.partial(file_digest, sample.path) for sample in samples}
-    split = split or model._default_split({sample.split for sample in samples}, digests, findings)
-    if split in ("train", "val"):
-        samples = with_validation(samples, findings)
+    listed = [Listed(sample.name, sample.split, functools.partial(file_digest, sample.path)) for sample in samples]
+    history = model._history(findings)
+    choice = model._choice(listed, split, history, findings, [sample.label for sample in samples])
+    samples = [dataclasses.replace(samples[at], split=each) for at, each in choice.splits.items()]
     cache, size = ArrayCache[Any](2048), architecture.size
-    inspection = Inspection([s for s in samples if split in (s.split, "all")], decoded_side(size), cache)
-    inspection.run(limit)
-    if not (sound := list(inspection.sound(findings))):
-        raise UsageError(f"{data} has no readable images in the {split} split. Put some there.")
+    inspection = Inspection(samples, decoded_side(size), cache)
+    inspection.run(choice.to_read(limit))
+    if not (sound := [s for s in inspection.sound(choice.division, history, findings) if s.split == choice.split]):
+        raise UsageError(f"{data} has no readable images in the {split or choice.split} split. Put some there.")
     task = ClassifyTask(data)
     task.names = list(model.classes)
     images = task.images(sound, size, cache)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from foveal.data.findings import Findings
 from foveal.data.folders import children, find_images
+from foveal.data.history import Division
 from foveal.data.splits import hold_out, split_named
 from foveal.errors import UsageError, counted, some
 from foveal.tasks.classify.table import TABLE_SUFFIXES, read_table
@@ -21,6 +22,8 @@ class Sample:
     """Its path within the data, the same wherever that is copied to."""
     label: str
     split: str | None
+    is_leaked: bool = False
+    """The check found that it is scored, though it or a near copy of it is trained on."""
 
 
 def list_samples(data: Path, findings: Findings) -> list[Sample]:
@@ -85,18 +88,17 @@ def _composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
-def with_validation(samples: list[Sample], findings: Findings) -> list[Sample]:
-    """The samples, each with a split. If none is `val`, a stable fifth of each class becomes that."""
+def with_validation(samples: list[Sample]) -> tuple[list[Sample], Division]:
+    """The samples, each with a split, and how the check is to divide them.
+
+    If none is `val`, a fifth of each class is for now. That sets the order of reading, and so what a sample holds.
+    """
     samples = [dataclasses.replace(sample, split=sample.split or "train") for sample in samples]
     if any(sample.split == "val" for sample in samples):
-        return samples
+        return samples, Division.GIVEN
     pool = [sample for sample in samples if sample.split == "train"]
     held = {pool[at] for at in hold_out(_first_copies(pool), [sample.label for sample in pool])}
-    findings.notes.append(
-        f"There is no validation split, so {len(held):,} of {counted(len(pool), 'image')} are held out: "
-        "a fifth of each class, the same each time."
-    )
-    return [dataclasses.replace(sample, split="val") if sample in held else sample for sample in samples]
+    return [dataclasses.replace(each, split="val") if each in held else each for each in samples], Division.AUTOMATIC
 
 
 def _first_copies(samples: list[Sample]) -> list[str]:

@@ -13,12 +13,13 @@ from torch.utils.data import default_collate
 
 from foveal.data.cache import ArrayCache
 from foveal.data.findings import Findings
+from foveal.data.history import Division, History
 from foveal.engine.context import Context
 from foveal.engine.folder import read_recipe
 from foveal.engine.task import Counts, Losses, Objective, Stage, Task
 from foveal.report.panels import Panel
 from foveal.tasks.classify import metrics
-from foveal.tasks.classify.check import Inspection, Sound, decoded_side, review
+from foveal.tasks.classify.check import Inspection, decoded_side, review
 from foveal.tasks.classify.config import ClassifyConfig
 from foveal.tasks.classify.data import Augment, Canvases, Images
 from foveal.tasks.classify.frozen import FrozenStage, feature_megabytes
@@ -53,9 +54,11 @@ class ClassifyTask(Task):
         config = config.filled(model=default_backbone(config, context.hardware) if config.pretrained else FROM_SCRATCH)
         backbone = origin.backbone(config)
         side, findings = decoded_side(config.size or largest_size(backbone, context.hardware)), Findings()
-        samples = [s for s in with_validation(list_samples(self.data, findings), findings) if s.split != "test"]
+        samples, division = with_validation(list_samples(self.data, findings))
+        samples = [sample for sample in samples if sample.split != "test"]
         cache = ArrayCache[Any](max(0, config.cache_mb - feature_megabytes(backbone, len(samples))))
-        config, self.sound = self._check(config, Inspection(samples, side, cache), len(samples), findings)
+        config = self._inspect(config, inspection := Inspection(samples, side, cache), len(samples))
+        self._review(inspection, division, origin.history(), findings)
         self.weights = origin.weights(config)
         origin.tell_of_classes(self.classes)
 
@@ -85,20 +88,22 @@ class ClassifyTask(Task):
         self._say_plan(len(val))
         return config
 
-    def _check(
-        self, config: ClassifyConfig, inspection: Inspection, images: int, findings: Findings
-    ) -> tuple[ClassifyConfig, dict[Sample, Sound]]:
+    def _inspect(self, config: ClassifyConfig, inspection: Inspection, images: int) -> ClassifyConfig:
         context, seconds = self.context, self.context.seconds_left()
         if seconds is not None and not context.settled and config.max_images is None:
             reached = context.agreed(inspection.run(seconds=CHECK_SHARE * seconds))
             context.warn_of_short_budget(reached, images, "image")
             config = config.filled(max_images=reached if reached < images else None)
         inspection.run(config.max_images)
-        sound = inspection.sound(findings)
-        self.classes = review(self.data, sound, findings)
+        return config
+
+    def _review(self, inspection: Inspection, division: Division, history: History, findings: Findings) -> None:
+        self.sound = inspection.sound(division, history, findings)
+        self.classes = review(self.data, self.sound, findings)
         self.names = list(self.classes)
-        context.accept(findings)
-        return config, sound
+        self.context.accept(findings)
+        trained = [sound.picture for sample, sound in self.sound.items() if sample.split == "train"]
+        self.context.trained_on = [*history.trained, *trained]
 
     def _lacks_earlier_images(self, classes: set[str]) -> bool:
         """Whether the run of `--init` learnt `classes` from images that are gone. If not, a new fit is the better."""
@@ -179,7 +184,7 @@ class ClassifyTask(Task):
         return metrics.panels(counts, self.names, self.val)
 
     def fingerprint(self) -> dict[str, str]:
-        return {s.name: f"{sound.file_digest} {s.split} {s.label}" for s, sound in self.sound.items()}
+        return {s.name: f"{sound.picture.digest} {s.split} {s.label}" for s, sound in self.sound.items()}
 
     def describe(self) -> dict[str, Any]:
         size = self.architecture.size

@@ -205,3 +205,6 @@ class WholeImages(Dataset[Whole]):
     def __getitem__(self, index: int) -> Whole:
         image, labels = self.images[index].read()
         return Whole(index, image, self.renumber(labels) if self.renumber else labels)
+
+    def is_leaked(self, index: int) -> bool:
+        return self.images[index].is_leaked

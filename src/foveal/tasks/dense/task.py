@@ -58,7 +58,9 @@ class DenseTask(Task):
         config = origin.inherited(cast(DenseConfig, context.config))
         config = config.filled(model=default_backbone(config, context.hardware) if config.pretrained else FROM_SCRATCH)
         backbone = origin.backbone(config)
-        config, self.checked = check.for_training(self.data, config, context, need_objects=self.finds_objects)
+        config, self.checked = check.for_training(
+            self.data, config, context, origin.history(), need_objects=self.finds_objects
+        )
         self.weights = origin.weights(config)
         self.names, self.category_ids = self.checked.data.classes, self.checked.data.category_ids
         origin.tell_of_classes(self.names)

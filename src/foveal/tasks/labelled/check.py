@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from foveal.data.findings import Findings
 from foveal.data.formats import read_labelled
+from foveal.data.history import History
 from foveal.data.label_check import CheckedSet, check_labelled
 from foveal.data.labels import LabelledSet, LabelOptions
 from foveal.data.splits import interleave
@@ -31,9 +32,9 @@ def check(data: Path, config: LabelledConfig, **needs: Any) -> tuple[Findings, l
     return checked.findings, [_counts(checked), _overlays(checked)]
 
 
-def for_training(data: Path, config: C, context: "Context", **needs: Any) -> tuple[C, CheckedSet]:
+def for_training(data: Path, config: C, context: "Context", history: History, **needs: Any) -> tuple[C, CheckedSet]:
     """Check as much as the budget allows. The settings that are returned repeat that choice."""
-    run = functools.partial(check_labelled, read(data, config), splits=("train", "val"), **needs)
+    run = functools.partial(check_labelled, read(data, config), splits=("train", "val"), history=history, **needs)
     seconds = None if context.settled else context.seconds_left()
     checked = run(seconds=seconds and CHECK_SHARE * seconds, limit=config.max_images)
     count, is_complete = context.agreed((checked.checked, checked.complete))
@@ -41,6 +42,7 @@ def for_training(data: Path, config: C, context: "Context", **needs: Any) -> tup
         checked = run(limit=count)
     context.accept(checked.findings)
     context.note(summary(checked))
+    context.trained_on = [*history.trained, *checked.pictures("train")]
     return config if is_complete else dataclasses.replace(config, max_images=config.max_images or count), checked
 
 

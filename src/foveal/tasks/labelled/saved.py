@@ -9,9 +9,11 @@ from typing import Any
 from PIL import Image
 
 from foveal.data.formats import read_labelled
+from foveal.data.history import Listed
 from foveal.data.images import ImageSource, read_image
 from foveal.data.label_check import CheckedSet, check_labelled
 from foveal.data.labels import LabelledImage, LabelOptions
+from foveal.errors import UsageError
 from foveal.tasks.saved import Model, Result
 
 
@@ -26,16 +28,24 @@ class LabelledModel(Model[Result]):
     def _read(self, source: ImageSource) -> Image.Image:
         return read_image(source)
 
-    def _checked(self, data: Path, split: str | None, **needs: Any) -> tuple[CheckedSet, list[LabelledImage]]:
+    def _checked(
+        self, data: Path, split: str | None, limit: int | None, **needs: Any
+    ) -> tuple[CheckedSet, list[LabelledImage]]:
         labelled = read_labelled(data, self._label_options)
-        digests = {image.name: functools.partial(_digest, image) for image in labelled.images}
-        named = {image.split for image in labelled.images}
-        split = split or self._default_split(named, digests, labelled.findings)
-        if split == "all" or (split == "val" and named == {"val"} and not self._was_trained_on(digests)):
-            split, labelled.images = "test", [dataclasses.replace(image, split="test") for image in labelled.images]
-        checked = check_labelled(labelled, splits=(split,), **needs)
-        return checked, checked.splits[split]
+        listed = [Listed(image.name, image.split, functools.partial(_digest, image)) for image in labelled.images]
+        history = self._history(labelled.findings)
+        choice = self._choice(listed, split, history, labelled.findings)
+        labelled.images = [dataclasses.replace(labelled.images[at], split=each) for at, each in choice.splits.items()]
+        limit = choice.to_read(limit)
+        checked = check_labelled(
+            labelled, splits=(choice.split,), limit=limit, history=history, division=choice.division, **needs
+        )
+        return checked, checked.splits[choice.split]
 
 
-def _digest(image: LabelledImage) -> str:
-    return hashlib.sha256(image.read_bytes()).hexdigest()[:16]
+def _digest(image: LabelledImage) -> str | None:
+    """None for a file that cannot be read, which the check names."""
+    try:
+        return hashlib.sha256(image.read_bytes()).hexdigest()[:16]
+    except UsageError:
+        return None

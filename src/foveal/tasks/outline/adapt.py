@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from foveal.data.formats import read_labelled
+from foveal.data.history import History
 from foveal.data.label_check import CheckedSet, check_labelled
 from foveal.engine.changes import Changes, Reading, require_unchanged
 from foveal.engine.checkpoints import Checkpoints, write_sealed
@@ -19,6 +20,7 @@ from foveal.engine.estimate import Contest
 from foveal.engine.evaluation import Evaluator
 from foveal.engine.folder import Run, RunFolder, read_recipe
 from foveal.engine.hardware import Hardware
+from foveal.engine.thumbnails import read_history, write_thumbnails
 from foveal.engine.weights import write_weights
 from foveal.engine.world import World
 from foveal.errors import UsageError, counted
@@ -49,7 +51,9 @@ def adapt(data: Path, asked: AdaptConfig) -> Run:
             reporter.note(f"The run in {folder.quoted} is finished. To go on, adapt that run into a new --out.")
             return run
         model = load_outliner(Path(asked.init or ""), asked.device)
-        checked = _checked(data, model)
+        is_resumed = bool(stored and folder.recorded_data())
+        history = read_history(folder if is_resumed else RunFolder(Path(asked.init or "")), reporter.warn, is_resumed)
+        checked = _checked(data, model, history)
         reporter.tell(checked.findings)
         adaptation = _Adaptation(model, checked, stored or asked, hardware, folder, reporter)
         if changes := Changes.between(folder.recorded_data() or checked.fingerprint(), checked.fingerprint()):
@@ -59,19 +63,21 @@ def adapt(data: Path, asked: AdaptConfig) -> Run:
                 )
             reporter.warn(f"The data changed since the run began: {changes}. Going on with the data as it is now.")
         folder.write_recipe("adapt", data, asked, asked)
+        write_thumbnails(folder, [*history.trained, *checked.pictures("train")])
         folder.record_data(checked.fingerprint())
         folder.describe_model(RunFolder(Path(asked.init or "")).read_description())
         return adaptation.run()
 
 
-def _checked(data: Path, model: OutlineModel) -> CheckedSet:
+def _checked(data: Path, model: OutlineModel, history: History) -> CheckedSet:
     labelled = read_labelled(data, model._label_options)
-    return check_labelled(labelled, need_objects=True, by_class=False, splits=("train", "val"))
+    return check_labelled(labelled, need_objects=True, by_class=False, splits=("train", "val"), history=history)
 
 
 def _reading(data: Path, finished: RunFolder, config: AdaptConfig) -> Reading:
     """By the finished run's own model, since the one that it began from may be gone."""
-    return Reading(_checked(data, load_outliner(finished.path, config.device)).fingerprint(), {})
+    history = History.of(finished.recorded_data(), (), is_resumed=True)
+    return Reading(_checked(data, load_outliner(finished.path, config.device), history).fingerprint(), {})
 
 
 class _Adaptation:

@@ -78,6 +78,9 @@ class Cases(Dataset[Case]):
     def __len__(self) -> int:
         return len(self.places)
 
+    def is_leaked(self, index: int) -> bool:
+        return self.images[self.places[index][0]].is_leaked
+
     def __getitem__(self, index: int) -> Case:
         if case := self.cache.get(index):
             return case

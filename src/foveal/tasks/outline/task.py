@@ -48,7 +48,9 @@ class OutlineTask(Task):
         self.architecture = architecture = architecture_of(config, earlier, context.hardware)
         if STAGES[0] not in config.stages and not config.init:
             raise UsageError(f"--stages without {STAGES[0]} needs a trained encoder. Pass --init RUN.")
-        config, self.checked = check.for_training(self.data, config, context, need_objects=True, by_class=False)
+        config, self.checked = check.for_training(
+            self.data, config, context, origin.history(), need_objects=True, by_class=False
+        )
         self.weights = origin.weights(
             dataclasses.replace(config, model=architecture.backbone, blocks=architecture.blocks)
         )
