@@ -114,16 +114,17 @@ class Loop:
                 record |= {"samples": samples, "step_seconds": clock.elapsed - begun, "data_seconds": loaded - begun}
                 keeps = self._is_due(config.keep_every, epoch_steps)
                 validates = val is not None and self._is_time_to_validate(pace, epoch_steps)
-                self._close_step(Unclosed(record, keeps, taken), stepper, val if validates else None)
+                self._close_step(Unclosed(record, keeps, taken, validates), stepper, val)
                 if validates:
                     pace.validated()
                 if validates or keeps:
                     stepper.train_mode()
 
     def _close_step(self, step: Unclosed, stepper: Stepper, val: Dataset[Any] | None) -> None:
-        """Validate if `val` is given, record the step, and save if anything calls for it."""
+        """Validate if it is due, record the step, and save if anything calls for it."""
         at, folder, every = self.state.at, self.runtime.folder, self.config.checkpoint_every
         record, weights_files = step.record, [periodic_file(folder, at.step)] if step.keeps else []
+        val = val if step.validates else None
         if self._calibrate and (val is not None or step.keeps or at.progress == 1):
             self._run_calibration(self._calibrate, step, stepper)
         if val is not None:

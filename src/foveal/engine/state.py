@@ -51,6 +51,7 @@ class Unclosed:
     keeps: bool = False
     """Whether its weights go into a snapshot."""
     taken: Taken | None = None
+    validates: bool = True
 
 
 class State:
