@@ -55,8 +55,11 @@ def test_icp_closes_a_small_gap_and_only_a_corner_holds_the_pose():
     surface = icp.Surface(clouds.tree_of(points), normals)
     off = rigid.compose(Rotation.from_rotvec([0.02, -0.01, 0.02]).as_matrix(), np.array([0.5, -0.4, 0.3]))
     assert icp.refine(surface, surface, off, [2, 1, 1, 1]) == pytest.approx(np.eye(4), abs=0.01)
-    assert icp.firmness(points, normals) > 0.03
-    assert icp.firmness(points[:1200], normals[:1200]) == pytest.approx(0, abs=1e-9)
+    assert min(icp.firmness(surface, surface, np.eye(4), 1)) > 0.03
+    edge = icp.Surface(clouds.tree_of(points[:1200]), normals[:1200])
+    assert icp.firmness(edge, edge, np.eye(4), 1) == pytest.approx((0, 0), abs=1e-9)
+    noisy = [icp.Surface(edge.tree, generator.normal(edge.normals, 0.1)) for _ in range(2)]
+    assert icp.firmness(*noisy, np.eye(4), 1) == pytest.approx((0.1**2, 0), abs=0.002)
 
 
 @given(st.integers(0, 2**32 - 1), st.sampled_from([(1, 1, 1), (1, 0.5, 0), (1, 0, 0), (0, 0, 0), (50, 2, 1e-3)]))
@@ -80,4 +83,4 @@ def test_only_what_hovers_over_the_other_surface_clashes_with_it(seed, shift):
     more, pose = np.concatenate([floor, floor[:100] + shift]), random_transform(np.random.default_rng(seed))
     source = icp.Surface(clouds.tree_of(more), np.tile([0.0, 0, 1], (500, 1)))
     target = icp.Surface(clouds.tree_of(rigid.moved(floor, pose)), np.tile(pose[:3, 2], (400, 1)))
-    assert icp.clash(source, target, pose, 1.5) == (100 / 800 if abs(shift[2]) == 3 else 0)
+    assert icp.clash(source, target, pose, 1.5) == (100 / 800 if abs(shift[2]) == 3 else 0, 0)

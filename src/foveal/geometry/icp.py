@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -10,6 +11,8 @@ from scipy.spatial.transform import Rotation
 from foveal.geometry.rigid import compose, moved
 
 _FEWEST_PAIRS = 12
+_ACROSS = 0.5
+"""Surfaces cross where the cosine between their normals is under this."""
 
 
 @dataclass(frozen=True)
@@ -47,28 +50,51 @@ def refine(
     return transform
 
 
-def firmness(points: np.ndarray, normals: np.ndarray) -> float:
-    """How much the loosest unit motion lifts a surface off itself: 0 for a plane, a cylinder or a ball."""
-    if len(points) < _FEWEST_PAIRS:
-        return 0.0
-    rows = _motions(points, normals)[2]
-    return float(np.linalg.eigvalsh(rows.T @ rows / len(rows))[0])
+class Firmness(NamedTuple):
+    """How much the loosest unit motion lifts two surfaces off each other: 0 for a plane, a cylinder or a ball."""
+
+    own: float
+    """By the target's normals."""
+    agreed: float
+    """By the product of what each surface's normals say, in which their noise cancels."""
 
 
-def clash(source: Surface, target: Surface, transform: np.ndarray, radius: float) -> float:
-    """How many points hover before or behind the other surface, up to four radii off, for each one that lies on it.
+def firmness(source: Surface, target: Surface, transform: np.ndarray, radius: float) -> Firmness:
+    """Of the parts that `transform` lays within the radius of each other."""
+    near, partners = target.partners(moved(source.tree.data, transform), radius)
+    if len(partners) < _FEWEST_PAIRS:
+        return Firmness(0.0, 0.0)
+    points, normals = target.tree.data[partners], target.normals[partners]
+    turned = source.normals[near] @ transform[:3, :3].T
+    turned *= np.sign(np.einsum("nc,nc->n", turned, normals))[:, None]
+    rows, their_rows = _motions(points, normals)[2], _motions(points, turned)[2]
+    products = rows.T @ rows, (rows.T @ their_rows + their_rows.T @ rows) / 2
+    return Firmness(*(float(np.linalg.eigvalsh(each / len(rows))[0]) for each in products))
 
-    Scans of one place have few. A point past the other scan's edge is off to its side, and does not count.
-    """
-    hovering = lying = 0
+
+class Clash(NamedTuple):
+    """Counts of points, for each one that lies on the other surface. Scans of one place have few."""
+
+    hovering: float
+    """Before or behind the other surface. A point past the other scan's edge is off to its side, and does not count."""
+    crossing: float
+    """Those of them whose own surface runs into the other, which no bend or noise of a scan explains."""
+
+
+def clash(source: Surface, target: Surface, transform: np.ndarray, radius: float, probes: int | None = None) -> Clash:
+    """Of points up to four radii off. With `probes`, it is estimated from about so many points of each surface."""
+    hovering = crossing = lying = 0
     for own, other, way in ((source, target, transform), (target, source, np.linalg.inv(transform))):
-        near, partners = other.partners(points := moved(own.tree.data, way), 4 * radius)
-        offsets = points[near] - other.tree.data[partners]
+        stride = max(1, len(own.normals) // probes) if probes else 1
+        near, partners = other.partners(points := moved(own.tree.data[::stride], way), 4 * radius)
+        offsets, normals = points[near] - other.tree.data[partners], other.normals[partners]
         distances = np.linalg.norm(offsets, axis=1)
-        heights = np.abs(np.einsum("nc,nc->n", offsets, other.normals[partners]))
-        hovering += int(np.sum((distances >= radius) & (heights > 0.9 * distances)))
-        lying += int(np.sum(distances < radius))
-    return hovering / max(lying, 1)
+        hovers = (distances >= radius) & (np.abs(np.einsum("nc,nc->n", offsets, normals)) > 0.9 * distances)
+        alike = np.einsum("nc,nc->n", own.normals[::stride][near] @ way[:3, :3].T, normals)
+        hovering += stride * int(hovers.sum())
+        crossing += stride * int(np.sum(hovers & (np.abs(alike) < _ACROSS)))
+        lying += stride * int(np.sum(distances < radius))
+    return Clash(hovering / max(lying, 1), crossing / max(lying, 1))
 
 
 def _motions(points: np.ndarray, normals: np.ndarray) -> tuple[np.ndarray, float, np.ndarray]:

@@ -11,11 +11,11 @@ from toy import last_bytes, records
 
 import foveal
 from foveal.data.clouds import read_cloud, write_ply
-from foveal.geometry import clouds, rigid
+from foveal.geometry import clouds, icp, rigid
+from foveal.tasks.register.confidence import Fit, confidence_of
 from foveal.tasks.register.demo import write_data
 from foveal.tasks.register.levels import levels_of
 from foveal.tasks.register.pair_list import read_pair_list
-from foveal.tasks.register.pose import confidence_of
 
 TINY = {"cells": 1200, "width": 12, "device": "cpu", "val_samples": 2}
 
@@ -97,8 +97,73 @@ def test_scans_of_other_rooms_get_a_low_confidence_and_a_warning(run, rooms, tmp
     ],
 )
 def test_neither_a_lead_nor_a_clean_fit_is_trusted_alone(lead, firmness, clash, doubt):
-    confidence, warning = confidence_of(lead, firmness, clash)
+    confidence, warning = confidence_of(Fit(lead, np.inf, icp.Firmness(firmness, firmness), icp.Clash(clash, 0)))
     assert (confidence < 0.5 and doubt in warning) if doubt else (confidence > 0.5 and warning is None)
+
+
+def box(generator, sides, corner=(0, 0, 0), without=()):
+    """Points on the faces, which are numbered -x, +x, -y, +y, floor, ceiling."""
+    faces = []
+    for face in sorted(set(range(6)) - set(without)):
+        points = generator.random((int(150 * np.prod(sides) / sides[face // 2]), 3))
+        points[:, face // 2] = face % 2
+        faces.append(points * sides + corner)
+    return np.vstack(faces)
+
+
+def furnished(generator, sides, seed):
+    places = np.random.default_rng(seed).random((4, 3)) * (sides[0] - 1, sides[1] - 1, 0)
+    return np.vstack([box(generator, sides, without=[5]), *(box(generator, (1, 0.8, 1.1), at, [4]) for at in places)])
+
+
+def hexagon(generator):
+    wall = box(generator, (2.5 * np.sqrt(0.75), 2.5, 2.5), (0, -1.25, 0), without=[0, 2, 3, 5])
+    sixth = wall[np.abs(wall[:, 1]) <= wall[:, 0] / np.sqrt(3)]
+    return np.vstack([Rotation.from_euler("z", 60 * at, degrees=True).apply(sixth) for at in range(6)])
+
+
+def colonnade(generator):
+    pillars = [box(generator, (0.6, 0.6, 2.5), (x, 0, 0), [2, 4, 5]) for x in (0.2, 2.2, 4.2, 6.2, 8.2)]
+    return np.vstack([box(generator, (10, 2.5, 2.5), without=[0, 1, 5]), *pillars])
+
+
+AMBIGUOUS = {
+    "a closed room": lambda generator: box(generator, (6, 4, 2.5)),
+    "a square room": lambda generator: box(generator, (4, 4, 2.5), without=[5]),
+    "a cube": lambda generator: box(generator, (3, 3, 3)),
+    "a hexagon": hexagon,
+    "a colonnade": colonnade,
+    "a rough corridor": lambda generator: generator.normal(box(generator, (9, 2.5, 2), without=[0, 1, 2, 5]), 0.04),
+}
+
+
+def turned(points, generator):
+    return points @ rigid.random_rotation(generator) + generator.normal(size=3)
+
+
+@pytest.mark.parametrize("place", AMBIGUOUS)
+def test_a_place_that_several_poses_fit_gets_a_low_confidence(model, place):
+    generator = np.random.default_rng(0)
+    target, again = AMBIGUOUS[place](generator), AMBIGUOUS[place](generator)
+    for source in (target + 1, again, turned(target, generator), turned(again, generator)):
+        result = model.register(source, target)
+        assert result.confidence < 0.4 and ("other poses" in result.warning or "slide" in result.warning)
+
+
+@pytest.mark.parametrize("sides", [(6, 4, 2.5), (6, 4.8, 2.5), (4.5, 4, 3)])
+def test_rooms_that_share_only_walls_get_a_low_confidence(model, sides):
+    generator = np.random.default_rng(0)
+    for seed in range(3):
+        source, target = furnished(generator, sides, seed), furnished(generator, (6, 4, 2.5), seed + 10)
+        assert model.register(source, target).confidence < 0.5
+
+
+def test_furniture_settles_the_pose_in_a_symmetric_room(model):
+    generator = np.random.default_rng(0)
+    for seed in range(3):
+        source, target = (furnished(generator, (6, 4, 2.5), seed) for _ in range(2))
+        result = model.register(source, target)
+        assert rmse(source, result.transform, np.eye(4)) < 0.05 and result.confidence > 0.5
 
 
 @pytest.mark.parametrize(("extent", "word"), [((3, 2, 0), "plane"), ((3, 0, 0), "line")])

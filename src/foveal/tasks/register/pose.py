@@ -10,6 +10,7 @@ from torch import Tensor
 from foveal.geometry import clouds, consensus, icp
 from foveal.geometry.consensus import Matches
 from foveal.geometry.rigid import moved
+from foveal.tasks.register.confidence import Overlap, confidence_of
 from foveal.tasks.register.levels import Level
 from foveal.tasks.register.loss import SHARPNESS
 from foveal.tasks.register.network import Described
@@ -19,11 +20,8 @@ _MATCHES = 2000
 _TOLERANCE = 2.0
 _CANDIDATES = 40
 _FINALISTS = 8
-_OTHER_POSE = 6.0
-"""Poses that put the overlap this far apart are rivals, not variants of one."""
 _CHANCE = 0.12
 """The evidence, for each point of the smaller cloud, that scans of different rooms easily reach."""
-_LOOSEST = 0.003
 _ESTIMATORS = {"consistency": consensus.by_consistency, "ransac": consensus.by_ransac}
 
 
@@ -63,32 +61,10 @@ def estimate(source: Side, target: Side, estimator: str, sampling: str) -> Pose:
     ranked = sorted(((evidence(each), at) for at, each in enumerate(finalists)), reverse=True)
     best = icp.refine(source.surface, target.surface, finalists[ranked[0][1]], (1.5, 1.0, 1.0))
 
-    near, partners = target.surface.partners(moved(source.points, best), 1.5)
-    shared = source.points[near] if near.any() else source.points
-    rivals = [score for score, at in ranked if _gap(shared, best, finalists[at]) > _OTHER_POSE]
+    overlap = Overlap(source.surface, target.surface, best)
+    rivals = [score for score, at in ranked if overlap.is_rival(finalists[at])]
     rival = max([_CHANCE * min(len(source.points), len(target.points)), *rivals])
-    firmness = icp.firmness(target.points[partners], target.surface.normals[partners])
-    clash = icp.clash(source.surface, target.surface, best, 1.5)
-    return Pose(best, *confidence_of(max(ranked[0][0], 0) / rival, firmness, clash), matches)
-
-
-def _gap(points: np.ndarray, a: np.ndarray, b: np.ndarray) -> float:
-    return float(np.sqrt(np.square(moved(points, a) - moved(points, b)).sum(axis=1).mean()))
-
-
-def confidence_of(lead: float, firmness: float, clash: float) -> tuple[float, str | None]:
-    """`lead` is the evidence as a multiple of the best other pose's, which shows what chance scores on this pair.
-
-    It is not enough alone: one room's corner fits another's better than any other pose does, and the more so the longer
-    the network has trained. But such a fit is loose, or the rest of the rooms clash. The odds were fit on train pairs.
-    """
-    of_being_alone, of_fitting = (lead / 1.25) ** 6, (lead * firmness / (3.5 * (clash + 0.05) ** 2)) ** 2
-    confidence = (odds := min(of_being_alone, of_fitting)) / (1 + odds)
-    if firmness < _LOOSEST:
-        return min(confidence, 0.1), "the surfaces that meet can slide on each other, as planes and lines do"
-    if of_being_alone <= 1:
-        return confidence, "other poses fit about as well, so the scans may not overlap"
-    return confidence, None if odds > 1 else "the scans agree on too little and clash nearby, so they may not overlap"
+    return Pose(best, *confidence_of(overlap.fit(max(ranked[0][0], 0) / rival, candidates, finalists)), matches)
 
 
 @dataclass(frozen=True)
