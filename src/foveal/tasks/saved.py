@@ -1,7 +1,7 @@
 """A trained model, as `foveal.load` returns it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -93,24 +93,6 @@ class Model(ABC, Generic[Result]):
             findings.warnings.append(
                 f"The model does not know these classes, so they count as wrong: {some(unknown, 20)}."
             )
-
-    def _default_split(
-        self, named: set[str | None], digests: Mapping[str, Callable[[], str | None]], findings: Findings
-    ) -> str:
-        """Data without splits is scored whole, unless the run trained on it: then only its held-out part is."""
-        if named & {"train", "val"}:
-            return "val"
-        if "test" in named:
-            raise UsageError("The data has only a test split. Pass --split test.")
-        if self._was_trained_on(digests):
-            return "val"
-        findings.notes.append("The data has no splits, so all of it is scored.")
-        return "all"
-
-    def _was_trained_on(self, digests: Mapping[str, Callable[[], str | None]]) -> bool:
-        """Whether any of these files, by name, has the content of one that the run trained on."""
-        sides = History.of(self._folder.recorded_data(), ()).by_digest
-        return bool(sides) and any(sides.get(digest() or "") == "train" for digest in digests.values())
 
     def _history(self, findings: Findings) -> History:
         """An exported file holds the digests of its run's images, and a run their thumbnails too."""

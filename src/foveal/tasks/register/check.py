@@ -1,22 +1,38 @@
 """Reading every scan once, to say what the data holds, and to split its pairs."""
 
+import dataclasses
+import functools
 import hashlib
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from foveal.data.findings import Findings
+from foveal.data.history import History
 from foveal.data.splits import SPLITS, VAL_SHARE, hold_out
 from foveal.errors import counted, some
 from foveal.report.panels import Panel, Table
 from foveal.tasks.register.config import RegisterConfig
+from foveal.tasks.register.copies import Originals
 from foveal.tasks.register.scans import CELLS
 from foveal.tasks.register.scenes import Library, Pair, Scene, find_scenes, read_pairs
+from foveal.tasks.register.seen import UNUSED, sides_in
 
 _FEWEST_SCANS = 8
+_AS_STORED: dict[str, Any] = {
+    "precision": 8,
+    "suppress": False,
+    "linewidth": 75,
+    "threshold": 1000,
+    "sign": "-",
+    "floatmode": "maxprec",
+    "legacy": False,
+}
+"""How a transform is written into a fingerprint, whatever the user's program has asked NumPy to print."""
 
 
 @dataclass
@@ -24,16 +40,23 @@ class Checked:
     library: Library
     splits: dict[str, list[Pair]]
     findings: Findings
+    sides: dict[Path, str] = field(default_factory=dict)
+    """The split of each scan that was read."""
+    listed: dict[str, list[Pair]] = field(default_factory=dict)
+    """`splits` before copies were left out."""
 
-    def fingerprint(self) -> dict[str, str]:
-        """Each scan's digest, with that of the pairs whose source it is."""
-        pairs = {path: hashlib.sha256() for path in self.library.facts}
-        for split, members in self.splits.items():
-            for pair in members:
-                pairs[pair.source].update(f"{split} {pair.target.name} {pair.transform}".encode())
+    def fingerprint(self, with_sides: bool = True) -> dict[str, str]:
+        """Each scan's digest, its side, and the digest of the pairs whose source it is."""
+        pairs = {path: hashlib.sha256() for path in self.sides}
+        with np.printoptions(**_AS_STORED):
+            for split, members in self.listed.items():
+                for pair in members:
+                    pairs[pair.source].update(f"{split} {pair.target.name} {pair.transform}".encode())
         return {
-            self.library.name(path): f"{facts[3]} {pairs[path].hexdigest()[:16]}"
-            for path, facts in self.library.facts.items()
+            self.library.name(path): " ".join(
+                [self.library.facts[path][3], *([side] if with_sides else []), pairs[path].hexdigest()[:16]]
+            )
+            for path, side in self.sides.items()
         }
 
 
@@ -57,39 +80,135 @@ def affordable_scans(scenes: list[Scene], library: Library, seconds: float) -> i
     return next((limit for limit in limits if np.minimum(counts, limit).sum() <= affordable), _FEWEST_SCANS)
 
 
-def check_scenes(scenes: list[Scene], library: Library, wanted: Sequence[str]) -> Checked:
-    """Reads the scenes of the splits that are `wanted`, and no others."""
-    findings = Findings(facts={"scenes": [], "unreadable": []})
-    checked, pool = (
-        Checked(library, {split: [] for split in wanted}, findings),
-        [s for s in scenes if s.split in ("train", None)],
-    )
+def check_scenes(
+    scenes: list[Scene], library: Library, wanted: Sequence[str], history: History | None = None
+) -> Checked:
+    """Reads the scenes of the splits that are `wanted`, and of the others only what it takes to choose a val split.
+
+    `history` has the scans that the weights have seen already.
+    """
+    findings, history = Findings(facts={"scenes": [], "unreadable": []}), history or History()
+    checked = Checked(library, {split: [] for split in wanted}, findings)
     needs_val = bool({"train", "val"} & set(wanted)) and all(scene.split != "val" for scene in scenes)
-    held = [pool[at] for at in sorted(hold_out([scene.name for scene in pool]))] if needs_val else []
+    pool = [scene for scene in scenes if scene.split in ("train", None)]
+    held, divided = _held_out(pool, library, history) if needs_val else ([], None)
     if held:
         findings.notes.append(f"There is no val split, so these scenes are held out: {some(s.name for s in held)}.")
     for scene in scenes:
-        split, is_divided = "val" if scene in held else scene.split or "train", needs_val and pool == [scene]
+        split, is_divided = "val" if scene in held else scene.split or "train", scene is divided
         if split in wanted or is_divided:
             pairs = read_pairs(scene, library, findings)
-            for name, members in (_divided(scene, pairs, findings) if is_divided else {split: pairs}).items():
+            checked.sides |= {path: split for path in scene.used if path in library.facts}
+            for name, members in (_divided(scene, pairs, checked) if is_divided else {split: pairs}).items():
                 checked.splits.get(name, []).extend(members)
             findings.facts["scenes"].append(_row(scene, "train, val" if is_divided else split, pairs, library))
+    checked.listed = dict(checked.splits)
+    if needs_val:
+        _leave_out_copies(checked, scenes)
+    _report_copies(checked, _trained_on_before(checked, scenes, history), is_val_own=not needs_val)
     _report(checked, wanted)
     return checked
 
 
-def _divided(scene: Scene, pairs: list[Pair], findings: Findings) -> dict[str, list[Pair]]:
+def _held_out(pool: list[Scene], library: Library, history: History) -> tuple[list[Scene], Scene | None]:
+    """The scenes to validate on, or else the one to divide, where the rest have nothing but copies of its scans."""
+    names, settled = [scene.name for scene in pool], {}
+    for scene in pool:
+        if sides := set(sides_in(scene, library, history).values()) - {None}:
+            settled[scene.name] = "val" if "val" in sides and "train" not in sides else "train"
+    places = hold_out(names, settled=settled)
+    held = [pool[at] for at in sorted(places if 0 < len(places) < len(pool) else hold_out(names))]
+    if not held:
+        return [], next(iter(pool), None)
+    originals = Originals((path for scene in held for path in scene.used if library.digest(path)), library)
+    rest = (path for scene in pool if scene not in held for path in scene.used if library.digest(path))
+    return ([], held[0]) if all(map(originals.of, rest)) else (held, None)
+
+
+def _divided(scene: Scene, pairs: list[Pair], checked: Checked) -> dict[str, list[Pair]]:
     """The only scene gives its last scans to val. Pairs that join the two parts are in neither."""
-    count = max(3 if scene.poses else 1, round(VAL_SHARE * len(scene.used)))
+    findings, count = checked.findings, max(3 if scene.poses else 1, round(VAL_SHARE * len(scene.used)))
     held = set(scene.used[-count:])
     train = [pair for pair in pairs if not {pair.source, pair.target} & held]
     val = [pair for pair in pairs if {pair.source, pair.target} <= held]
-    if not train or not val:
-        findings.warnings.append("There are too few scans to hold some out, so there is nothing to validate on.")
+    original_of = functools.cache(Originals(_scans_in(val), checked.library).of)
+    if not val or all(original_of(pair.source) or original_of(pair.target) for pair in train):
+        findings.warnings.append(
+            "There are too few scans that differ to hold some out, so there is nothing to validate on."
+        )
         return {"train": pairs}
     findings.notes.append(f"There is one scene and no val split, so its last {counted(count, 'scan')} are held out.")
+    checked.sides |= dict.fromkeys(held & checked.sides.keys(), "val")
     return {"train": train, "val": val}
+
+
+def _scans_in(pairs: list[Pair]) -> list[Path]:
+    return list(dict.fromkeys(path for pair in pairs for path in (pair.source, pair.target)))
+
+
+def _copies(checked: Checked, split: str, other: str) -> dict[Path, Path]:
+    """Each scan of `split` that is a copy or a near copy of one in `other`, with that one."""
+    if not (checked.splits.get(split) and checked.splits.get(other)):
+        return {}
+    originals = Originals(_scans_in(checked.splits[other]), checked.library)
+    return {path: original for path in _scans_in(checked.splits[split]) if (original := originals.of(path))}
+
+
+def _leave_out_copies(checked: Checked, scenes: list[Scene]) -> None:
+    """Train gives way, so that val is the same for `eval`, however many of the scans a run could afford to read."""
+    if not (copies := _copies(checked, "train", "val")):
+        return
+    checked.splits["train"] = [
+        pair for pair in checked.splits["train"] if not {pair.source, pair.target} & copies.keys()
+    ]
+    checked.sides |= dict.fromkeys(copies, UNUSED)
+    names = checked.findings.facts["left_out"] = [checked.library.name(path) for path in copies]
+    checked.findings.notes.append(
+        f"Left {counted(len(names), 'copy or near copy', 'copies or near copies')} of held-out scans out of training: "
+        f"{some(names)}."
+    )
+    gone = {scene.name for scene in scenes if copies.keys() >= set(scene.used)}
+    for row in checked.findings.facts["scenes"]:
+        row["split"] = "left out" if row["scene"] in gone else row["split"]
+
+
+def _report_copies(checked: Checked, known: dict[Path, str], is_val_own: bool) -> None:
+    """Names the scans to score that training has seen, and marks their pairs. Those that are `known` are among them."""
+    library, findings = checked.library, checked.findings
+    in_train = (_copies(checked, "val", "train") if is_val_own else {}) | _copies(checked, "test", "train")
+    originals = known | {path: library.name(original) for path, original in in_train.items()}
+    for split in checked.splits.keys() - {"train"}:
+        checked.splits[split] = [
+            dataclasses.replace(pair, is_leaked=pair.source in originals or pair.target in originals)
+            for pair in checked.splits[split]
+        ]
+    in_val = {path: library.name(original) for path, original in _copies(checked, "test", "val").items()}
+    leaks = [[original, library.name(path)] for path, original in (in_val | originals).items()]
+    findings.facts["near_copies"] = leaks
+    if leaks:
+        listed = some(name if name == original else f"{name} ≈ {original}" for original, name in leaks)
+        findings.warnings.append(
+            f"Training has seen {counted(len(leaks), 'scan')} to score, or a near copy, which flatters the scores: "
+            f"{listed}. Keep all copies of a scan in one split. The score of other pairs ends in _without_copies."
+        )
+
+
+def _trained_on_before(checked: Checked, scenes: list[Scene], history: History) -> dict[Path, str]:
+    """Each scan to score that the weights were trained on, with the name that it had then.
+
+    A run keeps only digests, so a near copy is found where the data has the scan itself too.
+    """
+    library = checked.library
+    names = {digest: name for name, (digest, side) in history.by_name.items() if side == "train"}
+    if not names:
+        return {}
+    scans, former_names = [path for scene in scenes for path in scene.used], set(names.values())
+    for path in [path for path in scans if library.name(path) in former_names] or scans:  # all, if they were renamed
+        library.digest(path)
+    trained = {path: names[facts[3]] for path, facts in library.facts.items() if facts[3] in names}
+    scored = [path for split, pairs in checked.splits.items() if split != "train" for path in _scans_in(pairs)]
+    originals = Originals(trained, library)
+    return {path: trained[original] for path in scored if (original := originals.of(path))}
 
 
 def _row(scene: Scene, split: str, pairs: list[Pair], library: Library) -> dict[str, object]:

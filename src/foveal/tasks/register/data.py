@@ -146,6 +146,9 @@ class Cases(Dataset[Case]):
             truth = truth @ rigid.compose(turn.T, np.zeros(3))
         return Case(index, pair, source, target, truth)
 
+    def is_leaked(self, index: int) -> bool:
+        return self.pairs[index].is_leaked
+
     def name_of(self, index: int) -> str:
         pair = self.pairs[index]
         return f"{self.library.name(pair.source)} to {pair.target.name}"

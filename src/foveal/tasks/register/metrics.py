@@ -25,6 +25,7 @@ class Result(NamedTuple):
     shift: float
     confidence: float
     inlier_ratio: float
+    is_leaked: bool
 
 
 def judged(case: Case, transform: np.ndarray) -> Result:
@@ -43,9 +44,8 @@ def judged(case: Case, transform: np.ndarray) -> Result:
     pivot = case.source.centre[None] * (np.linalg.norm(case.source.centre) > 1000 * case.unit)
     shift = float(np.linalg.norm(rigid.moved(pivot, transform) - rigid.moved(pivot, case.truth)))
     degrees = rigid.degrees_between(transform, case.truth)
-    return Result(
-        case.index, overlap, bool(rmse < RIGHT * case.unit), _officially(case, transform), degrees, shift, 0, 0
-    )
+    verdicts = bool(rmse < RIGHT * case.unit), _officially(case, transform)
+    return Result(case.index, overlap, *verdicts, degrees, shift, 0, 0, case.pair.is_leaked)
 
 
 def _officially(case: Case, transform: np.ndarray) -> bool | None:
@@ -77,8 +77,10 @@ def score(results: list[Result]) -> dict[str, Any]:
 
     right = [each for each in results if each.is_right]
     official = [each.is_officially_right for each in results if each.is_officially_right is not None]
+    unseen = [each.is_right for each in results if not each.is_leaked]
     return {
         "recall": len(right) / len(results),
+        **({"recall_without_copies": mean(unseen)} if 0 < len(unseen) < len(results) else {}),
         "recall_high_overlap": mean([each.is_right for each in results if each.overlap >= HIGH_OVERLAP]),
         "recall_low_overlap": mean([each.is_right for each in results if each.overlap < HIGH_OVERLAP]),
         **({"recall_official": mean(official)} if official else {}),

@@ -1,7 +1,5 @@
 """A trained registration model."""
 
-import dataclasses
-import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +25,7 @@ from foveal.tasks.register.network import Architecture, OverlapNetwork
 from foveal.tasks.register.pair_list import read_pair_list
 from foveal.tasks.register.scans import Scan
 from foveal.tasks.register.scenes import Library, find_scenes
+from foveal.tasks.register.seen import history_of, scenes_to_score
 from foveal.tasks.register.task import RegisterTask
 from foveal.tasks.saved import Model
 
@@ -148,12 +147,8 @@ class RegisterModel(Model[Registration]):
     def _labelled(self, data: Path, split: str | None, limit: int | None) -> tuple[RegisterTask, Cases, Findings]:
         scenes, findings = find_scenes(data, self.poses), Findings()
         library = Library(data, self.module.architecture.cells, self._checked_voxel_size())
-        digests = {
-            library.name(path): functools.partial(library.digest, path) for scene in scenes for path in scene.scans
-        }
-        split = split or self._default_split({scene.split for scene in scenes}, digests, findings)
-        if split == "all":
-            split, scenes = "test", [dataclasses.replace(scene, split="test") for scene in scenes]
-        checked, task = check_scenes(scenes, library, (split,)), RegisterTask(data)
+        record = self._folder.recorded_data()
+        split, scenes = scenes_to_score(scenes, split, record, library, findings)
+        checked, task = check_scenes(scenes, library, (split,), history_of(record)), RegisterTask(data)
         checked.findings.notes += findings.notes
         return task, Cases.of(checked.splits[split], library, limit, self._rotates), checked.findings

@@ -40,6 +40,8 @@ class Pair:
     are_neighbours: bool = False
     """Taken one after the other, and so too easy to be scored."""
     information: np.ndarray | None = None
+    is_leaked: bool = False
+    """It is scored, though one of its scans, or a near copy of one, is trained on."""
 
 
 @dataclass
@@ -49,11 +51,12 @@ class Scene:
     scans: list[Path]
     poses: Path | None
     limit: int | None = None
+    skipped: frozenset[Path] = frozenset()
 
     @property
     def used(self) -> list[Path]:
         """The first ones, since scans that follow each other overlap."""
-        return self.scans[: self.limit]
+        return [path for path in self.scans[: self.limit] if path not in self.skipped]
 
 
 @dataclass
@@ -80,8 +83,9 @@ class Library:
         return scan
 
     def digest(self, path: Path) -> str | None:
-        with contextlib.suppress(UnreadableCloud):  # the check names it
-            self[path]
+        if path not in self.facts:
+            with contextlib.suppress(UnreadableCloud):  # the check names it
+                self[path]
         return self.facts[path][3] if path in self.facts else None
 
     def name(self, path: Path) -> str:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from foveal.engine.context import Context
 from foveal.engine.evaluation import add_counts
+from foveal.engine.folder import RunFolder
 from foveal.engine.hardware import Hardware
 from foveal.engine.task import Counts, Task, total_of
 from foveal.errors import counted
@@ -26,6 +27,7 @@ from foveal.tasks.register.loss import Sample, losses
 from foveal.tasks.register.network import Architecture, OverlapNetwork
 from foveal.tasks.register.scans import CELLS
 from foveal.tasks.register.scenes import Library, find_scenes
+from foveal.tasks.register.seen import history_of, lacks_sides
 
 _VALIDATION_SHARE = 0.006
 _SECONDS_FOR_A_PAIR = 0.4
@@ -50,7 +52,8 @@ class RegisterTask(Task):
 
     def prepare(self, context: Context) -> RegisterConfig:
         self.context, config, is_light = context, cast(RegisterConfig, context.config), context.hardware.is_light
-        if earlier := Origin.of(context, self.name).earlier.get("architecture"):
+        origin = Origin.of(context, self.name)
+        if earlier := origin.earlier.get("architecture"):
             config = config.filled(model=earlier["kernel"], width=earlier["width"], cells=earlier["cells"])
         config = config.filled(model="invariant", width=32 if is_light else 64, cells=CELLS)
         self.architecture = Architecture(config.model or "", config.width or 0, config.cells or 0)
@@ -62,7 +65,10 @@ class RegisterTask(Task):
             context.warn_of_short_budget(sum(min(limit, count) for count in counts), sum(counts), "scan")
             config = config.filled(max_scans=limit if limit < max(counts) else None)
         scenes = [dataclasses.replace(scene, limit=config.max_scans) for scene in scenes]
-        self.checked = check_scenes(scenes, library, ("train", "val"))
+        own = context.agreed(RunFolder(Path(config.out)).recorded_data() if context.settled else {})
+        self._records_sides = not lacks_sides(own)  # or an older run would take all its scans for changed
+        history = history_of(own or (origin.folder.recorded_data() if origin.earlier else {}))
+        self.checked = check_scenes(scenes, library, ("train", "val"), history)
         context.accept(self.checked.findings)
         self.train = Samples(self.checked.splits["train"], library)
 
@@ -142,7 +148,7 @@ class RegisterTask(Task):
         return pictures.panels(Aligner(model), self.val, counts["results"])
 
     def fingerprint(self) -> dict[str, str]:
-        return self.checked.fingerprint()
+        return self.checked.fingerprint(self._records_sides)
 
     def describe(self) -> dict[str, Any]:
         reading = {"voxel_size": self.config.voxel_size}
