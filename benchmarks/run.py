@@ -21,6 +21,12 @@ BENCHMARKS = {
         "segment.py instances {data}/pennfudan --minutes 5 --keep {runs}",
         "segment.py instances {data}/rooftops --minutes 10 --keep {runs}",
     ],
+    "scale": ["scale.py {runs}/pennfudan {data}/pennfudan", "scale.py {runs}/rooftops {data}/rooftops --join"],
+    "areas": [
+        "foveal train segment {data}/road-cracks --out {runs}/road-cracks --minutes 3",
+        "areas.py {runs}/road-cracks {data}/road-cracks",
+        "areas.py {runs}/camvid {data}/camvid",
+    ],
     "outline": [
         "foveal train outline {data}/coco-mini --out {runs}/first --minutes 10",
         "foveal adapt {runs}/first {data}/rooftops --objects 300 --out {runs}/adapted",
