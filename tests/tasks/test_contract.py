@@ -48,10 +48,10 @@ TINY = {
     ),
     "instances": Tiny(
         data={"images": 5, "side": 64},
-        settings={"model": "test_resnet", "zoom": 1, "colour": 0, "lr": 0.01},
+        settings={"model": "test_resnet", "zoom": 1, "colour": 0, "mosaic": 0, "lr": 0.01},
         steps_to_overfit=200,
         overfitted=0.5,
-        hazards={"zoom": 1.5, "colour": 0.3},
+        hazards={"zoom": 1.5, "colour": 0.3, "mosaic": 0.5},
     ),
     "outline": Tiny(
         data={"images": 6, "side": 96},

@@ -12,6 +12,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 import foveal
+from foveal.tasks import TASKS
 from foveal.tasks.dense.network import Architecture
 
 
@@ -72,3 +73,19 @@ def test_mask_ap_counts_every_object_of_a_crowded_image(model, tmp_path):
     coco = {"images": images, "annotations": annotations, "categories": [{"id": 1, "name": name}]}
     (data / "annotations.json").write_text(json.dumps(coco))
     assert model.evaluate(data)["mask_ap75"] == 1
+
+
+def test_joined_crops_keep_each_label_on_its_pixels_and_each_object_its_own(shapes, tmp_path):
+    task = TASKS["instances"].task(shapes)
+    settings = {"model": "test_resnet", "pretrained": False, "steps": 1, "val_samples": 1, "size": 128, "zoom": 1}
+    foveal.Trainer(task, TASKS["instances"].config(out=tmp_path, mosaic=1, flip=False, **settings)).fit()
+    crops, plain = task.train_data(), task.train_data().unvaried()
+    wholes = [plain[index] for index in range(len(plain))]
+    for index in range(12):
+        np.random.seed(index)
+        crop, first = crops[index], wholes[index]
+        is_first = (crop["image"] == first["image"]).all(0)
+        (second,) = (each for each in wholes if (crop["image"] == each["image"])[:, ~is_first].all())
+        here, there = is_first[::2, ::2] & is_first[1::2, 1::2], ~is_first[::2, ::2]
+        assert (crop["classes"] == first["classes"])[here].all() and (crop["classes"] == second["classes"])[there].all()
+        assert set(crop["owners"][here].tolist()) & set(crop["owners"][there].tolist()) <= {0}

@@ -16,3 +16,4 @@ class DenseConfig(LabelledConfig):
     crop_size: int | None = setting(None, "The side of a training crop, in multiples of 32.", at_least=32)
     zoom: float = setting(1.4, "Training images are scaled by up to this, either way.", at_least=1, at_most=4)
     colour: float = setting(0.2, "The strength of colour augmentation.", at_least=0, at_most=1)
+    mosaic: float = setting(0.0, "The chance that a training crop is two, joined at a seam.", at_least=0, at_most=1)

@@ -146,6 +146,12 @@ class Crops(Dataset[dict[str, Tensor]]):
         return len(self._tile_of)
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
+        crop = self._crop(index)
+        if self.config.mosaic and np.random.random() < self.config.mosaic:
+            return _mosaic(crop, self._crop(np.random.randint(len(self))))
+        return crop
+
+    def _crop(self, index: int) -> dict[str, Tensor]:
         tile, config, sample = self._tile_of[index], self.config, {"colour": colour_matrix(self.config.colour)}
         canvas = self.tiles[tile]
         if self.tokens:
@@ -165,8 +171,21 @@ class Crops(Dataset[dict[str, Tensor]]):
 
     def unvaried(self) -> "Crops":
         """Crops of the tiles as prediction would see them."""
-        config = replace(self.config, zoom=1, flip=False)
+        config = replace(self.config, zoom=1, flip=False, mosaic=0)
         return replace(self, config=config, tokens=self.tokens[: len(self.tiles)])
+
+
+def _mosaic(one: dict[str, Tensor], other: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Two crops that meet at a random seam, as the parts of a stitched image do. The seam lies between tokens."""
+    axis, seam = np.random.randint(2), 16 * np.random.randint(1, one["image"].shape[-1] // 16)
+    owners = other["owners"]
+    other = other | {"owners": torch.where(owners > 0, owners + one["owners"].max().clamp_min(0), owners)}
+    joined = dict(one)
+    for name, dim, stride in (("image", axis + 1, 1), ("classes", axis, 2), ("owners", axis, 2), ("tokens", axis, 16)):
+        if name in one:
+            (before, _), (_, after) = (each[name].tensor_split([seam // stride], dim) for each in (one, other))
+            joined[name] = torch.cat([before, after], dim)
+    return joined
 
 
 def _corner(size: Size, side: int, step: int) -> tuple[int, int]:

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from foveal.settings import setting
 from foveal.tasks.dense.config import DenseConfig
 
 
 @dataclass(frozen=True, kw_only=True)
 class InstancesConfig(DenseConfig):
-    pass
+    mosaic: float = setting(0.5, "The chance that a training crop is two, joined at a seam.", at_least=0, at_most=1)
