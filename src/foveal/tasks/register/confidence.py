@@ -1,6 +1,6 @@
 """How far to trust a pose: it must stand out from other poses, hold the scans firmly, and not make them clash.
 
-Units are cells. The constants were fitted on indoor train pairs and on generated rooms.
+Units are cells. The constants were fitted on pairs of indoor scans and on generated rooms.
 """
 
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ _CLEAR_LEAD = 1.25
 _LOOSEST = 0.003
 _LOOSEST_AGREED = 0.0015
 """Noise in the normals passes for firmness, but not for that on which both scans agree."""
-_MOST_CROSSING = 0.08
+_MOST_CROSSING = 0.09
 """Nearly all right poses of real scans stay under it."""
 _LEAST_KEPT = 0.6
 """A pose that leaves less of the overlap on the target is no other reading of it: it leaves too much out."""
