@@ -34,7 +34,7 @@ def test_a_run_without_a_checksum_is_refused_if_a_weight_is_not_finite(stored_mo
     model = foveal.load(run, "cpu").module
     weights[name := next(iter(weights))].view(-1)[0] = value
     save_file(weights, run / "model.safetensors", {"foveal_format": "1"})
-    for use in (lambda: foveal.load(run, "cpu"), lambda: warm_start(model, run)):
+    for use in (lambda: foveal.load(run, "cpu"), lambda: warm_start(model, run, lambda _, stored: stored)):
         with pytest.raises(foveal.UsageError, match=f"not finite in {name}"):
             use()
 
@@ -43,4 +43,4 @@ def test_a_mask_of_infinities_is_no_damage(tmp_path):
     model = nn.Linear(2, 2)
     model.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(3))
     write_weights(tmp_path / "model.safetensors", model)
-    assert warm_start(model, tmp_path).loaded == ["weight", "bias", "mask"]
+    assert warm_start(model, tmp_path, lambda _, stored: stored).loaded == ["weight", "bias", "mask"]

@@ -1,10 +1,12 @@
 """Classes that differ by side are learnt under the default settings, and others still get mirrored images."""
 
+import itertools
 import tomllib
 
 import pytest
 from photos import TINY
-from sided import arrow_pair, lungs, write_arrows, write_masks
+from PIL import Image
+from sided import arrow_pair, lungs, noise, write_arrows, write_masks
 
 import foveal
 
@@ -55,3 +57,24 @@ def test_a_run_from_when_mirroring_was_the_default_goes_on_mirroring(tmp_path, c
     recipe = tmp_path / "run/config.toml"
     recipe.write_text(recipe.read_text().replace("format = 2", "format = 1"))
     assert mirrors(foveal.train("classify", data, out=tmp_path / "run", **settings))
+
+
+def test_small_and_rare_regions_count_too(tmp_path):
+    turns = itertools.cycle([True] + [False] * 24)
+
+    def draw(generator, labels):
+        image, mask = noise(generator, 256), Image.new("L", (256, 256))
+        if next(turns):
+            corner = tuple(generator.integers(0, 230, 2).tolist())
+            for whole, part in zip((image, mask), arrow_pair(generator, labels, side=24), strict=True):
+                whole.paste(part, corner)
+        return image, mask
+
+    data = write_masks(tmp_path / "data", draw, (1, 2), count=250)
+    settings = DENSE | {"size": 256, "batch_size": 2, "val_samples": 1}
+    assert not mirrors(foveal.train("segment", data, out=tmp_path / "run", steps=1, **settings))
+
+
+def test_too_few_images_to_tell_are_not_mirrored(tmp_path):
+    data = write_arrows(tmp_path / "data", {"a": 0, "b": 180}, count=4)
+    assert not mirrors(foveal.train("classify", data, out=tmp_path / "run", steps=1, **TINY))

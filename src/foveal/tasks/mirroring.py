@@ -61,7 +61,11 @@ def may_mirror(thumbnails: Sequence[Thumbnail], names: Sequence[str], context: "
 
 def _unsafe_pair(thumbnails: Sequence[Thumbnail], needs_proof: bool) -> tuple[int, int] | None:
     labels = torch.tensor([each.label for each in thumbnails], dtype=torch.long)
-    classes = (labels.bincount() >= _FEWEST_OF_A_CLASS).nonzero()[:, 0]
+    counts = labels.bincount()
+    classes = (counts >= _FEWEST_OF_A_CLASS).nonzero()[:, 0]
+    if needs_proof and len(classes) < len(counts) > 1:
+        one, other = counts.argsort(stable=True)[:2].tolist()
+        return one, other
     if len(classes) < 2:
         return None
     members, pairs = labels[:, None] == classes, torch.combinations(torch.arange(len(classes)))
@@ -90,7 +94,8 @@ def _held_out_scores(thumbnails: Sequence[Thumbnail], members: Tensor) -> Tensor
     features = torch.cat([looks, torch.stack([places, -places])], dim=-1).double()
 
     kernels, targets = features @ features[0].T, members.double()
-    folds, scores = torch.tensor([each.image % _FOLDS for each in thumbnails]), targets.new_zeros(2, *targets.shape)
+    folds = torch.tensor([each.image for each in thumbnails]).unique(return_inverse=True)[1] % _FOLDS
+    scores = targets.new_zeros(2, *targets.shape)
     for fold in folds.unique():
         held, fitted = folds == fold, folds != fold
         gram = kernels[0, fitted][:, fitted] + _RIDGE * torch.eye(int(fitted.sum()))

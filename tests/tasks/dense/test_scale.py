@@ -59,6 +59,21 @@ def test_a_larger_map_keeps_its_scale_unless_the_user_gives_one(run, scenes, tmp
     assert cli("predict", run, large, "--out", tmp_path / "wrong", "--scale", -1) == 2
 
 
+@pytest.mark.parametrize("margin", [4, 30, 144])
+def test_a_map_s_empty_margin_does_not_change_its_scale(run, scenes, margin):
+    large = np.vstack([np.hstack(scenes[at : at + 3]) for at in (0, 3, 6)])
+    large[:, :margin] = 0
+    (told := foveal.load(run)).scale = 1
+    assert foveal.load(run).predict(large) == told.predict(large)
+
+
+def test_a_sensor_s_noise_in_more_pixels_is_not_taken_for_a_larger_map(run, scenes):
+    noise = np.random.default_rng(0).normal(0, 8, (3 * SIDE, 3 * SIDE, 3))
+    large = [(scene.resize(noise.shape[:2]) + noise).clip(0, 255).astype(np.uint8) for scene in scenes]
+    (told := foveal.load(run)).scale = 0
+    assert foveal.load(run).predict(large) == told.predict(large)
+
+
 def test_eval_takes_a_scale(run, data, capsys):
     usual, halved = (cli_json(capsys, "eval", run, data, *flags)["miou"] for flags in ((), ("--scale", 0.35)))
     assert halved < usual - 0.02

@@ -2,70 +2,84 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
 from foveal.data.labels import VOID
-from foveal.engine.evaluation import spread
+from foveal.data.splits import interleave
+from foveal.grouping import grouped
 from foveal.tasks.dense.data import Canvas, Tiles
-from foveal.tasks.dense.tiles import Box
 from foveal.tasks.mirroring import MOST_THUMBNAILS, SIDE, Thumbnail
 
-_MOST_TILES = 96
-_REGIONS_OF_A_CLASS = 2
-"""In one tile: the largest ones."""
-_SEARCH_SIDE = 128
+_IMAGES_OF_A_CLASS = 24
+_TILES_OF_AN_IMAGE = 16
+_REGIONS_OF_A_TILE = 3
 _LEAST_PIXELS = 16
 _MARGIN = 0.15
+# A twin is sought at the scale where the region has this side, and this many of its sides around it.
+_TEMPLATE_SIDE = 20
+_REACH = 4
 
 
-def region_thumbnails(tiles: Tiles, classes: int) -> list[Thumbnail]:
-    """As many of each class as the sample of tiles has, up to an equal share."""
-    thumbnails, taken, share = [], Counter[int](), max(8, MOST_THUMBNAILS // classes)
-    for number, index in enumerate(spread(len(tiles), _MOST_TILES)):
-        canvas = tiles[index]
-        for label, box in _regions(canvas, [label for label in range(classes) if taken[label] < share]):
-            if label != VOID and taken[label] < share:
-                taken[label] += 1
-                place = (box[0] + box[2]) / canvas.size[0] - 1
-                thumbnails.append(Thumbnail(_surroundings(canvas.image, box), label, number, place))
+class _Region(NamedTuple):
+    left: int
+    top: int
+    inside: np.ndarray
+    """[H, W] of bool, over its box."""
+
+
+def region_thumbnails(tiles: Tiles, pixels: np.ndarray) -> list[Thumbnail]:
+    """Up to an equal share for each class, from the images that hold it. `pixels` [images, classes] counts those."""
+    thumbnails, taken, share = [], Counter[int](), max(12, MOST_THUMBNAILS // pixels.shape[1])
+    tiles_by_image = grouped(range(len(tiles)), lambda index: tiles.boxes[index][0])
+    for label in np.argsort(pixels.sum(0), kind="stable").tolist():  # rare ones first, to find their twins
+        for image in np.flatnonzero(pixels[:, label])[:_IMAGES_OF_A_CLASS].tolist():
+            own = tiles_by_image[image]
+            for at in interleave(list(map(str, own)))[:_TILES_OF_AN_IMAGE]:
+                for each in _of_tile(tiles[own[at]], label, image) if taken[label] < share else ():
+                    if taken[each.label] < share:
+                        taken[each.label] += 1
+                        thumbnails.append(each)
     return thumbnails
 
 
-def _regions(canvas: Canvas, wanted: list[int]) -> Iterator[tuple[int, Box]]:
-    """Connected regions with their classes. Each is followed by its twin, which may have no label of its own."""
-    reduction = min(1, _SEARCH_SIDE / max(canvas.size))
-    small = canvas.resized((max(1, round(canvas.size[0] * reduction)), max(1, round(canvas.size[1] * reduction))))
-    grey, classes = cv2.cvtColor(small.image, cv2.COLOR_RGB2GRAY), small.labels[..., 0]
-    for label in np.intersect1d(classes, wanted).tolist():
-        _, owners, facts, _ = cv2.connectedComponentsWithStats((classes == label).astype(np.uint8))
-        for region in 1 + np.argsort(-facts[1:, cv2.CC_STAT_AREA], kind="stable")[:_REGIONS_OF_A_CLASS]:
-            left, top, width, height, area = facts[region].tolist()
-            if area < _LEAST_PIXELS or width > 0.9 * small.size[0]:  # one that spans the image has no side
-                continue
-            inside = owners[top : top + height, left : left + width] == region
-            for own, x, y in [(label, left, top), *_twin(grey, classes, inside, left, top)]:
-                box = np.array([x, y, x + width, y + height]) / reduction
-                yield own, tuple(box.round().astype(int).tolist())
+def _of_tile(canvas: Canvas, label: int, image: int) -> Iterator[Thumbnail]:
+    """Of a class's largest regions. Each is followed by its twin, which may have no label of its own."""
+    classes = canvas.labels[..., 0]
+    _, owners, facts, _ = cv2.connectedComponentsWithStats((classes == label).astype(np.uint8))
+    for number in 1 + np.argsort(-facts[1:, cv2.CC_STAT_AREA], kind="stable")[:_REGIONS_OF_A_TILE]:
+        left, top, width, height, area = facts[number].tolist()
+        if area >= _LEAST_PIXELS and width <= 0.9 * canvas.size[0]:  # one that spans the image has no side
+            region = _Region(left, top, owners[top : top + height, left : left + width] == number)
+            yield _thumbnail(canvas, region, label, image)
+            if twin := _twin(canvas, region):
+                under = classes[twin.top : twin.top + height, twin.left : twin.left + width][twin.inside]
+                if (commonest := int(np.bincount(under - VOID).argmax()) + VOID) not in (VOID, label):
+                    yield _thumbnail(canvas, twin, commonest, image)
 
 
-def _twin(
-    grey: np.ndarray, classes: np.ndarray, inside: np.ndarray, left: int, top: int
-) -> Iterator[tuple[int, int, int]]:
-    """The class and the corner of the place elsewhere that looks most like a region's mirror image."""
-    height, width = inside.shape
-    distance = cv2.matchTemplate(grey, cv2.flip(grey[top : top + height, left : left + width], 1), cv2.TM_SQDIFF)
-    rows, columns = (slice(max(0, at - side // 2), at + side // 2 + 1) for at, side in ((top, height), (left, width)))
-    distance[rows, columns] = np.inf
-    if np.isfinite(distance.min()):
-        y, x = divmod(int(distance.argmin()), distance.shape[1])
-        labels, counts = np.unique(classes[y : y + height, x : x + width][inside[:, ::-1]], return_counts=True)
-        yield int(labels[counts.argmax()]), x, y
+def _twin(canvas: Canvas, region: _Region) -> _Region | None:
+    """The place nearby that looks most like the region's mirror image."""
+    sides, corner = np.array(region.inside.shape[::-1]), np.array([region.left, region.top])
+    start, end = np.maximum(0, corner - _REACH * sides.max()), corner + sides + _REACH * sides.max()
+    step = max(1, sides.max() // _TEMPLATE_SIDE)
+    grey = cv2.cvtColor(canvas.image[start[1] : end[1], start[0] : end[0]], cv2.COLOR_RGB2GRAY)
+    grey = cv2.blur(grey, (step, step))[::step, ::step]
+    (x, y), (width, height) = (corner - start) // step, np.maximum(1, sides // step)
+    distance = cv2.matchTemplate(grey, cv2.flip(grey[y : y + height, x : x + width], 1), cv2.TM_SQDIFF)
+    distance[max(0, y - height // 2) : y + height // 2 + 1, max(0, x - width // 2) : x + width // 2 + 1] = np.inf
+    if np.isinf(distance.min()):
+        return None
+    found = start + step * np.array(divmod(int(distance.argmin()), distance.shape[1])[::-1])
+    left, top = np.minimum(found, canvas.size - sides).tolist()
+    return _Region(left, top, region.inside[:, ::-1])
 
 
-def _surroundings(image: np.ndarray, box: Box) -> np.ndarray:
-    left, top, right, bottom = box
-    across, down = round(_MARGIN * (right - left)), round(_MARGIN * (bottom - top))
-    part = image[max(0, top - down) : bottom + down, max(0, left - across) : right + across]
-    return cv2.resize(part, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
+def _thumbnail(canvas: Canvas, region: _Region, label: int, image: int) -> Thumbnail:
+    left, top, (height, width) = region.left, region.top, region.inside.shape
+    across, down = round(_MARGIN * width), round(_MARGIN * height)
+    part = canvas.image[max(0, top - down) : top + height + down, max(0, left - across) : left + width + across]
+    pixels = cv2.resize(part, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
+    return Thumbnail(pixels, label, image, (2 * left + width) / canvas.size[0] - 1)

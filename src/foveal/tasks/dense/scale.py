@@ -10,22 +10,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-import cv2
 import numpy as np
 from PIL import Image
 
 from foveal.errors import UsageError
 from foveal.tasks.dense.network import Architecture, Size, on_grid
+from foveal.tasks.dense.texture import contrast, is_blank, noisy, textures_of, view_of
 
 GAUGE_IMAGES = 48
 _LOG_ZOOMS = math.log(2) * np.arange(-1.5, 2, 0.5)
-_OCTAVES = 3
-_RIDGE = 1e-4
+_RIDGE = 3e-4
+_PROBES = (0.6, 1, 1.6)
 # Views have about a third of the training images' side at most, so that a camera's sharpness does not pass for zoom.
 _MOST_DETAIL = 0.35
 _VIEW_SIDE = 100
 _MOST_REDUCTION = 6
-_LARGEST_VIEW = 1024
+# An area is flat if it has a ninth of the contrast that the smoothest third of a training image has, and at most 3.
+_SMOOTH_PERCENT = 35
+_FLAT_SHARE = 1 / 9
+_MOST_FLAT_CONTRAST = 3.0
+_USUAL_BLANK = 0.01
 # Sides this little outside the training images' are well within the zoom that training adds.
 _SIDE_TOLERANCE = 1.15
 _CLEARLY_ZOOMED = math.log(1.5)
@@ -40,6 +44,12 @@ class ScaleGauge:
     """The mean sides of a small, a typical and a large training image."""
     reduction: float
     """The size of a view, as a share of the working size."""
+    window: float
+    """The mean side of a typical training image's view. A larger view is read in windows of it."""
+    flat: float
+    """An area with less contrast than this, such as water or a map's margin, says nothing of the zoom."""
+    skips_blank: bool
+    """Whether pure black and white are rare in training, and so mean that there is no data."""
     weights: Sequence[float]
     intercept: float
     error: float
@@ -50,19 +60,38 @@ class ScaleGauge:
         """From a sample of images at the working size, the own mean side of every image, and the working mean side."""
         small, typical, large = np.percentile(sides, (5, 50, 95)).tolist()
         reduction = min(_MOST_DETAIL * typical, max(_VIEW_SIDE, size / _MOST_REDUCTION)) / size
-        textures = np.array([[_texture(image, reduction * zoom) for zoom in np.exp(_LOG_ZOOMS)] for image in images])
+        usual = [view_of(image, reduction) for image in images]
+        smooth = np.median([np.percentile(contrast(view), _SMOOTH_PERCENT) for view in usual])
+        skips_blank = bool(np.median([is_blank(view).mean() for view in usual]) < _USUAL_BLANK)
+        flat = min(_MOST_FLAT_CONTRAST, float(_FLAT_SHARE * smooth))
+        views = ((view_of(image, reduction * zoom) for zoom in np.exp(_LOG_ZOOMS)) for image in images)
+        generator = np.random.default_rng(0)
+        textures = np.array(
+            [[textures_of(noisy(view, generator), flat, skips_blank)[0] for view in own] for own in views]
+        )
         x = (textures - textures.mean((0, 1))).reshape(-1, textures.shape[-1])
         y = np.tile(_LOG_ZOOMS, len(images))
         weights = np.linalg.solve(x.T @ x / len(x) + _RIDGE * np.eye(x.shape[1]), x.T @ y / len(x))
-        unzoomed = textures[:, np.abs(_LOG_ZOOMS).argmin()] @ weights
-        return cls([small, typical, large], reduction, weights.tolist(), -float(unzoomed.mean()), float(unzoomed.std()))
+        unzoomed = np.array([textures_of(view, flat, skips_blank)[0] for view in usual]) @ weights
+        intercept, error = -float(unzoomed.mean()), float(unzoomed.std())
+        return cls(
+            [small, typical, large], reduction, reduction * size, flat, skips_blank, weights.tolist(), intercept, error
+        )
 
     def knows(self, side: float) -> bool:
         return self.sides[0] / _SIDE_TOLERANCE <= side <= self.sides[-1] * _SIDE_TOLERANCE
 
+    def errors(self, image: Image.Image, factor: float) -> np.ndarray:
+        """The errors of `log_zoom` at `factor` and on either side of it, if `factor` is the right one.
+
+        Far outside the fitted zooms a single reading may be right by chance, but it does not follow the zoom.
+        """
+        return np.array([self.log_zoom(image, factor * zoom) - math.log(zoom) for zoom in _PROBES])
+
     def log_zoom(self, image: Image.Image, factor: float) -> float:
         """0 if `image`, resized by `factor`, shows things at the size that the network trained on."""
-        return float(_texture(image, self.reduction * factor) @ self.weights) + self.intercept
+        textures = textures_of(view_of(image, self.reduction * factor), self.flat, self.skips_blank, self.window)
+        return float(np.median(textures @ self.weights)) + self.intercept
 
 
 @dataclass(frozen=True)
@@ -114,40 +143,13 @@ class Resizer:
             return architecture.scale or as_scene
 
         as_map = architecture.scale or architecture.size / gauge.sides[1]
-        zooms = {factor: gauge.log_zoom(image, factor) for factor in (as_map, as_scene)}
+        errors = {factor: gauge.errors(image, factor) for factor in (as_map, as_scene)}
+        misfits = {factor: np.abs(own).mean() for factor, own in errors.items()}
         # Training images of many sizes were each a whole scene, so it takes clear evidence that this one is not.
         doubt = 0.0 if architecture.scale else 2 * gauge.error
-        factor = as_map if abs(zooms[as_map]) + doubt <= abs(zooms[as_scene]) else as_scene
-        if abs(zooms[factor]) < max(_CLEARLY_ZOOMED, 3 * gauge.error):
+        factor = as_map if misfits[as_map] + doubt <= misfits[as_scene] else as_scene
+        if abs(log_zoom := errors[factor].mean()) < max(_CLEARLY_ZOOMED, 3 * gauge.error):
             return factor
         # It is neither, as a larger map that also has more pixels is: take the scale between them that the gauge reads.
-        low, high = sorted(zooms)
-        return min(high, max(low, factor / math.exp(zooms[factor])))
-
-
-def _texture(image: Image.Image, factor: float) -> np.ndarray:
-    """The logarithms of how strong, sparse and straight the edges are, in each octave of the resized image."""
-    width, height = (min(side, _LARGEST_VIEW / factor) for side in image.size)
-    left, top = (image.width - width) / 2, (image.height - height) / 2
-    size = max(1, round(width * factor)), max(1, round(height * factor))
-    view = image.resize(size, Image.Resampling.BILINEAR, (left, top, left + width, top + height))
-    planes: np.ndarray = cv2.cvtColor(np.asarray(view), cv2.COLOR_RGB2YCrCb).astype(np.float32)
-    statistics = []
-    for _ in range(_OCTAVES):
-        blurred = cv2.GaussianBlur(planes, (5, 5), 0)
-        detail = np.abs(planes - blurred)
-        dx, dy = (cv2.Sobel(planes[..., 0], -1, *order, scale=1 / 8) for order in ((1, 0), (0, 1)))
-        xx, yy, xy = (cv2.GaussianBlur(each, (7, 7), 1.5) for each in (dx * dx, dy * dy, dx * dy))
-        energy, directed = xx + yy, np.hypot(xx - yy, 2 * xy)  # from the structure tensor's eigenvalues
-        slope = np.sqrt(energy)
-        statistics += [
-            *(np.mean(detail[..., 0] ** power) ** (1 / power) for power in (0.5, 1, 2)),
-            detail[..., 1:].mean(),
-            slope.mean(),
-            np.sqrt(energy.mean()),
-            np.sqrt(directed).mean(),
-            np.sqrt(np.maximum(energy - directed, 0)).mean(),
-            np.abs(slope - cv2.GaussianBlur(slope, (13, 13), 3)).mean(),
-        ]
-        planes = blurred[::2, ::2]
-    return np.log(np.array(statistics, float) + 0.02)  # a flat image has none of these
+        low, high = sorted(errors)
+        return min(high, max(low, factor / math.exp(log_zoom)))

@@ -79,7 +79,7 @@ class DenseTask(Task):
         if context.hardware.workers:
             self.tiles.cache.fill(self.tiles.__getitem__, len(self.tiles))
         if config.flip is None:
-            regions = region_thumbnails(self.tiles, len(self.names))
+            regions = region_thumbnails(self.tiles, np.array([summary.pixels for summary in summaries]))
             config = config.filled(flip=may_mirror(regions, self.names, context, needs_proof=False))
         self.config = config
         self.resizer = self._resizer(facts)
