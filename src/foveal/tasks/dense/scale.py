@@ -145,8 +145,8 @@ class Resizer:
         as_map = architecture.scale or architecture.size / gauge.sides[1]
         errors = {factor: gauge.errors(image, factor) for factor in (as_map, as_scene)}
         misfits = {factor: np.abs(own).mean() for factor, own in errors.items()}
-        # Training images of many sizes were each a whole scene, so it takes clear evidence that this one is not.
-        doubt = 0.0 if architecture.scale else 2 * gauge.error
+        # A map's tiles have one size. Other images are whole scenes, so it takes clear evidence that this one is not.
+        doubt = 2 * gauge.error if gauge.sides[-1] > _SIDE_TOLERANCE * gauge.sides[0] else 0.0
         factor = as_map if misfits[as_map] + doubt <= misfits[as_scene] else as_scene
         if abs(log_zoom := errors[factor].mean()) < max(_CLEARLY_ZOOMED, 3 * gauge.error):
             return factor
