@@ -4,24 +4,28 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from toy import Toy, fit, records
 
 import foveal
+from foveal.data.shapes import draw_scene
+from foveal.tasks.dense.scale import ScaleGauge
 
 STORED = Path(__file__).with_name("stored") / "1"
 MODELS = json.loads((STORED / "models.json").read_text())
 
 
-def test_an_unfinished_run_ends_where_it_would_have(tmp_path):
-    shutil.copytree(STORED / "unfinished", run := tmp_path / "run")
+@pytest.mark.parametrize("stored", sorted(STORED.parent.iterdir()), ids=lambda path: path.name)
+def test_an_unfinished_run_ends_where_it_would_have(tmp_path, stored):
+    shutil.copytree(stored / "unfinished", run := tmp_path / "run")
     fit(run, Toy(hazards=True), steps=20, batch_size=8, checkpoint_every=4, val_every=6, ema=0.9)
     assert [record["step"] for record in records(run)] == list(range(1, 21))
-    assert records(run)[:12] == records(STORED / "unfinished")[:12]
+    assert records(run)[:12] == records(stored / "unfinished")[:12]
     # The bias before a batch norm has only rounding errors for a gradient, which Adam makes full steps of.
-    now, then = load_file(run / "last.safetensors"), load_file(STORED / "finished.safetensors")
+    now, then = load_file(run / "last.safetensors"), load_file(stored / "finished.safetensors")
     drifting = ("0.bias", "1.running_mean")
     torch.testing.assert_close(*({k: v for k, v in each.items() if k not in drifting} for each in (now, then)))
 
@@ -53,3 +57,19 @@ def test_a_model_loads_and_predicts_in_inference_mode(stored_model):
     with torch.inference_mode():
         inside = foveal.load(run, "cpu").predict(image)
     assert inside == foveal.load(run, "cpu").predict(image)
+
+
+def test_a_finished_run_of_format_2_gives_its_scores(tmp_path):
+    run = shutil.copytree(STORED.with_name("2") / "unfinished", tmp_path / "run")
+    stored = json.loads(Path(shutil.copy(STORED.with_name("2") / "result.json", run)).read_text())
+    result = fit(run, Toy(hazards=True), steps=20, batch_size=8, checkpoint_every=4, val_every=6, ema=0.9)
+    assert (result.metrics, result.intervals) == (stored["metrics"], stored["intervals"])
+
+
+@pytest.mark.parametrize("zoom", [0.5, 1, 2])
+def test_a_stored_scale_gauge_still_reads_the_zoom(zoom):
+    """Its weights are of the statistics in `texture.py`, which therefore belong to the format."""
+    gauge = ScaleGauge(**json.loads((STORED.with_name("2") / "segment.json").read_text())["scale_gauge"])
+    generator = np.random.default_rng(1)
+    scenes = [draw_scene(generator, 96, ["star"] * 3, radii=(0.13, 0.24))[0] for _ in range(20)]
+    assert np.mean([gauge.log_zoom(scene, zoom) for scene in scenes]) == pytest.approx(np.log(zoom), abs=0.2)
