@@ -3,7 +3,7 @@
 import dataclasses
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,9 @@ from foveal.report.reporter import Reporter
 from foveal.tasks.output_folder import OVERLAY, Input, Layout, OutputFolder, writing_to
 from foveal.tasks.outputs import Inputs, images_in
 from foveal.tasks.saved import Model, Result
+
+Tell = Callable[[Any, str], None]
+"""Takes an image's key, and what the user should know of how that image is predicted."""
 
 
 class ImageModel(Model[Result]):
@@ -46,33 +49,28 @@ class ImageModel(Model[Result]):
                         reporter.warn(f"{image} Skipped.")
                         folder.stop_if_asked()
                     else:
-                        remarks[self._remark(image)].append(path.name)
                         yield path, image
                     advance(1)
 
-            for path, result in self._stream(readable()):
+            for path, result in self._stream(readable(), lambda path, remark: remarks[remark].append(path.name)):
                 row, files = self._outputs(images[path], result, folder)
                 if draw:
                     files[OVERLAY] = jpeg(self._overlay(path, result))
                 folder.add(images[path], row, files)
             if not folder.added:
                 raise UsageError("None of the images could be read, so nothing was predicted.")
-            for remark in filter(None, remarks):
-                reporter.warn(f"{counted(len(remarks[remark]), 'image')} ({some(remarks[remark], 3)}): {remark}")
+            for remark, names in remarks.items():
+                reporter.warn(f"{counted(len(names), 'image')} ({some(names, 3)}): {remark}")
             if skipped := len(images) - folder.added:
                 reporter.warn(f"{counted(skipped, 'unreadable image')} skipped.")
         return folder.added
-
-    def _remark(self, image: Any) -> str:
-        """What the user should know of how a decoded image is predicted, if anything."""
-        return ""
 
     @abstractmethod
     def _read(self, source: ImageSource) -> Any:
         """Decode an image for `_stream`."""
 
     @abstractmethod
-    def _stream(self, images: Iterable[tuple[Any, Any]]) -> Iterator[tuple[Any, Result]]:
+    def _stream(self, images: Iterable[tuple[Any, Any]], tell: Tell | None = None) -> Iterator[tuple[Any, Result]]:
         """Results for pairs of a key and a decoded image, holding few in memory at once."""
 
     @abstractmethod

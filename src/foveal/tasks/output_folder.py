@@ -45,7 +45,7 @@ class Input:
     def places(self) -> tuple[str, ...]:
         return tuple(str(located(path)) for path in self.paths)
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         return key_of(self.places, self.repeat)
 

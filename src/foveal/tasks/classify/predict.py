@@ -20,7 +20,7 @@ from foveal.tasks.classify.data import Images, as_input
 from foveal.tasks.classify.evaluation import labelled_split
 from foveal.tasks.classify.model import Architecture, Classifier
 from foveal.tasks.classify.task import ClassifyTask
-from foveal.tasks.image_model import ImageModel
+from foveal.tasks.image_model import ImageModel, Tell
 from foveal.tasks.output_folder import Input, Layout, OutputFolder, Rows, write_list
 
 
@@ -49,7 +49,9 @@ class ClassifyModel(ImageModel[Classification]):
         size = self.module.architecture.size
         return as_input(read_image(source, decoded_side(size)), size)
 
-    def _stream(self, images: Iterable[tuple[Any, Tensor]]) -> Iterator[tuple[Any, Classification]]:
+    def _stream(
+        self, images: Iterable[tuple[Any, Tensor]], tell: Tell | None = None
+    ) -> Iterator[tuple[Any, Classification]]:
         images = iter(images)
         while batch := list(itertools.islice(images, self._batch_size)):
             keys, pixels = zip(*batch, strict=True)

@@ -61,11 +61,15 @@ def fit_head(head: Head, features: Sequence[Tensor], labels: Tensor, weights: Te
     rows = chunks[0]  # those that are left out in turn
     x, y = standardised(rows)
     known = _known(head, std * width**0.5, x, y) if goes_on else x.new_zeros(width, y.shape[1])
-    y = y - x @ known
+
+    def unexplained(x: Tensor, y: Tensor) -> Tensor:
+        return y - x @ known if goes_on else y
+
+    y = unexplained(x, y)
     gram, moments = (x @ x.T, y) if is_wide else (x.T @ x, x.T @ y)
     for more_x, more_y in map(standardised, chunks[1:]):
         gram.addmm_(more_x.T, more_x)
-        moments.addmm_(more_x.T, more_y - more_x @ known)
+        moments.addmm_(more_x.T, unexplained(more_x, more_y))
 
     @functools.cache
     def solve(choice: int) -> _Fit:

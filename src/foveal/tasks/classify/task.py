@@ -110,7 +110,7 @@ class ClassifyTask(Task):
         earlier = self.origin.folder
         if earlier.config.exists() and read_recipe(earlier.config).settings.get("keep_head"):
             return True
-        here = {facts.partition(" ")[0] for facts in self.fingerprint().values()}
+        here = {sound.picture.digest for sound in self.sound.values()}
         items = (facts.split(" ", 2) for facts in earlier.recorded_data().values())
         found = [digest in here for digest, split, label in items if split == "train" and label in classes]
         return not found or statistics.fmean(found) < _MOST_IMAGES

@@ -26,8 +26,11 @@ class Architecture:
     """One factor for every image. None resizes each to `size`, as suits photos from many cameras."""
 
     def working_size(self, size: Size) -> Size:
-        scale = self.scale or self.size / (size[0] * size[1]) ** 0.5
-        return on_grid(size[0] * scale), on_grid(size[1] * scale)
+        return scaled_size(size, self.scale or self.size / (size[0] * size[1]) ** 0.5)
+
+
+def scaled_size(size: Size, factor: float) -> Size:
+    return on_grid(size[0] * factor), on_grid(size[1] * factor)
 
 
 def on_grid(side: float) -> int:

@@ -35,14 +35,21 @@ def region_thumbnails(tiles: Tiles, pixels: np.ndarray) -> list[Thumbnail]:
     thumbnails, taken, share = [], Counter[int](), max(12, MOST_THUMBNAILS // pixels.shape[1])
     tiles_by_image = grouped(range(len(tiles)), lambda index: tiles.boxes[index][0])
     for label in np.argsort(pixels.sum(0), kind="stable").tolist():  # rare ones first, to find their twins
-        for image in np.flatnonzero(pixels[:, label])[:_IMAGES_OF_A_CLASS].tolist():
-            own = tiles_by_image[image]
-            for at in interleave(list(map(str, own)))[:_TILES_OF_AN_IMAGE]:
-                for each in _of_tile(tiles[own[at]], label, image) if taken[label] < share else ():
-                    if taken[each.label] < share:
-                        taken[each.label] += 1
-                        thumbnails.append(each)
+        images = np.flatnonzero(pixels[:, label])[:_IMAGES_OF_A_CLASS].tolist()
+        sample = ((image, tile) for image in images for tile in _some_of(tiles_by_image[image]))
+        for image, tile in sample:
+            if taken[label] >= share:
+                break
+            for each in _of_tile(tiles[tile], label, image):
+                if taken[each.label] < share:
+                    taken[each.label] += 1
+                    thumbnails.append(each)
     return thumbnails
+
+
+def _some_of(tiles: list[int]) -> list[int]:
+    """A stable sample of an image's tiles."""
+    return [tiles[at] for at in interleave(list(map(str, tiles)))[:_TILES_OF_AN_IMAGE]]
 
 
 def _of_tile(canvas: Canvas, label: int, image: int) -> Iterator[Thumbnail]:

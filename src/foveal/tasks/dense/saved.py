@@ -14,11 +14,11 @@ from foveal.data.findings import Findings
 from foveal.data.labels import VOID, LabelledSet, Labels
 from foveal.deploy.signature import Signature
 from foveal.tasks.dense.data import WholeImages
-from foveal.tasks.dense.network import GRID, Architecture
+from foveal.tasks.dense.network import GRID, Architecture, Size, scaled_size
 from foveal.tasks.dense.scale import Resizer
 from foveal.tasks.dense.task import DenseTask
 from foveal.tasks.dense.tiles import OVERLAP, TILE
-from foveal.tasks.image_model import ImageModel
+from foveal.tasks.image_model import ImageModel, Tell
 from foveal.tasks.labelled.saved import LabelledModel
 from foveal.tasks.saved import Result
 
@@ -48,13 +48,17 @@ class DenseModel(LabelledModel[Result], ImageModel[Result]):
         return Signature({"image": (3, "height", "width")}, self._network_outputs, steps)
 
     @abstractmethod
-    def _predict(self, image: Image.Image) -> Result: ...
+    def _predict(self, image: Image.Image, working: Size) -> Result: ...
 
-    def _stream(self, images: Iterable[tuple[Any, Image.Image]]) -> Iterator[tuple[Any, Result]]:
-        return ((key, self._predict(image)) for key, image in images)
-
-    def _remark(self, image: Image.Image) -> str:
-        return self._resizer.remark(image)
+    def _stream(
+        self, images: Iterable[tuple[Any, Image.Image]], tell: Tell | None = None
+    ) -> Iterator[tuple[Any, Result]]:
+        for key, image in images:
+            resizer = self._resizer
+            factor = resizer.factor(image)
+            if tell and (remark := resizer.remark(image, factor)):
+                tell(key, remark)
+            yield key, self._predict(image, scaled_size(image.size, factor))
 
     def _labelled(self, data: Path, split: str | None, limit: int | None) -> tuple[DenseTask, WholeImages, Findings]:
         task = self._task(data)

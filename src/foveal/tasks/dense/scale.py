@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from foveal.errors import UsageError
-from foveal.tasks.dense.network import Architecture, Size, on_grid
+from foveal.tasks.dense.network import Architecture, Size, scaled_size
 from foveal.tasks.dense.texture import contrast, is_blank, noisy, textures_of, view_of
 
 GAUGE_IMAGES = 48
@@ -115,16 +115,15 @@ class Resizer:
         return cls(architecture, ScaleGauge(**stored) if stored else None, scale)
 
     def working_size(self, image: Image.Image) -> Size:
-        factor = self.factor(image)
-        return on_grid(image.width * factor), on_grid(image.height * factor)
+        return scaled_size(image.size, self.factor(image))
 
-    def remark(self, image: Image.Image) -> str:
-        """How an image of an unfamiliar size is taken. Empty for any other."""
+    def remark(self, image: Image.Image, factor: float) -> str:
+        """How an image of an unfamiliar size is taken, given its `factor`. Empty for any other."""
         side, size, scale = math.sqrt(image.width * image.height), self.architecture.size, self.architecture.scale
         if self.scale is not None or (self.gauge and self.gauge.knows(side)):
             return ""
         if self.gauge:
-            is_scene = self.factor(image) == size / side
+            is_scene = factor == size / side
             taken = "the usual scene at another resolution" if is_scene else "a larger or smaller part of a map"
             return f"the size is not that of the training images, and is taken for {taken}. --scale overrides that."
         if scale and abs(math.log(side * scale / size)) > _CLEARLY_ZOOMED:

@@ -12,7 +12,7 @@ from foveal.data.images import read_image
 from foveal.files import as_json, encoded, json_list
 from foveal.geometry import masks
 from foveal.report import drawing
-from foveal.tasks.dense.network import Architecture
+from foveal.tasks.dense.network import Architecture, Size
 from foveal.tasks.dense.saved import DenseModel
 from foveal.tasks.instances.decode import find_objects
 from foveal.tasks.instances.metrics import SURE
@@ -59,8 +59,8 @@ class InstancesModel(DenseModel[Instances]):
     def _build(self, architecture: Architecture) -> InstanceNetwork:
         return InstanceNetwork(architecture, len(self.classes))
 
-    def _predict(self, image: Image.Image) -> Instances:
-        found, _ = find_objects(self.module, image, self._resizer.working_size(image), sorted(self._category_ids))
+    def _predict(self, image: Image.Image, working: Size) -> Instances:
+        found, _ = find_objects(self.module, image, working, sorted(self._category_ids))
         objects = [
             Instance(self.classes[each.category], self._category_ids[each.category], each.score, each.rle)
             for each in found

@@ -14,7 +14,7 @@ from foveal.data.palette import with_palette
 from foveal.data.tables import write_table
 from foveal.files import encoded
 from foveal.report import drawing
-from foveal.tasks.dense.network import Architecture, DenseNetwork
+from foveal.tasks.dense.network import Architecture, DenseNetwork, Size
 from foveal.tasks.dense.saved import DenseModel
 from foveal.tasks.dense.tiles import class_map
 from foveal.tasks.output_folder import Input, Layout, OutputFolder, Rows
@@ -43,9 +43,8 @@ class SegmentModel(DenseModel[Segmentation]):
     def _build(self, architecture: Architecture) -> DenseNetwork:
         return DenseNetwork(architecture, len(self.classes))
 
-    def _predict(self, image: Image.Image) -> Segmentation:
-        logits = image_logits(self.module, image, self._resizer.working_size(image))
-        return Segmentation(class_map(logits, image.size), self.classes)
+    def _predict(self, image: Image.Image, working: Size) -> Segmentation:
+        return Segmentation(class_map(image_logits(self.module, image, working), image.size), self.classes)
 
     def _layout(self) -> Layout:
         return Layout([_MASK], {"classes.txt": self._write_classes, "masks.csv": _write_index}, legend=self.classes)
