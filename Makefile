@@ -16,7 +16,7 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-# With each dependency at its lower bound. `make test-oldest TESTS=tests/deploy` runs a part.
+# With each dependency at its lower bound. `make test-oldest TESTS=tests/workflows` runs a part.
 test-oldest:
 	$(PYTHON) -m venv --clear $(OLDEST)
 	$(OLDEST)/bin/pip install -q uv

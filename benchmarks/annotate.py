@@ -16,9 +16,9 @@ import machine
 import numpy as np
 
 import foveal
-from foveal.data.formats import read_labelled
-from foveal.data.splits import interleave
-from foveal.geometry import masks
+from foveal.datasets.reader import read_labelled
+from foveal.datasets.splits import interleave
+from foveal.labels import masks
 from foveal.tasks.outline.clicks import THRESHOLD, Truth
 from foveal.tasks.outline.crops import polygon_of
 

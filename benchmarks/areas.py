@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 import foveal
-from foveal.data.formats import read_labelled
-from foveal.data.labels import VOID, LabelOptions
+from foveal.datasets.dataset import LabelOptions
+from foveal.datasets.reader import read_labelled
+from foveal.labels.labels import VOID
 
 
 def main() -> None:
@@ -21,9 +22,9 @@ def main() -> None:
     model, labelled = foveal.load(arguments.run), read_labelled(arguments.data, LabelOptions(None, None))
     predicted, true = np.zeros((2, len(model.classes)))
     for image, labels in (each.read() for each in labelled.images if each.split == "val"):
-        known = labels.semantic != VOID
+        known = labels.class_map != VOID
         predicted += np.bincount(model.predict(image)[0].mask[known], minlength=len(predicted))
-        true += np.bincount(labels.semantic[known], minlength=len(true))
+        true += np.bincount(labels.class_map[known], minlength=len(true))
     for name, ratio in zip(model.classes, predicted / true, strict=True):
         print(f"{arguments.data.name:12} {name:12} {ratio:.2f}")
 

@@ -19,7 +19,7 @@ import launch
 import machine
 from PIL import Image
 
-from foveal.data.folders import find_images
+from foveal.base.folders import find_images
 
 COUNTS = (500, 10_000, 100_000)
 # The small size only shortens the benchmark. `predict` takes the model of `train`.

@@ -14,15 +14,15 @@ from pathlib import Path
 
 import numpy as np
 
-from foveal.data.clouds import read_cloud, write_ply
-from foveal.geometry import clouds, rigid
+from foveal.clouds import geometry, rigid
+from foveal.clouds.files import read_cloud, write_ply
 
 POINTS = 5_000_000
 
 
 def densified(points: np.ndarray, generator: np.random.Generator) -> np.ndarray:
     """Random places in the triangles that each point forms with its near neighbours."""
-    near = clouds.tree_of(points).query(points, 7)[1]
+    near = geometry.tree_of(points).query(points, 7)[1]
     rows, weights = generator.integers(len(points), size=POINTS), generator.dirichlet([1, 1, 1], POINTS)
     corners = [rows, *(near[rows, generator.integers(1, 7, POINTS)] for _ in range(2))]
     return sum(weights[:, [at]] * points[corner] for at, corner in enumerate(corners))

@@ -14,7 +14,7 @@ from pathlib import Path
 import machine
 from PIL import Image
 
-from foveal.data.folders import find_images
+from foveal.base.folders import find_images
 
 SIDE = 10_000
 

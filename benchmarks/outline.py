@@ -15,9 +15,9 @@ from PIL import Image
 from pycocotools import mask as coco
 
 import foveal
-from foveal.data.formats import read_labelled
-from foveal.data.splits import interleave
-from foveal.geometry import polygons
+from foveal.datasets.reader import read_labelled
+from foveal.datasets.splits import interleave
+from foveal.labels import polygons
 
 SAM = "facebook/sam-vit-base"
 Method = Callable[[Image.Image, np.ndarray], list[np.ndarray]]

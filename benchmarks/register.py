@@ -14,7 +14,7 @@ import machine
 import numpy as np
 
 import foveal
-from foveal.geometry.rigid import compose
+from foveal.clouds.rigid import compose
 from foveal.tasks.register import metrics
 from foveal.tasks.register.check import check_scenes
 from foveal.tasks.register.data import Cases

@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from foveal.files import write_text
+from foveal.base.files import write_text
 
 # A command is a script of this folder, or foveal itself. Later benchmarks use the runs that earlier ones keep.
 BENCHMARKS = {

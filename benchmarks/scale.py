@@ -17,9 +17,9 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 import foveal
-from foveal.data.formats import read_labelled
-from foveal.data.labels import LabelOptions
-from foveal.geometry import masks
+from foveal.datasets.dataset import LabelOptions
+from foveal.datasets.reader import read_labelled
+from foveal.labels import masks
 
 Scene = tuple[Image.Image, list[tuple[str, np.ndarray]]]
 """An image, and the class and mask of each object."""
@@ -30,7 +30,7 @@ def zoomed(data: Path, zoom: float) -> Iterator[Scene]:
     for image, labels in (each.read() for each in labelled.images if each.split == "val"):
         size = round(image.width * zoom), round(image.height * zoom)
         objects = [
-            (labelled.classes[each.category], np.asarray(Image.fromarray(masks.decode(each.rle)).resize(size)))
+            (labelled.classes[each.class_id], np.asarray(Image.fromarray(masks.decode(each.rle)).resize(size)))
             for each in labels.objects
         ]
         yield image.resize(size, Image.Resampling.BICUBIC), objects

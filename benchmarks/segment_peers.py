@@ -18,8 +18,8 @@ import torch
 import torch.nn.functional as F
 from torchvision.transforms import v2
 
-from foveal.data.formats import read_labelled
-from foveal.geometry import masks
+from foveal.datasets.reader import read_labelled
+from foveal.labels import masks
 
 BACKBONE = "resnet18.a1_in1k"
 
@@ -62,7 +62,9 @@ def fpn(data: Path, seconds: float) -> dict:
         top, left = (random.randint(0, each - side) for each in image.shape[1:])
         window = (..., slice(top, top + side), slice(left, left + side))
         pixels = F.interpolate(image[window][None], 224, mode="bilinear")[0]
-        target = F.interpolate(torch.from_numpy(labels.semantic)[window][None, None].float(), 224, mode="nearest-exact")
+        target = F.interpolate(
+            torch.from_numpy(labels.class_map)[window][None, None].float(), 224, mode="nearest-exact"
+        )
         pair = normalise(pixels), target[0, 0].long()
         return [each.flip(-1) for each in pair] if random.random() < 0.5 else pair
 
@@ -76,8 +78,8 @@ def fpn(data: Path, seconds: float) -> dict:
     for image, labels in val:
         height, width = image.shape[1:]
         logits = model(F.pad(normalise(image), (0, -width % 32, 0, -height % 32))[None])[0, :, :height, :width]
-        truths.append(labels.semantic[labels.semantic >= 0])
-        predictions.append(logits.max(0).indices.numpy()[labels.semantic >= 0].astype(np.int16))
+        truths.append(labels.class_map[labels.class_map >= 0])
+        predictions.append(logits.max(0).indices.numpy()[labels.class_map >= 0].astype(np.int16))
     return result | {"miou": jaccard_score(np.concatenate(truths), np.concatenate(predictions), average="macro")}
 
 
@@ -117,14 +119,14 @@ def mask_rcnn(data: Path, seconds: float) -> dict:
         return image, {
             "masks": planes,
             "boxes": boxes,
-            "labels": torch.tensor([each.category for each in labels.objects]),
+            "labels": torch.tensor([each.class_id for each in labels.objects]),
         }
 
     result = fit(model, lambda: sum(model(*map(list, zip(example(), example(), strict=True))).values()), 5e-4, seconds)
     truths, predictions = [], []
     for number, (image, labels) in enumerate(val):
         for each in labels.objects:
-            place = {"id": len(truths) + 1, "image_id": number, "category_id": each.category}
+            place = {"id": len(truths) + 1, "image_id": number, "category_id": each.class_id}
             truths.append(place | masks.as_annotation(each.rle) | {"iscrowd": int(each.crowd)})
         (found,) = model([image])
         for mask, label, score in zip(found["masks"], found["labels"].tolist(), found["scores"].tolist(), strict=True):

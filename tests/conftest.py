@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from foveal.process import collect_garbage_rarely
+from foveal.base.process import collect_garbage_rarely
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 

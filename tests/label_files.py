@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 from pycocotools import mask as oracle
 
-from foveal.geometry import masks
+from foveal.labels import masks
 
 WIDTH, HEIGHT = 12, 8
 
@@ -88,7 +88,7 @@ def shape(label, points, kind="polygon", **more):
 def objects_of(data, index=0):
     """The class name and the mask of each object of an image, as lists that compare with `==`."""
     found = data.images[index].read_labels().objects
-    return [(data.classes[each.category], masks.decode(each.rle).tolist()) for each in found]
+    return [(data.classes[each.class_id], masks.decode(each.rle).tolist()) for each in found]
 
 
 def expected(*pairs):

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from toy import Toy, fit, records
 
 import foveal
-from foveal.data.shapes import draw_scene
-from foveal.tasks.dense.scale import ScaleGauge
+from foveal.datasets.generated import draw_scene
+from foveal.predict.scale import ScaleGauge
 
 STORED = Path(__file__).with_name("stored") / "1"
 MODELS = json.loads((STORED / "models.json").read_text())

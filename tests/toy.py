@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 import foveal
-from foveal.process import collect_garbage_rarely
+from foveal.base.process import collect_garbage_rarely
 
 
 @dataclass

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from foveal.api import adapt, check, convert, export, load, resume, train
-    from foveal.data.findings import Findings
+    from foveal.base.errors import RunFailed, UsageError
+    from foveal.datasets.findings import Findings
     from foveal.engine.config import TrainConfig
     from foveal.engine.folder import Run
     from foveal.engine.task import Objective, Stage, Task
     from foveal.engine.trainer import Trainer
-    from foveal.errors import RunFailed, UsageError
     from foveal.tasks.classify.predict import Classification
     from foveal.tasks.instances.predict import Instance, Instances
     from foveal.tasks.outline.predict import Outline
@@ -47,12 +47,12 @@ __all__ = [
 # Imported on first use, since torch takes seconds and `foveal --help` must not.
 _HOMES = {
     "api": ("adapt", "check", "convert", "export", "load", "resume", "train"),
-    "data.findings": ("Findings",),
+    "datasets.findings": ("Findings",),
     "engine.config": ("TrainConfig",),
     "engine.folder": ("Run",),
     "engine.task": ("Objective", "Stage", "Task"),
     "engine.trainer": ("Trainer",),
-    "errors": ("RunFailed", "UsageError"),
+    "base.errors": ("RunFailed", "UsageError"),
     "tasks.classify.predict": ("Classification",),
     "tasks.instances.predict": ("Instance", "Instances"),
     "tasks.outline.predict": ("Outline",),

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from foveal import deploy
 from foveal.annotate.config import AnnotateConfig
-from foveal.data.findings import Findings
-from foveal.engine.clock import Clock
+from foveal.base.clock import Clock
+from foveal.base.errors import UsageError
+from foveal.base.files import require_version, write_text
+from foveal.base.settings import read_toml
+from foveal.datasets.findings import Findings
 from foveal.engine.config import BUDGETS, TrainConfig
 from foveal.engine.folder import RECIPE_FORMAT, Run, RunFolder, read_recipe
-from foveal.errors import UsageError
-from foveal.files import require_version, write_text
-from foveal.settings import read_toml
 from foveal.tasks import TASKS, Entry, task_named
 from foveal.tasks.outline.config import AdaptConfig
 
@@ -60,7 +60,7 @@ def adapt(run: str | Path, data: str | Path, **settings: Any) -> Run:
         raise UsageError("--out is needed: the folder that the adapted run is written to.")
     data = Path(os.path.abspath(data))  # noqa: PTH100 (keeps the user's links)
     _require_outside(Path(config.out), data)
-    from foveal.tasks.outline.adapt import adapt as learn
+    from foveal.workflows.adapt import adapt as learn
 
     return learn(data, config)
 
@@ -80,7 +80,7 @@ def load(run: str | Path, device: str = "auto") -> "Model[Any]":
         if not path.exists():
             raise UsageError(f"{run} does not exist. Name a run, or a file that foveal export wrote.")
         deploy.require("onnxruntime")
-        from foveal.deploy.runtime import read_file
+        from foveal.predict.onnx import read_file
 
         exported, description = read_file(path, device)
     else:
@@ -109,7 +109,7 @@ def export(run: str | Path, out: str | Path, *, int8: bool = False, data: str | 
     if data is not None:
         _require_outside(Path(out), Path(data))
     deploy.require("onnx", "onnxruntime", "onnxscript")
-    from foveal.tasks.exporting import export as write
+    from foveal.workflows.export import export as write
 
     return write(load(run, "cpu"), Path(out), None if data is None else Path(data), int8)
 
@@ -139,8 +139,8 @@ def convert(
     data: str | Path, to: str, out: str | Path, *, mask_values: Sequence[int] = (), ignore: int | None = None
 ) -> Findings:
     """Copy images and their pixel labels into the new folder `out`, as `coco`, `labelme`, `yolo` or `masks`."""
-    from foveal.data.convert import convert as write
-    from foveal.data.labels import LabelOptions
+    from foveal.datasets.convert import convert as write
+    from foveal.datasets.dataset import LabelOptions
 
     return write(Path(data), to, Path(out), LabelOptions(tuple(mask_values) or None, ignore))
 

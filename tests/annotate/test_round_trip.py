@@ -16,8 +16,8 @@ from pycocotools.coco import COCO
 
 import foveal
 from foveal.annotate.routes import Routes
-from foveal.data.formats import read_labelled
-from foveal.data.store import Sheet
+from foveal.datasets.reader import read_labelled
+from foveal.datasets.store import Sheet
 
 STORED = Path(__file__).parents[1] / "stored/1/annotator"
 

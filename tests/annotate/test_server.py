@@ -18,8 +18,8 @@ from PIL import Image
 from pycocotools import mask as coco
 
 import foveal
-from foveal.data.formats import read_labelled
-from foveal.geometry import masks
+from foveal.datasets.reader import read_labelled
+from foveal.labels import masks
 from foveal.tasks.outline.crops import polygon_of
 
 FIRST, SECOND, THIRD = (f"val-000{number}.png" for number in range(3))

@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from toy import Toy, fit
 
 import foveal
-from foveal.deploy.runtime import OnnxNetwork
 from foveal.engine import hardware
 from foveal.engine.hardware import Hardware
+from foveal.predict.onnx import OnnxNetwork
 
 BUILT = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100"]
 

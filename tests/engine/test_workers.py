@@ -16,13 +16,13 @@ import torch
 from toy import Points, Toy, fit, last_bytes, launch
 
 import foveal
-from foveal.data.images import read_file
+from foveal.base.images import read_file
 
 UNGUARDED = """
 import multiprocessing, os, resource, signal, sys
 from dataclasses import dataclass
 import torch, foveal
-from foveal.process import collect_garbage_rarely
+from foveal.base.process import collect_garbage_rarely
 
 collect_garbage_rarely()
 print("the program runs")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from foveal.nn import augment, dinov2
-from foveal.tasks.dense.data import Canvas, Look
+from foveal.recipe.dense.data import Canvas, Look
 
 seeds = st.integers(0, 2**32 - 1)
 

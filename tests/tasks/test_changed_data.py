@@ -9,7 +9,7 @@ from photos import TINY, TINY_FLAGS, cli, cli_result, write_photos
 from PIL import Image
 
 import foveal
-from foveal.data.store import Sheet
+from foveal.datasets.store import Sheet
 from foveal.report.reporter import Reporter
 from foveal.tasks import TASKS
 

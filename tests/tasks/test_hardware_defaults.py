@@ -7,9 +7,9 @@ from safetensors.torch import load_file
 
 import foveal
 from foveal.engine.hardware import Hardware
+from foveal.recipe.origin import Origin
 from foveal.tasks import TASKS
 from foveal.tasks.classify.demo import write_data
-from foveal.tasks.origin import Origin
 
 
 class Planned(Exception):

@@ -10,7 +10,7 @@ from photos import TINY, TINY_FLAGS, cli_result
 from PIL import Image
 
 import foveal
-from foveal.data.splits import hold_out
+from foveal.datasets.splits import hold_out
 
 METRICS = {"classify": "top1", "segment": "miou", "instances": "mask_ap", "outline": "iou"}
 TWO_READERS = ["classify", "segment"]

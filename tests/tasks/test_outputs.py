@@ -19,9 +19,9 @@ from photos import cli, cli_result
 from PIL import Image
 
 import foveal
-from foveal.data.formats.rasters import read_values
-from foveal.data.palette import with_palette
-from foveal.geometry import masks
+from foveal.datasets.parsing.rasters import read_values
+from foveal.labels import masks
+from foveal.labels.palette import with_palette
 from foveal.tasks import TASKS
 from foveal.tasks.instances.predict import Instance, Instances
 

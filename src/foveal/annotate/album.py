@@ -10,11 +10,11 @@ from pathlib import Path
 
 from PIL import ExifTags, Image
 
-from foveal.data import images
-from foveal.data.folders import IMAGE_SUFFIXES, names_below
-from foveal.data.formats.layout import Role, role_of
-from foveal.data.images import UnreadableImage
-from foveal.errors import UsageError
+from foveal.base import images
+from foveal.base.errors import UsageError
+from foveal.base.folders import IMAGE_SUFFIXES, names_below
+from foveal.base.images import UnreadableImage
+from foveal.datasets.parsing.layout import Role, role_of
 
 _LONGEST_SIDE = 16384
 """Browsers draw nothing larger."""

@@ -18,11 +18,11 @@ from foveal.annotate.album import Album
 from foveal.annotate.config import AnnotateConfig
 from foveal.annotate.pipes import write_line
 from foveal.annotate.versions import Versions, current_of, is_ready, origin_of
-from foveal.data.store import Store
+from foveal.base.errors import UsageError
+from foveal.datasets.store import Store
 from foveal.engine.config import TrainConfig
 from foveal.engine.hardware import Hardware, usable_cores
-from foveal.errors import UsageError
-from foveal.geometry import polygons
+from foveal.labels import polygons
 from foveal.report.reporter import Reporter
 from foveal.tasks.outline.crops import Frame
 from foveal.tasks.outline.network import Network

@@ -2,10 +2,10 @@
 
 import re
 
-from foveal.data.formats.class_table import class_name
-from foveal.data.formats.shapes import IGNORE
-from foveal.data.labels import is_background
-from foveal.errors import UsageError
+from foveal.base.errors import UsageError
+from foveal.datasets.parsing.class_table import class_name
+from foveal.datasets.parsing.shapes import IGNORE
+from foveal.labels.labels import is_background
 from foveal.report.drawing import palette
 
 _LONGEST_NAME = 100

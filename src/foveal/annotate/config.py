@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from foveal.settings import Settings, setting
+from foveal.base.settings import Settings, setting
 
 PORT = 8765
 

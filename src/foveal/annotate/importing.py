@@ -11,21 +11,24 @@ import numpy as np
 
 from foveal.annotate.album import Album
 from foveal.annotate.classes import colour_of
-from foveal.data.convert import upright
-from foveal.data.formats import coco, labelme, read_labelled
-from foveal.data.formats.annotated import UNLABELLED
-from foveal.data.formats.export import covered
-from foveal.data.formats.pairing import folded
-from foveal.data.formats.shapes import Drawing, entries_of
-from foveal.data.images import read_file
-from foveal.data.labels import VOID, LabelledImage, LabelledSet, Labels, Object
-from foveal.data.originals import Header, Original
-from foveal.data.store import Sheet, Store
-from foveal.errors import UsageError, counted, some
-from foveal.geometry import masks, polygons
-from foveal.grouping import grouped
+from foveal.base.errors import UsageError, counted, some
+from foveal.base.grouping import grouped
+from foveal.base.images import read_file
+from foveal.datasets.convert import upright
+from foveal.datasets.dataset import LabelledImage, LabelledSet
+from foveal.datasets.export import covered
+from foveal.datasets.formats import coco, labelme
+from foveal.datasets.formats.annotated import UNLABELLED
+from foveal.datasets.originals import Header, Original
+from foveal.datasets.parsing.pairing import folded
+from foveal.datasets.parsing.shapes import Drawing
+from foveal.datasets.reader import read_labelled
+from foveal.datasets.store import Sheet, Store
+from foveal.labels import masks, polygons
+from foveal.labels.labels import VOID, Labels
+from foveal.labels.objects import Object
+from foveal.predict.inputs import is_prediction
 from foveal.report.reporter import Reporter
-from foveal.tasks.outputs import is_prediction
 
 _ORIGINALS = {"coco": coco.originals, "labelme": labelme.originals}
 
@@ -167,25 +170,25 @@ def _originals(labelled: LabelledSet, found: dict[str, _Found], ids: dict[int, i
 
 
 def _objects(labelled: LabelledSet, labels: Labels) -> list[dict[str, Any]]:
-    size, objects = labels.semantic.shape[::-1], list(labels.objects)
+    size, objects = labels.size, list(labels.objects)
     # What is left: regions of a class, and void ones, which may lie over an object. A crowd is void by itself.
     crowded = covered([each for each in objects if each.crowd], size)
-    is_taken = np.where(labels.semantic == VOID, crowded, covered(objects, size))
+    is_taken = np.where(labels.class_map == VOID, crowded, covered(objects, size))
     objects += [
-        Object(index, rle, crowd=index == VOID)
-        for index, rle in masks.from_ids(np.where(is_taken, VOID - 1, labels.semantic)).items()
+        Object.of_rle(index, rle, crowd=index == VOID)
+        for index, rle in masks.from_ids(np.where(is_taken, VOID - 1, labels.class_map)).items()
         if index == VOID or index in labelled.object_ids
     ]
     return [{"id": f"imported-{at}", "source": "import", **_fields(each)} for at, each in enumerate(objects)]
 
 
 def _fields(item: Object) -> dict[str, Any]:
-    fields: dict[str, Any] = {"class": item.category, "parts": [p.tolist() for p in item.polygons or _traced(item.rle)]}
+    fields: dict[str, Any] = {"class": item.class_id, "parts": [p.tolist() for p in item.polygons or _traced(item.rle)]}
     optional: dict[str, Any] = {
         "mask": None if item.polygons else item.rle,
         "score": item.score,
         "crowd": item.crowd or None,
-        "entries": list(entries_of(item)) or None,
+        "entries": list(item.entries) or None,
     }
     return fields | {name: value for name, value in optional.items() if value is not None}
 

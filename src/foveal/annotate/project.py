@@ -6,12 +6,12 @@ from foveal.annotate.album import Album
 from foveal.annotate.classes import colour_of
 from foveal.annotate.config import AnnotateConfig
 from foveal.annotate.importing import import_labels, read_for
-from foveal.data import store as stores
-from foveal.data.folders import children
-from foveal.data.formats import NoLabels, read_labelled
-from foveal.data.labels import LabelledSet
-from foveal.data.store import Store
-from foveal.errors import UsageError, counted, some
+from foveal.base.errors import UsageError, counted, some
+from foveal.base.folders import children
+from foveal.datasets import store as stores
+from foveal.datasets.dataset import LabelledSet
+from foveal.datasets.reader import NoLabels, read_labelled
+from foveal.datasets.store import Store
 from foveal.report.reporter import Reporter
 
 

@@ -20,12 +20,12 @@ from foveal.annotate.album import Album, NoSuchImage
 from foveal.annotate.assistant import Assistant
 from foveal.annotate.classes import checked_colour, checked_name, colour_of
 from foveal.annotate.sheets import is_number, sheet_from
-from foveal.data.convert import WRITERS, write_as
-from foveal.data.formats import annotated
-from foveal.data.images import UnreadableImage
-from foveal.data.store import Outdated, Sheet, Store
-from foveal.errors import UsageError, some
-from foveal.files import as_json
+from foveal.base.errors import UsageError, some
+from foveal.base.files import as_json
+from foveal.base.images import UnreadableImage
+from foveal.datasets.convert import WRITERS, write_as
+from foveal.datasets.formats import annotated
+from foveal.datasets.store import Outdated, Sheet, Store
 from foveal.tasks.outline.config import DETAIL
 from foveal.tasks.outline.outliner import fixed_vertices
 

@@ -18,8 +18,8 @@ from foveal.annotate.guard import Guard, is_loopback
 from foveal.annotate.project import open_project, places
 from foveal.annotate.routes import Routes
 from foveal.annotate.trained import is_untrained
+from foveal.base.errors import UsageError, counted
 from foveal.engine.folder import RunFolder, shown
-from foveal.errors import UsageError, counted
 from foveal.report.reporter import Reporter
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from foveal.data.formats.annotated import UNLABELLED
-from foveal.data.store import Sheet
-from foveal.errors import UsageError
-from foveal.geometry import masks
+from foveal.base.errors import UsageError
+from foveal.datasets.formats.annotated import UNLABELLED
+from foveal.datasets.store import Sheet
+from foveal.labels import masks
 
 _MOST_OBJECTS = 5000
 _FARTHEST = 1e6

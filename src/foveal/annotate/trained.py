@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from foveal.data import store
-from foveal.errors import UsageError
-from foveal.files import read_json
+from foveal.base.errors import UsageError
+from foveal.base.files import read_json
+from foveal.datasets import store
 
 FOLDER = "model"
 INDEX = "versions.json"

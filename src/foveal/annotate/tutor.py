@@ -20,15 +20,15 @@ import numpy as np
 
 from foveal.annotate.pipes import write_line
 from foveal.annotate.versions import Versions, current_of
-from foveal.data.formats.annotated import shape_of
-from foveal.data.formats.shapes import Drawing
-from foveal.data.images import read_image
-from foveal.data.store import Lesson, Store
+from foveal.base.errors import RunFailed, UsageError
+from foveal.base.images import read_image
+from foveal.datasets.formats.annotated import shape_of
+from foveal.datasets.parsing.shapes import Drawing
+from foveal.datasets.store import Lesson, Store
 from foveal.engine.checkpoints import Checkpoints
 from foveal.engine.config import TrainConfig
 from foveal.engine.hardware import Hardware
-from foveal.errors import RunFailed, UsageError
-from foveal.geometry import masks
+from foveal.labels import masks
 from foveal.tasks.outline.config import AdaptConfig
 from foveal.tasks.outline.crops import Example, Frame
 from foveal.tasks.outline.network import MaskNetwork
@@ -143,7 +143,7 @@ class Tutor:
         for lesson in (each for each in lessons if each.object in items):
             shape = shape_of(items[lesson.object], "object", sheet.size)
             drawing = Drawing(self.store.path, [shape], {"object": 1}, sheet.size)
-            for item in drawing.objects(image.size):
+            for item in drawing(image.size).objects:
                 frame = _frame(masks.box_xywh(item.rle), items[lesson.object].get("box"), image.size)
                 examples.append((lesson, Example.of(image, frame, self.learner.network.architecture.size, item)))
         return examples

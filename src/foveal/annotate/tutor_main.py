@@ -2,7 +2,7 @@
 
 import sys
 
-from foveal.process import collect_garbage_rarely
+from foveal.base.process import collect_garbage_rarely
 
 if __name__ == "__main__":
     collect_garbage_rarely()

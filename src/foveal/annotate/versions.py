@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from foveal.annotate.trained import FORMAT, INDEX, require_trained
+from foveal.base.errors import UsageError
+from foveal.base.files import read_json, write_bytes, write_json
 from foveal.engine.folder import RunFolder
 from foveal.engine.weights import read_weights, write_tensors, write_weights
-from foveal.errors import UsageError
-from foveal.files import read_json, write_bytes, write_json
 from foveal.nn.backbones import backbone_named
 from foveal.tasks.outline import replay
 from foveal.tasks.outline.network import Network, build_network

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foveal import api
+from foveal.base.errors import UsageError, counted
+from foveal.base.files import as_json
 from foveal.cli.printing import print_export, print_findings, print_metrics, print_scores, say
-from foveal.data.findings import Findings
+from foveal.datasets.findings import Findings
 from foveal.engine.folder import Run, RunFolder, read_recipe, shown
-from foveal.errors import UsageError, counted
-from foveal.files import as_json
 from foveal.tasks import task_named
 
 if TYPE_CHECKING:

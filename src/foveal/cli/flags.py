@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from foveal.errors import UsageError, nearest
-from foveal.settings import Setting
+from foveal.base.errors import UsageError, nearest
+from foveal.base.settings import Setting
 
 _METAVARS = {int: "N", float: "X", Path: "PATH", str: "NAME"}
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import foveal
 from foveal.annotate.config import AnnotateConfig
+from foveal.base.errors import RunFailed, UsageError, printable
+from foveal.base.process import collect_garbage_rarely
 from foveal.cli.flags import Parser, add_settings
 from foveal.engine.config import TrainConfig
-from foveal.errors import RunFailed, UsageError, printable
-from foveal.process import collect_garbage_rarely
 from foveal.tasks import TASKS
 from foveal.tasks.outline.config import AdaptConfig
 from foveal.tasks.register.config import ESTIMATORS, SAMPLINGS

@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from foveal.data.findings import Findings
+from foveal.base.errors import counted, printable
+from foveal.datasets.findings import Findings
 from foveal.engine.folder import Run
-from foveal.errors import counted, printable
 from foveal.report.console import outliving
 from foveal.report.panels import Panel, Table, cell_text, interval_text, per_class_table
 

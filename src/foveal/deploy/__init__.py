@@ -3,7 +3,7 @@
 import importlib.util
 import os
 
-from foveal.errors import UsageError
+from foveal.base.errors import UsageError
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 

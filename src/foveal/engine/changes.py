@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
-from foveal.data.clouds import CLOUD_SUFFIXES
-from foveal.data.folders import IMAGE_SUFFIXES, names_below
-from foveal.data.splits import SPLITS
+from foveal.base.errors import UsageError, counted, some
+from foveal.base.folders import IMAGE_SUFFIXES, names_below
+from foveal.base.settings import Settings
+from foveal.clouds.files import CLOUD_SUFFIXES
+from foveal.datasets.splits import SPLITS
 from foveal.engine.folder import RunFolder, read_recipe, shown
-from foveal.errors import UsageError, counted, some
-from foveal.settings import Settings
 
 S = TypeVar("S", bound=Settings)
 _NAMES_SHOWN = 20

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from foveal.errors import RunFailed
-from foveal.files import replacing, require_version
+from foveal.base.errors import RunFailed
+from foveal.base.files import replacing, require_version
 
 FORMAT = 1
 CHECKPOINT_FORMAT = 2

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from foveal.errors import UsageError
-from foveal.settings import Settings, setting
+from foveal.base.errors import UsageError
+from foveal.base.settings import Settings, setting
 
 BUDGETS = ("epochs", "steps", "minutes")
 

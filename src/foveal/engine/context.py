@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-from foveal.data.findings import Findings
-from foveal.data.history import Picture
+from foveal.base.errors import counted
+from foveal.datasets.findings import Findings
+from foveal.datasets.history import Picture
 from foveal.engine.checkpoints import Damaged, read_sealed, write_sealed
 from foveal.engine.config import TrainConfig
 from foveal.engine.evaluation import spread
@@ -20,7 +21,6 @@ from foveal.engine.hardware import Hardware, return_freed_memory, with_fewer_on_
 from foveal.engine.loading import Loader, Part, length
 from foveal.engine.profile import section
 from foveal.engine.runtime import Runtime
-from foveal.errors import counted
 
 T = TypeVar("T")
 _BATCHES_IN_A_CHUNK = 4

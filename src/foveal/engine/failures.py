@@ -3,8 +3,8 @@
 import contextlib
 from collections.abc import Iterator
 
+from foveal.base.errors import RunFailed, UsageError
 from foveal.engine.world import World
-from foveal.errors import RunFailed, UsageError
 
 
 @contextlib.contextmanager

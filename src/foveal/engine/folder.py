@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 import tomli_w
 
-from foveal.errors import UsageError, some
-from foveal.files import PARTIAL_SUFFIX, locked, read_json, require_version, write_json, write_text
-from foveal.settings import Settings, read_toml
+from foveal.base.errors import UsageError, some
+from foveal.base.files import PARTIAL_SUFFIX, locked, read_json, require_version, write_json, write_text
+from foveal.base.settings import Settings, read_toml
 
 S = TypeVar("S", bound=Settings)
 RECIPE_FORMAT = 2

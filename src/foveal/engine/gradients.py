@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from foveal.base.grouping import grouped
 from foveal.engine.world import World
-from foveal.grouping import grouped
 
 _CALM_STEPS = 1000
 

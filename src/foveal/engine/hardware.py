@@ -15,8 +15,8 @@ from typing import Any, Self, TypeVar
 
 import torch
 
+from foveal.base.errors import UsageError
 from foveal.engine.config import TrainConfig
-from foveal.errors import UsageError
 
 T = TypeVar("T")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

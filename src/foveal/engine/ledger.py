@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from foveal.base.errors import RunFailed, some
 from foveal.engine.outcome import Pending
 from foveal.engine.runtime import Runtime
-from foveal.errors import RunFailed, some
 
 FAULT_STREAK = 10
 

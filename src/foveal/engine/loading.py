@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
+from foveal.base.errors import UsageError
 from foveal.engine.hardware import Hardware, mapped
 from foveal.engine.sampler import Sampler
 from foveal.engine.seeds import Stream, derive, python_has_drawn, seed_all, seed_python
 from foveal.engine.workers import map_in_workers, workers_fork
 from foveal.engine.world import World, even_parts
-from foveal.errors import UsageError
 
 Collate = Callable[[list[Any]], Any]
 _TRIAL_SAMPLES = 64

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
+from foveal.base.errors import RunFailed, UsageError, counted, nearest, some
 from foveal.engine.compiling import compiled, to_compile
 from foveal.engine.estimate import Estimate, Metrics
 from foveal.engine.evaluation import Evaluator
@@ -27,7 +28,6 @@ from foveal.engine.state import State, Unclosed
 from foveal.engine.step import Stepper
 from foveal.engine.task import Stage
 from foveal.engine.weights import write_weights
-from foveal.errors import RunFailed, UsageError, counted, nearest, some
 from foveal.report.panels import Scores, pack, unpack
 
 # What ends a run: the last checkpoint and weights, the report, and Python's exit.

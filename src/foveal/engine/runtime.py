@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from foveal.engine.clock import Clock
+from foveal.base.clock import Clock
 from foveal.engine.folder import RunFolder
 from foveal.engine.hardware import Hardware
 from foveal.engine.world import World

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from foveal.base.errors import UsageError, nearest
 from foveal.engine.folder import RunFolder
 from foveal.engine.task import Task
-from foveal.errors import UsageError, nearest
 
 
 def merit(task: Task, metrics: Mapping[str, Any], name: str) -> float:

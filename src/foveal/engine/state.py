@@ -9,8 +9,10 @@ from typing import Any
 
 from torch import nn
 
+from foveal.base.clock import Interrupted, StopRequest
+from foveal.base.errors import UsageError
+from foveal.base.files import write_bytes
 from foveal.engine.checkpoints import Checkpoints, require_storable
-from foveal.engine.clock import Interrupted, StopRequest
 from foveal.engine.config import TrainConfig
 from foveal.engine.estimate import Contest
 from foveal.engine.ledger import Ledger, Record, Taken
@@ -21,8 +23,6 @@ from foveal.engine.snapshots import Bests
 from foveal.engine.step import Stepper
 from foveal.engine.task import Stage, Task
 from foveal.engine.weights import write_weights
-from foveal.errors import UsageError
-from foveal.files import write_bytes
 
 
 @dataclass

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from foveal.base.grouping import grouped
 from foveal.engine.average import copy_into
 from foveal.engine.world import World
-from foveal.grouping import grouped
 
 
 class Statistics:

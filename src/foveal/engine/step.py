@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from foveal.base.errors import UsageError
 from foveal.engine.average import Average, copy_into
 from foveal.engine.config import TrainConfig
 from foveal.engine.gradients import Gradients, LossScale
@@ -21,7 +22,6 @@ from foveal.engine.seeds import derive, seed_all
 from foveal.engine.statistics import Statistics
 from foveal.engine.task import Objective, Stage, named, total_of
 from foveal.engine.world import World
-from foveal.errors import UsageError
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
 _MOST_GRADIENTLESS_PARTS = 50

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset, default_collate
 
+from foveal.base.errors import UsageError
 from foveal.engine.config import OptimizerName, TrainConfig
-from foveal.errors import UsageError
 from foveal.report.panels import Panel
 
 if TYPE_CHECKING:

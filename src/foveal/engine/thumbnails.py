@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from foveal.data.history import History, Picture
+from foveal.datasets.history import History, Picture
 from foveal.engine.checkpoints import Damaged, read_sealed, write_sealed
 from foveal.engine.folder import RunFolder
 

@@ -10,10 +10,11 @@ from typing import Any
 
 from torch import nn
 
-from foveal.data.images import UnreadableImage
+from foveal.base.clock import Clock
+from foveal.base.errors import RunFailed, UsageError
+from foveal.base.images import UnreadableImage
 from foveal.engine.changes import Changes, Reading, digest_of, files_beyond_a_sample, require_unchanged
 from foveal.engine.checkpoints import Checkpoints
-from foveal.engine.clock import Clock
 from foveal.engine.config import TrainConfig
 from foveal.engine.context import Context
 from foveal.engine.folder import Run, RunFolder, read_recipe
@@ -27,7 +28,6 @@ from foveal.engine.task import Task
 from foveal.engine.thumbnails import write_thumbnails
 from foveal.engine.weights import warm_start
 from foveal.engine.world import World, joined
-from foveal.errors import RunFailed, UsageError
 from foveal.nn.initialise import initialise
 from foveal.report.reporter import Reporter
 

@@ -12,9 +12,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from foveal import checksums
-from foveal.errors import UsageError, counted, some
-from foveal.files import require_version, write_bytes
+from foveal.base import checksums
+from foveal.base.errors import UsageError, counted, some
+from foveal.base.files import require_version, write_bytes
 
 FORMAT = 1
 Tensors = dict[str, Tensor]

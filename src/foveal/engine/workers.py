@@ -19,9 +19,9 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from foveal.base.errors import RunFailed, UsageError
 from foveal.engine.hardware import Hardware
 from foveal.engine.pickling import SharedPickle, without_main
-from foveal.errors import RunFailed, UsageError
 
 Request = TypeVar("Request")
 Result = TypeVar("Result")

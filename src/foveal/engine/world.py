@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from foveal.errors import RunFailed, UsageError
+from foveal.base.errors import RunFailed, UsageError
 
 T = TypeVar("T")
 _TIMEOUT = timedelta(minutes=30)

@@ -9,7 +9,7 @@ import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
-from foveal.errors import UsageError, nearest, some
+from foveal.base.errors import UsageError, nearest, some
 from foveal.nn import dinov2
 from foveal.nn.initialise import keep_weights
 from foveal.nn.pretrained import find_weights

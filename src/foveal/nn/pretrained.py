@@ -5,7 +5,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub.errors import EntryNotFoundError
 
-from foveal.errors import UsageError
+from foveal.base.errors import UsageError
 
 _FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
 REVISIONS = {

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from foveal.errors import UsageError
+from foveal.base.errors import UsageError
 from foveal.nn import dinov2
 from foveal.nn.backbones import Backbone, Normalise, build_dinov2, build_timm
 

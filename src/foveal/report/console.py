@@ -14,7 +14,7 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from rich.table import Column
 from rich.text import Text
 
-from foveal.errors import printable
+from foveal.base.errors import printable
 
 _SECONDS_BETWEEN_LINES = 10
 

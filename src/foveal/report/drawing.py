@@ -6,9 +6,9 @@ import cv2
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFilter, ImageOps
 
-from foveal.data.labels import BACKGROUND, VOID
-from foveal.data.palette import palette
-from foveal.geometry import masks
+from foveal.labels import masks
+from foveal.labels.labels import BACKGROUND, VOID
+from foveal.labels.palette import palette
 from foveal.report.lettering import lettering
 
 PANE = 340

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from foveal.data.findings import Findings
-from foveal.errors import UsageError, printable
-from foveal.files import as_json, encoded, write_text
+from foveal.base.errors import UsageError, printable
+from foveal.base.files import as_json, encoded, write_text
+from foveal.datasets.findings import Findings
 from foveal.report import events
 from foveal.report.console import Screen, duration
 from foveal.report.journal import Journal

@@ -4,13 +4,18 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
-from foveal.errors import UsageError, nearest
+from foveal.base.errors import UsageError, nearest
+from foveal.base.settings import Settings
+from foveal.predict import options
+from foveal.tasks.register.config import RegisterEvalFlags, RegisterPredictFlags
 
 
 @dataclass(frozen=True)
 class Entry:
     name: str
     summary: str
+    eval_flags: type[Settings] = Settings
+    predict_flags: type[Settings] = Settings
     inputs: str = "YOUR_IMAGES"
     """What `foveal predict` takes."""
 
@@ -37,10 +42,27 @@ TASKS = {
     entry.name: entry
     for entry in (
         Entry("classify", "image to class"),
-        Entry("segment", "image to the class of each pixel"),
-        Entry("instances", "image to a mask, class and score for each object"),
-        Entry("outline", "image and box to an editable polygon", "YOUR_IMAGES --boxes BOXES.json"),
-        Entry("register", "two point clouds to the rigid transform between them", "SOURCE TARGET"),
+        Entry("segment", "image to the class of each pixel", options.DenseOptions, options.DenseOptions),
+        Entry(
+            "instances",
+            "image to a mask, class and score for each object",
+            options.DenseOptions,
+            options.InstancesOptions,
+        ),
+        Entry(
+            "outline",
+            "image and box to an editable polygon",
+            options.OutlineEvalFlags,
+            options.OutlinePredictFlags,
+            "YOUR_IMAGES --boxes BOXES.json",
+        ),
+        Entry(
+            "register",
+            "two point clouds to the rigid transform between them",
+            RegisterEvalFlags,
+            RegisterPredictFlags,
+            "SOURCE TARGET",
+        ),
     )
 }
 

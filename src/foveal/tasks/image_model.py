@@ -9,13 +9,13 @@ from typing import Any
 
 from PIL import Image
 
-from foveal.data.images import ImageSource
-from foveal.data.reading import read_each
-from foveal.errors import UsageError, counted, some
+from foveal.base.errors import UsageError, counted, some
+from foveal.base.images import ImageSource
+from foveal.base.reading import read_each
+from foveal.predict.inputs import Inputs, images_in
+from foveal.predict.output_folder import OVERLAY, Input, Layout, OutputFolder, writing_to
 from foveal.report.panels import jpeg
 from foveal.report.reporter import Reporter
-from foveal.tasks.output_folder import OVERLAY, Input, Layout, OutputFolder, writing_to
-from foveal.tasks.outputs import Inputs, images_in
 from foveal.tasks.saved import Model, Result
 
 Tell = Callable[[Any, str], None]

@@ -8,10 +8,10 @@ from typing import Any, Generic, TypeVar
 from torch import nn
 from torch.utils.data import Dataset
 
-from foveal.data.findings import Findings
-from foveal.data.history import Choice, History, Listed, choose
-from foveal.data.splits import hold_out, split_named, stable_rank
-from foveal.deploy.signature import Signature
+from foveal.base.errors import UsageError, some
+from foveal.datasets.findings import Findings
+from foveal.datasets.history import Choice, History, Listed, choose
+from foveal.datasets.splits import hold_out, split_named, stable_rank
 from foveal.engine.evaluation import Evaluator
 from foveal.engine.folder import RunFolder
 from foveal.engine.hardware import Hardware
@@ -19,9 +19,9 @@ from foveal.engine.task import Task
 from foveal.engine.thumbnails import read_history
 from foveal.engine.weights import read_weights
 from foveal.engine.world import joined
-from foveal.errors import UsageError, some
+from foveal.predict.inputs import Inputs
+from foveal.predict.signature import Signature
 from foveal.report.reporter import Reporter
-from foveal.tasks.outputs import Inputs
 
 Result = TypeVar("Result")
 

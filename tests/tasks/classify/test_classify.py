@@ -21,10 +21,10 @@ from toy import last_bytes, records
 
 import foveal
 from foveal.nn.backbones import backbone_named
+from foveal.recipe.weighting import class_weights
 from foveal.tasks.classify.loss import label_loss, mix, teacher_loss
 from foveal.tasks.classify.model import Head
 from foveal.tasks.classify.probe import fit_head
-from foveal.tasks.weighting import class_weights
 
 CLASSES = ["<b>", "=1+1", "a b", "c", "d", "e", "été"]
 

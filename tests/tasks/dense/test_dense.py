@@ -16,9 +16,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from toy import last_bytes, records
 
 import foveal
-from foveal.data.shapes import draw_scene
+from foveal.datasets.generated import draw_scene
 from foveal.nn.backbones import backbone_named
-from foveal.tasks.dense.tiles import OVERLAP, TILE, Mosaic, class_map, tiles_of
+from foveal.predict.tiles import OVERLAP, TILE, Mosaic, class_map, tiles_of
 from foveal.tasks.labelled.demo import write_data
 
 TINY = {"model": "test_resnet", "pretrained": False, "device": "cpu", "precision": "fp32", "lr": 0.01}

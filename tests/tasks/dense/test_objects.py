@@ -12,14 +12,14 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 import foveal
+from foveal.predict.architectures import DenseArchitecture
 from foveal.tasks import TASKS
-from foveal.tasks.dense.network import Architecture
 
 
 class Oracle(torch.nn.Module):
     """Gives the outputs of a perfect `instances` network, for which each red value above 0 is one object."""
 
-    architecture = Architecture("test_resnet", 64, scale=1.0)
+    architecture = DenseArchitecture("test_resnet", 64, scale=1.0)
 
     def __init__(self, classes):
         super().__init__()

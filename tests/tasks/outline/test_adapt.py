@@ -9,7 +9,7 @@ from toy import last_bytes, records
 
 import foveal
 from foveal.report.reporter import Reporter
-from foveal.tasks.outline import adapt
+from foveal.workflows import adapt
 
 
 @pytest.fixture(scope="module")

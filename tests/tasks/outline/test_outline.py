@@ -11,9 +11,9 @@ from PIL import Image
 from pycocotools import mask as coco
 
 import foveal
-from foveal.data.formats import read_labelled
-from foveal.data.labels import Object
-from foveal.geometry import masks, polygons
+from foveal.datasets.reader import read_labelled
+from foveal.labels import masks, polygons
+from foveal.labels.objects import Object, Region
 from foveal.tasks.outline.clicks import Truth
 from foveal.tasks.outline.crops import Example, Frame, polygon_of
 
@@ -164,7 +164,9 @@ def test_the_pixels_the_mask_and_the_polygon_of_a_crop_stay_together(turn, seed)
     ring = np.array([[3.0, 0], [90, 12], [50, 30], [20, 70]]) + seed % 40
     rle = masks.from_polygons([ring], (140, 120))
     image = Image.fromarray(masks.decode(rle).astype(np.uint8) * 255).convert("RGB")
-    example = Example.of(image, Frame.around(masks.box_xywh(rle), image.size), 96, Object(0, rle, polygons=(ring,)))
+    example = Example.of(
+        image, Frame.around(masks.box_xywh(rle), image.size), 96, Object.of_region(0, Region(image.size, (ring,)))
+    )
     view = example.loosened(np.random.default_rng(seed), 0.03).turned(turn)
     x, y = np.meshgrid(*[(np.arange(96) + 0.5) / 96] * 2)
     inside = shapely.contains_xy(shapely.Polygon(view.polygon), x, y)
@@ -178,7 +180,7 @@ def test_the_pixels_the_mask_and_the_polygon_of_a_crop_stay_together(turn, seed)
 def test_a_crop_keeps_all_of_its_object(side):
     rle = masks.from_patch(np.ones((side, side), bool), 500, 500, (4000, 4000))
     example = Example.of(
-        Image.new("RGB", (4000, 4000)), Frame.around(masks.box_xywh(rle), (4000, 4000)), 144, Object(0, rle)
+        Image.new("RGB", (4000, 4000)), Frame.around(masks.box_xywh(rle), (4000, 4000)), 144, Object.of_rle(0, rle)
     )
     assert example.plain().pixels[..., 3].mean() / 255 == pytest.approx(0.8**2, rel=0.003)
 

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from toy import last_bytes, records
 
 import foveal
+from foveal.predict.architectures import OutlineArchitecture
 from foveal.tasks.outline import decoding, recurrent_loss
-from foveal.tasks.outline.architecture import Architecture
 from foveal.tasks.outline.recurrent import RecurrentNetwork, VertexDecoder
 
 TINY = {"model": "recurrent", "encoder": "test_resnet", "pretrained": False, "size": 64, "precision": "fp32"}
@@ -47,7 +47,7 @@ def test_the_three_stages_resume_bit_identically(shapes, tmp_path, crash_at):
 def test_the_self_critical_gradient_finds_a_known_square():
     """The only signal is the IoU with a square, and the best shift of each of four vertices is known."""
     torch.manual_seed(0)
-    network = RecurrentNetwork(Architecture("test_resnet", 32, preset="small"))
+    network = RecurrentNetwork(OutlineArchitecture("test_resnet", 32, preset="small"))
     drawn = decoding.Drawn(torch.tensor([[5, 6, 10, 9]]), torch.tensor([4]), torch.zeros(1))
     mask = torch.zeros(1, 32, 32)
     mask[:, 4:28, 4:28] = 255
@@ -68,7 +68,7 @@ def test_targets_are_smoothed_and_offsets_lead_back_to_the_vertices():
     assert smoothed[0].tolist() == pytest.approx(np.array([0, 1, 0, 1, 2, 1, 0, 1, 0]) / 6)
     assert smoothed[1].tolist() == pytest.approx(np.array([2, 1, 0, 1, 0, 0, 0, 0, 0]) / 4)
 
-    network = RecurrentNetwork(Architecture("test_resnet", 224, preset="published"))
+    network = RecurrentNetwork(OutlineArchitecture("test_resnet", 224, preset="published"))
     polygon = np.array([[0.113, 0.2], [0.87, 0.131], [0.5, 0.893]])
     targets = recurrent_loss.targets(polygon, 28, 70, np.random.default_rng(0))
     points = network.points(*(torch.from_numpy(targets[name][:3]) for name in ("near_cells", "shifts")))

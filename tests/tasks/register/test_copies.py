@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import foveal
-from foveal.data.clouds import read_cloud, write_ply
-from foveal.geometry import rigid
+from foveal.clouds import rigid
+from foveal.clouds.files import read_cloud, write_ply
 from foveal.tasks.register.check import check_scenes
 from foveal.tasks.register.demo import write_data
 from foveal.tasks.register.scenes import Library, find_scenes

@@ -10,8 +10,8 @@ from scipy.spatial.transform import Rotation
 from toy import last_bytes, records
 
 import foveal
-from foveal.data.clouds import read_cloud, write_ply
-from foveal.geometry import clouds, icp, rigid
+from foveal.clouds import geometry, icp, rigid
+from foveal.clouds.files import read_cloud, write_ply
 from foveal.tasks.register.confidence import Fit, confidence_of
 from foveal.tasks.register.demo import write_data
 from foveal.tasks.register.levels import levels_of
@@ -71,7 +71,7 @@ def test_millimetres_and_far_offsets_give_the_same_alignment(model, pair, scale,
 
 def test_the_invariant_kernel_gives_the_same_descriptors_after_a_turn(model, pair):
     """A quarter turn keeps the grid of cells, so nothing but the coordinates changes."""
-    source, target = (clouds.voxel_means((each - each.mean(axis=0)) / 0.2, 1.0) for each in pair[:2])
+    source, target = (geometry.voxel_means((each - each.mean(axis=0)) / 0.2, 1.0) for each in pair[:2])
     turned = source @ Rotation.from_euler("zx", [90, 90], degrees=True).as_matrix().round()
     before, after = (model.module(levels_of(each, target))[0].descriptors for each in (source, turned))
     assert torch.cosine_similarity(before, after).median() > 0.999

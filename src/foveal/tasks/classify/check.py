@@ -9,19 +9,19 @@ from pathlib import Path
 
 import numpy as np
 
-from foveal.data.cache import ArrayCache
-from foveal.data.findings import Findings, size_facts
-from foveal.data.folders import natural_key
-from foveal.data.history import Division, History, Picture
-from foveal.data.images import UnreadableImage, decode, opened, read_file, upright_size
-from foveal.data.leaks import place
-from foveal.data.near_copies import thumbnail
-from foveal.data.reading import read_each
-from foveal.data.splits import SPLITS, interleave
-from foveal.errors import UsageError, counted, nearest, some
+from foveal.base.cache import ArrayCache
+from foveal.base.errors import UsageError, counted, nearest, some
+from foveal.base.folders import natural_key
+from foveal.base.images import UnreadableImage, decode, opened, read_file, upright_size
+from foveal.base.reading import read_each
+from foveal.datasets.findings import Findings, size_facts
+from foveal.datasets.formats.class_folders import Sample, digest, list_samples, with_validation
+from foveal.datasets.history import Division, History, Picture
+from foveal.datasets.leaks import place
+from foveal.datasets.near_copies import thumbnail
+from foveal.datasets.splits import SPLITS, interleave
 from foveal.report.panels import Panel, Table
 from foveal.tasks.classify.config import ClassifyConfig
-from foveal.tasks.classify.listing import Sample, digest, list_samples, with_validation
 
 _IMBALANCE = 3.0
 

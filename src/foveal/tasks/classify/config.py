@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from foveal.settings import setting
-from foveal.tasks.image_config import ImageConfig
+from foveal.base.settings import setting
+from foveal.recipe.config import ImageConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,17 +12,17 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
-from foveal.data.cache import ArrayCache
-from foveal.data.images import read_image
-from foveal.data.reading import read_each
-from foveal.data.splits import interleave
+from foveal.base.cache import ArrayCache
+from foveal.base.errors import UsageError
+from foveal.base.images import read_image
+from foveal.base.reading import read_each
+from foveal.datasets.formats.class_folders import Sample
+from foveal.datasets.splits import interleave
 from foveal.engine.hardware import Hardware
-from foveal.errors import UsageError
 from foveal.nn import augment
+from foveal.recipe.mirroring import MOST_THUMBNAILS, SIDE, Thumbnail
 from foveal.tasks.classify.check import decoded_side
 from foveal.tasks.classify.config import ClassifyConfig
-from foveal.tasks.classify.listing import Sample
-from foveal.tasks.mirroring import MOST_THUMBNAILS, SIDE, Thumbnail
 
 _HELD_SHARE = 0.25
 """Of a GPU's free memory, or else of the cache's size."""

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from foveal.data.shapes import SHAPES, draw_scene
+from foveal.datasets.generated import SHAPES, draw_scene
 
 SETTINGS = {"pretrained": False, "minutes": 0.9, "size": 48, "crop": 0.8}
 

@@ -5,13 +5,13 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from foveal.data.cache import ArrayCache
-from foveal.data.findings import Findings
-from foveal.data.history import Listed
-from foveal.errors import UsageError
+from foveal.base.cache import ArrayCache
+from foveal.base.errors import UsageError
+from foveal.datasets.findings import Findings
+from foveal.datasets.formats.class_folders import file_digest, list_samples
+from foveal.datasets.history import Listed
 from foveal.tasks.classify.check import Inspection, decoded_side
 from foveal.tasks.classify.data import Images
-from foveal.tasks.classify.listing import file_digest, list_samples
 from foveal.tasks.classify.task import ClassifyTask
 from foveal.tasks.saved import Model
 

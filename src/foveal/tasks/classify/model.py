@@ -1,6 +1,5 @@
 """The classifier: a backbone, its pooled features, and a linear head on them."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from foveal.errors import UsageError
+from foveal.base.errors import UsageError
 from foveal.nn.backbones import Normalise, backbone_named, build_dinov2, build_timm
 from foveal.nn.dinov2 import Dinov2
-
-
-@dataclass(frozen=True)
-class Architecture:
-    backbone: str
-    size: int
-    blocks: int | None = None
+from foveal.predict.architectures import Architecture
 
 
 class Head(nn.Module):

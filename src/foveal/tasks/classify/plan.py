@@ -5,17 +5,18 @@ from dataclasses import dataclass
 
 import torch
 
+from foveal.base.errors import UsageError
 from foveal.engine.context import Context
 from foveal.engine.hardware import Hardware
 from foveal.engine.profile import section
-from foveal.errors import UsageError
 from foveal.nn import dinov2
 from foveal.nn.backbones import Backbone
+from foveal.predict.architectures import Architecture
+from foveal.recipe.config import ALL_LAYERS
+from foveal.recipe.tuning import require_blocks
 from foveal.tasks.classify.config import ClassifyConfig
 from foveal.tasks.classify.frozen import VALIDATION_SHARE, fast_features, frozen_batch_size
-from foveal.tasks.classify.model import Architecture, Classifier
-from foveal.tasks.image_config import ALL_LAYERS
-from foveal.tasks.tuning import require_blocks
+from foveal.tasks.classify.model import Classifier
 
 FROM_SCRATCH = "resnet10t"
 # Frozen features repay time better than fine-tuning does, until the size stops growing.

@@ -10,18 +10,19 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from foveal.data.findings import Findings
-from foveal.data.images import ImageSource, read_image
-from foveal.data.tables import write_table
-from foveal.deploy.signature import Signature
+from foveal.base.images import ImageSource, read_image
+from foveal.base.tables import write_table
+from foveal.datasets.findings import Findings
+from foveal.predict.architectures import Architecture
+from foveal.predict.output_folder import Input, Layout, OutputFolder, Rows, write_list
+from foveal.predict.signature import Signature
 from foveal.report.drawing import captioned
 from foveal.tasks.classify.check import decoded_side
 from foveal.tasks.classify.data import Images, as_input
 from foveal.tasks.classify.evaluation import labelled_split
-from foveal.tasks.classify.model import Architecture, Classifier
+from foveal.tasks.classify.model import Classifier
 from foveal.tasks.classify.task import ClassifyTask
 from foveal.tasks.image_model import ImageModel, Tell
-from foveal.tasks.output_folder import Input, Layout, OutputFolder, Rows, write_list
 
 
 @dataclass(frozen=True)

@@ -11,28 +11,29 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from foveal.data.cache import ArrayCache
-from foveal.data.findings import Findings
-from foveal.data.history import Division, History
+from foveal.base.cache import ArrayCache
+from foveal.datasets.findings import Findings
+from foveal.datasets.formats.class_folders import Sample, list_samples, with_validation
+from foveal.datasets.history import Division, History
 from foveal.engine.context import Context
 from foveal.engine.folder import read_recipe
 from foveal.engine.task import Counts, Losses, Objective, Stage, Task
+from foveal.predict.architectures import Architecture
+from foveal.recipe.config import ALL_LAYERS, CHECK_SHARE
+from foveal.recipe.mirroring import may_mirror
+from foveal.recipe.origin import Origin
+from foveal.recipe.tuning import compilable_parts, default_backbone, layer_rates
+from foveal.recipe.weighting import class_weights
 from foveal.report.panels import Panel
 from foveal.tasks.classify import metrics
 from foveal.tasks.classify.check import Inspection, decoded_side, review
 from foveal.tasks.classify.config import ClassifyConfig
 from foveal.tasks.classify.data import Augment, Canvases, Images
 from foveal.tasks.classify.frozen import FrozenStage, feature_megabytes
-from foveal.tasks.classify.listing import Sample, list_samples, with_validation
 from foveal.tasks.classify.loss import label_loss, mix, teacher_loss
-from foveal.tasks.classify.model import Architecture, Classifier
+from foveal.tasks.classify.model import Classifier
 from foveal.tasks.classify.plan import FROM_SCRATCH, Facts, largest_size, plan
 from foveal.tasks.classify.teacher import Teacher
-from foveal.tasks.image_config import ALL_LAYERS, CHECK_SHARE
-from foveal.tasks.mirroring import may_mirror
-from foveal.tasks.origin import Origin
-from foveal.tasks.tuning import compilable_parts, default_backbone, layer_rates
-from foveal.tasks.weighting import class_weights
 
 _FEATURE_DROPOUT = 0.5
 _MOST_IMAGES = 0.8

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from foveal.base.errors import UsageError, some
 from foveal.engine.folder import RunFolder
 from foveal.engine.weights import read_weights
-from foveal.errors import UsageError, some
-from foveal.tasks.classify.model import Architecture, Classifier
+from foveal.predict.architectures import Architecture
+from foveal.tasks.classify.model import Classifier
 
 
 class Teacher:

@@ -10,14 +10,16 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from foveal.data.findings import Findings
-from foveal.data.labels import VOID, LabelledSet, Labels
-from foveal.deploy.signature import Signature
-from foveal.tasks.dense.data import WholeImages
-from foveal.tasks.dense.network import GRID, Architecture, Size, scaled_size
-from foveal.tasks.dense.scale import Resizer
-from foveal.tasks.dense.task import DenseTask
-from foveal.tasks.dense.tiles import OVERLAP, TILE
+from foveal.datasets.dataset import LabelledSet
+from foveal.datasets.findings import Findings
+from foveal.labels.labels import VOID, Labels
+from foveal.labels.masks import Size
+from foveal.predict.architectures import GRID, DenseArchitecture, scaled_size
+from foveal.predict.scale import Resizer
+from foveal.predict.signature import Signature
+from foveal.predict.tiles import OVERLAP, TILE
+from foveal.recipe.dense.data import WholeImages
+from foveal.recipe.dense.task import DenseTask
 from foveal.tasks.image_model import ImageModel, Tell
 from foveal.tasks.labelled.saved import LabelledModel
 from foveal.tasks.saved import Result
@@ -28,7 +30,7 @@ class DenseModel(LabelledModel[Result], ImageModel[Result]):
     """The factor that images are resized by. 0 fits each to the size of training, and None works it out from each."""
     _flags: tuple[str, ...] = ("scale",)
     _batch_size = 1
-    _architecture = Architecture
+    _architecture = DenseArchitecture
     _task: type[DenseTask]
     _network_outputs: tuple[str, ...]
 
@@ -78,5 +80,5 @@ class DenseModel(LabelledModel[Result], ImageModel[Result]):
 
 
 def _renumbered(numbers: np.ndarray, labels: Labels) -> Labels:
-    objects = tuple(dataclasses.replace(each, category=int(numbers[each.category])) for each in labels.objects)
-    return Labels(numbers[labels.semantic], objects)
+    objects = dataclasses.replace(labels.objects, class_id=numbers[labels.objects.class_id])
+    return Labels(labels.size, objects=objects, pixels=numbers[labels.class_map])

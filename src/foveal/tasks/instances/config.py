@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from foveal.settings import setting
-from foveal.tasks.dense.config import DenseConfig
+from foveal.base.settings import setting
+from foveal.recipe.dense.config import DenseConfig
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from foveal.data.labels import VOID
 from foveal.engine.hardware import Hardware
+from foveal.labels.labels import VOID
 from foveal.nn.pyramid import STRIDES
 from foveal.tasks.instances.model import InstanceNetwork, Level, cell_centres, grow
 

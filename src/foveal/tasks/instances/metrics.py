@@ -8,10 +8,10 @@ import numpy as np
 from faster_coco_eval import COCO, COCOeval_faster
 from faster_coco_eval.core import mask as coco_mask
 
-from foveal.data.labels import VOID, Labels
 from foveal.engine.task import Counts
-from foveal.geometry import masks
-from foveal.tasks.instances.decode import Found
+from foveal.labels import masks
+from foveal.labels.labels import VOID, Labels
+from foveal.predict.pyramids import Found
 
 SURE = 0.3
 """The score from which people would call a prediction an object."""
@@ -21,14 +21,14 @@ def count(index: int, labels: Labels, found: list[Found]) -> Counts:
     def entry(category: int, rle: masks.Rle, **more: Any) -> dict[str, Any]:
         return {"image_id": index, "category_id": category, **masks.as_annotation(rle), **more}
 
-    truths = [entry(each.category, each.rle, iscrowd=int(each.crowd)) for each in labels.objects]
-    unlabelled = labels.semantic == VOID
+    truths = [entry(each.class_id, each.rle, iscrowd=int(each.crowd)) for each in labels.objects]
+    unlabelled = labels.class_map == VOID
     for crowd in (each for each in labels.objects if each.crowd):
         unlabelled &= ~masks.decode(crowd.rle)
     if unlabelled.any():  # as a crowd of every class, so that a prediction there is no error
         rle = masks.encode(unlabelled)
         truths += [entry(category, rle, iscrowd=1) for category in sorted({each.category for each in found})]
-    height, width = labels.semantic.shape
+    height, width = labels.class_map.shape
     return {
         "images": [{"id": index, "height": height, "width": width}],
         "truths": truths,
@@ -43,7 +43,7 @@ def _f1(labels: Labels, found: list[Found]) -> float:
     if not objects or not found:
         return float(len(objects) == len(found))
     overlaps = coco_mask.iou([each.rle for each in found], [each.rle for each in objects], [0] * len(objects))
-    alike = np.equal.outer([each.category for each in found], [each.category for each in objects])
+    alike = np.equal.outer([each.category for each in found], [each.class_id for each in objects])
     return 2 * int(((overlaps > 0.5) & alike).any(0).sum()) / (len(objects) + len(found))
 
 

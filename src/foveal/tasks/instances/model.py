@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from foveal.nn.pyramid import STRIDES, conv, resized
-from foveal.tasks.dense.network import Architecture, DenseNetwork
+from foveal.predict.architectures import DenseArchitecture
+from foveal.recipe.dense.network import DenseNetwork
 
 _EMBEDDING = 8
 _CHANNELS = (1, 2, 2, 1, _EMBEDDING, _EMBEDDING * len(STRIDES))
@@ -45,7 +46,7 @@ def cell_centres(maps: Tensor, stride: int) -> Tensor:
 
 
 class InstanceNetwork(DenseNetwork):
-    def __init__(self, architecture: Architecture, classes: int, weights: Path | None = None) -> None:
+    def __init__(self, architecture: DenseArchitecture, classes: int, weights: Path | None = None) -> None:
         super().__init__(architecture, classes, weights)
         self.heads = nn.ModuleList(
             _head(width, stride) for width, stride in zip(self.pyramid.widths, STRIDES, strict=True)

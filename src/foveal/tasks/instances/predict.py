@@ -8,17 +8,18 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image
 
-from foveal.data.images import read_image
-from foveal.files import as_json, encoded, json_list
-from foveal.geometry import masks
+from foveal.base.files import as_json, encoded, json_list
+from foveal.base.images import read_image
+from foveal.labels import masks
+from foveal.labels.masks import Size
+from foveal.predict.architectures import DenseArchitecture
+from foveal.predict.output_folder import Input, Layout, OutputFolder, Rows
+from foveal.predict.pyramids import find_objects
 from foveal.report import drawing
-from foveal.tasks.dense.network import Architecture, Size
 from foveal.tasks.dense.saved import DenseModel
-from foveal.tasks.instances.decode import find_objects
 from foveal.tasks.instances.metrics import SURE
 from foveal.tasks.instances.model import InstanceNetwork
 from foveal.tasks.instances.task import InstancesTask
-from foveal.tasks.output_folder import Input, Layout, OutputFolder, Rows
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class InstancesModel(DenseModel[Instances]):
     _flags = ("min_score", "scale")
     _network_outputs = ("logits", "cells_16", "cells_8", "cells_4", "log_sharpness")
 
-    def _build(self, architecture: Architecture) -> InstanceNetwork:
+    def _build(self, architecture: DenseArchitecture) -> InstanceNetwork:
         return InstanceNetwork(architecture, len(self.classes))
 
     def _predict(self, image: Image.Image, working: Size) -> Instances:

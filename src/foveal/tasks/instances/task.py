@@ -10,14 +10,14 @@ from torch import Tensor
 
 from foveal.engine.task import Counts, Losses
 from foveal.nn.pyramid import STRIDES
+from foveal.predict.pyramids import Found, find_objects
+from foveal.predict.tiles import class_map
+from foveal.recipe.dense import semantic
+from foveal.recipe.dense.data import Whole
+from foveal.recipe.dense.task import DenseTask
 from foveal.report import drawing
 from foveal.report.panels import Panel, Table
-from foveal.tasks.dense import semantic
-from foveal.tasks.dense.data import Whole
-from foveal.tasks.dense.task import DenseTask
-from foveal.tasks.dense.tiles import class_map
 from foveal.tasks.instances import metrics
-from foveal.tasks.instances.decode import Found, find_objects
 from foveal.tasks.instances.loss import Truth, pyramid_losses
 from foveal.tasks.instances.model import InstanceNetwork, by_image
 
@@ -51,7 +51,7 @@ class InstancesTask(DenseTask):
 
     def count_image(self, model: InstanceNetwork, sample: Whole) -> Counts:
         found, logits = self._find(model, sample.image)
-        counts = semantic.count(logits, class_map(logits, sample.image.size), sample.labels.semantic, len(self.names))
+        counts = semantic.count(logits, class_map(logits, sample.image.size), sample.labels.class_map, len(self.names))
         return counts | metrics.count(sample.index, sample.labels, found)
 
     def score(self, counts: Counts) -> dict[str, Any]:

@@ -5,15 +5,15 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from foveal.data.findings import Findings
-from foveal.data.formats import read_labelled
-from foveal.data.history import History
-from foveal.data.label_check import CheckedSet, check_labelled
-from foveal.data.labels import LabelledSet, LabelOptions
-from foveal.data.splits import interleave
+from foveal.datasets.check import CheckedSet, check_labelled
+from foveal.datasets.dataset import LabelledSet, LabelOptions
+from foveal.datasets.findings import Findings
+from foveal.datasets.history import History
+from foveal.datasets.reader import read_labelled
+from foveal.datasets.splits import interleave
+from foveal.recipe.config import CHECK_SHARE, LabelledConfig
 from foveal.report import drawing
 from foveal.report.panels import Gallery, Panel, Table, jpeg
-from foveal.tasks.image_config import CHECK_SHARE, LabelledConfig
 
 if TYPE_CHECKING:  # `foveal check` needs no torch
     from foveal.engine.context import Context
@@ -68,7 +68,7 @@ def _overlays(checked: CheckedSet) -> Gallery:
     for at in interleave([image.name for image in images], [image.split for image in images])[:_OVERLAYS]:
         image, labels = images[at].read()
         drawn = drawing.overlay(
-            drawing.fitted(image, 340), labels.semantic, checked.data.classes, [each.rle for each in labels.objects]
+            drawing.fitted(image, 340), labels.class_map, checked.data.classes, [each.rle for each in labels.objects]
         )
         pictures.append((jpeg(drawn), images[at].name))
     return Gallery("Overlays", pictures, drawing.legend(checked.data.classes))

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from foveal.data.shapes import SHAPES, draw_scene
-from foveal.files import write_json
-from foveal.geometry import masks
+from foveal.base.files import write_json
+from foveal.datasets.generated import SHAPES, draw_scene
+from foveal.labels import masks
 
 
 def write_data(folder: Path, images: int = 400, side: int = 96) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 
 from PIL import Image
 
-from foveal.data.formats import read_labelled
-from foveal.data.history import Listed
-from foveal.data.images import ImageSource, read_image
-from foveal.data.label_check import CheckedSet, check_labelled
-from foveal.data.labels import LabelledImage, LabelOptions
-from foveal.errors import UsageError
+from foveal.base.errors import UsageError
+from foveal.base.images import ImageSource, read_image
+from foveal.datasets.check import CheckedSet, check_labelled
+from foveal.datasets.dataset import LabelledImage, LabelOptions
+from foveal.datasets.history import Listed
+from foveal.datasets.reader import read_labelled
 from foveal.tasks.saved import Model, Result
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foveal.geometry import masks, polygons
+from foveal.labels import masks, polygons
 
 THRESHOLD = 0.8
 BOX_CLICKS = 2

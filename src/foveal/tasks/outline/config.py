@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from foveal.errors import UsageError, nearest
-from foveal.settings import Settings, setting
-from foveal.tasks.image_config import LabelledConfig
+from foveal.base.errors import UsageError, nearest
+from foveal.base.settings import Settings, setting
+from foveal.recipe.config import LabelledConfig
 
 RECURRENT = "recurrent"
 STAGES = ("teacher", "joint", "self-critical")

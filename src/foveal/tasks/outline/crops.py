@@ -9,10 +9,10 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from foveal.data.labels import Object
-from foveal.errors import UsageError
-from foveal.geometry import masks, polygons
-from foveal.geometry.masks import Size
+from foveal.base.errors import UsageError
+from foveal.labels import masks, polygons
+from foveal.labels.masks import Size
+from foveal.labels.objects import Object
 from foveal.nn.augment import GREY
 
 MARGIN = 0.1

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from foveal.data.cache import ArrayCache
-from foveal.data.label_check import CheckedSet
-from foveal.data.labels import LabelledImage
-from foveal.data.splits import interleave
-from foveal.geometry import masks, polygons
-from foveal.grouping import grouped
+from foveal.base.cache import ArrayCache
+from foveal.base.grouping import grouped
+from foveal.datasets.check import CheckedSet
+from foveal.datasets.dataset import LabelledImage
+from foveal.datasets.splits import interleave
+from foveal.labels import masks, polygons
 from foveal.nn.augment import colour_matrix
+from foveal.predict.architectures import OutlineArchitecture
 from foveal.tasks.outline import recurrent, recurrent_loss
-from foveal.tasks.outline.architecture import Architecture
 from foveal.tasks.outline.config import SMALLEST_AREA
 from foveal.tasks.outline.crops import MOST_VERTICES, Example, Frame
 from foveal.tasks.outline.head import STRIDE
@@ -90,7 +90,7 @@ class Cases(Dataset[Case]):
         def cut(at: int) -> Case:
             item = objects[self.places[at][1]]
             frame = Frame.around(masks.box_xywh(item.rle), image.size)
-            return Case(at, self.classes[item.category], frame, item.rle, Example.of(image, frame, self.side, item))
+            return Case(at, self.classes[item.class_id], frame, item.rle, Example.of(image, frame, self.side, item))
 
         # While the image is decoded, its other objects cost little.
         for sibling in self._by_image[self.places[index][0]]:
@@ -129,7 +129,7 @@ def inputs_of(view: Example, fixed: np.ndarray) -> dict[str, Tensor]:
     }
 
 
-def training_sample(view: Example, architecture: Architecture) -> dict[str, Any]:
+def training_sample(view: Example, architecture: OutlineArchitecture) -> dict[str, Any]:
     generator, fixed = np.random.default_rng(np.random.randint(2**31)), np.zeros((0, 2))
     if generator.random() < _HINTED_SHARE:  # the corners that a person would mend, so that corrections are heeded
         corners = polygons.simplified(view.polygon, 12)
@@ -162,7 +162,7 @@ class Samples(Dataset[dict[str, Any]]):
     """Each object in a random view. With the `tokens` of the first `Views`, it is one of those."""
 
     cases: Cases
-    architecture: Architecture
+    architecture: OutlineArchitecture
     augmentation: Augmentation
     tokens: Sequence[Tensor] = ()
     suits_any_threads = True

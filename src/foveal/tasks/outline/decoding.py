@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from foveal.geometry import polygons
+from foveal.labels import polygons
 from foveal.tasks.outline.crops import MOST_VERTICES
 from foveal.tasks.outline.recurrent import RecurrentNetwork, Seen, Trail, VertexDecoder
 

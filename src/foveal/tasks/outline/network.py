@@ -21,7 +21,7 @@ from foveal.nn.pyramid import (
     taps_of,
     token_maps,
 )
-from foveal.tasks.outline.architecture import Architecture
+from foveal.predict.architectures import OutlineArchitecture
 from foveal.tasks.outline.head import MaskHead
 from foveal.tasks.outline.recurrent import RecurrentNetwork
 
@@ -30,7 +30,7 @@ _GUESS_WEIGHT = 0.3
 
 
 class MaskNetwork(nn.Module):
-    def __init__(self, architecture: Architecture, weights: Path | None = None) -> None:
+    def __init__(self, architecture: OutlineArchitecture, weights: Path | None = None) -> None:
         super().__init__()
         self.architecture, facts = architecture, backbone_named(architecture.backbone)
         self.normalise = Normalise(facts.mean, facts.std)
@@ -73,7 +73,7 @@ class MaskNetwork(nn.Module):
 Network = MaskNetwork | RecurrentNetwork
 
 
-def build_network(architecture: Architecture, weights: Path | None = None) -> Network:
+def build_network(architecture: OutlineArchitecture, weights: Path | None = None) -> Network:
     return (RecurrentNetwork if architecture.preset else MaskNetwork)(architecture, weights)
 
 

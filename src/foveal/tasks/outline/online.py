@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from foveal.data.cache import ArrayCache
+from foveal.base.cache import ArrayCache
+from foveal.base.errors import RunFailed, UsageError
 from foveal.engine.config import TrainConfig
 from foveal.engine.hardware import Hardware
 from foveal.engine.loading import Part
@@ -19,7 +20,6 @@ from foveal.engine.seeds import Stream, derive, seed_all
 from foveal.engine.step import Stepper
 from foveal.engine.task import Objective, Stage
 from foveal.engine.world import World, even_parts
-from foveal.errors import RunFailed, UsageError
 from foveal.nn.augment import recoloured
 from foveal.tasks.outline import recurrent_loss
 from foveal.tasks.outline.config import AdaptConfig, OutlineConfig

@@ -11,11 +11,11 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from foveal.base.errors import UsageError
 from foveal.engine.hardware import device_of
-from foveal.errors import UsageError
-from foveal.geometry import polygons
-from foveal.geometry.fitting import fit_polygon
-from foveal.geometry.masks import Size
+from foveal.labels import polygons
+from foveal.labels.fitting import fit_polygon
+from foveal.labels.masks import Size
 from foveal.tasks.outline import decoding
 from foveal.tasks.outline.config import DETAIL
 from foveal.tasks.outline.crops import MARGIN, Example, Frame

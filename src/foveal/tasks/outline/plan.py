@@ -4,32 +4,34 @@ import dataclasses
 
 import torch
 
+from foveal.base.errors import UsageError
 from foveal.engine.context import Context
 from foveal.engine.hardware import Hardware
 from foveal.engine.profile import section
-from foveal.errors import UsageError
 from foveal.nn import dinov2
 from foveal.nn.backbones import backbone_named
-from foveal.tasks.image_config import ALL_LAYERS
-from foveal.tasks.labelled.tokens import FEATURES_SHARE, token_bytes, views_to_cache
-from foveal.tasks.outline.architecture import Architecture
+from foveal.predict.architectures import OutlineArchitecture
+from foveal.recipe.config import ALL_LAYERS
+from foveal.recipe.tokens import FEATURES_SHARE, token_bytes, views_to_cache
+from foveal.recipe.tuning import default_backbone, require_blocks
 from foveal.tasks.outline.config import RECURRENT, STAGES, OutlineConfig
 from foveal.tasks.outline.network import TAPS, MaskNetwork
 from foveal.tasks.outline.recurrent import PRESETS
-from foveal.tasks.tuning import default_backbone, require_blocks
 
-FROM_SCRATCH = Architecture("resnet10t", 96)
-PRETRAINED = Architecture(dinov2.SMALL, 144, blocks=9)
+FROM_SCRATCH = OutlineArchitecture("resnet10t", 96)
+PRETRAINED = OutlineArchitecture(dinov2.SMALL, 144, blocks=9)
 """As large as answers a box in under 50 ms on two cores."""
 _ON_A_LARGE_GPU = 224
 _VALIDATION_SHARE = 0.03
 
 
-def architecture_of(config: OutlineConfig, earlier: Architecture | None, hardware: Hardware) -> Architecture:
+def architecture_of(
+    config: OutlineConfig, earlier: OutlineArchitecture | None, hardware: Hardware
+) -> OutlineArchitecture:
     """What the settings ask for. What they leave open is as in the run that `--init` names, if that is of its kind."""
     if config.model == RECURRENT or (not config.model and earlier and earlier.preset):
         name = config.preset or (earlier and earlier.preset) or ("small" if hardware.is_light else "published")
-        base = Architecture(PRESETS[name].backbone, PRESETS[name].size, preset=name)
+        base = OutlineArchitecture(PRESETS[name].backbone, PRESETS[name].size, preset=name)
         base, backbone = earlier if earlier and earlier.preset == name else base, config.encoder
     elif config.preset or config.encoder or config.stages != STAGES:
         raise UsageError("--preset, --encoder and --stages are for the recurrent model. Pass --model recurrent.")
@@ -48,7 +50,7 @@ def architecture_of(config: OutlineConfig, earlier: Architecture | None, hardwar
     return dataclasses.replace(base, backbone=name, size=size // grid * grid, blocks=blocks)
 
 
-def plan(config: OutlineConfig, architecture: Architecture, objects: int, context: Context) -> OutlineConfig:
+def plan(config: OutlineConfig, architecture: OutlineArchitecture, objects: int, context: Context) -> OutlineConfig:
     """`config` with nothing left open. The clock is read only under --minutes."""
     is_dinov2, is_light = architecture.blocks is not None, context.hardware.is_light
     has_features, is_recurrent = config.pretrained or config.init is not None, architecture.preset is not None
@@ -83,7 +85,7 @@ def plan(config: OutlineConfig, architecture: Architecture, objects: int, contex
 
 @torch.no_grad()
 @section("timing the backbone")
-def _seconds_per_crop(architecture: Architecture, context: Context) -> float:
+def _seconds_per_crop(architecture: OutlineArchitecture, context: Context) -> float:
     few = dataclasses.replace(architecture, blocks=architecture.blocks and 3)  # blocks are all alike
     network, side = MaskNetwork(few).to(context.hardware.device).eval(), architecture.size
     images = torch.randint(256, (8, 3, side, side), dtype=torch.uint8, device=context.hardware.device)

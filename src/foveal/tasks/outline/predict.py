@@ -9,20 +9,22 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from foveal.data.findings import Findings
-from foveal.data.images import ImageSource, UnreadableImage, read_image
-from foveal.data.labels import SizeMismatch, require_size
-from foveal.deploy.signature import Signature
+from foveal.base.errors import UsageError
+from foveal.base.images import ImageSource, UnreadableImage, read_image
+from foveal.datasets.dataset import SizeMismatch, require_size
+from foveal.datasets.findings import Findings
 from foveal.engine.folder import RunFolder
-from foveal.errors import UsageError
-from foveal.geometry import masks
+from foveal.labels import masks
 from foveal.nn.augment import GREY
+from foveal.predict.architectures import OutlineArchitecture
+from foveal.predict.boxes import Boxed, BoxFile
+from foveal.predict.inputs import Inputs, images_in
+from foveal.predict.output_folder import OVERLAY, Input, Layout, distinct, writing_to
+from foveal.predict.signature import Signature
 from foveal.report import drawing
 from foveal.report.panels import jpeg
 from foveal.report.reporter import Reporter
 from foveal.tasks.labelled.saved import LabelledModel
-from foveal.tasks.outline.architecture import Architecture
-from foveal.tasks.outline.boxes import Boxed, BoxFile
 from foveal.tasks.outline.clicks import THRESHOLD
 from foveal.tasks.outline.config import DETAIL, SMALLEST_AREA
 from foveal.tasks.outline.crops import MARGIN, Frame
@@ -31,8 +33,6 @@ from foveal.tasks.outline.head import STRIDE
 from foveal.tasks.outline.network import Network, build_network
 from foveal.tasks.outline.outliner import NO_VERTICES, Outliner, fixed_vertices
 from foveal.tasks.outline.task import OutlineTask
-from foveal.tasks.output_folder import OVERLAY, Input, Layout, distinct, writing_to
-from foveal.tasks.outputs import Inputs, images_in
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class OutlineModel(LabelledModel[list[Outline]]):
     """From 0, for the fewest vertices, to 1, for the closest fit."""
     beam = 1
     """The width of the recurrent model's search; 1 is greedy."""
-    _architecture = Architecture
+    _architecture = OutlineArchitecture
     _flags = ("boxes", "detail", "beam", "clicks", "threshold")
 
     def outline(self, image: ImageSource, box_xywh: ArrayLike, fixed: ArrayLike = ()) -> Outline:
@@ -147,7 +147,7 @@ class OutlineModel(LabelledModel[list[Outline]]):
         found = outliner.in_image(image, frames, fixed, self._batch_size)
         return [Outline(tuple((x, y) for x, y in points.tolist()), is_box) for points, is_box in found]
 
-    def _build(self, architecture: Architecture) -> Network:
+    def _build(self, architecture: OutlineArchitecture) -> Network:
         return build_network(architecture)
 
     def _signature(self) -> Signature:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from foveal.nn.backbones import backbone_named
 from foveal.nn.pyramid import FeaturePyramid, conv, resized
-from foveal.tasks.outline.architecture import Architecture
+from foveal.predict.architectures import OutlineArchitecture
 
 CELL = 8
 """A cell's side in the crop's pixels."""
@@ -48,7 +48,7 @@ class Seen(NamedTuple):
 
 
 class RecurrentNetwork(nn.Module):
-    def __init__(self, architecture: Architecture, weights: Path | None = None) -> None:
+    def __init__(self, architecture: OutlineArchitecture, weights: Path | None = None) -> None:
         super().__init__()
         self.architecture, preset = architecture, PRESETS[architecture.preset or "small"]
         self.grid = architecture.size // CELL

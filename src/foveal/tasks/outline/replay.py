@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from foveal.base.errors import UsageError
 from foveal.engine.checkpoints import Damaged, read_sealed
-from foveal.errors import UsageError
 from foveal.tasks.outline.crops import Example
 
 FILE = "replay.crops"

@@ -9,23 +9,23 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
+from foveal.base.errors import UsageError, counted
 from foveal.engine.context import Context
 from foveal.engine.task import Counts, Objective, Stage, Task
-from foveal.errors import UsageError, counted
 from foveal.nn.augment import recoloured
+from foveal.predict.architectures import OutlineArchitecture
+from foveal.recipe.origin import Origin
+from foveal.recipe.tokens import cached_tokens, megabytes_for_images, token_bytes
+from foveal.recipe.tuning import compilable_parts, layer_rates, rate_below_a_decoder
 from foveal.report.panels import Panel, per_class_table
 from foveal.tasks.labelled import check
-from foveal.tasks.labelled.tokens import cached_tokens, megabytes_for_images, token_bytes
-from foveal.tasks.origin import Origin
 from foveal.tasks.outline import metrics, recurrent_loss, replay
-from foveal.tasks.outline.architecture import Architecture
 from foveal.tasks.outline.config import DETAIL, SMALLEST_AREA, STAGES, OutlineConfig
 from foveal.tasks.outline.data import Augmentation, Case, Cases, Samples, Views
 from foveal.tasks.outline.network import TAPS, MaskNetwork, Network, build_network, mask_loss
 from foveal.tasks.outline.outliner import Outliner
 from foveal.tasks.outline.plan import architecture_of, plan
 from foveal.tasks.outline.recurrent import RecurrentNetwork
-from foveal.tasks.tuning import compilable_parts, layer_rates, rate_below_a_decoder
 
 
 class OutlineTask(Task):
@@ -44,7 +44,7 @@ class OutlineTask(Task):
 
     def prepare(self, context: Context) -> OutlineConfig:
         self.context, config, origin = context, cast(OutlineConfig, context.config), Origin.of(context, self.name)
-        earlier = Architecture(**origin.earlier["architecture"]) if origin.earlier else None
+        earlier = OutlineArchitecture(**origin.earlier["architecture"]) if origin.earlier else None
         self.architecture = architecture = architecture_of(config, earlier, context.hardware)
         if STAGES[0] not in config.stages and not config.init:
             raise UsageError(f"--stages without {STAGES[0]} needs a trained encoder. Pass --init RUN.")
@@ -142,7 +142,7 @@ class OutlineTask(Task):
         return describe(self.architecture) | {"labels": self.config.label_reading}
 
 
-def describe(architecture: Architecture) -> dict[str, Any]:
+def describe(architecture: OutlineArchitecture) -> dict[str, Any]:
     """The model knows no classes."""
     preprocessing = Origin.normalisation(architecture.backbone)
     return {"architecture": dataclasses.asdict(architecture), "classes": [], "preprocessing": preprocessing}

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from foveal.base.errors import UsageError
+from foveal.clouds import geometry, icp
 from foveal.engine.hardware import Hardware, device_of
-from foveal.errors import UsageError
-from foveal.geometry import clouds, icp
 from foveal.tasks.register.config import ESTIMATORS, SAMPLINGS
 from foveal.tasks.register.levels import Level, levels_of
 from foveal.tasks.register.network import Described, OverlapNetwork
@@ -44,7 +44,7 @@ class Aligner:
     @torch.no_grad()
     def __call__(self, source: Scan, target: Scan) -> Alignment:
         cell = common_cell([source, target])
-        thinned = [clouds.voxel_means(scan.points / cell, 1.0) for scan in (source, target)]
+        thinned = [geometry.voxel_means(scan.points / cell, 1.0) for scan in (source, target)]
         levels = Hardware(device_of(self.network)).place(levels_of(thinned[0], thinned[1]))
         sides = Side.both(levels[0], described := self.network(levels))
         pose = estimate(*sides, self.estimator, self.sampling)
@@ -69,5 +69,5 @@ def _shapeless(role: str, points: np.ndarray) -> str | None:
 
 def _surface(points: np.ndarray) -> icp.Surface:
     """Of a cloud that has more detail than its cells show."""
-    tree = clouds.tree_of(fine := clouds.voxel_means(points, _FINE))
-    return icp.Surface(tree, clouds.surfaces(fine, clouds.neighbours(tree, fine, 16, 1.0))[0])
+    tree = geometry.tree_of(fine := geometry.voxel_means(points, _FINE))
+    return icp.Surface(tree, geometry.surfaces(fine, geometry.neighbours(tree, fine, 16, 1.0))[0])

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from foveal.data.findings import Findings
-from foveal.data.history import History
-from foveal.data.splits import SPLITS, VAL_SHARE, hold_out
-from foveal.errors import counted, some
+from foveal.base.errors import counted, some
+from foveal.datasets.findings import Findings
+from foveal.datasets.history import History
+from foveal.datasets.splits import SPLITS, VAL_SHARE, hold_out
 from foveal.report.panels import Panel, Table
 from foveal.tasks.register.config import RegisterConfig
 from foveal.tasks.register.copies import Originals

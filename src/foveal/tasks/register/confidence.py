@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foveal.geometry import clouds, consensus, icp, symmetry
-from foveal.geometry.rigid import moved
+from foveal.clouds import geometry, icp, symmetry
+from foveal.clouds.rigid import moved
+from foveal.tasks.register import consensus
 
 TOUCHING = 1.5
 """A point this near to the other surface lies on it."""
@@ -101,7 +102,7 @@ class Overlap:
             best @ symmetry.likely_motions(self._points, source.normals[self._rows]),
             symmetry.likely_motions(target.tree.data, target.normals) @ best,
         ]
-        proposals, probes = np.concatenate([*symmetric, rough]), clouds.at_most(self._rows, _PROBES_TO_RANK)
+        proposals, probes = np.concatenate([*symmetric, rough]), geometry.at_most(self._rows, _PROBES_TO_RANK)
         points, reach = source.tree.data[probes], _ROUGH_RADII[0]
         distances, partners = target.tree.query(moved(points, proposals), distance_upper_bound=reach)
         normals = source.normals[probes] @ proposals[:, :3, :3].mT, target.normals.take(partners, axis=0, mode="clip")
@@ -113,7 +114,7 @@ class Overlap:
 
     def _margin(self, others: list[np.ndarray], clash: icp.Clash) -> float:
         """Infinite where no rival keeps much of the overlap."""
-        probes, margin = clouds.at_most(self._points, _PROBES_TO_REFINE), np.inf
+        probes, margin = geometry.at_most(self._points, _PROBES_TO_REFINE), np.inf
         rivals = np.array([each for each in others if self.is_rival(each)]).reshape(-1, 4, 4)
         for rival in consensus.distinct(rivals, probes, TOUCHING / 3, len(rivals)) if len(rivals) else ():
             kept = self._target.partners(moved(probes, rival), TOUCHING)[0].mean()

@@ -1,10 +1,11 @@
 """The settings of `register`."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
+from foveal.base.settings import Settings, setting
 from foveal.engine.config import PrecisionName, TrainConfig
-from foveal.settings import setting
 
 ESTIMATORS = ("consistency", "ransac")
 SAMPLINGS = ("scores", "random")
@@ -21,3 +22,21 @@ class RegisterConfig(TrainConfig):
     saliency_after: float = setting(0.1, "The matching recall that switches saliency on.", at_least=0, at_most=1)
     precision: PrecisionName = setting("fp32", "These small layers are slower in 16 bits on a CPU.")
     keep_best: tuple[str, ...] = setting(("loss", "recall"), "Also keep the best weights by these metrics.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegisterOptions(Settings):
+    voxel_size: float | None = setting(None, "register: a cell's side; 0 lets foveal choose.", at_least=0)
+    estimator: Literal["consistency", "ransac"] = setting("consistency", "register: how wrong matches are rejected.")
+    sampling: Literal["scores", "random"] = setting("scores", "register: which points are matched.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegisterEvalFlags(RegisterOptions):
+    rotate: bool = setting(False, "register: first turn each source at random.")
+    poses: bool = setting(True, "register: use the poses; without, pairs are cut from single scans.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RegisterPredictFlags(RegisterOptions):
+    pairs: Path | str | None = setting(None, "register: a file of SOURCE<tab>TARGET lines.")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial import KDTree
 
-from foveal.geometry import clouds, rigid
+from foveal.clouds import geometry, rigid
 from foveal.tasks.register.scenes import Library
 
 _CELLS_IN_A_RADIUS = 30
@@ -46,7 +46,7 @@ class _Sketch:
 
     @functools.cached_property
     def tree(self) -> KDTree:
-        return clouds.tree_of(self.points)
+        return geometry.tree_of(self.points)
 
     @property
     def signature(self) -> np.ndarray:
@@ -77,7 +77,7 @@ class Originals:
 
     def _sketched(self, path: Path) -> _Sketch:
         scan = self._library[path]
-        points = clouds.voxel_means(scan.points, _radius(scan.points) / _CELLS_IN_A_RADIUS)
+        points = geometry.voxel_means(scan.points, _radius(scan.points) / _CELLS_IN_A_RADIUS)
         return _Sketch(points - points.mean(axis=0), scan.centre + points.mean(axis=0))
 
 
@@ -88,7 +88,7 @@ def _radius(points: np.ndarray) -> float:
 def _coincide(own: _Sketch, other: _Sketch) -> bool:
     """Whether the scans lie on each other, as their files have them or with their principal axes together."""
     scale = 10.0 ** round(np.log10(other.radius / own.radius))
-    probes = scale * clouds.at_most(own.points, _PROBES)
+    probes = scale * geometry.at_most(own.points, _PROBES)
     turned = rigid.compose(other.axes @ _HALF_TURNS @ own.axes.T, np.zeros(3))
     starts = np.array([rigid.compose(np.eye(3), scale * own.centre - other.centre), *turned])
     gaps = other.tree.query(rigid.moved(probes[::4], starts), distance_upper_bound=_ROUGHLY * other.radius)[0]
@@ -99,7 +99,7 @@ def _coincide(own: _Sketch, other: _Sketch) -> bool:
         partners = other.tree.query(rigid.moved(probes, transform))[1]
         transform = rigid.fit_rigid(probes, other.points[partners], np.ones(len(probes)))
 
-    back = rigid.moved(clouds.at_most(other.points, _PROBES), np.linalg.inv(transform)) / scale
+    back = rigid.moved(geometry.at_most(other.points, _PROBES), np.linalg.inv(transform)) / scale
     distances = other.tree.query(rigid.moved(probes, transform))[0], scale * own.tree.query(back)[0]
-    tolerance = _SPACINGS_APART * max(scale * clouds.spacing(own.points), clouds.spacing(other.points))
+    tolerance = _SPACINGS_APART * max(scale * geometry.spacing(own.points), geometry.spacing(other.points))
     return all(np.mean(each < tolerance) >= _LEAST_SHARED for each in distances)

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from foveal.data.splits import interleave
-from foveal.geometry import clouds, rigid
-from foveal.grouping import grouped
+from foveal.base.grouping import grouped
+from foveal.clouds import geometry, rigid
+from foveal.datasets.splits import interleave
 from foveal.tasks.register.levels import Level, levels_of
 from foveal.tasks.register.loss import POSITIVE, Sample
 from foveal.tasks.register.scans import Scan, common_cell
@@ -66,7 +66,9 @@ def labelled(
     """`source` and `target` are the finest of `levels`, and `truth` leads from the one to the other."""
     aligned = rigid.moved(source, truth)
     sides = (aligned, target), (target, aligned)
-    overlaps = [np.isfinite(clouds.tree_of(other).query(own, distance_upper_bound=POSITIVE)[0]) for own, other in sides]
+    overlaps = [
+        np.isfinite(geometry.tree_of(other).query(own, distance_upper_bound=POSITIVE)[0]) for own, other in sides
+    ]
     both = torch.from_numpy(np.concatenate([aligned, target], dtype=np.float32))
     anchors = [torch.from_numpy(generator.permutation(np.flatnonzero(each))[:_ANCHORS]) for each in overlaps]
     return Sample(levels, both, torch.from_numpy(np.concatenate(overlaps)), anchors)
@@ -99,7 +101,7 @@ class Samples(Dataset[Sample]):
         )
         turns = [rigid.random_rotation(generator) for _ in range(2)]
         own, other = [
-            clouds.voxel_means(points @ (stretch @ turn.T) + generator.normal(0, 0.04, points.shape), 1.0)
+            geometry.voxel_means(points @ (stretch @ turn.T) + generator.normal(0, 0.04, points.shape), 1.0)
             for points, turn in zip((own, other), turns, strict=True)
         ]
         return labelled(levels_of(own, other), own, other, rigid.compose(turns[1] @ turns[0].T, np.zeros(3)), generator)
@@ -111,7 +113,7 @@ class Samples(Dataset[Sample]):
 def _around_the_overlap(own: np.ndarray, other: np.ndarray, generator: np.random.Generator) -> list[np.ndarray]:
     """Most often, each cloud loses its part that is farthest from some shared place: that part teaches the least."""
     probes = generator.choice(own, 64)
-    place = probes[clouds.tree_of(other[::4]).query(probes)[0].argmin()]
+    place = probes[geometry.tree_of(other[::4]).query(probes)[0].argmin()]
     kept = []
     for points in (own, other):
         distances = np.square(points - place - generator.normal(0, 8, 3)).sum(axis=1)

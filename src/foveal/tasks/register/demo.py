@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from foveal.data.clouds import write_ply
-from foveal.files import write_text
-from foveal.geometry import rigid
+from foveal.base.files import write_text
+from foveal.clouds import rigid
+from foveal.clouds.files import write_ply
 
 SETTINGS = {"minutes": 0.9, "cells": 1200, "width": 16}
 

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.errors import UsageError
-from foveal.geometry import clouds
+from foveal.base.errors import UsageError
+from foveal.clouds import geometry
 
 LEVELS = 4
 RADIUS = 2.5
@@ -68,27 +68,27 @@ def levels_of(source: np.ndarray, target: np.ndarray) -> list[Level]:
 
 
 def _pyramid(finest: np.ndarray) -> list[dict[str, np.ndarray]]:
-    points = [finest, *(clouds.voxel_means(finest, 2**at) for at in range(1, LEVELS))]
+    points = [finest, *(geometry.voxel_means(finest, 2**at) for at in range(1, LEVELS))]
     points = [each.astype(np.float32) for each in points]
     if len(finest) > _MOST_CELLS or len(points[2]) > _MOST_ATTENDING:
         raise UsageError(
             f"A cloud fills {len(finest):,} cells, which are too many or too far apart for the network. "
             "Pass a larger --voxel-size, in the files' own units, or let foveal choose it."
         )
-    trees, levels, viewpoint = [clouds.tree_of(each) for each in points], [], None
+    trees, levels, viewpoint = [geometry.tree_of(each) for each in points], [], None
     for at, own in enumerate(points):
-        around = patch = clouds.neighbours(trees[at], own, _NEIGHBOURS, RADIUS * 2**at)
+        around = patch = geometry.neighbours(trees[at], own, _NEIGHBOURS, RADIUS * 2**at)
         level = {"points": own, "around": around.indices, "around weights": around.within}
         if at:
-            patch = clouds.neighbours(trees[at - 1], own, _NEIGHBOURS, RADIUS * 2 ** (at - 1))
+            patch = geometry.neighbours(trees[at - 1], own, _NEIGHBOURS, RADIUS * 2 ** (at - 1))
             level |= {"finer": patch.indices, "finer weights": patch.within}
         if at + 1 < LEVELS:
-            above = clouds.neighbours(trees[at + 1], own, 3, np.inf)
+            above = geometry.neighbours(trees[at + 1], own, 3, np.inf)
             closeness = above.within / (np.square(points[at + 1][above.indices] - own[:, None]).sum(axis=2) + 4**at / 4)
             level |= {"coarser": above.indices, "coarser weights": closeness / closeness.sum(axis=1, keepdims=True)}
-        normals, spreads = clouds.surfaces(points[max(0, at - 1)], patch)
-        viewpoint = clouds.viewpoint(own[::4], normals[::4]) if viewpoint is None else viewpoint
-        sureness = np.tanh(5 * clouds.facing(own, normals, viewpoint))
+        normals, spreads = geometry.surfaces(points[max(0, at - 1)], patch)
+        viewpoint = geometry.viewpoint(own[::4], normals[::4]) if viewpoint is None else viewpoint
+        sureness = np.tanh(5 * geometry.facing(own, normals, viewpoint))
         traits = np.column_stack([sureness, spreads / 2 ** max(0, at - 1), around.within.mean(axis=1)])
         levels.append(level | {"normals": normals, "traits": traits})
     return levels

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.spatial.transform import Rotation
 
-from foveal.geometry import clouds, rigid
+from foveal.clouds import geometry, rigid
 from foveal.tasks.register.aligner import Alignment
 from foveal.tasks.register.data import Case
 
@@ -30,11 +30,11 @@ class Result(NamedTuple):
 
 def judged(case: Case, transform: np.ndarray) -> Result:
     """Of a transform between the files' coordinates, without what only foveal's own alignments have."""
-    source, target = (clouds.at_most(scan.points, 20_000) + scan.centre for scan in (case.source, case.target))
+    source, target = (geometry.at_most(scan.points, 20_000) + scan.centre for scan in (case.source, case.target))
     truly = rigid.moved(source, case.truth)
 
     def shared(own: np.ndarray, other: np.ndarray) -> np.ndarray:
-        return np.isfinite(clouds.tree_of(other).query(own, distance_upper_bound=_PARTNER * case.unit)[0])
+        return np.isfinite(geometry.tree_of(other).query(own, distance_upper_bound=_PARTNER * case.unit)[0])
 
     has_partner = shared(truly, target)
     chosen = has_partner if has_partner.any() else slice(None)

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from foveal.data.text import read_text
-from foveal.errors import UsageError
+from foveal.base.errors import UsageError
+from foveal.base.text import read_text
 
 
 def read_pair_list(path: Path) -> list[tuple[Path, Path]]:

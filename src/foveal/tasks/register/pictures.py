@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from foveal.geometry import rigid
+from foveal.clouds import rigid
 from foveal.report import drawing
 from foveal.report.panels import Gallery, Panel, Plot, Table, jpeg
 from foveal.tasks.register.aligner import Aligner, Alignment

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from foveal.geometry import clouds, consensus, icp
-from foveal.geometry.consensus import Matches
-from foveal.geometry.rigid import moved
+from foveal.clouds import geometry, icp
+from foveal.clouds.rigid import moved
+from foveal.tasks.register import consensus
 from foveal.tasks.register.confidence import Overlap, confidence_of
+from foveal.tasks.register.consensus import Matches
 from foveal.tasks.register.levels import Level
 from foveal.tasks.register.loss import SHARPNESS
 from foveal.tasks.register.network import Described
@@ -40,7 +41,9 @@ class Side:
         def side(rows: slice, own: Described) -> "Side":
             points, normals = (each[rows].cpu().numpy().astype(float) for each in (finest.points, finest.normals))
             outputs = own.descriptors, own.overlap.sigmoid(), own.saliency.sigmoid()
-            return cls(points, icp.Surface(clouds.tree_of(points), normals), *(each.cpu().numpy() for each in outputs))
+            return cls(
+                points, icp.Surface(geometry.tree_of(points), normals), *(each.cpu().numpy() for each in outputs)
+            )
 
         return side(slice(finest.sources), described[0]), side(slice(finest.sources, None), described[1])
 

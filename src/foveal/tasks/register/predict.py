@@ -7,15 +7,15 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from foveal.data.clouds import CloudSource, as_ply, read_cloud
-from foveal.data.findings import Findings
-from foveal.errors import UsageError, counted
-from foveal.files import as_json, encoded
-from foveal.geometry.rigid import moved
+from foveal.base.errors import UsageError, counted
+from foveal.base.files import as_json, encoded
+from foveal.clouds.files import CloudSource, as_ply, read_cloud
+from foveal.clouds.rigid import moved
+from foveal.datasets.findings import Findings
+from foveal.predict.inputs import Inputs
+from foveal.predict.output_folder import Input, Layout, distinct, write_list, writing_to
 from foveal.report.panels import jpeg
 from foveal.report.reporter import Reporter
-from foveal.tasks.output_folder import Input, Layout, distinct, write_list, writing_to
-from foveal.tasks.outputs import Inputs
 from foveal.tasks.register import pictures
 from foveal.tasks.register.aligner import Aligner
 from foveal.tasks.register.check import check_scenes

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from foveal.geometry import clouds
-from foveal.geometry.rigid import compose
+from foveal.clouds import geometry
+from foveal.clouds.rigid import compose
 
 KEPT_POINTS = 300_000
 """A larger cloud is thinned to this at random before anything else."""
@@ -24,18 +24,18 @@ class Scan:
 
     @classmethod
     def of(cls, points: np.ndarray, cells: int, voxel_size: float | None) -> Self:
-        points = clouds.at_most(points, KEPT_POINTS)
+        points = geometry.at_most(points, KEPT_POINTS)
         points = points[np.sort(np.unique(points, axis=0, return_index=True)[1])]
         centre = np.median(points, axis=0)
         points = points - centre
-        finest = _CELLS_PER_SPACING * clouds.spacing(points) if len(points) > 1 else 1.0
-        return cls(points, centre, voxel_size or clouds.cell_for(points, cells, finest))
+        finest = _CELLS_PER_SPACING * geometry.spacing(points) if len(points) > 1 else 1.0
+        return cls(points, centre, voxel_size or geometry.cell_for(points, cells, finest))
 
     def lighter(self) -> "Scan":
         """With no more detail than training can use."""
         if len(self.points) < 4 * CELLS:
             return self
-        return Scan(clouds.voxel_means(self.points, self.cell / 2), self.centre, self.cell)
+        return Scan(geometry.voxel_means(self.points, self.cell / 2), self.centre, self.cell)
 
     @property
     def nbytes(self) -> int:

@@ -9,17 +9,17 @@ from pathlib import Path
 
 import numpy as np
 
-from foveal.data.cache import ArrayCache
-from foveal.data.clouds import CLOUD_SUFFIXES, UnreadableCloud, read_cloud
-from foveal.data.findings import Findings
-from foveal.data.folders import walk
-from foveal.data.formats import layout
-from foveal.data.poses import calibration_of, read_log, read_poses
-from foveal.data.tables import readings
-from foveal.errors import UsageError, some
-from foveal.geometry import clouds
-from foveal.geometry.rigid import moved
-from foveal.grouping import grouped
+from foveal.base.cache import ArrayCache
+from foveal.base.errors import UsageError, some
+from foveal.base.folders import walk
+from foveal.base.grouping import grouped
+from foveal.base.tables import readings
+from foveal.clouds import geometry
+from foveal.clouds.files import CLOUD_SUFFIXES, UnreadableCloud, read_cloud
+from foveal.clouds.poses import calibration_of, read_log, read_poses
+from foveal.clouds.rigid import moved
+from foveal.datasets.findings import Findings
+from foveal.datasets.parsing import layout
 from foveal.tasks.register.scans import Scan
 
 LEAST_OVERLAP = 0.1
@@ -211,13 +211,13 @@ def _overlapping_pairs(scans: list[Path], poses: dict[Path, np.ndarray], library
     """Each scan is tried with the few whose middles are nearest, on a sample of its points."""
     if len(scans) < 2:
         return []
-    probes = [moved(clouds.at_most(library[path].points, 300) + library[path].centre, poses[path]) for path in scans]
+    probes = [moved(geometry.at_most(library[path].points, 300) + library[path].centre, poses[path]) for path in scans]
     middles = np.array([each.mean(axis=0) for each in probes])
-    nearest = clouds.tree_of(middles).query(middles, min(len(scans), _CANDIDATES + 1))[1]
+    nearest = geometry.tree_of(middles).query(middles, min(len(scans), _CANDIDATES + 1))[1]
     tried, pairs = {(min(i, j), max(i, j)) for i, row in enumerate(nearest.tolist()) for j in row if i != j}, []
     for j, group in grouped(sorted(tried), lambda key: key[1]).items():
         scan, into_source = library[scans[j]], np.linalg.inv(poses[scans[j]])
-        tree = clouds.tree_of(scan.points)
+        tree = geometry.tree_of(scan.points)
         for i, _ in group:
             distances = tree.query(moved(probes[i], into_source) - scan.centre, distance_upper_bound=1.5 * scan.cell)[0]
             if (overlap := float(np.isfinite(distances).mean())) >= LEAST_OVERLAP:

@@ -4,9 +4,9 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from foveal.data.findings import Findings
-from foveal.data.history import History
-from foveal.errors import UsageError, counted
+from foveal.base.errors import UsageError, counted
+from foveal.datasets.findings import Findings
+from foveal.datasets.history import History
 from foveal.tasks.register.scenes import Library, Scene
 
 UNUSED = "unused"

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from foveal.base.errors import counted
 from foveal.engine.context import Context
 from foveal.engine.evaluation import add_counts
 from foveal.engine.folder import RunFolder
 from foveal.engine.hardware import Hardware
 from foveal.engine.task import Counts, Task, total_of
-from foveal.errors import counted
+from foveal.recipe.config import CHECK_SHARE
+from foveal.recipe.origin import Origin
 from foveal.report.panels import Panel
-from foveal.tasks.image_config import CHECK_SHARE
-from foveal.tasks.origin import Origin
 from foveal.tasks.register import metrics, pictures
 from foveal.tasks.register.aligner import Aligner
 from foveal.tasks.register.check import affordable_scans, check_scenes

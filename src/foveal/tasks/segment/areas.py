@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from foveal.data.labels import VOID
+from foveal.labels.labels import VOID
 from foveal.nn.pyramid import resized
 
 _LOGITS_OF_A_CROP = 1 << 14

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from foveal.tasks.dense.config import DenseConfig
+from foveal.recipe.dense.config import DenseConfig
 
 
 @dataclass(frozen=True, kw_only=True)

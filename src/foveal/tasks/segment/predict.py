@@ -8,16 +8,18 @@ from typing import Any, BinaryIO
 import numpy as np
 from PIL import Image
 
-from foveal.data.images import read_image
-from foveal.data.labels import BACKGROUND
-from foveal.data.palette import with_palette
-from foveal.data.tables import write_table
-from foveal.files import encoded
+from foveal.base.files import encoded
+from foveal.base.images import read_image
+from foveal.base.tables import write_table
+from foveal.labels.labels import BACKGROUND
+from foveal.labels.masks import Size
+from foveal.labels.palette import with_palette
+from foveal.predict.architectures import DenseArchitecture
+from foveal.predict.output_folder import Input, Layout, OutputFolder, Rows
+from foveal.predict.tiles import class_map
+from foveal.recipe.dense.network import DenseNetwork
 from foveal.report import drawing
-from foveal.tasks.dense.network import Architecture, DenseNetwork, Size
 from foveal.tasks.dense.saved import DenseModel
-from foveal.tasks.dense.tiles import class_map
-from foveal.tasks.output_folder import Input, Layout, OutputFolder, Rows
 from foveal.tasks.segment.task import SegmentTask, image_logits
 
 _MASK = "masks/{}.png"
@@ -40,7 +42,7 @@ class SegmentModel(DenseModel[Segmentation]):
     _task = SegmentTask
     _network_outputs = ("logits",)
 
-    def _build(self, architecture: Architecture) -> DenseNetwork:
+    def _build(self, architecture: DenseArchitecture) -> DenseNetwork:
         return DenseNetwork(architecture, len(self.classes))
 
     def _predict(self, image: Image.Image, working: Size) -> Segmentation:

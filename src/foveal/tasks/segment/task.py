@@ -10,13 +10,14 @@ from torch import Tensor
 
 from foveal.engine.hardware import device_of
 from foveal.engine.task import Counts, Losses, Stage
+from foveal.labels.masks import Size
+from foveal.predict.tiles import Mosaic, class_map, tile_pixels
+from foveal.recipe.dense import semantic
+from foveal.recipe.dense.data import Crops, Whole
+from foveal.recipe.dense.network import DenseNetwork
+from foveal.recipe.dense.task import DenseTask
 from foveal.report import drawing
 from foveal.report.panels import Panel
-from foveal.tasks.dense import semantic
-from foveal.tasks.dense.data import Crops, Whole
-from foveal.tasks.dense.network import DenseNetwork, Size
-from foveal.tasks.dense.task import DenseTask
-from foveal.tasks.dense.tiles import Mosaic, class_map, tile_pixels
 from foveal.tasks.segment.areas import area_offsets
 
 _CALIBRATION_CROPS = 128
@@ -54,7 +55,7 @@ class SegmentTask(DenseTask):
 
     def count_image(self, model: DenseNetwork, sample: Whole) -> Counts:
         logits = self._logits(model, sample.image)
-        counts = semantic.count(logits, class_map(logits, sample.image.size), sample.labels.semantic, len(self.names))
+        counts = semantic.count(logits, class_map(logits, sample.image.size), sample.labels.class_map, len(self.names))
         confusion = counts["confusion"]
         return counts | {"ranks": [((confusion.trace() / confusion.sum()).nan_to_num(1).item(), sample.index)]}
 
@@ -64,7 +65,7 @@ class SegmentTask(DenseTask):
     def pictures(self, model: DenseNetwork, sample: Whole) -> list[Image.Image]:
         small = drawing.fitted(sample.image, drawing.PANE)
         predicted = class_map(self._logits(model, sample.image), small.size)
-        return [drawing.overlay(small, classes, self.names) for classes in (sample.labels.semantic, predicted)]
+        return [drawing.overlay(small, classes, self.names) for classes in (sample.labels.class_map, predicted)]
 
     def panels(self, model: DenseNetwork, counts: Counts) -> list[Panel]:
         worst = self.worst_images(model, counts, "Image, truth and prediction, worst first", "pixel accuracy")

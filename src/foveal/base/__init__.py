@@ -1,0 +1,1 @@
+"""What every layer uses: errors, atomic files, settings, text and images."""

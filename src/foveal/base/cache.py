@@ -1,0 +1,51 @@
+"""Decoded data, kept in memory up to a limit."""
+
+import itertools
+import os
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, Protocol, TypeVar
+
+from foveal.base.errors import UsageError
+from foveal.base.reading import read_each
+
+
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+A = TypeVar("A", bound=_Sized)
+
+
+class ArrayCache(Generic[A]):
+    """Keeps what comes first. Epochs visit all samples alike, so evicting would gain nothing."""
+
+    def __init__(self, megabytes: int) -> None:
+        self._room = megabytes << 20
+        self._arrays: dict[Hashable, A] = {}
+        self._lock, self._process, self._is_full = threading.Lock(), os.getpid(), not megabytes
+
+    def get(self, key: Hashable) -> A | None:
+        return self._arrays.get(key)
+
+    def put(self, key: Hashable, array: A) -> bool:
+        """Returns whether the cache now holds it. A forked worker adds nothing, or each would take the whole limit."""
+        if os.getpid() == self._process and key not in self._arrays:
+            with self._lock:
+                if array.nbytes > self._room:
+                    self._is_full = True
+                elif key not in self._arrays:
+                    self._room -= array.nbytes
+                    self._arrays[key] = array
+        return key in self._arrays
+
+    def fill(self, read: Callable[[int], object], count: int) -> None:
+        """Before workers are forked: call `read`, which puts what it reads here, until there is no more room."""
+        for result in read_each(read, itertools.takewhile(lambda _: not self._is_full, range(count))):
+            if isinstance(result, UsageError):
+                raise result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A forked worker shares the arrays. A spawned one would copy them, past the limit, so it gets none."""
+        return ArrayCache, (0,)

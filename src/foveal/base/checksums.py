@@ -1,0 +1,41 @@
+"""A checksum inside a file's own metadata, so that the file stays ordinary safetensors or ONNX.
+
+It is the SHA-256 of the whole file with zeros in place of its own digits.
+"""
+
+import hashlib
+from pathlib import Path
+
+from foveal.base.errors import UsageError
+
+KEY = "foveal_checksum"
+_MARK = "foveal-sha256-"
+_ZEROS = "0" * 2 * hashlib.sha256().digest_size
+BLANK = _MARK + _ZEROS
+"""What a writer stores under `KEY`, for `with_checksum` to fill in."""
+
+
+def with_checksum(content: bytes) -> bytes:
+    return content.replace(BLANK.encode(), _checksum(content, content.index(BLANK.encode())), 1)
+
+
+def has_checksum(content: bytes) -> bool:
+    """Either the key or the value tells, so damage to one cannot pass a file off as having none."""
+    return KEY.encode() in content or _MARK.encode() in content
+
+
+def require_unchanged(path: Path, content: bytes) -> None:
+    """Refuse `content` if it carries a checksum that it does not match."""
+    start = content.find(_MARK.encode())
+    if has_checksum(content) and content[start : start + len(BLANK)] != _checksum(content, start):
+        raise UsageError(
+            f"{path} is damaged: it does not match its checksum. Restore it from a copy, or make it again.\n"
+            f"If you changed it on purpose, remove {KEY} from its metadata."
+        )
+
+
+def _checksum(content: bytes, start: int) -> bytes:
+    digest, view = hashlib.sha256(), memoryview(content)
+    for part in (view[:start], BLANK.encode(), view[start + len(BLANK) :]):
+        digest.update(part)
+    return (_MARK + digest.hexdigest()).encode()

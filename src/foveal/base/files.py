@@ -1,0 +1,182 @@
+"""Writing files so that neither a crash nor a second process leaves a part of one."""
+
+import contextlib
+import errno
+import itertools
+import json
+import os
+import secrets
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from foveal.base.errors import UsageError
+
+PARTIAL_SUFFIX = ".partial"
+_PARTIAL_PREFIX = ".foveal-"
+# What network, FUSE and virtual machines' file systems answer to a call that they do not have.
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+_held: set[Path] = set()  # the system's locks keep out other processes, but not this one
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` once it is whole and on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # No two writers share this name, and it fits where the name of `path` only just does.
+    partial = path.with_name(f"{_PARTIAL_PREFIX}{secrets.token_hex(6)}{PARTIAL_SUFFIX}")
+    try:
+        with partial.open("w+b") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+        _sync_folder(path.parent)
+    except OSError as error:
+        if error.filename in (None, str(partial)):
+            error.filename = str(path)
+        raise
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def remove_partials(folder: Path) -> None:
+    """Remove what `replacing` left in `folder` when its process was killed."""
+    for partial in folder.glob(f"{_PARTIAL_PREFIX}*{PARTIAL_SUFFIX}"):
+        partial.unlink()
+
+
+def _sync_folder(folder: Path) -> None:
+    """A rename survives a power cut only once its folder is on the disk. Not every system can be asked for that."""
+    if os.name != "posix":
+        return
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        # Some systems sync only what is open for writing, and some folders may be written but not read.
+        if error.errno not in (*_UNSUPPORTED, errno.EBADF, errno.EACCES):
+            raise
+
+
+@contextlib.contextmanager
+def locked(lock: Path, flag: str = "--out") -> Iterator[None]:
+    """Keep other processes out of the folder of the file `lock`, which the user named with `flag`.
+
+    The system holds the lock, so it ends with its process, however that ends. A file that is made here is
+    removed again, and so is a new folder that stays empty.
+    """
+    folder, key = lock.parent, lock.resolve()
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{flag} {folder} is a file. Name a folder.")
+    busy = UsageError(f"{folder} is in use by another foveal process. Wait for it, or pass another {flag}.")
+    if key in _held:
+        raise busy
+    is_new = not folder.exists()
+    had_lock = os.path.lexists(lock)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = lock.open("ab")
+    except (PermissionError, NotADirectoryError) as error:
+        raise UsageError(f"{flag} {folder} cannot be written: {error.strerror}.") from error
+    with file:
+        if not _try_lock(file, lock):
+            raise busy
+        _held.add(key)
+        try:
+            yield
+        finally:
+            _held.remove(key)
+            if not had_lock and os.name == "posix":  # Windows removes no file that is open
+                lock.unlink(missing_ok=True)
+                if is_new and folder.exists() and not any(folder.iterdir()):
+                    folder.rmdir()
+
+
+def _try_lock(file: BinaryIO, path: Path) -> bool:
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            # Unlike flock's, this lock is not inherited by data workers, which outlive a killed parent.
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # The last holder may have removed the file since it was opened, and then its lock keeps nobody out.
+        return os.path.samestat(os.fstat(file.fileno()), path.stat())
+    except OSError as error:
+        if error.errno in (errno.EACCES, errno.EAGAIN, errno.ENOENT):
+            return False
+        error.filename = str(path)
+        raise
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+def encoded(text: str) -> bytes:
+    """A file name that is not valid UTF-8 reaches Python as lone surrogates, which are escaped."""
+    return text.encode("utf-8", "backslashreplace")
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, encoded(text))
+
+
+def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    write_text(path, as_json(value, indent) + "\n")
+
+
+@contextlib.contextmanager
+def json_list(file: BinaryIO) -> Iterator[Callable[[Any], None]]:
+    """Write a list that is never in memory whole, an item to a line. Call what it yields with each."""
+    separators = itertools.chain(["\n"], itertools.repeat(",\n"))
+
+    def add(item: Any) -> None:
+        file.write(encoded(next(separators) + as_json(item)))
+
+    file.write(b"[")
+    yield add
+    file.write(b"\n]")
+
+
+def as_json(value: Any, indent: int | None = None, ascii_only: bool = False) -> str:
+    """Strict JSON, in which a number that is not finite is null."""
+    try:
+        return json.dumps(value, indent=indent, ensure_ascii=ascii_only, allow_nan=False)
+    except ValueError:
+        return as_json(json.loads(json.dumps(value), parse_constant=lambda _: None), indent, ascii_only)
+
+
+def plain(value: Any) -> Any:
+    """`value` with its tensors and NumPy values as Python's numbers and lists."""
+    return json.loads(json.dumps(value, default=lambda array: array.tolist()))
+
+
+def require_version(path: Path, found: object, known: int) -> None:
+    """Refuse a stored file that has no format version, or one from a later foveal."""
+    if not isinstance(found, int):
+        raise UsageError(f"{path} has no format version, so foveal did not write it.")
+    if found > known:
+        raise UsageError(
+            f"{path} has format version {found}, and this foveal reads versions up to {known}. "
+            "Upgrade foveal to open it."
+        )
+
+
+def read_json(path: Path, known_format: int) -> dict[str, Any]:
+    """A JSON object that foveal stored, in a format that this version knows."""
+    try:
+        stored = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UsageError(f"{path} is damaged: {error}. Restore it from a copy.") from error
+    require_version(path, stored.get("format") if isinstance(stored, dict) else None, known_format)
+    return stored

@@ -1,0 +1,1 @@
+"""Point clouds: their files, their poses and their geometry."""

@@ -1,0 +1,1 @@
+"""Labelled images on disk: reading, splitting, checking and converting them."""

@@ -1,0 +1,132 @@
+"""Writing labelled data again in another format."""
+
+import copy
+import io
+import itertools
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from PIL import ExifTags, ImageOps
+
+from foveal.base.errors import UsageError, counted, nearest, some
+from foveal.base.images import decode, opened
+from foveal.datasets.dataset import LabelledImage, LabelledSet, LabelOptions, UnknownValue
+from foveal.datasets.export import Export, Item
+from foveal.datasets.findings import Findings
+from foveal.datasets.formats import annotated, coco_writer, labelme_writer, masks, yolo
+from foveal.datasets.parsing.pairing import folded
+from foveal.datasets.parsing.shapes import Drawing
+from foveal.datasets.reader import read_labelled
+
+WRITERS = {"coco": coco_writer.write, "labelme": labelme_writer.write, "yolo": yolo.write, "masks": masks.write}
+_NO_OPTIONS = LabelOptions()
+_TURNS = range(2, 9)
+"""The EXIF orientations under which an image is displayed otherwise than it is stored."""
+_FAITHFUL: dict[str | None, dict[str, Any]] = {
+    "JPEG": {"quality": 95, "subsampling": 0},
+    "AVIF": {"quality": 95, "subsampling": "4:4:4"},
+    "WEBP": {"lossless": True},
+    "TIFF": {"compression": "tiff_adobe_deflate"},
+}
+"""How an image is saved again with no visible loss."""
+
+
+def convert(data: Path, to: str, out: Path, options: LabelOptions = _NO_OPTIONS) -> Findings:
+    """Copy the images of `data` into the new folder `out`, with their labels in the format `to`."""
+    if to not in WRITERS:
+        raise UsageError(f"--to {to} is not one of {some(WRITERS)}.{nearest(to, WRITERS)}")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UsageError(f"{out} exists and is not an empty folder. Nothing is overwritten: choose another --out.")
+    labelled = read_labelled(data, options)
+    if out.resolve().is_relative_to(labelled.root.resolve()):
+        raise UsageError(f"{out} is inside the data folder {labelled.root}, which is only read. Choose another --out.")
+    if labelled.format == annotated.FORMAT:
+        labelled = annotated.read_file(labelled.images[0].files[-1], to)
+    return write_as(labelled, to, out)
+
+
+def write_as(labelled: LabelledSet, to: str, out: Path) -> Findings:
+    findings = copy.deepcopy(labelled.findings)
+    findings.facts |= {"format": labelled.format, "to": to, "classes": labelled.classes, "images": 0}
+    # Written beside `out` and moved there when whole, so that a failure leaves nothing to clear away.
+    target = out.resolve()
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+            export = Export(labelled, _items(labelled, findings), Path(scratch))
+            WRITERS[to](export)
+            target.mkdir(exist_ok=True)
+            for path in export.out.iterdir():
+                shutil.move(path, target)
+    except OSError as error:
+        raise UsageError(f"{out} cannot be written: {error.strerror}. Choose another --out.") from error
+    findings.warnings += [f"{loss} ({counted(count, 'image')})." for loss, count in export.losses.items()]
+    return findings
+
+
+def _items(data: LabelledSet, findings: Findings) -> Iterator[Item]:
+    """Each usable image in turn; the others are named in `findings`."""
+    has_splits = any(image.split for image in data.images)
+    splits = [image.split or "train" if has_splits else "" for image in data.images]
+    stems = _unique_stems(data.images, splits, findings)
+    failures, turned = {}, 0
+    for image, split, stem in zip(data.images, splits, stems, strict=True):
+        try:
+            content = image.read_bytes()
+            with opened(image.files[0], content) as stored:
+                suffix = f".{stored.format}".lower() if image.extract else image.files[0].suffix
+                labels = image.labels_for(decode(stored).size)
+            saved_again = upright(image.files[0], content)
+        except UnknownValue:
+            raise
+        except UsageError as error:
+            failures[image.name] = str(error)
+            continue
+        findings.facts["images"] += 1
+        turned += saved_again is not None
+        original = image.labels_for.original if isinstance(image.labels_for, Drawing) else None
+        yield Item(stem, suffix, split, saved_again or content, labels, original)
+
+    if turned:
+        findings.notes.append(f"Saved upright, for readers that ignore an EXIF turn: {counted(turned, 'image')}.")
+    findings.facts["unreadable"] = [{"path": name, "cause": cause} for name, cause in failures.items()]
+    if failures:
+        example = next(iter(failures.values()))
+        if not findings.facts["images"]:
+            raise UsageError(f"{data.root} has no usable image. {example}")
+        findings.warnings.append(f"Skipped {counted(len(failures), 'image')}: {some(failures)}. {example}")
+
+
+def upright(path: Path, content: bytes) -> bytes | None:
+    """An image's file with its EXIF turn applied, so that every reader sees what was labelled. None if it has none."""
+    with opened(path, content) as stored:
+        if stored.getexif().get(ExifTags.Base.Orientation) not in _TURNS:
+            return None
+        kind = "JPEG" if stored.format == "MPO" else stored.format  # phones add a second picture to their JPEGs
+        image, saved = ImageOps.exif_transpose(stored), io.BytesIO()
+        metadata = {key: image.info[key] for key in ("exif", "icc_profile", "dpi") if key in image.info}
+        image.save(saved, kind, **metadata, **_FAITHFUL.get(kind, {}))
+    return saved.getvalue()
+
+
+def _unique_stems(images: list[LabelledImage], splits: list[str], findings: Findings) -> list[str]:
+    """Each image's stem; where several of a split share one, their folders and extensions are added."""
+    paths = [PurePosixPath(image.name) for image in images]
+    taken = Counter((split, folded(path.stem)) for path, split in zip(paths, splits, strict=True))
+    stems, renamed = [], []
+    for path, split in zip(paths, splits, strict=True):
+        stem = path.stem
+        if taken[split, folded(stem)] > 1:
+            longer = "_".join(filter(None, [path.parent.name.strip("."), stem, path.suffix[1:]]))
+            numbered = itertools.chain([longer], (f"{longer}_{number}" for number in itertools.count(2)))
+            stem = next(each for each in numbered if not taken[split, folded(each)])
+            taken[split, folded(stem)] = 1
+            renamed.append(f"{path} to {stem}")
+        stems.append(stem)
+    if renamed:
+        findings.warnings.append(f"Images that share a name are renamed ({len(renamed):,}): {some(renamed)}.")
+    return stems

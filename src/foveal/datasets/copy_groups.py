@@ -1,0 +1,120 @@
+"""Which images belong together: copies and the frames of a clip do, and distinct things before one camera do not."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+from scipy.spatial.distance import cdist
+
+from foveal.base.folders import natural_key
+from foveal.base.grouping import grouped
+from foveal.datasets.history import Picture
+from foveal.datasets.near_copies import Link, agreement_with_next, as_array, find_links, realigned
+
+_SAME_VIEW = 0.45
+"""Neighbours by name whose detail agrees this well show one view, though much in it may have moved."""
+_FEWEST_TO_JUDGE = 12
+"""Fewer images of one view cannot be told from a clip, and are taken for one."""
+_SETTING_SHARE = 1 / 3
+"""A view that more of the data shares may be the setting of all its images, as a production line's is."""
+_UNCHANGED = 5
+"""In grey levels. Compression, noise and resampling change a thumbnail by less."""
+_LEAST_DISTINCT_SHARE = 1 / 3
+"""Where fewer of a view's images show something new, it is a clip in which little happens."""
+_FAR = 8
+"""Frames this many places apart differ clearly more than neighbours do."""
+_NEIGHBOURS_BY_NAME = 0.85
+"""Their distance as a share of far frames'. It is 1 for images in no order, and was 0.2 to 0.75 for clips."""
+_NEIGHBOURS_ON_A_PATH = 0.5
+"""The distance to the second nearest image as a share of that to the eighth. Points on a plane give a half."""
+_PROBES = 64
+
+
+def find_groups(pictures: Sequence[Picture], wanted: Iterable[int]) -> list[Link]:
+    """The links that join each of the `wanted` pictures to the others of its group.
+
+    Images of one view are a group, unless they are much of the data and no sequence. Then only copies are joined.
+    """
+    links = find_links([each.thumbnail for each in pictures], wanted) + _links_by_name(pictures)
+    unchanged = [link for link in links if link.change <= _UNCHANGED]
+    leaders = {members[0] for members in connected(len(pictures), unchanged)}
+    in_settings: set[int] = set()
+    for members in connected(len(pictures), links):
+        is_large = len(members) > _SETTING_SHARE * len(pictures)
+        distinct = len(leaders.intersection(members))
+        if is_large and distinct >= max(_FEWEST_TO_JUDGE, _LEAST_DISTINCT_SHARE * len(members)):
+            views = list({pictures[at].thumbnail: pictures[at] for at in members}.values())
+            if not (_drift_by_name(views) or _lie_on_a_path(views)):
+                in_settings.update(members)
+                links += _shifted_copies(pictures, members)
+    return [link for link in links if link.first not in in_settings or link.change <= _UNCHANGED]
+
+
+def connected(
+    count: int, links: Iterable[Link], may_join: Callable[[Link, int], bool] | None = None
+) -> list[list[int]]:
+    """The groups of `count` positions. `may_join` takes a link and the size of the group that it would make."""
+    groups = DisjointSet(range(count))
+    for link in links:
+        if not may_join or may_join(link, groups.subset_size(link.first) + groups.subset_size(link.second)):
+            groups.merge(link.first, link.second)
+    return list(grouped(range(count), groups.__getitem__).values())
+
+
+def _shifted_copies(pictures: Sequence[Picture], setting: list[int]) -> list[Link]:
+    """In a setting, the original of a shifted copy stands out from the other images only once the shift is undone."""
+    thumbnails = [pictures[at].thumbnail for at in setting]
+    moved = realigned(thumbnails)
+    links = find_links([moved.get(place, each) for place, each in enumerate(thumbnails)], moved)
+    return [
+        Link(setting[link.first], setting[link.second], link.similarity, link.change / 2)  # it was resampled twice
+        for link in links
+        if link.first in moved or link.second in moved
+    ]
+
+
+def _links_by_name(pictures: Sequence[Picture]) -> list[Link]:
+    """Frames that were taken far apart are no near copies, but they follow each other in a folder and share a view."""
+    order = _in_name_order(pictures)
+    folders = [pictures[at].name.rpartition("/")[0] for at in order]
+    links = [
+        Link(order[place], order[place + 1], agreement, math.inf)
+        for place, agreement in enumerate(agreement_with_next([pictures[at].thumbnail for at in order]))
+        if agreement >= _SAME_VIEW and folders[place] == folders[place + 1]
+    ]
+    frames = {
+        at
+        for chain in connected(len(pictures), links)
+        if len(chain) < _FEWEST_TO_JUDGE or _drift_by_name([pictures[at] for at in chain])
+        for at in chain
+    }
+    return [link for link in links if link.first in frames]
+
+
+def _in_name_order(pictures: Sequence[Picture]) -> list[int]:
+    return sorted(range(len(pictures)), key=lambda at: (natural_key(pictures[at].name), pictures[at]))
+
+
+def _drift_by_name(pictures: Sequence[Picture]) -> bool:
+    """Whether images are more alike the closer their names are, as numbered frames are."""
+    greys = as_array(pictures[at].thumbnail for at in _in_name_order(pictures))
+    far = min(_FAR, len(greys) // 3)
+    starts = _probes(len(greys) - far, _FAR * _PROBES)
+    near_gap, far_gap = (
+        np.linalg.norm(greys[starts + step].astype(np.float32) - greys[starts], axis=(1, 2)).mean() for step in (1, far)
+    )
+    return bool(near_gap < _NEIGHBOURS_BY_NAME * far_gap)
+
+
+def _lie_on_a_path(pictures: Collection[Picture]) -> bool:
+    """Whether each image has only two close neighbours, the frames before and after it, whatever they are named."""
+    greys = as_array(sorted(each.thumbnail for each in pictures)).reshape(len(pictures), -1)
+    probes = greys[_probes(len(greys), _PROBES)]
+    blocks = np.array_split(greys, math.ceil(len(greys) / _PROBES**2))
+    distances = np.sort(np.hstack([cdist(probes, block) for block in blocks]))
+    return bool(np.median(distances[:, 2] / distances[:, _FAR]) < _NEIGHBOURS_ON_A_PATH)
+
+
+def _probes(count: int, most: int) -> np.ndarray:
+    return np.arange(0, count, math.ceil(count / most))

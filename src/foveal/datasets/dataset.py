@@ -1,0 +1,103 @@
+"""A data set of labelled images, whichever format it came in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from foveal.base import images
+from foveal.base.errors import UsageError
+from foveal.datasets.findings import Findings
+from foveal.labels.labels import Labels, is_background
+from foveal.labels.masks import Size
+
+
+@dataclass(frozen=True)
+class LabelOptions:
+    """What mask files cannot say about themselves."""
+
+    mask_values: tuple[int, ...] | None = None
+    """The pixel values of class 0, 1, ... in a mask."""
+    ignore: int | None = None
+    """The pixel value that means "unlabelled". By default 255, except in masks of just 0 and 255."""
+
+
+class SizeMismatch(UsageError):
+    """Labels that were made for an image of another size."""
+
+
+class UnknownValue(UsageError):
+    """A mask value that is no class. It casts doubt on the list of classes, not just on one file."""
+
+
+@dataclass(frozen=True, eq=False)
+class LabelledImage:
+    """An image and its labels, neither read yet. It pickles, so that data workers can be sent it."""
+
+    name: str
+    """Its path below the data folder, with forward slashes. No other image has the same."""
+    split: str | None
+    files: tuple[Path, ...]
+    """The image file, or the label file that embeds the image, and then the other label files."""
+    labels_for: Callable[[Size], Labels]
+    """Reads the labels, given the (width, height) of the image as displayed."""
+    extract: Callable[[Path], bytes] | None = None
+    """Takes an embedded image out of `files[0]`."""
+    is_leaked: bool = False
+    """The check found that it is scored, though it or a near copy of it is trained on."""
+
+    def read_bytes(self) -> bytes:
+        """The image as it is stored."""
+        return self.extract(self.files[0]) if self.extract else images.read_file(self.files[0])
+
+    def read_image(self) -> Image.Image:
+        """RGB, as displayed."""
+        with images.opened(self.files[0], self._embedded()) as image:
+            return images.decode(image)
+
+    def read_labels(self) -> Labels:
+        """Labels that line up with `read_image()`."""
+        with images.opened(self.files[0], self._embedded()) as image:
+            size = images.upright_size(image)
+        return self.labels_for(size)
+
+    def read(self) -> tuple[Image.Image, Labels]:
+        """The image and its labels, opening the image only once."""
+        image = self.read_image()
+        return image, self.labels_for(image.size)
+
+    def _embedded(self) -> bytes | None:
+        return self.extract(self.files[0]) if self.extract else None
+
+
+@dataclass
+class LabelledSet:
+    root: Path
+    format: str
+    classes: list[str]
+    """The same for every split. Where labels are objects on an unlabelled ground, 0 is "background"."""
+    category_ids: dict[int, int]
+    """The user's own id for the index of each class that has objects. Empty if the format has none."""
+    images: list[LabelledImage]
+    findings: Findings
+    """What reading assumed and skipped."""
+
+    @property
+    def object_ids(self) -> dict[int, int]:
+        """`category_ids`; where the format has no objects, each class but the background under its index."""
+        return self.category_ids or {at: at for at, name in enumerate(self.classes) if not is_background(name)}
+
+
+def require_size(path: Path, labelled: Size, displayed: Size) -> None:
+    """Refuse the labels in `path` unless they were made at the size of their image."""
+    if labelled == displayed:
+        return
+    fix = (
+        "The image is read as displayed, after any EXIF turn: turn the labels to match, or clear that tag."
+        if labelled == displayed[::-1]
+        else "Export the labels and the image at one size."
+    )
+    raise SizeMismatch(
+        f"{path} has labels of {labelled[0]}×{labelled[1]} pixels for an image of {displayed[0]}×{displayed[1]}. {fix}"
+    )

@@ -1,0 +1,85 @@
+"""What every writer is given, and the steps that they share."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from foveal.base.files import write_bytes
+from foveal.datasets.dataset import LabelledSet
+from foveal.datasets.originals import Entry, Original
+from foveal.labels import masks
+from foveal.labels.labels import VOID, Labels, is_background
+from foveal.labels.masks import Size
+from foveal.labels.objects import Object
+
+
+@dataclass(frozen=True)
+class Item:
+    """One image to write. No other of its split has its stem, in any letter case."""
+
+    stem: str
+    suffix: str
+    split: str
+    """Empty if the data has no splits, so that it can be joined to a path either way."""
+    content: bytes
+    """The image file, whose pixels are stored upright."""
+    labels: Labels
+    original: Original | None = None
+    """What the labels were imported from, if that was in the format being written."""
+
+    @property
+    def size(self) -> Size:
+        return self.labels.size
+
+    def write_image(self, folder: Path) -> Path:
+        path = folder / f"{self.stem}{self.suffix}"
+        write_bytes(path, self.content)
+        return path
+
+    def entries_of(self, objects: Sequence[Object]) -> list[dict[int, Entry]]:
+        """The original entries of each object, by position. Of two versions of one object, the first has them."""
+        free = {at: self.original.entries[at] for at in self.original.editable} if self.original else {}
+        return [{at: free.pop(at) for at in each.entries if at in free} for each in objects]
+
+
+@dataclass
+class Export:
+    data: LabelledSet
+    items: Iterable[Item]
+    """Read one at a time, so it can be gone through only once."""
+    out: Path
+    losses: Counter[str] = field(default_factory=Counter)
+    """What the target cannot hold, and the number of images that had it."""
+
+    def lose(self, what: str, happened: object = True) -> None:
+        if happened:
+            self.losses[what] += 1
+
+    @property
+    def category_ids(self) -> dict[int, int]:
+        """The id of each class that `objects` can yield."""
+        return self.data.object_ids
+
+    def objects(self, item: Item) -> list[Object]:
+        """The labels of an image for a format that holds nothing but objects."""
+        semantic, wanted = item.labels.class_map, self.category_ids
+        if not self.data.category_ids:
+            self.lose("The source does not tell objects apart, so all of a class in an image is one object")
+            return [Object.of_rle(index, rle) for index, rle in masks.from_ids(semantic).items() if index in wanted]
+        objects = list(item.labels.objects)
+        labelled = np.array([not is_background(name) for name in self.data.classes])[semantic] & (semantic != VOID)
+        stuff = labelled & ~covered(objects, item.size)
+        self.lose("Pixels that have a class but no object, such as sky or road, become background", stuff.any())
+        return objects
+
+
+def same_polygons(some: Sequence[np.ndarray], others: Sequence[np.ndarray]) -> bool:
+    return [ring.tolist() for ring in some] == [ring.tolist() for ring in others]
+
+
+def covered(objects: Sequence[Object], size: Size) -> np.ndarray:
+    """The pixels [H, W] that belong to any of `objects`."""
+    return masks.paint([each.rle for each in objects], [1] * len(objects), size) > 0

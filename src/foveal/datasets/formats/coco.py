@@ -1,0 +1,219 @@
+"""COCO JSON: polygons, RLE and crowds, in COCO's own layout or Roboflow's."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from foveal.base.errors import UsageError
+from foveal.base.grouping import grouped
+from foveal.datasets.dataset import LabelledImage, LabelledSet
+from foveal.datasets.originals import Header, Original
+from foveal.datasets.parsing import layout
+from foveal.datasets.parsing.class_table import class_name
+from foveal.datasets.parsing.documents import expecting, mentions, read_json, stated_size, whole
+from foveal.datasets.parsing.pairing import ImageFinder
+from foveal.datasets.parsing.shapes import (
+    BOX_SKIPPED,
+    IGNORE,
+    Categories,
+    Drawing,
+    Shape,
+    closed,
+    points,
+)
+from foveal.datasets.parsing.source import BoxesOnly, Source
+from foveal.datasets.splits import SPLITS
+from foveal.labels import masks
+from foveal.labels.labels import is_background
+from foveal.labels.masks import Rle, Size
+
+# COCO has no way to say "unlabelled". Other tools pass over this key of an image.
+VOID_KEY = "unlabelled"
+_OTHER_TASKS = {"captions", "keypoints", "panoptic", "stuff", "info"}
+
+
+@dataclass
+class _File:
+    path: Path
+    split: str | None
+    ids: dict[str, int]
+    """The category id of each class name."""
+    parents: set[str]
+    """The names that are the supercategory of another."""
+    images: list[tuple[str, str, Size | None, list[Shape]]]
+    """The id, file name, size and shapes of each."""
+    boxes: int
+
+
+def find(source: Source) -> list[Path]:
+    # The name counts too, so that an emptied or cut-off file is reported rather than passed over.
+    paths = [
+        path
+        for path in source.label_files({".json"})
+        if mentions(path, r'"(images|annotations|categories)"\s*:\s*\[')
+        or re.search(r"^instances_(train|val|test)|\.coco$", path.stem.lower())
+    ]
+    return [path for path in paths if not _OTHER_TASKS & set(layout.words(path.stem))] or paths
+
+
+def read(source: Source, paths: list[Path]) -> LabelledSet:
+    files = [_read_file(source, path) for path in paths]
+    files.sort(key=lambda file: SPLITS.index(file.split or "train"))
+    used = {shape.label for file in files for *_, shapes in file.images for shape in shapes}
+    if not used and (boxed := [file.path for file in files if file.boxes]):
+        raise BoxesOnly(boxed[0])
+    if any(map(is_background, used)):
+        source.note("Annotations of the category background are not objects.")
+    categories = _merge_categories(source, files, used)
+
+    finder = ImageFinder(source)
+    images = []
+    for file in files:
+        if file.boxes and not any(shapes for *_, shapes in file.images):
+            source.warn("Files with boxes and no masks are skipped", file.path)
+            continue
+        for key, written, size, shapes in file.images:
+            if photo := finder.find(written, file.path, file.split):
+                drawing = Drawing(file.path, shapes, categories.indices, size, key=key)
+                split = file.split or source.split(photo)
+                images.append(LabelledImage(source.name(photo), split, (photo, file.path), drawing))
+    return source.finish("coco", categories.classes, categories.ids, images)
+
+
+def _read_file(source: Source, path: Path) -> _File:
+    content = read_json(path)
+    if not isinstance(content, dict) or not {"images", "categories"} <= content.keys():
+        raise UsageError(
+            f'{path} is not a COCO data set, which is an object with "images", "annotations" and '
+            '"categories". Export it again, or move it out of the data folder.'
+        )
+    with expecting(path, "the list of categories"):
+        names = category_names(content["categories"])
+        parents = {row.get("supercategory") for row in content["categories"]}
+    with expecting(path, "the list of images"):
+        entries = {image_key(entry["id"]): entry for entry in content["images"]}
+        if len(entries) < len(content["images"]):
+            twice = Counter(image_key(entry["id"]) for entry in content["images"]).most_common(1)[0][0]
+            raise ValueError(f"several images have the id {twice}")
+    with expecting(path, "the list of annotations"):
+        annotations = list(content.get("annotations", []))
+    if "annotations" not in content:  # a bare list of images, which must not train as negatives
+        source.warn('Files with no "annotations" are skipped', path)
+        entries = {}
+
+    shapes: dict[str, list[Shape]] = defaultdict(list)
+    boxes, seen = 0, Counter[str]()
+    for position, annotation in enumerate(annotations, 1):
+        with expecting(path, f"annotation {position} of {len(annotations)}"):
+            where = f"annotation {annotation.get('id', position)} of {source.name(path)}"
+            image = image_key(annotation["image_id"])
+            if "segments_info" in annotation:
+                raise UsageError(f"{path} holds panoptic labels, which are not read. Use the instances file.")
+            if image not in entries:
+                source.warn('Annotations of an image that is not in "images" are skipped', where)
+            elif not annotation.get("segmentation") or annotation["segmentation"] == [[]]:
+                source.warn(BOX_SKIPPED, where)
+                boxes += 1
+            elif (shape := _shape(source, annotation, names, where)).has_parts:
+                shape.entries = (seen[image],)
+                shapes[image].append(shape)
+            seen[image] += 1
+
+    images = []
+    for key, entry in entries.items():
+        with expecting(path, f"the image with the id {key}"):
+            if VOID_KEY in entry:
+                shapes[key].append(Shape(IGNORE, rle=_rle(entry[VOID_KEY])))
+            size = stated_size(entry.get("width"), entry.get("height"))
+            images.append((key, entry["file_name"].strip(), size, shapes[key]))
+    ids = {name: number for number, name in names.items()}
+    return _File(path, source.split_of_labels(path), ids, parents, images, boxes)
+
+
+def originals(path: Path) -> dict[str, Original]:
+    """What a file that `read` has accepted says of each image, by the image's id."""
+    fields = read_json(path)
+    images = fields["images"]
+    annotations = grouped(fields["annotations"], lambda each: image_key(each["image_id"]))
+    header = Header(
+        "coco", fields | {key: [each.get("id") for each in fields[key]] for key in ("images", "annotations")}
+    )
+    return {(key := image_key(each["id"])): Original(header, each, annotations.get(key, [])) for each in images}
+
+
+def image_key(image_id: Any) -> str:
+    """Scripts write the same id as 7, 7.0 and "7"."""
+    return str(image_id).strip().removesuffix(".0")
+
+
+def category_names(rows: list[dict[str, Any]]) -> dict[int, str]:
+    names: dict[int, str] = {}
+    for row in rows:
+        number, name = whole(row["id"]), class_name(row["name"])
+        if names.setdefault(number, name) != name:
+            raise ValueError(f"{names[number]} and {name} both have the id {number}")
+    # Roboflow repeats a project's only class as its own supercategory, under the id 0.
+    twins = {whole(row["id"]) for row in rows if row.get("supercategory") == "none" and whole(row["id"]) == 0}
+    counts = Counter(name for number, name in names.items() if number not in twins)
+    return {
+        number: f"{name} ({number})" if counts[name] > (number not in twins) else name
+        for number, name in sorted(names.items())
+    }
+
+
+def _shape(source: Source, annotation: dict[str, Any], names: dict[int, str], where: str) -> Shape:
+    number, segmentation = whole(annotation["category_id"]), annotation["segmentation"]
+    if number not in names:
+        raise ValueError(f'its category {number} is not in "categories"')
+    shape = Shape(names[number], crowd=bool(whole(annotation.get("iscrowd") or 0)))
+    if isinstance(score := annotation.get("score"), int | float) and math.isfinite(score):
+        shape.score = float(score)
+    if isinstance(segmentation, dict):
+        shape.rle = _rle(segmentation)
+    elif not isinstance(segmentation, list):
+        raise TypeError("its segmentation is neither polygons nor RLE")
+    else:
+        shape.polygons = closed(source, _rings(segmentation), where)
+    return shape
+
+
+def _rings(segmentation: list[Any]) -> list[np.ndarray]:
+    # One polygon may come without the list around it, flat or as pairs.
+    bare = not isinstance(segmentation[0], list) or (
+        len(segmentation) > 2 and all(len(part) == 2 for part in segmentation)
+    )
+    return [points(part) for part in ([segmentation] if bare else segmentation)]
+
+
+def outlines(segmentation: Any) -> list[np.ndarray]:
+    """The polygons that are read from an annotation's segmentation. RLE has none."""
+    return [ring for ring in _rings(segmentation) if len(ring) >= 3] if isinstance(segmentation, list) else []
+
+
+def _rle(stored: dict[str, Any]) -> Rle:
+    height, width = map(whole, stored["size"])
+    lengths = masks.runs(stored) if isinstance(stored["counts"], str) else stored["counts"]
+    return masks.from_runs(lengths, (width, height))
+
+
+def _merge_categories(source: Source, files: list[_File], used: set[str]) -> Categories:
+    """Classes are matched by name, since each export of a split may number them anew."""
+    ids: dict[str, int] = {}
+    for file in files:
+        for name, number in file.ids.items():
+            is_parent = name.removesuffix(f" ({number})") in file.parents
+            if number == 0 and is_parent and name not in used and len(file.ids) > 1:
+                continue  # Roboflow's heading above the real classes
+            if name not in ids:
+                ids[name] = max(ids.values()) + 1 if number in ids.values() else number
+            if ids[name] != number:
+                source.warn(
+                    f"Categories with other ids than in {source.name(files[0].path)} are matched by name",
+                    f"{name} in {source.name(file.path)}",
+                )
+    return Categories(ids)

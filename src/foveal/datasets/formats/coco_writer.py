@@ -1,0 +1,180 @@
+"""Writing COCO JSON. Labels that came from COCO keep their ids and every field that no edit has outdated."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from foveal.base.files import write_json
+from foveal.datasets.export import Export, Item, covered, same_polygons
+from foveal.datasets.formats import coco
+from foveal.datasets.originals import Entry, Header
+from foveal.datasets.parsing.documents import whole
+from foveal.labels import masks
+from foveal.labels.labels import VOID
+from foveal.labels.objects import Object
+
+
+@dataclass
+class _File:
+    """The labels of one split."""
+
+    fields: Entry = field(default_factory=dict)
+    images: list[tuple[Entry, list[Entry]]] = field(default_factory=list)
+    """Each image with its annotations. Those that are new have no id yet."""
+
+    def adopt(self, header: Header, image: Entry) -> None:
+        """Take in the header of the file that `image` came from. Two files may give one id to different licences."""
+        self.fields |= {key: value for key, value in header.fields.items() if key not in self.fields}
+        own, known = header.fields.get("licenses"), self.fields.get("licenses")
+        if own == known or not (_has_ids(own) and _has_ids(known)):
+            return
+        for row in header.fields["licenses"]:
+            if row["id"] == image.get("license"):
+                rows = self.fields["licenses"]
+                same = next((each for each in rows if each == row | {"id": each["id"]}), None)
+                if same is None:
+                    same = row | {"id": _above([each["id"] for each in rows])}
+                    self.fields["licenses"] = [*rows, same]
+                image["license"] = same["id"]
+                return
+
+
+class _Categories:
+    """The classes of the export, and those categories of imported files that are no class."""
+
+    def __init__(self, export: Export) -> None:
+        classes = export.data.classes
+        self.rows = {number: {"id": number, "name": classes[index]} for index, number in export.category_ids.items()}
+        self._adopted: set[Header] = set()
+
+    def adopt(self, header: Header) -> None:
+        if header in self._adopted:
+            return
+        self._adopted.add(header)
+        names = coco.category_names(header.fields["categories"])
+        for row in header.fields["categories"]:
+            own = whole(row["id"])
+            if (number := header.classes.get(str(own))) is None:
+                self.id_of(header, own)
+            elif now := self.rows.get(number):
+                self.rows[number] = row | now | ({"name": row["name"]} if now["name"] == names[own] else {})
+
+    def id_of(self, header: Header, own: Any) -> Any:
+        """The id in the export of a file's category. A class that was removed is listed again for its boxes."""
+        key = coco.image_key(own)
+        if (number := header.classes.get(key)) in self.rows:
+            return number
+        row = next((each for each in header.fields["categories"] if coco.image_key(each["id"]) == key), None)
+        if row is None:
+            return own
+        if same := next((each for each in self.rows.values() if each == row | {"id": each["id"]}), None):
+            return same["id"]
+        number = _above(list(self.rows)) if whole(own) in self.rows else whole(own)
+        self.rows[number] = row | {"id": number}
+        return number
+
+
+def write(export: Export) -> None:
+    files, categories = defaultdict[str, _File](_File), _Categories(export)
+    used_ids = []  # those of deleted annotations too, which no new one may take
+    for item in export.items:
+        objects = export.objects(item)
+        image = _image_entry(export, item, objects)
+        if item.original:
+            files[item.split].adopt(item.original.header, image)
+            categories.adopt(item.original.header)
+            used_ids += [entry.get("id") for entry in item.original.entries]
+        files[item.split].images.append((image, _annotations(export, item, objects, categories)))
+
+    image_ids = itertools.count(_above([image.get("id") for file in files.values() for image, _ in file.images]))
+    annotation_ids = itertools.count(_above(used_ids))
+    for split, file in files.items():
+        taken_by_images, taken_by_annotations = set[str](), set[str]()
+        for image, annotations in file.images:
+            clashes = [_identify(image, taken_by_images, image_ids)]
+            for annotation in annotations:
+                annotation["image_id"] = image["id"]
+                clashes.append(_identify(annotation, taken_by_annotations, annotation_ids))
+            export.lose("Ids that were used twice in a split are numbered again", any(clashes))
+        content = {
+            "images": [image for image, _ in file.images],
+            "annotations": [each for _, annotations in file.images for each in annotations],
+            "categories": list(categories.rows.values()),
+        }
+        orders = file.fields | {"categories": [row["id"] for row in file.fields.get("categories", [])]}
+        content = {key: _in_order(rows, orders.get(key, [])) for key, rows in content.items()}
+        name = f"instances_{split}.json" if split else "instances.json"
+        write_json(export.out / "annotations" / name, {"info": {}, **file.fields, **content}, indent=None)
+
+
+def _in_order(rows: list[Entry], ids: list[Any]) -> list[Entry]:
+    """Those of `rows` that have one of `ids` in that order, and then the others."""
+    places = {coco.image_key(each): at for at, each in enumerate(ids)}
+    return sorted(rows, key=lambda row: places.get(coco.image_key(row["id"]), len(ids)))
+
+
+def _has_ids(rows: object) -> bool:
+    return isinstance(rows, list) and all(isinstance(row, dict) and "id" in row for row in rows)
+
+
+def _above(ids: list[Any]) -> int:
+    """The first whole number after all of `ids`, which may be numbers, text or missing."""
+    return max((int(key) for key in map(coco.image_key, ids) if key.isdecimal()), default=0) + 1
+
+
+def _identify(entry: Entry, taken: set[str], fresh: Iterator[int]) -> bool:
+    """Give an entry an id unless it has one of its own. Returns whether another entry had taken that."""
+    clashes = coco.image_key(entry.get("id")) in taken
+    if clashes or entry.get("id") is None:
+        entry["id"] = next(fresh)
+    taken.add(coco.image_key(entry["id"]))
+    return clashes
+
+
+def _image_entry(export: Export, item: Item, objects: list[Object]) -> Entry:
+    width, height = item.size
+    path = item.write_image(export.out / "images" / item.split)
+    own = item.original.image if item.original else {}
+    entry = {"id": None, **own, "file_name": path.name, "width": width, "height": height}
+    entry.pop(coco.VOID_KEY, None)
+    void = item.labels.class_map == VOID
+    if (void & ~covered([each for each in objects if each.crowd], item.size)).any():
+        entry[coco.VOID_KEY] = masks.encode(void)
+        export.lose(f'COCO has no void: it is kept under "{coco.VOID_KEY}", which other tools take for background')
+    return entry
+
+
+def _annotations(export: Export, item: Item, objects: list[Object], categories: _Categories) -> list[Entry]:
+    """Those that were imported in their old order, and then the new ones."""
+    old, new = dict[int, Entry](), []
+    for each, entries in zip(objects, item.entries_of(objects), strict=True):
+        category = {"category_id": export.category_ids[each.class_id]}
+        annotation = {"id": None, "image_id": None, **category, **_geometry(each)}
+        for at, entry in entries.items():
+            # An object that has a mask and no polygons has not been edited.
+            is_unchanged = not each.polygons or same_polygons(each.polygons, coco.outlines(entry["segmentation"]))
+            old[at] = annotation | entry | category | ({} if is_unchanged else _geometry(each))
+        if not entries:
+            new.append(annotation)
+    if item.original:
+        for at, entry in item.original.carried.items():
+            old[at] = dict(entry)
+            if "category_id" in entry:
+                old[at]["category_id"] = categories.id_of(item.original.header, entry["category_id"])
+    return [old[at] for at in sorted(old)] + new
+
+
+def _geometry(item: Object) -> Entry:
+    segmentation: Any = item.rle
+    if item.crowd:  # by COCO's custom, uncompressed
+        segmentation = {"size": item.rle["size"], "counts": masks.runs(item.rle).tolist()}
+    elif item.polygons:
+        segmentation = [polygon.ravel().tolist() for polygon in item.polygons]
+    return {
+        "segmentation": segmentation,
+        "area": masks.area(item.rle),
+        "bbox": list(masks.box_xywh(item.rle)),
+        "iscrowd": int(item.crowd),
+    }

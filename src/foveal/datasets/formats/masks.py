@@ -1,0 +1,184 @@
+"""A mask file for each image: of classes, of object ids, or one of each."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from foveal.base.errors import UsageError, some
+from foveal.base.files import write_bytes, write_text
+from foveal.datasets.dataset import LabelledImage, LabelledSet
+from foveal.datasets.export import Export, Item
+from foveal.datasets.parsing import layout, rasters
+from foveal.datasets.parsing.class_table import ClassTable, find_table
+from foveal.datasets.parsing.layout import Role
+from foveal.datasets.parsing.legend import Legend, infer_legend
+from foveal.datasets.parsing.pairing import pair_by_name, splits_of
+from foveal.datasets.parsing.source import Source
+from foveal.datasets.parsing.survey import WHITES, survey
+from foveal.datasets.splits import stable_rank
+from foveal.labels import masks
+from foveal.labels.labels import BACKGROUND, VOID, Labels, is_background
+from foveal.labels.masks import Rle, Size
+from foveal.labels.objects import Object, Objects, largest_first
+
+
+@dataclass(frozen=True)
+class MaskFiles:
+    photos: list[Path]
+    semantic: list[Path]
+    instances: list[Path]
+
+
+@dataclass(frozen=True)
+class _Reader:
+    semantic: Path | None
+    instances: Path | None
+    legend: Legend | None
+    void_ids: frozenset[int]
+
+    def __call__(self, size: Size) -> Labels:
+        regions = masks.from_ids(rasters.read_values(self.instances, size)) if self.instances else {}
+        # In an image of 255 objects, the last is not void.
+        void = {value for value in self.void_ids if value not in WHITES or value - 1 not in regions}
+        outlines = [rle for value, rle in regions.items() if value != 0 and value not in void]
+        if self.semantic and self.legend:
+            return _classify(outlines, self.legend.read(self.semantic, size), self.legend.classes)
+        values = [VOID if value in void else int(value != 0) for value in regions]
+        semantic = masks.paint(list(regions.values()), values, size).astype(np.int16)
+        return Labels(size, objects=Objects.of(Object.of_rle(1, rle) for rle in outlines), pixels=semantic)
+
+
+def _classify(outlines: list[Rle], semantic: np.ndarray, classes: list[str]) -> Labels:
+    """Give each object the class that most of its pixels have."""
+    size = semantic.shape[1], semantic.shape[0]
+    if not outlines:
+        return Labels(size, pixels=semantic)
+    by_column = semantic.ravel(order="F")
+    is_thing = np.array([not is_background(name) for name in classes])
+    objects = []
+    for rle in outlines:
+        under = by_column[masks.pixels(rle)]
+        votes = np.bincount(under[under != VOID], minlength=len(classes)) * is_thing
+        if votes.any():
+            objects.append(Object.of_rle(int(votes.argmax()), rle))
+    return Labels(size, objects=Objects.of(objects), pixels=semantic, empty_objects=len(outlines) - len(objects))
+
+
+def find(source: Source) -> list[Path]:
+    files = _sort_files(source)
+    return [] if source.chosen else files.semantic + files.instances
+
+
+def read(source: Source, _: list[Path]) -> LabelledSet:
+    return read_files(source, "masks", _sort_files(source), find_table(source))
+
+
+def _sort_files(source: Source) -> MaskFiles:
+    """Masks are in folders named for them or, failing that, have such a word at one end of their names."""
+    files = MaskFiles(*(source.images_of(role) for role in (Role.PHOTOS, Role.MASKS, Role.INSTANCES)))
+    if files.semantic or files.instances:
+        return files
+    sorted_files = MaskFiles([], [], [])
+    for path in files.photos:
+        words = layout.words(path.stem)
+        role = layout.role_in(" ".join(words[:1] + words[-2:]))
+        lists = {Role.MASKS: sorted_files.semantic, Role.INSTANCES: sorted_files.instances, Role.PREVIEW: []}
+        lists.get(role or Role.PHOTOS, sorted_files.photos).append(path)
+    # A few photos with "label" or "target" in their names are not a folder of masks.
+    few = len(sorted_files.semantic + sorted_files.instances) < len(sorted_files.photos) / 10
+    return files if few or not sorted_files.photos else sorted_files
+
+
+def read_files(source: Source, format: str, files: MaskFiles, table: ClassTable | None) -> LabelledSet:
+    """Pair photos with their masks, and work out what the values in those mean."""
+    semantic = pair_by_name(source, files.photos, files.semantic)
+    instances = pair_by_name(source, files.photos, files.instances)
+    if 0 < len(instances) < len(semantic) / 2:
+        source.warn("Instance masks are not read, as most images have none", *instances.values())
+        instances = {}
+    photos = [photo for photo in semantic or instances if not instances or photo in instances]
+    if semantic and instances:
+        lacking = [photo for photo in files.photos if (photo in semantic) != (photo in instances)]
+        source.warn("Images with only one of a class mask and an instance mask are skipped", *lacking)
+    if not photos:
+        return source.finish(format, [], {}, [], files.photos)
+
+    splits = splits_of(source, photos)
+    # Nothing may be learned from the test split, not even which classes there are.
+    sample = [photo for photo in photos if splits[photo] != "test"] or photos
+    sample = sorted(sample, key=lambda photo: stable_rank(source.name(photo)))
+    legend = infer_legend(source, [semantic[photo] for photo in sample], table) if semantic else None
+    void_ids = _void_ids(source, [instances[photo] for photo in sample], legend) if instances else frozenset()
+    classes = legend.classes if legend else _one_class(source, table)
+    things = {index: index for index, name in enumerate(classes) if instances and not is_background(name)}
+
+    images = []
+    for photo in photos:
+        reader = _Reader(semantic.get(photo), instances.get(photo), legend, void_ids)
+        paths = tuple(filter(None, (photo, reader.semantic, reader.instances)))
+        images.append(LabelledImage(source.name(photo), splits[photo], paths, reader))
+    return source.finish(format, classes, things, images, files.photos)
+
+
+def _void_ids(source: Source, paths: Sequence[Path], legend: Legend | None) -> frozenset[int]:
+    """The values of instance masks that are neither an object nor the background."""
+    ignore = source.options.ignore
+    # With class masks, --ignore speaks of those: here its value is just another object's number.
+    if ignore is not None and not legend:
+        return frozenset({ignore})
+    seen = survey(paths, lambda sample: len(sample.values) > 1).values
+    if 1 not in seen:  # objects are not numbered from 1, so white is one more grey level
+        if seen & set(WHITES):
+            source.note("Each grey level of an instance mask, white included, is read as one object.")
+        return frozenset({rasters.VOC_OUTLINE})
+    if seen & set(WHITES):
+        source.note('White in an instance mask is read as "unlabelled", not as an object.')
+    return frozenset({*WHITES, rasters.VOC_OUTLINE})
+
+
+def _one_class(source: Source, table: ClassTable | None) -> list[str]:
+    if not table:
+        source.note('No classes.txt was found, so the objects are of one class, "object".')
+        return [BACKGROUND, "object"]
+    names = [name for name in table.names if not is_background(name)]
+    if len(names) != 1:
+        raise UsageError(
+            f"{table.path} lists {some(table.names)}, but instance masks do not say which class an object "
+            "is. Add a `masks` folder with the class of each pixel, or list just one class."
+        )
+    return [BACKGROUND, *names]
+
+
+def write(export: Export) -> None:
+    classes = export.data.classes
+    write_text(export.out / "classes.txt", "".join(f"{name}\n" for name in classes))
+    for item in export.items:
+        item.write_image(export.out / "images" / item.split)
+        semantic = item.labels.class_map.astype(np.uint8 if len(classes) <= 255 else np.uint16)  # VOID is white
+        _write_png(export.out / "masks" / item.split / f"{item.stem}.png", semantic)
+        if export.data.category_ids:
+            _write_png(export.out / "instances" / item.split / f"{item.stem}.png", _object_ids(export, item))
+            renumbered = any(index != number for index, number in export.data.category_ids.items())
+            export.lose("Category ids become the line numbers of classes.txt", renumbered)
+
+
+def _object_ids(export: Export, item: Item) -> np.ndarray:
+    objects = [each for each in item.labels.objects if not each.crowd]
+    export.lose("Crowds are not written as objects", len(objects) < len(item.labels.objects))
+    numbers = {each: at + (at >= 255) for at, each in enumerate(objects, 1)}  # 255 would read as void
+    ordered = largest_first(objects)
+    ids = masks.paint([each.rle for each in ordered], [numbers[each] for each in ordered], item.size)
+    ids[item.labels.class_map == VOID] = 0
+    hidden = np.count_nonzero(ids) < sum(masks.area(each.rle) for each in objects)
+    export.lose("A pixel holds one object, so objects lose what smaller ones or void regions cover", hidden)
+    return ids.astype(np.uint8 if len(objects) < 255 else np.uint16)
+
+
+def _write_png(path: Path, values: np.ndarray) -> None:
+    content = io.BytesIO()
+    Image.fromarray(values).save(content, "PNG")
+    write_bytes(path, content.getvalue())

@@ -1,0 +1,154 @@
+"""Keeping near copies on one side of a split, and naming those that lie across one."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+from foveal.base.errors import counted, some
+from foveal.base.grouping import grouped
+from foveal.datasets.copy_groups import connected, find_groups
+from foveal.datasets.findings import Findings
+from foveal.datasets.history import Division, History, Picture
+from foveal.datasets.near_copies import Link
+from foveal.datasets.splits import VAL_SHARE, hold_out
+
+_LEAST_VAL_SHARE = VAL_SHARE / 4
+"""A val split with less of the data is a few odd images, and says little of the rest."""
+_PIECES = 10
+"""A group that must be cut is cut into about this many, so that two of them make a val split."""
+
+
+class Place(NamedTuple):
+    split: str
+    is_leaked: bool
+    """It is scored, though it or a near copy of it is trained on."""
+
+
+def place(
+    pictures: Sequence[Picture],
+    splits: Sequence[str],
+    division: Division,
+    history: History,
+    findings: Findings,
+    strata: Sequence[Hashable] | None = None,
+) -> list[Place]:
+    """Where each picture belongs. An automatic division replaces `splits`, but leaves the test split as it is."""
+    present = {each.digest for each in pictures}
+    known = [*pictures, *(each for each in history.trained if each.digest not in present)]
+    wanted = [at for at, split in enumerate(splits) if split != "train" or division is Division.AUTOMATIC]
+    links = find_groups(known, wanted) if wanted else []
+    splits = list(splits)
+    if division is Division.AUTOMATIC:
+        pool = {at: strata[at] if strata else None for at, split in enumerate(splits) if split != "test"}
+        held = _held_out(known, links, pool, history)
+        splits = ["val" if at in held else "train" if at in pool else "test" for at in range(len(splits))]
+        _report_division(len(held), len(pool), findings)
+    originals = _originals(known, links, splits, history)
+    if division is Division.UNSEEN:
+        new = {at for at in originals if not history.split_of(known[at].name, known[at].digest)}
+        if 0 < len(new) < len(pictures):
+            findings.notes.append(f"Left out {counted(len(new), 'near copy', 'near copies')} of what it trained on.")
+            splits = ["train" if at in new else split for at, split in enumerate(splits)]
+            originals = {at: original for at, original in originals.items() if at not in new}
+    _report_leaks({known[at].name: name for at, name in originals.items()}, splits, division, history, findings)
+    return [Place(split, at in originals) for at, split in enumerate(splits)]
+
+
+def _held_out(known: list[Picture], links: list[Link], pool: dict[int, Hashable], history: History) -> set[int]:
+    """The val split that leaks least among those that are usable. `pool` gives the stratum of each position."""
+    strata = grouped(pool, pool.__getitem__).values()
+    divisible = sum(len({known[at].digest for at in members}) > 1 for members in strata)
+    tried = []
+    for groups, earlier in _ways_to_divide(known, links, history):
+        held = _divided(known, groups, pool, earlier)
+        if len(held) >= _LEAST_VAL_SHARE * len(pool) and 2 * len({pool[at] for at in held}) > divisible:
+            return held
+        tried.append(held)
+    return max(tried, key=len)
+
+
+def _ways_to_divide(
+    known: list[Picture], links: list[Link], history: History
+) -> Iterator[tuple[list[list[int]], History]]:
+    """Whole groups, and then groups cut at weak links. The sides of the run that this one starts from may give way."""
+    histories = [history, History()] if history.by_digest and not history.is_resumed else [history]
+    groups = connected(len(known), links)
+    yield from ((groups, each) for each in histories)
+    copies = grouped(range(len(known)), lambda at: known[at].digest).values()
+    identical = [Link(members[0], at, math.inf, 0) for members in copies for at in members[1:]]
+    strongest_first = sorted(identical + links, key=lambda link: -link.similarity)
+    largest = max(2, max(map(len, groups), default=0) // _PIECES)
+    pieces = connected(len(known), strongest_first, lambda link, size: size <= largest or link.similarity == math.inf)
+    yield from ((pieces, each) for each in histories)
+
+
+def _divided(known: list[Picture], groups: list[list[int]], pool: dict[int, Hashable], history: History) -> set[int]:
+    """A group keeps the side that it had: train, if it was on both. In a resumed run, each image keeps its own."""
+    keys, settled = {}, {}
+    for members in groups:
+        sides = {at: history.split_of(known[at].name, known[at].digest) for at in members}
+        common = next((side for side in ("train", "val") if side in sides.values()), None)
+        own = [at for at in members if at in pool]
+        first = min((known[at].name for at in own), default="")
+        for at in own:
+            side = sides[at] if history.is_resumed and sides[at] else common
+            keys[at] = f"{side}\0{first}" if side else first
+            if side:
+                settled[keys[at]] = side
+    positions = list(pool)
+    return {positions[at] for at in hold_out([keys[at] for at in pool], list(pool.values()), settled)}
+
+
+def _originals(known: list[Picture], links: list[Link], splits: list[str], history: History) -> dict[int, str]:
+    """For each picture to score that is leaked, the name of a training image of its group."""
+    trained = {at for at, each in enumerate(known) if history.by_digest.get(each.digest) == "train"}
+    trained |= {at for at, split in enumerate(splits) if split == "train"}
+    earlier_names = {each.digest: each.name for each in history.trained}
+    earlier_names |= {digest: name for name, (digest, split) in history.by_name.items() if split == "train"}
+    originals: dict[int, int] = {}
+    for members in connected(len(known), links):
+        if (original := next((at for at in members if at in trained), None)) is not None:
+            originals |= dict.fromkeys(members, original)
+    for link in links:  # a picture's own neighbour says more than the far end of a chain
+        originals |= {a: b for a, b in ((link.first, link.second), (link.second, link.first)) if b in trained}
+    return {
+        at: earlier_names.get(known[at].digest, known[original].name)
+        for at, original in sorted(originals.items())
+        if at < len(splits) and splits[at] != "train"
+    }
+
+
+def _report_division(held: int, total: int, findings: Findings) -> None:
+    if held:
+        findings.notes.append(
+            f"There is no validation split, so {held:,} of {counted(total, 'image')} are held out, the same each time. "
+            "Near copies and the frames of a clip count as one."
+        )
+    elif total:
+        findings.warnings.append(
+            "There are too few images that differ to hold some out, so there is nothing to validate on. Add more."
+        )
+
+
+def _report_leaks(
+    originals: dict[str, str], splits: list[str], division: Division, history: History, findings: Findings
+) -> None:
+    pairs = findings.facts["near_copies"] = [[originals[name], name] for name in sorted(originals)]
+    if not pairs:
+        return
+    scored = sum(split != "train" for split in splits)
+    if division is not Division.AUTOMATIC or "test" in splits:
+        advice = "Keep each clip, and all copies of an image, in one split."
+    elif history.is_resumed:
+        advice = "A resumed run keeps each image on the side that it had."
+    elif history.by_digest:
+        advice = "The weights have seen too much of this data for a clean val split. Add new images."
+    else:
+        advice = "There are too few other scenes to hold whole ones out. Add some, or give a val split of your own."
+    if len(pairs) < scored:
+        advice += " The score of the others ends in _without_copies."
+    listed = some(name if name == original else f"{name} ≈ {original}" for original, name in pairs)
+    findings.warnings.append(
+        f"{len(pairs):,} of the {counted(scored, 'image')} to score are copies or near copies of images that are "
+        f"trained on, which flatters the scores: {listed}. {advice}"
+    )

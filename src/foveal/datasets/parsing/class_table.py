@@ -1,0 +1,175 @@
+"""Files that list the classes: names alone, or with the value or colour that each has in a mask."""
+
+import csv
+import re
+import unicodedata
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from foveal.base.errors import UsageError, some
+from foveal.base.text import read_text
+from foveal.datasets.parsing import layout
+from foveal.datasets.parsing.documents import expecting, mentions, read_json
+from foveal.datasets.parsing.rasters import colour_code
+from foveal.datasets.parsing.source import Source
+
+_FILE_NAME = re.compile(
+    r"_?(class(es)?|labels?|colou?rs?|categories|palette)[-_ ]?(names?|dict|map|list|table|colou?rs?)?"
+    r"(_seg)?\.(txt|csv|tsv)|.*\.names|(classes|id2label)\.json",
+    re.IGNORECASE,
+)
+# The headings that a column may have, the surest first, in the order in which a line gives its fields.
+_COLUMNS = {
+    "value": ("pixel value", "value", "class id", "label id", "id", "index", "idx"),
+    "name": (
+        "name",
+        "names",
+        "class name",
+        "class names",
+        "label name",
+        "class",
+        "classes",
+        "label",
+        "category",
+    ),
+    "colour": ("colour", "color", "rgb", "hex"),
+    "red": ("r", "red"),
+    "green": ("g", "green"),
+    "blue": ("b", "blue"),
+}
+
+_GAP, _MARK = r"[\s,;:=|]+", r" *[,;:=|\t]\s*"
+_NAME, _VALUE = r"(?P<name>.*?[^\W\d_].*?)", r"(?P<value>-?\d+)[.)]?"
+_COLOUR = rf"[\[(]?(?P<colour>\d+{_GAP}\d+{_GAP}\d+|#[0-9a-fA-F]{{6}})[\])]?"
+# The first form that fits every line is the file's. A value after a name needs a mark: "class 2" is a name.
+_FORMS = [
+    re.compile(form)
+    for form in (
+        _VALUE + _GAP + _NAME + _GAP + _COLOUR,
+        _VALUE + _GAP + _COLOUR + _GAP + _NAME,
+        _NAME + _MARK + _VALUE + _MARK + _COLOUR,
+        _COLOUR + _GAP + _NAME,
+        _NAME + _GAP + _COLOUR + "(:.*)?",  # CVAT adds a class's parts and actions
+        _VALUE + _GAP + _NAME,
+        _NAME + _MARK + _VALUE,
+    )
+]
+
+
+@dataclass(frozen=True)
+class ClassTable:
+    path: Path
+    names: list[str]
+    values: list[int] | None = None
+    colours: list[int] | None = None
+    """As `colour_code` gives them."""
+
+
+def class_name(label: Any) -> str:
+    """A label as a class name: on one line, and without what typing and exporting leave around it."""
+    name = " ".join(unicodedata.normalize("NFC", str(label)).replace("\0", "").split())
+    if not name or not isinstance(label, str | int | float):
+        raise ValueError("it has no class name")
+    return name
+
+
+def is_void(name: str) -> bool:
+    return layout.words(name) in (["void"], ["ignore"], ["unlabeled"], ["unlabelled"])
+
+
+def is_class_file(path: Path) -> bool:
+    """Whether this lists classes. A `labels.csv` that names images is about something else."""
+    return bool(_FILE_NAME.fullmatch(path.name)) and not mentions(path, r"(?i)\.(jpe?g|png|tiff?|bmp)\b")
+
+
+def find_table(source: Source) -> ClassTable | None:
+    """The list of classes nearest to the root. One with colours is preferred, as it says more."""
+    paths = [path for path in source.files if is_class_file(path)]
+    depth = min((len(path.parts) for path in paths), default=0)
+    tables = [read_table(path) for path in paths if len(path.parts) == depth]
+    if not tables:
+        return None
+    table = max(tables, key=lambda table: table.colours is not None)
+    for other in tables:
+        if other.names == table.names:
+            continue
+        if other.path.name == table.path.name:
+            raise UsageError(f"{table.path} and {other.path} list different classes. Make them the same.")
+        source.warn(f"The classes are those of {source.name(table.path)}; other lists differ", other.path)
+    return table
+
+
+def read_table(path: Path) -> ClassTable:
+    with expecting(path, "the list of classes"):
+        rows = _json_rows(path) if path.suffix.lower() == ".json" else _text_rows(path)
+        rows = [row for row in rows if row not in ("", "__ignore__")]  # LabelMe puts that above class 0
+        if not rows:
+            raise UsageError(f"{path} names no class. Write one name a line, or remove the file.")
+        table = _parse(path, rows)
+    for kind, entries in (("name", table.names), ("value", table.values), ("colour", table.colours)):
+        counts = Counter(entries or ())
+        twice = [row for row, entry in zip(rows, entries or (), strict=False) if counts[entry] > 1]
+        if twice:
+            raise UsageError(f"{path} has lines with the same {kind}: {some(twice)}. Give each class its own.")
+    return table
+
+
+def _parse(path: Path, rows: list[str]) -> ClassTable:
+    fits = [[form.fullmatch(row) for row in rows] for form in _FORMS]
+    best = max(fits, key=lambda matches: sum(map(bool, matches)))
+    fields = [match.groupdict() for match in best if match]
+    if len(fields) == len(rows):
+        return ClassTable(
+            path,
+            [class_name(field["name"].partition("\t")[0]) for field in fields],
+            [int(field["value"]) for field in fields] if "value" in fields[0] else None,
+            [_colour(path, field["colour"]) for field in fields] if "colour" in fields[0] else None,
+        )
+    if len(fields) > len(rows) / 2:
+        odd, usual = rows[best.index(None)], next(filter(None, best)).string
+        raise UsageError(f'{path} has the line "{odd}" among lines like "{usual}". Write them all one way.')
+    names = re.split("[,;]", rows[0]) if len(rows) == 1 else rows
+    return ClassTable(path, [class_name(name) for name in names if name.strip()])
+
+
+def _colour(path: Path, text: str) -> int:
+    channels = list(bytes.fromhex(text[1:])) if text[0] == "#" else [int(n) for n in re.split(_GAP, text)]
+    if max(channels) > 255:
+        raise UsageError(f'{path} has the colour "{text}". Red, green and blue each go from 0 to 255.')
+    return colour_code(*channels)
+
+
+def _text_rows(path: Path) -> list[str]:
+    lines = [line.replace("\xa0", " ") for line in read_text(path).split("\n") if line.strip(' \t,;"')]
+    lines = [line for line in lines if not re.match(r"\s*(#(?![0-9a-fA-F]{6}\b)|sep=)", line)]
+    rows = _under_headings(path, lines) if lines else None
+    return [row.replace('"', "").strip(" \t,;:") for row in (lines if rows is None else rows)]
+
+
+def _under_headings(path: Path, lines: list[str]) -> list[str] | None:
+    """If the first line names the columns: the other lines, with the known columns in the usual order."""
+    plain = path.suffix.lower() == ".txt"
+    delimiter = " " if plain and not re.search("[,;\t]", lines[0]) else max(",;\t", key=lines[0].count)
+    first, *rows = (next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for line in lines)
+    headings = [" ".join(layout.words(cell)) for cell in first]
+    columns = {
+        field: headings.index(found[0])
+        for field, known in _COLUMNS.items()
+        if (found := [heading for heading in known if heading in headings])
+    }
+    if "name" not in columns or (plain and len(columns) == 1):  # in a plain list, "label" may be a class
+        return None
+    if "red" in columns:
+        columns.pop("colour", None)
+    return [", ".join(row[at].strip().removesuffix(".0") for at in columns.values() if at < len(row)) for row in rows]
+
+
+def _json_rows(path: Path) -> list[str]:
+    content = read_json(path)
+    if not isinstance(content, dict):
+        return [class_name(name) for name in content]
+    if any(isinstance(value, dict) for value in content.values()):
+        raise TypeError("it should map each value to a name, or each name to a colour")
+    return [f"{key}: {value}" for key, value in content.items()]

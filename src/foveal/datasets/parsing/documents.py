@@ -1,0 +1,85 @@
+"""JSON, YAML and XML files, with every fault in them turned into a message that names the file."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import yaml
+
+from foveal.base.errors import UsageError
+from foveal.base.text import read_text
+
+_HEAD_BYTES = 65536
+
+
+def mentions(path: Path, pattern: str) -> bool:
+    """Whether the start of a file matches `pattern`: enough to tell its format, without parsing it."""
+    try:
+        with path.open("rb") as file:
+            head = file.read(_HEAD_BYTES)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from error
+    # Without its zero bytes, ASCII in UTF-16 or UTF-32 is plain ASCII.
+    return re.search(pattern.encode(), head.replace(b"\0", b"").replace(b"\r", b"\n")) is not None
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path), strict=False)
+    except json.JSONDecodeError as error:
+        raise UsageError(
+            f"{path} is not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}). "
+            "Mend it, or export it again."
+        ) from error
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        return yaml.safe_load(read_text(path))
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f" at line {mark.line + 1}" if mark else ""
+        raise UsageError(
+            f"{path} is not valid YAML{where} ({getattr(error, 'problem', error)}). "
+            "Indent with spaces, and put Windows paths in single quotes."
+        ) from error
+
+
+def read_xml(path: Path) -> ElementTree.Element:
+    text = read_text(path).lstrip()
+    if "<!ENTITY" in text:  # entities can read other files, or expand without end
+        raise UsageError(f"{path} declares XML entities, which are not read. Remove its DOCTYPE.")
+    try:
+        return ElementTree.fromstring(text)
+    except ElementTree.ParseError as error:
+        raise UsageError(f"{path} is not valid XML ({error}). Mend it, or export it again.") from error
+
+
+@contextlib.contextmanager
+def expecting(path: Path, part: str) -> Iterator[None]:
+    """Inside this block, a missing key or a value of the wrong kind is the fault of `part` of the file."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        raise UsageError(f"{path}: {part} is malformed ({cause}). Mend it, or export it again.") from error
+
+
+def whole(value: Any) -> int:
+    """3 from 3, 3.0 or "3"."""
+    number = value if isinstance(value, int) else float(value)
+    if number != int(number):
+        raise ValueError(f"{value!r} is not a whole number")
+    return int(number)
+
+
+def stated_size(width: Any, height: Any) -> tuple[int, int] | None:
+    """The size that a label file gives for its image. Tools that do not know it write nothing, 0 or -1."""
+    size = whole(width or 0), whole(height or 0)
+    return size if min(size) > 0 else None

@@ -1,0 +1,70 @@
+"""What the names of folders and files say about what they hold."""
+
+import enum
+import itertools
+import re
+from collections.abc import Sequence
+
+from foveal.datasets.splits import split_named
+
+
+class Role(enum.Enum):
+    """In order of precedence: `instance_masks` holds instances, and `mask_images` holds masks."""
+
+    PREVIEW = "overlay overlays preview previews vis viz visualisation visualization visualizations"
+    INSTANCES = "inst instance instances"
+    MASKS = (
+        "ann anno annot annotation annotations anns groundtruth gt gts label labels mask masks seg "
+        "segmentation segmentations segs semantic target targets trimap trimaps truth"
+    )
+    PHOTOS = "image images img imgs input inputs jpeg jpg photo photos png rgb sat"
+
+
+_ROLE_OF_WORD = {word: role for role in Role for word in role.value.split()}
+_FILLERS = frozenset({"class", "data", "dir", "ground", "map", "maps", "set"})
+_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+?(?=annot)|[A-Z]?[a-z]+|\d+|[^\W\d_A-Za-z]+")
+
+
+def words(name: str) -> list[str]:
+    """`JPEGImages` is jpeg, images; `val2017_masks` is val, 2017, masks; `trainannot` is train, annot."""
+    return [word.casefold() for word in _WORD.findall(name)]
+
+
+def own_words(name: str) -> tuple[str, ...]:
+    """The words that are the same in the name of an image or its folder, and in that of its mask."""
+    return tuple(split_named(word) or word for word in words(name) if word not in _ROLE_OF_WORD)
+
+
+def role_in(name: str) -> Role | None:
+    found = {_ROLE_OF_WORD.get(word) for word in words(name)}
+    return next((role for role in Role if role in found), None)
+
+
+def role_of(folders: Sequence[str]) -> Role:
+    """What the images below these nested folders are. `images` outweighs a subject such as `with_mask`."""
+    telling = [*filter(_is_plain, reversed(folders)), *reversed(folders)]
+    return next(filter(None, map(role_in, telling)), Role.PHOTOS)
+
+
+def split_in(name: str) -> str | None:
+    """The split in a name such as `instances_val2017`, if there is just one."""
+    splits = set(filter(None, map(split_named, words(name))))
+    return splits.pop() if len(splits) == 1 else None
+
+
+def split_of(folders: Sequence[str]) -> str | None:
+    """The split that nested folders name: `val` or `val_images`, but not `train_station`."""
+    exact = map(split_named, folders)
+    worded = (split_in(name) for name in reversed(folders) if _is_plain(name))
+    return next(filter(None, exact), None) or next(filter(None, worded), None)
+
+
+def shared_start(*places: Sequence[str]) -> int:
+    """How many leading folders all of `places` have in common."""
+    levels = zip(*places, strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
+
+
+def _is_plain(name: str) -> bool:
+    """Whether a name speaks only of the layout, and not of a subject."""
+    return all(word in _FILLERS or word.isdigit() or split_named(word) for word in own_words(name))

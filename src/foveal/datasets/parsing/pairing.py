@@ -1,0 +1,189 @@
+"""Which image a label belongs to. Where there is doubt, the files are named and nothing is paired."""
+
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from foveal.base.folders import IMAGE_SUFFIXES
+from foveal.base.grouping import grouped
+from foveal.base.text import read_text
+from foveal.datasets.parsing import layout
+from foveal.datasets.parsing.source import Source
+from foveal.datasets.splits import SPLITS, split_named
+
+Key = Callable[[Path], Hashable]
+
+SHARED_STEM = "Images that share a name, so that their labels cannot be told apart, are skipped"
+NO_IMAGE = "Labels with no image are skipped"
+
+
+def folded(name: str) -> str:
+    """A name as Windows and macOS compare it."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def path_parts(written: str) -> list[str]:
+    """The folders and name of a path that was written on any system."""
+    return [part for part in written.strip().replace("\\", "/").split("/") if part not in ("", ".")]
+
+
+def pair_by_name(source: Source, images: Sequence[Path], labels: Sequence[Path]) -> dict[Path, Path]:
+    """The label file of each image that has one of its own.
+
+    Folders that mirror each other are paired first. Looser rules apply only to folders in which nothing
+    has been paired, so a stray label never takes an image that merely lacks its own.
+    """
+    places: list[Key] = [
+        lambda path: tuple(filter(None, map(layout.own_words, source.folders(path)))),
+        source.split,
+        lambda path: None,
+    ]
+    pairs: dict[Path, Path] = {}
+    matched: set[Path] = set()
+    for place in places:
+        for match in (_match_stems, _match_words):
+            taken = {path.parent for path in matched}
+            free_images, free_labels = ([p for p in side if p.parent not in taken] for side in (images, labels))
+            for photos, files in match(source, free_images, free_labels, place):
+                if len({source.split(photos[0]), source.split(files[0])} - {None}) > 1:
+                    continue
+                matched.update(photos, files)
+                if len(photos) > 1:
+                    source.warn(SHARED_STEM, *photos)
+                elif len(files) > 1:
+                    source.warn("Images with several label files are skipped; keep one for each", *photos, *files)
+                else:
+                    pairs[photos[0]] = files[0]
+    source.warn(NO_IMAGE, *(path for path in labels if path not in matched))
+    return {image: pairs[image] for image in images if image in pairs}
+
+
+Matches = list[tuple[list[Path], list[Path]]]
+
+
+def _match_stems(source: Source, images: list[Path], labels: list[Path], place: Key) -> Matches:
+    """`0007.jpg` with `0007.png`, or with `0007_mask.png` if that is how the labels are named."""
+    by_stem = grouped(images, lambda path: (place(path), folded(path.stem)))
+    endings: Counter[str] = Counter()
+    for path in labels:
+        where, stem = place(path), folded(path.stem)
+        endings.update(stem[cut:] for cut in range(1, len(stem) + 1) if (where, stem[:cut]) in by_stem)
+
+    def is_suffix(ending: str) -> bool:
+        common = sum(folded(path.stem).endswith(ending) for path in labels) > max(1, len(labels) / 2)
+        # `img10` is not `img1` with a suffix.
+        return not ending[0].isdigit() and (common or layout.role_in(ending) is not None)
+
+    suffix = next((ending for ending, _ in endings.most_common(5) if ending and is_suffix(ending)), "")
+
+    def image_key(label: Path) -> Hashable:
+        exact = place(label), folded(label.stem)
+        return exact if exact in by_stem else (exact[0], exact[1].removesuffix(suffix))
+
+    if suffix:
+        source.note(f'Label files add "{suffix}" to the names of their images.')
+    return _matches(by_stem, grouped(labels, image_key))
+
+
+def _match_words(source: Source, images: list[Path], labels: list[Path], place: Key) -> Matches:
+    """`image_7.jpg` with `mask_7.png`, and `7_sat.jpg` with `7_mask.png`."""
+
+    def key(path: Path) -> Hashable:
+        return place(path), layout.own_words(path.stem)
+
+    matches = _matches(grouped(images, key), grouped(labels, key))
+    for photos, files in matches[:1]:
+        source.note(f"Files are paired as {source.name(photos[0])} is with {source.name(files[0])}.")
+    return matches
+
+
+def _matches(images: dict[Any, list[Path]], labels: dict[Any, list[Path]]) -> Matches:
+    return [(images[key], labels[key]) for key in images if key in labels]
+
+
+class ImageFinder:
+    """Finds the image that a label file names, though the path was written on another machine."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.by_name = grouped(source.images, lambda path: folded(path.name))
+        self.by_stem = grouped(source.images_of(layout.Role.PHOTOS), lambda path: folded(path.stem))
+        self.folders = {path.parent for path in source.images}
+        self.folder_names = {folded(folder.name) for folder in self.folders}
+        self.splits = {source.split(path) for path in source.images}
+
+    def find(self, written: str, label_file: Path, split: str | None) -> Path | None:
+        """The one image that fits, or None with a warning."""
+        found = self.candidates(written, label_file, split)
+        if len(found) == 1:
+            if Path(written).suffix.lower() in IMAGE_SUFFIXES - {found[0].suffix.lower()}:
+                self.source.warn("Images are paired with labels that give them another extension", found[0])
+            return found[0]
+        if found:
+            self.source.warn(SHARED_STEM, *found)
+        else:
+            self.source.warn(NO_IMAGE, f"{written} in {self.source.name(label_file)}")
+        return None
+
+    def candidates(self, written: str, label_file: Path, split: str | None) -> list[Path]:
+        """The images that fit best."""
+        parts = path_parts(written)
+        if not parts:
+            return []
+        folder, name = folded(parts[-2]) if len(parts) > 1 else None, folded(parts[-1])
+        named = (
+            self.by_name.get(name)
+            or self.by_name.get(unquote(name))
+            or self.by_stem.get(name)
+            or self.by_stem.get(Path(name).stem, [])  # saved again in another format
+        )
+        if folder in self.folder_names:
+            named = [path for path in named if folded(path.parent.name) == folder]
+        elif split in self.splits - {None}:
+            named = [path for path in named if self.source.split(path) in (split, None)]
+        if not named:
+            outside = Path(os.path.normpath(label_file.parent / written.replace("\\", "/")))
+            return [outside] if os.path.isfile(outside) else []  # noqa: PTH113, as it never raises
+
+        def fit(path: Path) -> tuple[int, ...]:
+            folders = self.source.folders(path)
+            return (
+                layout.shared_start([*map(folded, reversed(folders))], [*map(folded, reversed(parts[:-1]))]),
+                self.source.split(path) == split,
+                layout.shared_start(folders, self.source.folders(label_file)),
+                path.parent == label_file.parent,
+                layout.role_of(folders) is layout.Role.PHOTOS,
+                path.name == parts[-1],
+                folders[:1] != ("..",),  # an export's own copy, before the image that it was made from
+            )
+
+        best = max(map(fit, named)) if len(named) > 1 else None
+        return [path for path in named if best is None or fit(path) == best]
+
+
+def splits_of(source: Source, images: Iterable[Path]) -> dict[Path, str | None]:
+    """The split of each image: that of its folder, or of the list, such as `val.txt`, that names it."""
+    splits = {image: source.split(image) for image in images}
+    if any(splits.values()):
+        return splits
+    lists = [path for path in source.files if path.suffix.lower() == ".txt" and split_named(path.stem)]
+    # Pascal VOC has such lists for each of its challenges.
+    lists = [path for path in lists if folded(path.parent.name) == "segmentation"] or lists
+    finder = ImageFinder(source)
+    for path in sorted(lists, key=lambda path: SPLITS.index(split_named(path.stem) or "")):
+        split = split_named(path.stem)
+        for line in filter(str.strip, read_text(path).splitlines()):
+            # A line may go on to name the mask.
+            found = finder.candidates(line, path, None) or finder.candidates(line.split()[0], path, None)
+            for image in splits.keys() & found:
+                if splits[image] not in (None, split):
+                    source.warn("Images in several split lists are kept in the first of train, val and test", image)
+                splits[image] = splits[image] or split
+    if lists:
+        unlisted = [image for image, split in splits.items() if split is None]
+        source.warn(f"Images in no split list, such as {source.name(lists[0])}, count as train", *unlisted)
+    return splits

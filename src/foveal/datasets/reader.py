@@ -1,0 +1,96 @@
+"""Labels as people have them. Each format's module has `find`, which lists its label files, and `read`."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from foveal.base.errors import UsageError, counted
+from foveal.base.folders import walk
+from foveal.datasets.dataset import LabelledSet, LabelOptions
+from foveal.datasets.formats import ade20k, annotated, cityscapes, coco, cvat, labelme, masks, via, voc, yolo
+from foveal.datasets.parsing import layout
+from foveal.datasets.parsing.documents import mentions
+from foveal.datasets.parsing.source import BoxesOnly, Source
+from foveal.datasets.store import FILE as STORE
+from foveal.datasets.store import is_store
+
+# The more particular layouts come first: any of the first three would also pass for a folder of masks.
+_PARTICULAR = (cityscapes, ade20k, voc)
+_FORMATS = (*_PARTICULAR, coco, labelme, cvat, via, yolo, masks)
+_NO_OPTIONS = LabelOptions()
+
+
+class NoLabels(UsageError):
+    """A folder with nothing in it that looks like labels."""
+
+
+def read_labelled(data: Path, options: LabelOptions = _NO_OPTIONS, images: Sequence[Path] = ()) -> LabelledSet:
+    """Find the format, classes and splits of a folder, or of one COCO, CVAT, VIA or data.yaml file.
+
+    The labels may also be of `images` that lie elsewhere.
+    """
+    values = options.mask_values or ()
+    if len(set(values)) < len(values):
+        raise UsageError(f"--mask-values {','.join(map(str, values))} repeats a value. Give each class its own.")
+    root, chosen = _locate(Path(data))
+    if is_store(store := chosen or root / STORE):
+        return annotated.read_file(store)
+    try:
+        files = list(dict.fromkeys([*walk(root), *images]))
+    except OSError as error:
+        raise UsageError(f"{error.filename} cannot be read: {error.strerror}.") from error
+
+    source = Source(root, files, options, chosen)
+    found = [(module, paths) for module in _FORMATS if (paths := module.find(source))]
+    if found and found[0][0] in _PARTICULAR:
+        found = [(module, paths) for module, paths in found if module is not masks]
+    refusals = []
+    for module, paths in found:
+        try:
+            result: LabelledSet = module.read(Source(root, files, options, chosen), paths)
+        except BoxesOnly as error:  # masks may lie beside the boxes, in another format
+            refusals.append(error)
+            continue
+        if others := [source.name(paths[0]) for other, paths in found if other is not module]:
+            result.findings.notes.append(
+                f"The {result.format} labels are read, and not those in another format, such as {others[0]}. "
+                "To use those, pass their file as the data, or move the other labels away."
+            )
+        if options != _NO_OPTIONS and module not in (masks, voc):
+            result.findings.warnings.append(f"--mask-values and --ignore are not needed for {result.format} labels.")
+        return result
+    raise refusals[0] if refusals else _nothing_found(source)
+
+
+def _locate(data: Path) -> tuple[Path, Path | None]:
+    """The folder to look for images in, and the label file if one was named."""
+    data = Path(os.path.abspath(data.expanduser()))  # noqa: PTH100, as resolve() would follow links
+    if data.is_dir():
+        return data, None
+    if not data.exists():
+        raise UsageError(f"{data} does not exist. Pass the folder that holds the images and their labels.")
+    # A folder called just `annotations` or `labels` lies beside the images, not above them.
+    folder = data.parent
+    holds_labels = layout.role_in(folder.name) is layout.Role.MASKS and not layout.own_words(folder.name)
+    return folder.parent if holds_labels else folder, data
+
+
+def _nothing_found(source: Source) -> UsageError:
+    if boxes := [path for path in source.label_files({".xml"}) if mentions(path, "<bndbox>")]:
+        return BoxesOnly(boxes[0])
+    if empty := [path for path in source.label_files({".json", ".xml"}) if not mentions(path, r"\S")]:
+        return UsageError(f"{empty[0]} is empty. Export the labels again.")
+    if source.chosen:
+        return UsageError(
+            f"{source.chosen} is not a COCO, LabelMe, CVAT, VIA or data.yaml file. "
+            "Pass one of those, or the unpacked folder that holds the images and their labels."
+        )
+    if is_store(kept := source.root.parent / f"{source.root.name}-labels" / STORE):
+        return NoLabels(
+            f"{source.root} has only images. The annotator's labels of them are in {kept.parent}: pass that."
+        )
+    return NoLabels(
+        f"{source.root} has {counted(len(source.images), 'image')} and no labels in a known format. "
+        "Put photos in `images` and masks of the same names in `masks` or `instances`, or export the "
+        "labels as COCO, Pascal VOC, LabelMe, YOLO, CVAT XML or VIA JSON."
+    )

@@ -1,0 +1,304 @@
+"""The annotator's labels: one SQLite file, in which a change is on the disk before its call returns."""
+
+import contextlib
+import json
+import os
+import sqlite3
+import threading
+import uuid
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import shapely
+
+from foveal.base.errors import UsageError
+from foveal.base.files import require_version
+from foveal.datasets.originals import Header, Original
+
+FILE = "labels.sqlite"
+FORMAT = 2
+_APPLICATION = 0x666F766C  # "fovl"
+_TABLES = (
+    "CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
+    "CREATE TABLE classes (id INTEGER PRIMARY KEY, name TEXT NOT NULL UNIQUE, colour TEXT NOT NULL)",
+    "CREATE TABLE sheets (image TEXT PRIMARY KEY, revision INTEGER NOT NULL, done INTEGER NOT NULL,"
+    " width INTEGER NOT NULL, height INTEGER NOT NULL, accepted INTEGER NOT NULL, pending INTEGER NOT NULL,"
+    " objects TEXT NOT NULL)",
+    "CREATE TABLE lessons (number INTEGER PRIMARY KEY AUTOINCREMENT, image TEXT NOT NULL, object TEXT NOT NULL,"
+    " source TEXT, first_iou REAL, edits INTEGER, UNIQUE (image, object))",
+)
+"""The tables of format 1. A new file starts with them, and is upgraded like an old one."""
+_UPGRADE = (
+    "CREATE TABLE removed_classes (id INTEGER PRIMARY KEY, name TEXT NOT NULL, colour TEXT NOT NULL)",
+    "CREATE TABLE former_names (class INTEGER NOT NULL, name TEXT NOT NULL)",
+    "CREATE TABLE splits (image TEXT PRIMARY KEY, split TEXT NOT NULL)",
+    "CREATE TABLE backgrounds (image TEXT PRIMARY KEY)",
+    "CREATE TABLE headers (id INTEGER PRIMARY KEY, content TEXT NOT NULL UNIQUE)",
+    "CREATE TABLE originals (image TEXT PRIMARY KEY, header INTEGER NOT NULL, content TEXT NOT NULL)",
+    "ALTER TABLE sheets ADD COLUMN untouched INTEGER NOT NULL DEFAULT 0",
+    # In format 1, each suggestion names the revision that imported it.
+    "UPDATE sheets SET untouched = NOT done AND NOT EXISTS"
+    " (SELECT 1 FROM json_each(objects) WHERE json_extract(value, '$.batch') IS NOT revision)",
+    f"PRAGMA user_version = {FORMAT}",
+)
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """The labels of one image."""
+
+    objects: list[dict[str, Any]] = field(default_factory=list)
+    """Each has `id`, `class`, `parts` and `accepted`; docs/annotate.md lists the other keys."""
+    done: bool = False
+    size: tuple[int, int] = (0, 0)
+    revision: int = 0
+    """How often it has been saved."""
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """An accepted object. A change to its shape makes it a new lesson, with a higher number."""
+
+    number: int
+    image: str
+    object: str
+    source: str | None
+    first_iou: float | None
+    edits: int | None
+
+
+class Outdated(Exception):
+    """The sheet was saved by someone else since the revision that a change was made on."""
+
+    def __init__(self, current: Sheet) -> None:
+        self.current = current
+
+
+def is_store(path: Path) -> bool:
+    return path.name == FILE and path.is_file()
+
+
+class Store:
+    """Safe to share between threads, and between processes that each open it."""
+
+    def __init__(self, path: Path, images: Path | None = None) -> None:
+        """With `images`, a file that does not exist is made for that folder, and one of format 1 is upgraded.
+
+        Without, a file of format 1 stays as it is, and a copy in memory is read.
+        """
+        self.path, self._lock = path, threading.RLock()
+        try:
+            self._db = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
+            # EXTRA also syncs the folder once the journal is gone, which is the moment of the commit.
+            self._db.executescript("PRAGMA synchronous = EXTRA; PRAGMA fullfsync = ON")
+            if images and not self._rows("SELECT 1 FROM sqlite_master"):
+                self._create(images)
+            is_ours = self._rows("PRAGMA application_id") == [(_APPLICATION,)]
+            require_version(path, self._format if is_ours else None, FORMAT)
+            if self._format < FORMAT:
+                self._upgrade(in_place=images is not None)
+        except sqlite3.Error as error:
+            raise UsageError(f"{path} cannot be opened: {error}. If it is damaged, restore it from a copy.") from error
+
+    def _create(self, images: Path) -> None:
+        with self.transaction():
+            for statement in (*_TABLES, f"PRAGMA application_id = {_APPLICATION}", "PRAGMA user_version = 1"):
+                self._db.execute(statement)
+            self.set("id", uuid.uuid4().hex)
+            self.point_at(images)
+
+    @property
+    def _format(self) -> int:
+        return self._rows("PRAGMA user_version")[0][0]
+
+    def _upgrade(self, in_place: bool) -> None:
+        if not in_place:
+            with contextlib.closing(self._db) as stored:
+                self._db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
+                stored.backup(self._db)
+        with self.transaction():
+            for statement in _UPGRADE if self._format < FORMAT else ():  # another process may have come first
+                self._db.execute(statement)
+
+    def close(self) -> None:
+        with self._lock:
+            self._db.close()
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        """All of the block's changes are kept, or none. Blocks may nest."""
+        with self._lock:
+            if self._db.in_transaction:
+                yield
+                return
+            self._db.execute("BEGIN IMMEDIATE")
+            with self._db:
+                yield
+
+    def _rows(self, statement: str, *values: object) -> list[Any]:
+        with self._lock:
+            return self._db.execute(statement, values).fetchall()
+
+    def get(self, name: str, default: Any = None) -> Any:
+        rows = self._rows("SELECT value FROM settings WHERE name = ?", name)
+        return json.loads(rows[0][0]) if rows else default
+
+    def set(self, name: str, value: Any) -> None:
+        self._rows("INSERT OR REPLACE INTO settings VALUES (?, ?)", name, json.dumps(value))
+
+    def point_at(self, images: Path) -> None:
+        ways = [str(images)]
+        if images.drive == self.path.drive:  # so that both can be moved together
+            ways.insert(0, Path(os.path.relpath(images.resolve(), self.path.parent.resolve())).as_posix())
+        self.set("images", ways)
+
+    @property
+    def images(self) -> Path:
+        """The folder that the names of images are below."""
+        ways = [Path(os.path.normpath(self.path.parent.resolve() / way)) for way in self.get("images")]
+        return next((way for way in ways if way.is_dir()), ways[-1])
+
+    def classes(self) -> list[dict[str, Any]]:
+        rows = self._rows("SELECT id, name, colour FROM classes ORDER BY id")
+        return [{"id": number, "name": name, "colour": colour} for number, name, colour in rows]
+
+    def put_class(self, number: int | None, name: str, colour: str) -> int:
+        """Change the class `number`, or add one, and return its id. No id is ever given to a second class."""
+        with self.transaction():
+            if self._rows("SELECT 1 FROM classes WHERE name = ? AND id IS NOT ?", name, number):
+                raise UsageError(f"There is already a class named {name}.")
+            if number is None:
+                removed = self._rows("SELECT id FROM removed_classes WHERE name = ?", name)
+                number = removed[0][0] if removed else max([0, *self.class_ids()]) + 1
+            self._rows("INSERT INTO former_names SELECT id, name FROM classes WHERE id = ? AND name != ?", number, name)
+            self._rows("DELETE FROM removed_classes WHERE id = ?", number)
+            self._rows("INSERT OR REPLACE INTO classes VALUES (?, ?, ?)", number, name, colour)
+        return number
+
+    def class_ids(self) -> list[int]:
+        """The ids of the classes, and of those that were removed: an undo may bring their objects back."""
+        return [row[0] for row in self._rows("SELECT id FROM classes UNION SELECT id FROM removed_classes")]
+
+    def classes_once_named(self, name: str) -> list[int]:
+        """The ids of the class that has this name, and then of those that had it, latest first."""
+        former = "SELECT class FROM former_names WHERE name = ? ORDER BY rowid DESC"
+        queries = "SELECT id FROM classes WHERE name = ?", former, "SELECT id FROM removed_classes WHERE name = ?"
+        return [row[0] for query in queries for row in self._rows(query, name)]
+
+    def _restore_classes(self, objects: list[dict[str, Any]]) -> None:
+        used = {each["class"] for each in objects}
+        for number, name, colour in self._rows("SELECT * FROM removed_classes"):
+            if number in used:
+                taken = {each["name"] for each in self.classes()}
+                self.put_class(number, f"{name} ({number})" if name in taken else name, colour)
+
+    def remove_class(self, number: int) -> None:
+        with self.transaction():
+            in_use = "SELECT image FROM sheets, json_each(objects) WHERE json_extract(value, '$.class') = ? LIMIT 1"
+            if rows := self._rows(in_use, number):
+                raise UsageError(f"That class has objects, as in {rows[0][0]}. Relabel or delete them first.")
+            if len(self.classes()) == 1:
+                raise UsageError("The last class cannot be removed. Rename it.")
+            self._rows("INSERT INTO removed_classes SELECT * FROM classes WHERE id = ?", number)
+            self._rows("DELETE FROM classes WHERE id = ?", number)
+
+    def splits(self) -> dict[str, str]:
+        """The split of each image that was imported with one."""
+        return dict(self._rows("SELECT image, split FROM splits"))
+
+    def put_split(self, image: str, split: str) -> None:
+        self._rows("INSERT OR REPLACE INTO splits VALUES (?, ?)", image, split)
+
+    def backgrounds(self) -> list[str]:
+        """The images that were imported as showing no object, and that have had no edit and no suggestion since."""
+        changed = "SELECT image FROM sheets WHERE pending OR NOT untouched"
+        return [row[0] for row in self._rows(f"SELECT image FROM backgrounds EXCEPT {changed}")]
+
+    def put_background(self, image: str) -> None:
+        self._rows("INSERT OR IGNORE INTO backgrounds VALUES (?)", image)
+
+    def originals(self) -> dict[str, Original]:
+        headers = {number: Header(**json.loads(content)) for number, content in self._rows("SELECT * FROM headers")}
+        rows = self._rows("SELECT * FROM originals")
+        return {image: Original(headers[header], *json.loads(content)) for image, header, content in rows}
+
+    def put_originals(self, originals: Mapping[str, Original]) -> None:
+        with self.transaction():
+            numbers = {}
+            for header in dict.fromkeys(each.header for each in originals.values()):
+                self._rows("INSERT OR IGNORE INTO headers VALUES (NULL, ?)", content := json.dumps(vars(header)))
+                numbers[header] = self._rows("SELECT id FROM headers WHERE content = ?", content)[0][0]
+            for image, each in originals.items():
+                content = json.dumps([each.image, each.entries, each.editable])
+                self._rows("INSERT OR REPLACE INTO originals VALUES (?, ?, ?)", image, numbers[each.header], content)
+
+    def sheet(self, image: str) -> Sheet:
+        return self._sheets("image = ?", image).get(image, Sheet())
+
+    def sheets(self, only_done: bool) -> dict[str, Sheet]:
+        return self._sheets("done" if only_done else "done OR accepted")
+
+    def _sheets(self, condition: str, *values: object) -> dict[str, Sheet]:
+        columns = "image, objects, done, width, height, revision"
+        rows = self._rows(f"SELECT {columns} FROM sheets WHERE {condition} ORDER BY image", *values)
+        return {row[0]: Sheet(json.loads(row[1]), bool(row[2]), row[3:5], row[5]) for row in rows}
+
+    def marks(self) -> dict[str, dict[str, int]]:
+        """For each image that has a sheet, whether it is done, and how many objects are accepted and pending."""
+        rows = self._rows("SELECT image, done, accepted, pending FROM sheets")
+        return {image: {"done": bool(done), "accepted": yes, "pending": no} for image, done, yes, no in rows}
+
+    def is_untouched(self, image: str) -> bool:
+        """Whether an image was never saved, or last by an import of suggestions. Newer ones may replace those."""
+        return not self._rows("SELECT 1 FROM sheets WHERE image = ? AND NOT untouched", image)
+
+    def save(self, image: str, sheet: Sheet, untouched: bool = False) -> int:
+        """Replace the revision that `sheet` names, and return the new one.
+
+        An image is not done if the save brings an object that is not accepted: it would train as background.
+        """
+        with self.transaction():
+            if (old := self.sheet(image)).revision != sheet.revision:
+                raise Outdated(old)
+            accepted = sum(each["accepted"] for each in sheet.objects)
+            done = sheet.done and _pending(sheet) <= _pending(old)
+            row = (image, old.revision + 1, done, *sheet.size, accepted, len(sheet.objects) - accepted)
+            content = json.dumps(sheet.objects)
+            self._rows("INSERT OR REPLACE INTO sheets VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", *row, content, untouched)
+            self._restore_classes(sheet.objects)
+            self._update_lessons(image, old.objects, sheet.objects)
+        return old.revision + 1
+
+    def _update_lessons(self, image: str, before: list[dict[str, Any]], after: list[dict[str, Any]]) -> None:
+        def teaching(objects: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+            return {each["id"]: each for each in objects if each["accepted"] and not each.get("crowd")}
+
+        old, new = teaching(before), teaching(after)
+        same = {name for name in old.keys() & new.keys() if old[name]["parts"] == new[name]["parts"]}
+        for name in old.keys() - same:
+            self._rows("DELETE FROM lessons WHERE image = ? AND object = ?", image, name)
+        for name, each in new.items():
+            if name not in same:
+                facts = each.get("source"), _first_iou(each), each.get("edits")
+                self._rows("INSERT INTO lessons VALUES (NULL, ?, ?, ?, ?, ?)", image, name, *facts)
+
+    def lessons(self, most: int) -> list[Lesson]:
+        """The newest, oldest first."""
+        return [
+            Lesson(*row) for row in reversed(self._rows("SELECT * FROM lessons ORDER BY number DESC LIMIT ?", most))
+        ]
+
+
+def _pending(sheet: Sheet) -> set[str]:
+    return {each["id"] for each in sheet.objects if not each["accepted"]}
+
+
+def _first_iou(item: dict[str, Any]) -> float | None:
+    """Of the polygon that was first proposed with the object as it is now."""
+    if "first" not in item:
+        return None
+    first, *parts = (shapely.make_valid(shapely.Polygon(ring)) for ring in (item["first"], *item["parts"]))
+    final = shapely.union_all(parts)
+    return first.intersection(final).area / (first.union(final).area or 1)

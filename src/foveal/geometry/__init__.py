@@ -1,1 +1,0 @@
-"""Polygons and masks, as pure functions."""

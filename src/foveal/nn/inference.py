@@ -1,0 +1,20 @@
+"""A PyTorch module as a predictor's network."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+
+@dataclass(frozen=True)
+class TorchNetwork:
+    """Calls the module's `infer` on the module's device, from arrays to arrays."""
+
+    module: Any
+
+    @torch.no_grad()
+    def __call__(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
+        device = next(self.module.parameters()).device
+        outputs = self.module.infer(*(torch.from_numpy(each).to(device) for each in inputs))
+        return tuple(each.float().cpu().numpy() for each in (outputs if isinstance(outputs, tuple) else [outputs]))

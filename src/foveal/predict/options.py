@@ -1,0 +1,44 @@
+"""The options of each predictor, from which the flags of `eval` and `predict` follow. `--help` imports this."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from foveal.base.settings import Settings, setting
+
+SURE_SCORE = 0.3
+"""The score from which people would call a prediction an object."""
+DETAIL = 0.5
+MENDED_IOU = 0.8
+"""The IoU at which the simulated annotator accepts a polygon."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseOptions(Settings):
+    scale: float | None = setting(
+        None,
+        "segment, instances: resize images by this factor; 0 fits each to the trained size. By default from the image.",
+        at_least=0,
+        at_most=16,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstancesOptions(DenseOptions):
+    min_score: float = setting(SURE_SCORE, "instances: drop objects below it.", at_least=0, at_most=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutlineOptions(Settings):
+    detail: float = setting(DETAIL, "outline: from 0, fewest vertices, to 1, best fit.", at_least=0, at_most=1)
+    beam: int = setting(1, "outline: the width of a recurrent model's search.", at_least=1, at_most=64)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutlineEvalFlags(OutlineOptions):
+    clicks: bool = setting(False, "outline: count the edits of a simulated annotator.")
+    threshold: float = setting(MENDED_IOU, "outline: the IoU that --clicks mends up to.", above=0, at_most=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutlinePredictFlags(OutlineOptions):
+    boxes: Path | str | None = setting(None, "outline: the labels, in any format, whose boxes get polygons.")

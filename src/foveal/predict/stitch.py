@@ -1,0 +1,128 @@
+"""The objects that overlapping tiles each saw a piece of, joined into whole ones. Positions are cells of stride 4."""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from foveal.base.grouping import grouped
+from foveal.labels.masks import Size
+from foveal.predict.tiles import Box, Tile
+
+CELL = 4
+MOST_MARGIN = 20.0
+MOST_CLAIMED = 0.55
+"""An object is a duplicate if better ones already hold this much of its mask."""
+# Two pieces are of one object from this IoU where their tiles overlap. It is low, as a cut piece is drawn roughly.
+_LEAST_IOU = 0.3
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """An object, or as much of it as one tile shows."""
+
+    category: int
+    score: float
+    root: tuple[float, float]
+    """x, y in working pixels."""
+    stride: int
+    """The stride of the level that it started at."""
+    tile: Tile
+    box: Box
+    margin: np.ndarray
+    """[H, W] over `box`: positive inside the object."""
+
+    def margin_over(self, box: Box) -> np.ndarray:
+        margin = np.full((box[3] - box[1], box[2] - box[0]), -MOST_MARGIN, np.float32)
+        if shared := _shared(self.box, box):
+            margin[_within(shared, box)] = self.margin[_within(shared, self.box)]
+        return margin
+
+
+def stitched(pieces: Sequence[Piece], working: Size) -> Iterator[Piece]:
+    """Each object once, best first, and with no cell in two of them."""
+    objects = [whole for group in _same_objects(pieces) if (whole := _joined(group))]
+    is_claimed = np.zeros((working[1] // CELL, working[0] // CELL), bool)
+    for each in sorted(objects, key=lambda each: -each.score):
+        left, top, right, bottom = each.box
+        claimed, inside = is_claimed[top:bottom, left:right], each.margin > 0
+        if claimed[inside].mean() < MOST_CLAIMED:
+            yield dataclasses.replace(each, margin=np.where(claimed & inside, -each.margin, each.margin))
+            claimed |= inside
+
+
+def _same_objects(pieces: Sequence[Piece]) -> list[list[Piece]]:
+    """Groups with at most one piece from each tile. The pairs that agree best are joined first."""
+    by_tile = grouped(pieces, lambda piece: piece.tile)
+    matches = [
+        match
+        for one, other in itertools.combinations(by_tile, 2)
+        if (overlap := _shared(_cells(one.box), _cells(other.box)))
+        for match in _matches(by_tile[one], by_tile[other], overlap)
+    ]
+    group_of = {piece: [piece] for piece in pieces}
+    for _, first, second in sorted(matches, key=lambda match: -match[0]):
+        group = group_of[first] + group_of[second]
+        if len({piece.tile for piece in group}) == len(group):
+            group_of.update(dict.fromkeys(group, group))
+    return [group for piece, group in group_of.items() if group[0] is piece]
+
+
+def _matches(ones: list[Piece], others: list[Piece], overlap: Box) -> Iterator[tuple[float, Piece, Piece]]:
+    """The pairs from two tiles that agree within the tiles' overlap, each after its IoU there."""
+    counts = np.zeros((len(ones) + 1, len(others) + 1))
+    np.add.at(counts, (_owners(ones, overlap), _owners(others, overlap)), 1)
+    iou = (counts / np.maximum(counts.sum(1, keepdims=True) + counts.sum(0) - counts, 1))[1:, 1:]
+    return ((iou[row, column], ones[row], others[column]) for row, column in np.argwhere(iou >= _LEAST_IOU))
+
+
+def _owners(pieces: list[Piece], box: Box) -> np.ndarray:
+    """[H, W] over `box`: the piece that holds each cell, counted from 1."""
+    owners = np.zeros((box[3] - box[1], box[2] - box[0]), int)
+    for number, piece in enumerate(pieces, start=1):
+        if _shared(piece.box, box):
+            owners[piece.margin_over(box) > 0] = number
+    return owners
+
+
+def _joined(group: list[Piece]) -> Piece | None:
+    """Each cell comes from the tile that has the most around it. None if the tile with the best view saw no object."""
+    boxes = np.array([piece.box for piece in group])
+    box = (*boxes[:, :2].min(0).tolist(), *boxes[:, 2:].max(0).tolist())
+    y, x = CELL * (np.mgrid[box[1] : box[3], box[0] : box[2]] + 0.5)
+    nearest = np.argmin([_distance_from_middle(piece.tile.box, x, y) for piece in group], axis=0)
+    margin = np.take_along_axis(np.stack([piece.margin_over(box) for piece in group]), nearest[None], axis=0)[0]
+    inside = margin > 0
+    if not inside.any() or not any(_holds(piece.tile.core, x[inside].mean(), y[inside].mean()) for piece in group):
+        return None
+    shares = np.bincount(nearest[inside], minlength=len(group)) / inside.sum()
+    score = float(shares @ [piece.score for piece in group])
+    return dataclasses.replace(group[shares.argmax()], score=score, box=box, margin=margin)
+
+
+def _distance_from_middle(box: Box, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Infinite outside the box."""
+    left, top, right, bottom = box
+    return np.where(_holds(box, x, y), np.hypot(x - (left + right) / 2, y - (top + bottom) / 2), np.inf)
+
+
+def _holds(box: Box, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    left, top, right, bottom = box
+    return (left <= x) & (x < right) & (top <= y) & (y < bottom)
+
+
+def _cells(box: Box) -> Box:
+    left, top, right, bottom = (edge // CELL for edge in box)
+    return left, top, right, bottom
+
+
+def _shared(one: Box, other: Box) -> Box | None:
+    left, top, right, bottom = *map(max, one[:2], other[:2]), *map(min, one[2:], other[2:])
+    return (left, top, right, bottom) if left < right and top < bottom else None
+
+
+def _within(part: Box, box: Box) -> tuple[slice, slice]:
+    """The index of `part` in a map over `box`."""
+    return slice(part[1] - box[1], part[3] - box[1]), slice(part[0] - box[0], part[2] - box[0])

@@ -1,0 +1,40 @@
+"""The settings of every task that runs a backbone over images."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from foveal.base.settings import setting
+from foveal.engine.config import TrainConfig
+
+ALL_LAYERS = 1000
+CHECK_SHARE = 0.25
+"""Of a budget in minutes, the most that checking the data may take."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageConfig(TrainConfig):
+    model: str | None = setting(None, "The backbone: facebook/dinov2-small or -base, or any timm model.")
+    pretrained: bool = setting(True, "Start from pretrained weights.")
+    weights: Path | str | None = setting(None, "A folder or file with the backbone's pretrained weights.")
+    blocks: int | None = setting(None, "Use only the first N of DINOv2's blocks.", at_least=1)
+    size: int | None = setting(None, "The image size that the model works at, in pixels.", at_least=8, at_most=4096)
+    tune_layers: int | None = setting(None, "Fine-tune the last N layers; 0 is the head alone.", at_least=0)
+    layer_decay: float | None = setting(None, "Each layer's rate over the next one's.", above=0, at_most=1)
+    flip: bool | None = setting(None, "Mirror training images at random; by default unless classes differ by side.")
+    max_images: int | None = setting(None, "Use only a fixed sample of N images.", at_least=2)
+    cache_mb: int = setting(2048, "Memory for decoded images and frozen features.", at_least=0, may_change=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledConfig(ImageConfig):
+    """For the tasks that learn from masks or polygons."""
+
+    mask_values: tuple[int, ...] = setting((), "The pixel values of class 0, 1, ... in masks.", reads_labels=True)
+    ignore: int | None = setting(None, "The pixel value that means unlabelled.", reads_labels=True)
+    views: int | None = setting(None, "Augmented copies to cache frozen features of; 0 caches none.", at_least=0)
+
+    @property
+    def label_reading(self) -> dict[str, Any]:
+        """For `model.json`, so that `eval` reads labels as the run did."""
+        return {"mask_values": self.mask_values, "ignore": self.ignore}

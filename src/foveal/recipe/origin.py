@@ -1,0 +1,109 @@
+"""Where a run's first weights come from: a pretrained backbone, an earlier run, or both."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from foveal.base.errors import UsageError, some
+from foveal.datasets.history import History
+from foveal.engine.context import Context
+from foveal.engine.folder import RunFolder
+from foveal.engine.thumbnails import read_history
+from foveal.nn.backbones import Backbone, backbone_named
+from foveal.recipe.config import ImageConfig
+
+C = TypeVar("C", bound=ImageConfig)
+
+
+@dataclass(frozen=True)
+class Origin:
+    context: Context
+    earlier: dict[str, Any]
+    """The `model.json` beside the weights that `--init` names, if it is of this task."""
+
+    @classmethod
+    def of(cls, context: Context, task: str) -> Self:
+        if context.config.init is None or context.resuming:
+            return cls(context, {})
+        init = Path(context.config.init)
+        if not init.exists():
+            raise UsageError(f"--init {init} does not exist. Name a run folder, a .safetensors or a .pth file.")
+        folder = _folder_of(init)
+        description = folder.read_description() if folder.description.exists() else {}
+        return cls(context, description if description.get("task") == task else {})
+
+    @property
+    def folder(self) -> RunFolder:
+        """The earlier run's."""
+        return _folder_of(Path(self.context.config.init or ""))
+
+    @property
+    def classes(self) -> list[str] | None:
+        return self.earlier.get("classes")
+
+    def tell_of_classes(self, classes: Sequence[str]) -> None:
+        """Name the classes that the earlier run had and this one has not, and the other way round."""
+        earlier, init = self.classes or classes, self.context.config.init
+        if dropped := [name for name in earlier if name not in classes]:
+            self.context.warn(f"The data lacks classes of {init}, so the new model will too: {some(dropped, 100)}.")
+        if new := [name for name in classes if name not in earlier]:
+            self.context.note(f"Classes that {init} has not learnt: {some(new, 100)}.")
+
+    def by_class_name(
+        self, stored: dict[str, Tensor], model: nn.Module, layers: Sequence[nn.Module], classes: Sequence[str]
+    ) -> dict[str, Tensor]:
+        """`stored` with the rows of `layers` in the order of `classes`. A new class keeps the row that it has."""
+        rows, renumbered = {name: row for row, name in enumerate(self.classes or ())}, dict(stored)
+        for prefix, layer in model.named_modules():
+            for key, own in layer.named_parameters(prefix) if layer in layers else ():
+                if key in stored and stored[key].shape == (len(rows), *own.shape[1:]):
+                    kept = [stored[key][rows[name]] if name in rows else own[at] for at, name in enumerate(classes)]
+                    renumbered[key] = torch.stack(kept).detach()
+        return renumbered
+
+    def history(self) -> History:
+        """What the weights have seen: in this run if it goes on, or else in the run that it starts from."""
+        context = self.context
+        if context.resuming:
+            history = read_history(RunFolder(Path(context.config.out)), context.warn, is_resumed=True)
+        elif self.earlier:
+            history = read_history(self.folder, context.warn)
+        else:
+            history = History()
+        return context.agreed(history)
+
+    def inherited(self, config: C) -> C:
+        """`config` with the earlier run's architecture, unless it names another backbone."""
+        architecture = self.earlier.get("architecture")
+        if not architecture or (config.model and self.backbone(config).name != architecture["backbone"]):
+            return config
+        return config.filled(model=architecture["backbone"], size=architecture["size"], blocks=architecture["blocks"])
+
+    def backbone(self, config: ImageConfig) -> Backbone:
+        return backbone_named(config.model or "")
+
+    def has_same_backbone(self, config: ImageConfig) -> bool:
+        earlier = self.earlier.get("architecture", {})
+        return earlier.get("backbone") == self.backbone(config).name and earlier["blocks"] == config.blocks
+
+    def weights(self, config: ImageConfig) -> Path | None:
+        """The pretrained weights to load, fetched if need be. None if there are none, or others replace them."""
+        if config.weights and not config.pretrained:
+            raise UsageError("--weights and --no-pretrained contradict each other. Give one.")
+        if not config.pretrained or self.context.resuming or self.has_same_backbone(config):
+            return None
+        with self.context.off_the_clock():
+            return self.backbone(config).weights(config.weights)
+
+    @staticmethod
+    def normalisation(backbone: str) -> dict[str, Any]:
+        facts = backbone_named(backbone)
+        return {"mean": facts.mean, "std": facts.std}
+
+
+def _folder_of(init: Path) -> RunFolder:
+    return RunFolder(init if init.is_dir() else init.parent)

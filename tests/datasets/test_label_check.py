@@ -1,0 +1,132 @@
+import json
+
+import pytest
+from label_files import annotation, build, coco, photo, said, stripes
+
+from foveal.datasets.check import check_labelled
+from foveal.datasets.reader import read_labelled
+
+
+def mask_set(root, names, more=None):
+    files = {f"images/{name}.png": None for name in names}
+    files |= {f"masks/{name}.png": stripes(0, 0, 1, 255) for name in names}
+    return read_labelled(build(root, files | {"classes.txt": "sky\nroad\ncar"} | (more or {})))
+
+
+def check(data, **options):
+    return check_labelled(data, need_objects=False, **options)
+
+
+def names_in(checked):
+    return {split: [image.name for image in images] for split, images in checked.splits.items()}
+
+
+def test_counts_of_pixels(tmp_path):
+    checked = check(mask_set(tmp_path, ["train/a", "train/b", "val/c"], {"masks/val/c.png": stripes(0, 2)}))
+    facts = json.loads(json.dumps(checked.findings.as_json()))
+    assert facts["ok"]
+    assert {name: each["pixels"] for name, each in facts["splits"]["train"]["per_class"].items()} == {
+        "sky": 96,
+        "road": 48,
+        "car": 0,
+    }
+    summary = checked.summaries["images/train/a.png"]
+    assert (summary.size, summary.pixels.tolist(), summary.void) == ((12, 8), [48, 24, 0], 24)
+    assert "in train cannot be learned (1): car" in said(checked.findings)
+    assert "in val cannot be scored (1): road" in said(checked.findings)
+
+
+def test_counts_of_objects_leave_out_crowds_and_empty_ones(tmp_path):
+    drawn = [annotation((0, 0, 3, 2)), annotation((4, 4, 6, 6), iscrowd=1), annotation((20, 20, 30, 30))]
+    data = read_labelled(build(tmp_path, {"a.png": None, "labels.json": coco(["a.png"], drawn)}))
+    checked = check_labelled(data, need_objects=True)
+    assert checked.findings.ok
+    assert checked.summaries["a.png"].objects == [(1, 6)]
+    assert "cover no labelled pixel are skipped (1): a.png" in said(checked.findings)
+    assert "nothing to validate on" in said(checked.findings)
+    assert names_in(checked) == {"train": ["a.png"], "val": [], "test": []}
+
+
+def test_damaged_and_mismatched_files_are_named_and_skipped(tmp_path):
+    photo("cut", (200, 200)).save(tmp_path / "whole.jpg")
+    cut = (tmp_path / "whole.jpg").read_bytes()[:5000]
+    faults = {"images/train/b.png": cut, "masks/train/c.png": b"", "masks/train/d.png": stripes(0)[:3]}
+    checked = check(mask_set(tmp_path / "set", [*(f"train/{name}" for name in "abcd"), "val/e"], faults))
+    causes = {each["path"]: each["cause"] for each in checked.findings.facts["unreadable"]}
+    assert checked.findings.ok
+    assert names_in(checked)["train"] == ["images/train/a.png"]
+    assert "truncated" in causes["images/train/b.png"]
+    assert "masks/train/c.png cannot be read: the file is empty" in causes["images/train/c.png"]
+    assert "masks/train/d.png has labels of 12×3" in said(checked.findings)
+
+
+def test_duplicates_across_splits(tmp_path):
+    same = dict.fromkeys(["images/train/a.png", "images/val/c.png"], photo("same"))
+    checked = check(mask_set(tmp_path, ["train/a", "train/b", "val/c"], same))
+    assert checked.findings.facts["duplicates"] == [list(same)]
+
+
+def test_the_digest_follows_the_image_and_its_labels(tmp_path):
+    changes = [{}, {}, {"masks/a.png": stripes(0, 1, 1, 255)}, {"images/a.png": photo("other")}]
+    digests = [
+        check(mask_set(tmp_path / str(at), ["a"], change)).summaries["images/a.png"].digest
+        for at, change in enumerate(changes)
+    ]
+    assert digests[0] == digests[1]
+    assert len(set(digests)) == 3
+
+
+def test_heavy_imbalance(tmp_path):
+    speck = stripes(0)
+    speck[0, 0] = 1
+    masks = {"masks/train/a.png": speck, "masks/train/b.png": stripes(0)}
+    assert "imbalanced: sky" in said(check(mask_set(tmp_path, ["train/a", "train/b", "val/c"], masks)).findings)
+
+
+@pytest.mark.parametrize("folder", ["", "train/", "val/"])
+def test_a_stable_val_split_is_held_out(tmp_path, folder):
+    names = [f"{folder}{n}" for n in range(10)]
+    data = mask_set(tmp_path, names)
+    checked = check(data)
+    assert [len(images) for images in checked.splits.values()] == [8, 2, 0]
+    assert ("no train split" in said(checked.findings)) == (folder == "val/")
+    assert names_in(check(data, splits=("val",))) == {"val": names_in(checked)["val"]}
+    checked.splits["train"][0].files[0].write_bytes(b"")
+    assert names_in(check(data))["val"] == names_in(checked)["val"]
+
+
+def test_only_the_splits_asked_for_are_read(tmp_path):
+    data = mask_set(tmp_path, ["train/a", "val/b", "test/c"], {"images/test/c.png": b"", "masks/test/c.png": b""})
+    assert check(data, splits=("train", "val")).findings.facts["unreadable"] == []
+    assert len(check(data).findings.facts["unreadable"]) == 1
+    assert data.findings.warnings == []
+
+
+def test_a_limit_repeats_the_choice_that_time_made(tmp_path):
+    data = mask_set(tmp_path, [f"train/{n}" for n in range(12)] + [f"val/{n}" for n in range(4)])
+    hurried = check(data, seconds=0)
+    assert (hurried.checked, hurried.complete, hurried.findings.ok) == (2, False, True)
+    assert "2 of the 16" in said(hurried.findings)
+    assert names_in(check(data, limit=hurried.checked)) == names_in(hurried)
+    assert [len(images) for images in check(data, limit=8).splits.values()] == [6, 2, 0]
+    assert check(data, seconds=60).complete
+
+
+@pytest.mark.parametrize(
+    ("names", "more", "need_objects", "message"),
+    [
+        (["a"], {}, True, "does not tell objects apart"),
+        (["test/a"], {}, False, "no usable image in the train split"),
+        (["a"], {"images/a.png": b"text"}, False, "no usable image"),
+        (["a", "b", "c"], {"masks/a.png": stripes(0, 9)}, False, "a.png has values that are no class: 9"),
+        (
+            ["a"],
+            {"masks/a.png": stripes(0), "classes.txt": "background\ncat"},
+            False,
+            "not background or void",
+        ),
+    ],
+)
+def test_data_that_cannot_be_trained_on(tmp_path, names, more, need_objects, message):
+    findings = check_labelled(mask_set(tmp_path, names, more), need_objects=need_objects).findings
+    assert message in "\n".join(findings.errors)

@@ -1,0 +1,236 @@
+"""Exported files against the runs that they came from."""
+
+import hashlib
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from PIL import Image
+from toy import launch
+
+import foveal
+from foveal.base import checksums
+from foveal.cli.main import main
+from foveal.tasks.classify.demo import write_data
+from foveal.workflows import export
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "run_onnx.py"
+COMMON = {"pretrained": False, "device": "cpu", "precision": "fp32", "val_every": 10**6}
+RECIPES = {
+    "classify": {"model": "test_resnet", "size": 32, "steps": 40, "lr": 0.01},
+    "segment": {"model": "dinov2-small", "blocks": 1, "size": 96, "steps": 20, "batch_size": 4},
+    "instances": {"model": "test_resnet", "size": 96, "steps": 60, "lr": 0.01},
+}
+
+
+@pytest.fixture(scope="module")
+def photos(tmp_path_factory):
+    write_data(folder := tmp_path_factory.mktemp("photos"), images=120, side=32)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def exported(request, photos, shapes, tmp_path_factory):
+    """`exported(task)` is a run, its data and its file."""
+    made = {}
+
+    def make(task):
+        if task not in made:
+            folder, data = tmp_path_factory.mktemp(task), photos if task == "classify" else shapes
+            if task == "outline":
+                run = request.getfixturevalue("outline_run")
+            else:
+                run = foveal.train(task, data, out=folder / "run", **COMMON, **RECIPES[task]).folder
+            result = foveal.export(run, folder / "model.onnx")
+            assert result["checked"] > 0
+            made[task] = run, data, folder / "model.onnx"
+        return made[task]
+
+    return make
+
+
+def scores(metrics):
+    return {name: value for name, value in metrics.items() if name != "per_class"}
+
+
+@pytest.mark.parametrize("task", [*RECIPES, "outline"])
+def test_the_file_alone_scores_as_its_run_does(task, exported):
+    run, data, file = exported(task)
+    assert [path.name for path in file.parent.iterdir() if path.is_file()] == [file.name]
+    expected = pytest.approx(scores(foveal.load(run).evaluate(data)), abs=2e-3, rel=0.01)
+    assert scores(foveal.load(file).evaluate(data, batch_size=5)) == expected
+    assert str(Path(foveal.__file__).parent).encode() not in file.read_bytes()
+
+
+@pytest.mark.parametrize("shape", [(1, 32, 32), (3, 64, 160), (1, 640, 608)])
+def test_a_dense_file_takes_any_batch_and_size(exported, shape):
+    run, _, file = exported("segment")
+    images = torch.rand(shape[0], 3, *shape[1:], generator=torch.Generator().manual_seed(0))
+    (logits,) = onnxruntime.InferenceSession(file).run(None, {"image": images.numpy()})
+    np.testing.assert_allclose(logits, foveal.load(run).module(images), atol=1e-3)
+
+
+def test_the_commands_take_the_file(exported, tmp_path, capsys):
+    run, data, file = exported("classify")
+    for name, model in (("file", file), ("run", run)):
+        assert main(["predict", str(model), str(data / "val"), "--out", str(tmp_path / name)]) == 0
+    own, wanted = (json.loads((tmp_path / name / "predictions.json").read_text()) for name in ("file", "run"))
+    assert [each["label"] for each in own] == [each["label"] for each in wanted]
+    capsys.readouterr()
+    assert main(["eval", str(file), str(data), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["samples"] == len(own)
+
+
+@pytest.mark.parametrize("task", ["classify", "segment"])
+def test_the_example_agrees_with_foveal_and_imports_neither_it_nor_torch(task, exported):
+    run, data, file = exported(task)
+    image = sorted(data.rglob("*.png"))[0]
+    done = launch([sys.executable, "-X", "importtime", EXAMPLE, file, image])
+    assert not {"torch", "foveal"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    (result,) = foveal.load(run).predict(image)
+    said = dict(each.rsplit(" ", 1) for each in done.stdout.strip().split("\t")[1].split(", "))
+    if task == "classify":
+        wanted = {result.label: result.confidence}
+    else:
+        wanted = {name: np.mean(result.mask == at) for at, name in enumerate(result.classes)}
+    assert {name: float(value) for name, value in said.items()} == pytest.approx(wanted, abs=2e-3)
+
+
+@pytest.mark.parametrize(("task", "operator"), [("classify", "QuantizeLinear"), ("segment", "MatMulInteger")])
+def test_int8_reports_what_its_file_scores(task, operator, exported, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "MOST_LOSS", 0.2)  # a few images are many points here
+    run, data, _ = exported(task)
+    result = foveal.export(run, out := tmp_path / "int8.onnx", int8=True)
+    assert operator in {node.op_type for node in onnx.load(out).graph.node}
+    assert result["layers"]["float"] == 0
+    for name, model in (("float", run), ("int8", out)):
+        assert result["scores"][name] == pytest.approx(foveal.load(model).evaluate(data)[result["metric"]], abs=1e-3)
+
+
+def test_int8_kernels_keep_their_sums_in_seven_bits(exported, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "MOST_LOSS", 1.0)
+    run, _, file = exported("classify")
+    foveal.export(run, small := tmp_path / "int8.onnx", int8=True)
+    exact, coded = (
+        {each.name: onnx.numpy_helper.to_array(each) for each in onnx.load(path).graph.initializer}
+        for path in (file, small)
+    )
+    filters = [name for name, each in exact.items() if each.ndim == 4 and f"{name}_quantized" in coded]
+    assert {exact[name].shape[2] for name in filters} == {1, 3}
+    for name in filters:
+        codes = coded[f"{name}_quantized"]
+        errors = codes - exact[name] / coded[f"{name}_scale"][:, None, None, None]
+        assert np.abs(codes).max() == 64
+        assert np.abs(errors).max() < 1
+        assert np.abs(errors.sum(axis=(2, 3) if codes.shape[2] > 1 else 1)).max() < 0.501
+
+
+def test_layers_that_int8_would_ruin_stay_in_float(exported, tmp_path, monkeypatch):
+    from foveal.workflows.int8 import Quantiser
+
+    def ruinous(self, groups, quantised=Quantiser.quantised):
+        graph = quantised(self, groups)
+        if self.groups[2] in groups:
+            head = next(each for each in graph.graph.initializer if each.name.endswith("linear.bias"))
+            head.CopyFrom(onnx.numpy_helper.from_array(1e3 * np.eye(*head.dims, dtype=np.float32)[0], head.name))
+        return graph
+
+    monkeypatch.setattr(Quantiser, "quantised", ruinous)
+    monkeypatch.setattr(export, "MOST_LOSS", 0.1)
+    result = foveal.export(exported("classify")[0], tmp_path / "int8.onnx", int8=True)
+    assert 0 < result["layers"]["float"] < result["layers"]["int8"]
+    assert result["scores"]["int8"] >= result["scores"]["float"] - 0.1
+
+
+def test_a_graph_that_differs_from_pytorch_is_not_written(exported, tmp_path, monkeypatch):
+    run, _, file = exported("classify")
+    graph = onnx.load(file)
+    bias = next(each for each in graph.graph.initializer if each.name.endswith("linear.bias"))
+    bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) + np.float32(0.01), bias.name))
+    monkeypatch.setattr(export, "traced", lambda *_: graph)
+    with pytest.raises(foveal.RunFailed, match=r"differ from PyTorch's by 0\.01"):
+        foveal.export(run, tmp_path / "wrong.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_file_knows_the_images_that_its_run_trained_on(exported, photos, tmp_path):
+    file = exported("classify")[2]
+    for at, path in enumerate(sorted(photos.rglob("*.png"))):
+        (tmp_path / "mixed" / path.parent.name).mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, tmp_path / "mixed" / path.parent.name / f"renamed-{at}.png")
+    model = foveal.load(file)
+    assert scores(model.evaluate(tmp_path / "mixed")) == pytest.approx(scores(model.evaluate(photos)))
+
+
+def test_a_file_of_format_1_knows_the_unsplit_data_of_its_run(exported, photos, tmp_path):
+    graph, path = onnx.load(exported("classify")[2]), next((photos / "train").rglob("*.png"))
+    name = path.relative_to(photos / "train").as_posix().encode()
+    witness = {hashlib.sha256(name).hexdigest()[:16]: hashlib.sha256(path.read_bytes()).hexdigest()[:16]}
+    kept = {each.key: each.value for each in graph.metadata_props if each.key not in ("held_out", checksums.KEY)}
+    onnx.helper.set_model_props(graph, kept | {"foveal_format": "1", "trained_on": json.dumps(witness)})
+    onnx.save(graph, tmp_path / "old.onnx")
+    model = foveal.load(tmp_path / "old.onnx")
+    assert [model.evaluate(photos / split)["samples"] for split in ("train", "val")] == [4 * round(24 / 5), 24]
+
+
+@pytest.mark.parametrize("name", ["recurrent", "register"])
+def test_a_model_that_cannot_be_exported_says_why(name, stored_model, tmp_path):
+    with pytest.raises(foveal.UsageError, match=f"{name}.* cannot be exported: it"):
+        foveal.export(stored_model(name)[0], tmp_path / "model.onnx")
+
+
+def test_int8_without_data_asks_for_it(stored_model, tmp_path):
+    with pytest.raises(foveal.UsageError, match="Pass --data"):
+        foveal.export(stored_model("classify")[0], tmp_path / "model.onnx", int8=True)
+
+
+def test_other_files_are_neither_replaced_nor_loaded(exported, tmp_path):
+    run, _, file = exported("classify")
+    graph = onnx.load(file)
+    Image.new("RGB", (8, 8)).save(tmp_path / "photo.onnx", "PNG")
+    (tmp_path / "short.onnx").write_bytes(file.read_bytes()[:5000])
+    for name, version in (("foreign", {}), ("later", {"foveal_format": "3"})):
+        onnx.helper.set_model_props(graph, version)
+        onnx.save(graph, tmp_path / f"{name}.onnx")
+    causes = {"photo": "not an ONNX file", "short": "damaged", "foreign": "did not write", "later": "Upgrade foveal"}
+    for name, cause in causes.items():
+        before = (path := tmp_path / f"{name}.onnx").read_bytes()
+        with pytest.raises(foveal.UsageError, match=f"{name}.onnx.*{cause}"):
+            foveal.load(path)
+        with pytest.raises(foveal.UsageError, match="Name a new file"):
+            foveal.export(run, path)
+        assert path.read_bytes() == before
+
+
+def test_a_file_with_a_changed_byte_is_refused(exported, tmp_path):
+    whole, path = exported("classify")[2].read_bytes(), tmp_path / "changed.onnx"
+    metadata = whole.index(b"foveal_checksum") - 4  # from its entry's tag and length on
+    for at in [*range(0, len(whole), len(whole) // 20), *range(metadata, metadata + 120), len(whole) - 1]:
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :])
+        with pytest.raises(foveal.UsageError, match=r"changed\.onnx is damaged"):
+            foveal.load(path)
+
+
+def test_a_file_without_a_checksum_predicts_unless_a_weight_is_not_finite(exported, tmp_path):
+    file, image = exported("classify")[2], np.zeros((32, 32, 3), np.uint8)
+    graph, path = onnx.load(file), tmp_path / "old.onnx"
+    onnx.helper.set_model_props(graph, {e.key: e.value for e in graph.metadata_props if e.key != "foveal_checksum"})
+    onnx.save(graph, path)
+    assert foveal.load(path).predict(image) == foveal.load(file).predict(image)
+    bias = next(each for each in graph.graph.initializer if each.name.endswith("linear.bias"))
+    bias.CopyFrom(onnx.numpy_helper.from_array(np.full(bias.dims, np.nan, np.float32), bias.name))
+    onnx.save(graph, path)
+    with pytest.raises(foveal.UsageError, match=r"old\.onnx is damaged"):
+        foveal.load(path).predict(image)
+
+
+def test_a_missing_extra_gives_its_install_line(stored_model, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    with pytest.raises(foveal.UsageError, match=r"onnxscript.*foveal\[export\]"):
+        foveal.export(stored_model("classify")[0], tmp_path / "model.onnx")
