@@ -16,12 +16,11 @@ from torch.utils.data import Dataset
 
 from foveal.base.files import plain
 from foveal.engine.estimate import Metrics, Validation, parts_of, runs_of
-from foveal.engine.failures import failing_together
 from foveal.engine.hardware import Hardware, with_fewer_on_oom
 from foveal.engine.loading import Loader, Part, length
 from foveal.engine.seeds import Stream, seed_all
 from foveal.engine.task import Counts, Task
-from foveal.engine.world import World
+from foveal.engine.world import World, failing_together
 from foveal.report.reporter import Reporter
 
 _WITHOUT_COPIES = "_without_copies"

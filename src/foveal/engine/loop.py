@@ -14,7 +14,6 @@ from foveal.base.errors import RunFailed, UsageError, counted, nearest, some
 from foveal.engine.compiling import compiled, to_compile
 from foveal.engine.estimate import Estimate, Metrics
 from foveal.engine.evaluation import Evaluator
-from foveal.engine.failures import failing_together
 from foveal.engine.folder import Run
 from foveal.engine.ledger import Taken
 from foveal.engine.loading import Feed, Loader, Part, length
@@ -28,6 +27,7 @@ from foveal.engine.state import State, Unclosed
 from foveal.engine.step import Stepper
 from foveal.engine.task import Stage
 from foveal.engine.weights import write_weights
+from foveal.engine.world import failing_together
 from foveal.report.panels import Scores, pack, unpack
 
 # What ends a run: the last checkpoint and weights, the report, and Python's exit.

@@ -75,6 +75,22 @@ class World:
             dist.all_reduce(tensor)
 
 
+@contextlib.contextmanager
+def failing_together(world: World) -> Iterator[None]:
+    """If the block raises on any process, it raises on every one. The block must not talk to the others itself."""
+    try:
+        yield
+    except UsageError as error:
+        world.gather(UsageError(str(error)))
+        raise
+    except Exception as error:
+        world.gather(RunFailed(f"Process {world.rank} failed: {error!r}"))
+        raise
+    for failure in world.gather(None):
+        if failure is not None:
+            raise failure
+
+
 def even_parts(count: int, parts: int, smallest: int = 1) -> list[slice]:
     """Cut `count` items into `parts` runs of nearly equal length, or fewer if one would be below `smallest`."""
     parts = min(count, parts, max(1, count // smallest))
