@@ -57,9 +57,9 @@ def crash_at(monkeypatch):
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     """Scenes of shapes, labelled as COCO."""
-    from foveal.tasks.labelled.demo import write_data
+    from foveal.datasets.generated import write_scenes
 
-    write_data(folder := tmp_path_factory.mktemp("shapes"), images=48, side=128)
+    write_scenes(folder := tmp_path_factory.mktemp("shapes"), images=48, side=128)
     return folder
 
 

@@ -1,9 +1,15 @@
 """Generated scenes of plain shapes, for demos and tests that download nothing."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageDraw
+
+from foveal.base.files import replacing
+from foveal.datasets.formats.coco_writer import annotation_of, write_coco
+from foveal.labels import masks
+from foveal.labels.objects import Object
 
 SHAPES = ("circle", "triangle", "square", "star")
 # The distance of each corner from the centre, at even angles.
@@ -25,5 +31,25 @@ def draw_scene(
         ImageDraw.Draw(image).polygon(corners, fill=tuple(generator.integers(110, 256, 3).tolist()))
         ImageDraw.Draw(owners).polygon(corners, fill=number)
     noisy = np.asarray(image) + generator.normal(0, 6, (side, side, 3))
-    masks = [np.asarray(owners) == number for number in range(1, len(shapes) + 1)]
-    return Image.fromarray(noisy.clip(0, 255).astype(np.uint8)), masks
+    visible = [np.asarray(owners) == number for number in range(1, len(shapes) + 1)]
+    return Image.fromarray(noisy.clip(0, 255).astype(np.uint8)), visible
+
+
+def write_scenes(folder: Path, images: int = 400, side: int = 96) -> None:
+    """Write scenes of two to four shapes with COCO labels. About an eighth of them are the val split."""
+    generator = np.random.default_rng(0)
+    categories = [{"id": number, "name": name} for number, name in enumerate(SHAPES, start=1)]
+    held_out = images // 8 + 1
+    for split, count in (("train", images - held_out), ("val", held_out)):
+        (folder / "images" / split).mkdir(parents=True, exist_ok=True)
+        scenes = []
+        for number in range(count):
+            kinds = generator.integers(len(SHAPES), size=generator.integers(2, 5)).tolist()
+            image, visible = draw_scene(generator, side, [SHAPES[kind] for kind in kinds], radii=(0.13, 0.24))
+            name = f"{split}-{number:04d}.png"
+            image.save(folder / "images" / split / name)
+            shown = [Object.of_rle(kind, masks.encode(mask)) for kind, mask in zip(kinds, visible, strict=True)]
+            annotations = [annotation_of(each, each.class_id + 1) for each in shown if masks.area(each.rle)]
+            scenes.append(({"id": number, "file_name": name, "width": side, "height": side}, annotations))
+        with replacing(folder / "annotations" / f"instances_{split}.json") as file:
+            write_coco(file, categories, scenes)

@@ -16,10 +16,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from toy import last_bytes, records
 
 import foveal
-from foveal.datasets.generated import draw_scene
+from foveal.datasets.generated import draw_scene, write_scenes
 from foveal.nn.backbones import backbone_named
 from foveal.predict.tiles import OVERLAP, TILE, Mosaic, class_map, tiles_of
-from foveal.tasks.labelled.demo import write_data
 
 TINY = {"model": "test_resnet", "pretrained": False, "device": "cpu", "precision": "fp32", "lr": 0.01}
 IDS = {1: 0, 2: 7, 3: 3, 4: 90}
@@ -45,7 +44,7 @@ def masks_data(tmp_path_factory):
 def coco_data(tmp_path_factory):
     """Category ids with gaps and a 0, a crowd, and an image with no objects."""
     root = tmp_path_factory.mktemp("coco")
-    write_data(root, images=48, side=64)
+    write_scenes(root, images=48, side=64)
     for path in (root / "annotations").iterdir():
         coco = json.loads(path.read_text())
         coco["categories"] = [each | {"id": IDS[each["id"]]} for each in coco["categories"]]

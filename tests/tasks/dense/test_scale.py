@@ -9,7 +9,7 @@ from photos import cli, cli_json
 from PIL import Image
 
 import foveal
-from foveal.tasks.labelled.demo import write_data
+from foveal.datasets.generated import write_scenes
 
 TINY = {"model": "test_resnet", "pretrained": False, "device": "cpu", "precision": "fp32", "lr": 0.01}
 SIDE = 96
@@ -17,7 +17,7 @@ SIDE = 96
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    write_data(root := tmp_path_factory.mktemp("scenes"), images=64, side=SIDE)
+    write_scenes(root := tmp_path_factory.mktemp("scenes"), images=64, side=SIDE)
     return root
 
 

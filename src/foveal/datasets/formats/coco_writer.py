@@ -2,11 +2,11 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
-from foveal.base.files import write_json
+from foveal.base.files import as_json, encoded, json_list, replacing
 from foveal.datasets.export import Export, Item, covered, same_polygons
 from foveal.datasets.formats import coco
 from foveal.datasets.originals import Entry, Header
@@ -14,6 +14,48 @@ from foveal.datasets.parsing.documents import whole
 from foveal.labels import masks
 from foveal.labels.labels import VOID
 from foveal.labels.objects import Object
+
+
+def annotation_of(item: Object, category_id: int) -> Entry:
+    """An object as a COCO annotation without ids. The `area` and `bbox` of one that has a mask are that mask's."""
+    annotation = {"category_id": category_id, **_geometry(item)}
+    if item.score is not None:
+        annotation["score"] = item.score
+    if item.keypoints is not None:
+        annotation["keypoints"] = [value for x, y, seen in item.keypoints.tolist() for value in (x, y, int(seen))]
+        annotation["num_keypoints"] = int((item.keypoints[:, 2] > 0).sum())
+    return annotation
+
+
+def write_coco(
+    file: BinaryIO, categories: list[Entry], images: Iterable[tuple[Entry, list[Entry]]], header: Entry | None = None
+) -> None:
+    """Write each image's entry and its annotations as they come. What has no `id` is numbered from 1.
+
+    `header` has the file's other keys. Under `images` and `annotations` it may list the ids of an imported file,
+    whose order is then restored; only that holds all annotations in memory.
+    """
+    header = header or {}
+    entries: list[Entry] = []
+
+    def annotations() -> Iterator[Entry]:
+        numbers = itertools.count(1)
+        for image, own in images:
+            entries.append({"id": len(entries) + 1} | image)
+            yield from ({"id": next(numbers), "image_id": entries[-1]["id"]} | each for each in own)
+
+    # The annotations come first, since going through them is what gathers the images' entries.
+    lists: dict[str, Iterable[Entry]] = {"categories": categories, "annotations": annotations(), "images": entries}
+    lists = {key: _in_order(rows, header[key]) if key in header else rows for key, rows in lists.items()}
+    for at, (key, value) in enumerate((header | lists).items()):
+        file.write(encoded(f"{', ' if at else '{'}{as_json(key)}: "))
+        if key in lists:
+            with json_list(file) as add:
+                for row in value:
+                    add(row)
+        else:
+            file.write(encoded(as_json(value)))
+    file.write(b"}\n")
 
 
 @dataclass
@@ -98,18 +140,14 @@ def write(export: Export) -> None:
                 annotation["image_id"] = image["id"]
                 clashes.append(_identify(annotation, taken_by_annotations, annotation_ids))
             export.lose("Ids that were used twice in a split are numbered again", any(clashes))
-        content = {
-            "images": [image for image, _ in file.images],
-            "annotations": [each for _, annotations in file.images for each in annotations],
-            "categories": list(categories.rows.values()),
-        }
-        orders = file.fields | {"categories": [row["id"] for row in file.fields.get("categories", [])]}
-        content = {key: _in_order(rows, orders.get(key, [])) for key, rows in content.items()}
+        category_order = [row["id"] for row in file.fields.get("categories", [])]
+        header = {"info": {}, **file.fields, "categories": category_order}
         name = f"instances_{split}.json" if split else "instances.json"
-        write_json(export.out / "annotations" / name, {"info": {}, **file.fields, **content}, indent=None)
+        with replacing(export.out / "annotations" / name) as written:
+            write_coco(written, list(categories.rows.values()), file.images, header)
 
 
-def _in_order(rows: list[Entry], ids: list[Any]) -> list[Entry]:
+def _in_order(rows: Iterable[Entry], ids: list[Any]) -> list[Entry]:
     """Those of `rows` that have one of `ids` in that order, and then the others."""
     places = {coco.image_key(each): at for at, each in enumerate(ids)}
     return sorted(rows, key=lambda row: places.get(coco.image_key(row["id"]), len(ids)))
@@ -151,7 +189,7 @@ def _annotations(export: Export, item: Item, objects: list[Object], categories: 
     old, new = dict[int, Entry](), []
     for each, entries in zip(objects, item.entries_of(objects), strict=True):
         category = {"category_id": export.category_ids[each.class_id]}
-        annotation = {"id": None, "image_id": None, **category, **_geometry(each)}
+        annotation = {"id": None, "image_id": None, **annotation_of(each, category["category_id"])}
         for at, entry in entries.items():
             # An object that has a mask and no polygons has not been edited.
             is_unchanged = not each.polygons or same_polygons(each.polygons, coco.outlines(entry["segmentation"]))
@@ -167,6 +205,11 @@ def _annotations(export: Export, item: Item, objects: list[Object], categories: 
 
 
 def _geometry(item: Object) -> Entry:
+    if not item.region:
+        left, top, right, bottom = item.xyxy.tolist()
+        width = right - left
+        height = bottom - top
+        return {"area": width * height, "bbox": [left, top, width, height], "iscrowd": int(item.crowd)}
     segmentation: Any = item.rle
     if item.crowd:  # by COCO's custom, uncompressed
         segmentation = {"size": item.rle["size"], "counts": masks.runs(item.rle).tolist()}

@@ -1,6 +1,6 @@
 """`foveal demo instances`."""
 
-from foveal.tasks.labelled.demo import write_data
+from foveal.datasets.generated import write_scenes as write_data
 
 __all__ = ["SETTINGS", "write_data"]
 
