@@ -44,6 +44,8 @@ class LabelledImage:
     """Reads the labels, given the (width, height) of the image as displayed."""
     extract: Callable[[Path], bytes] | None = None
     """Takes an embedded image out of `files[0]`."""
+    label: str | None = None
+    """The name of the whole image's class, where it has one. It is known before the image is read."""
     is_leaked: bool = False
     """The check found that it is scored, though it or a near copy of it is trained on."""
 

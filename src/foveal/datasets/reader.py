@@ -6,8 +6,21 @@ from pathlib import Path
 
 from foveal.base.errors import UsageError, counted
 from foveal.base.folders import walk
+from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledSet, LabelOptions
-from foveal.datasets.formats import ade20k, annotated, cityscapes, coco, cvat, labelme, masks, via, voc, yolo
+from foveal.datasets.formats import (
+    ade20k,
+    annotated,
+    cityscapes,
+    class_folders,
+    coco,
+    cvat,
+    labelme,
+    masks,
+    via,
+    voc,
+    yolo,
+)
 from foveal.datasets.parsing import layout
 from foveal.datasets.parsing.documents import mentions
 from foveal.datasets.parsing.source import BoxesOnly, Source
@@ -24,11 +37,15 @@ class NoLabels(UsageError):
     """A folder with nothing in it that looks like labels."""
 
 
-def read_labelled(data: Path, options: LabelOptions = _NO_OPTIONS, images: Sequence[Path] = ()) -> LabelledSet:
+def read_labelled(
+    data: Path, options: LabelOptions = _NO_OPTIONS, images: Sequence[Path] = (), need: Need | None = None
+) -> LabelledSet:
     """Find the format, classes and splits of a folder, or of one COCO, CVAT, VIA or data.yaml file.
 
-    The labels may also be of `images` that lie elsewhere.
+    The labels may also be of `images` that lie elsewhere. `need` says which of the labels a task will use.
     """
+    if need is Need.CLASSES:
+        return class_folders.read(Path(data))
     values = options.mask_values or ()
     if len(set(values)) < len(values):
         raise UsageError(f"--mask-values {','.join(map(str, values))} repeats a value. Give each class its own.")

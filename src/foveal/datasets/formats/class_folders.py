@@ -1,18 +1,24 @@
 """Which image has which class and split: from class folders or CSV files, without decoding anything."""
 
 import dataclasses
+import functools
 import hashlib
 import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from foveal.base.errors import UsageError, counted, some
-from foveal.base.folders import children, find_images
+from foveal.base.folders import children, find_images, natural_key
+from foveal.datasets.dataset import LabelledImage, LabelledSet
 from foveal.datasets.findings import Findings
 from foveal.datasets.formats.label_table import TABLE_SUFFIXES, read_table
 from foveal.datasets.history import Division
 from foveal.datasets.splits import hold_out, split_named
+from foveal.labels.labels import Labels
+from foveal.labels.masks import Size
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,22 @@ class Sample:
     split: str | None
     is_leaked: bool = False
     """The check found that it is scored, though it or a near copy of it is trained on."""
+
+
+def read(data: Path) -> LabelledSet:
+    """A folder with a subfolder for each class, or a table of paths and labels, or a folder that holds such tables."""
+    findings = Findings()
+    samples = list_samples(data, findings)
+    classes = sorted({sample.label for sample in samples}, key=natural_key)
+    readers = {name: functools.partial(_one_hot, class_id, len(classes)) for class_id, name in enumerate(classes)}
+    images = [
+        LabelledImage(each.name, each.split, (each.path,), readers[each.label], label=each.label) for each in samples
+    ]
+    return LabelledSet(data, "classes", classes, {}, images, findings)
+
+
+def _one_hot(class_id: int, classes: int, size: Size) -> Labels:
+    return Labels(size, classes=(np.arange(classes) == class_id).astype(np.float32))
 
 
 def list_samples(data: Path, findings: Findings) -> list[Sample]:
