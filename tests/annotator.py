@@ -30,7 +30,7 @@ def square(name="a", **fields):
 
 
 def opened(images, **settings):
-    """The album and the store, as `foveal annotate` starts with them."""
+    """The folder of images and the store, as `foveal annotate` starts with them."""
     config = AnnotateConfig(**settings)
     folder, source = places(images, config)
     folder.mkdir(exist_ok=True)

@@ -84,7 +84,7 @@ def load(run: str | Path, device: str = "auto") -> "Model[Any]":
 
         exported, description = read_file(path, device)
     else:
-        from foveal.annotate.trained import require_trained
+        from foveal.annotate.version_index import require_trained
 
         require_trained(path)
         description = RunFolder(path).read_description()

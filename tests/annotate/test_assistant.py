@@ -1,4 +1,4 @@
-"""The assistant in this process, with a stand-in for the tutor's."""
+"""The assistant in this process, with a stand-in for the trainer's."""
 
 import contextlib
 import errno
@@ -37,9 +37,10 @@ BOXES = {
 
 @pytest.fixture
 def start(tmp_path, monkeypatch):
-    """`start(**settings)` gives the routes of an annotator whose tutor has died, as Windows reports that."""
-    tutor = mock.Mock(stdout=iter(()), **{"stdin.write.side_effect": OSError(errno.EINVAL, "Invalid argument")})
-    monkeypatch.setattr("foveal.annotate.assistant.subprocess", mock.Mock(subprocess, Popen=lambda *_, **__: tutor))
+    """`start(**settings)` gives the routes of an annotator whose trainer has died, as Windows reports that."""
+    trainer = mock.Mock(stdout=iter(()), **{"stdin.write.side_effect": OSError(errno.EINVAL, "Invalid argument")})
+    starting = mock.Mock(subprocess, Popen=lambda *_, **__: trainer)
+    monkeypatch.setattr("foveal.annotate.trainer_process.subprocess", starting)
     monkeypatch.delattr(os, "setpriority", raising=False)
     project = opened(build(tmp_path / "photos", {name: photo(name, (64, 64)) for name in NAMES}))
     threads = torch.get_num_threads()
@@ -53,7 +54,7 @@ def start(tmp_path, monkeypatch):
     torch.set_num_threads(threads)
 
 
-def test_saving_goes_on_when_the_tutor_is_dead(start):
+def test_saving_goes_on_when_the_trainer_is_dead(start):
     saved = start(sam=False).save({"name": "a.png", "revision": 0, "done": True, "objects": [square()]})
     assert saved == {"revision": 1}
 

@@ -17,7 +17,7 @@ from pycocotools.coco import COCO
 import foveal
 from foveal.annotate.routes import Routes
 from foveal.datasets.reader import read_labelled
-from foveal.datasets.store import Sheet
+from foveal.datasets.store import StoredLabels
 
 STORED = Path(__file__).parents[1] / "stored/1/annotator"
 
@@ -32,8 +32,8 @@ def read(path):
 
 def edit(store, name, change):
     """`change` is given the image's objects, to alter in place."""
-    change((sheet := store.sheet(name)).objects)
-    store.save(name, sheet)
+    change((labels := store.labels(name)).objects)
+    store.save(name, labels)
 
 
 def move_vertex(item, to, part=0):
@@ -177,7 +177,7 @@ def test_an_image_imported_as_empty_is_background_until_it_is_edited(tmp_path):
     # The image with only a box shows an object, which must not train as background.
     for labels in (store.path, exported(project, "yolo"), exported(project, "labelme")):
         assert objects_in(labels) == {"north-0": 2, "north-1": 1, "north-3": 0}
-    store.save("images/north-3.png", Sheet([square(**{"class": 7})], False, (WIDTH, HEIGHT)))
+    store.save("images/north-3.png", StoredLabels([square(**{"class": 7})], False, (WIDTH, HEIGHT)))
     assert objects_in(store.path) == {"north-0": 2, "north-1": 1}
 
 
@@ -196,9 +196,9 @@ def predicted(root, objects, categories=None):
 
 
 def test_a_round_that_finds_nothing_does_not_keep_out_the_next(tmp_path):
-    assert [len(predicted(tmp_path, count).sheet("a.png").objects) for count in (3, 0, 3)] == [3, 0, 3]
+    assert [len(predicted(tmp_path, count).labels("a.png").objects) for count in (3, 0, 3)] == [3, 0, 3]
     edit(predicted(tmp_path, 3), "a.png", list.clear)
-    assert predicted(tmp_path, 3).sheet("a.png").objects == [], "someone turned them down"
+    assert predicted(tmp_path, 3).labels("a.png").objects == [], "someone turned them down"
 
 
 def test_predictions_under_a_former_name_are_of_the_renamed_class(tmp_path):
@@ -207,13 +207,13 @@ def test_predictions_under_a_former_name_are_of_the_renamed_class(tmp_path):
     store.put_class(2, "roof", "#000000")
     store = predicted(tmp_path, 2, {1: "roof", 2: "shed"})
     assert [each["name"] for each in store.classes()] == ["house", "roof"]
-    assert [each["class"] for each in store.sheet("a.png").objects] == [1, 1]
+    assert [each["class"] for each in store.labels("a.png").objects] == [1, 1]
 
 
 def test_a_save_that_brings_an_object_to_accept_is_not_done(tmp_path):
     store = opened(build(tmp_path / "photos", {"a.png": None}))[1]
-    store.save("a.png", dataclasses.replace(store.sheet("a.png"), objects=[square(accepted=False)], done=True))
-    assert not store.sheet("a.png").done
+    store.save("a.png", dataclasses.replace(store.labels("a.png"), objects=[square(accepted=False)], done=True))
+    assert not store.labels("a.png").done
 
 
 @pytest.mark.parametrize("to", ["coco", "labelme", "yolo", "masks"])
@@ -229,7 +229,7 @@ def test_a_reader_that_ignores_exif_finds_the_labels_on_their_objects(tmp_path, 
     with Image.open(next(out.rglob(name))) as written:
         assert written.getexif().get(274, 1) == 1
         assert np.array_equal(np.array(written.convert("L")) > 127, upright)
-    assert opened(data, labels=tmp_path / "again", import_from=out)[1].sheet(name).done, "it is known as that photo"
+    assert opened(data, labels=tmp_path / "again", import_from=out)[1].labels(name).done, "it is known as that photo"
 
 
 def test_a_folder_of_format_1_opens_whole(tmp_path):
@@ -249,12 +249,12 @@ def test_a_folder_of_format_1_opens_whole(tmp_path):
 
     store = opened(photos)[1]
     assert [tuple(each.values()) for each in store.classes()] == tables["classes"]
-    assert [dataclasses.astuple(each) for each in store.lessons(99)] == tables["lessons"]
+    assert [dataclasses.astuple(each) for each in store.accepted_objects(99)] == tables["lessons"]
     for name, revision, done, *_, objects in tables["sheets"]:
-        assert dataclasses.astuple(store.sheet(name)) == (json.loads(objects), done, (WIDTH, HEIGHT), revision)
+        assert dataclasses.astuple(store.labels(name)) == (json.loads(objects), done, (WIDTH, HEIGHT), revision)
     assert (store.get("place"), store.get("paused")) == ("d.png", True)
 
     drawn = [annotation((1, 1, 5, 5), image=image, score=0.5) for image in (1, 2, 3)] * 3
     build(tmp_path, {"predicted/annotations.json": coco(["a.png", "b.png", "c.png"], drawn)})
     store = opened(photos, import_from=tmp_path / "predicted/annotations.json")[1]
-    assert [len(store.sheet(name).objects) for name in ("a.png", "b.png", "c.png", "d.png")] == [2, 3, 3, 1]
+    assert [len(store.labels(name).objects) for name in ("a.png", "b.png", "c.png", "d.png")] == [2, 3, 3, 1]

@@ -215,11 +215,11 @@ def test_predictions_count_only_once_accepted_and_done_in_training_and_exports(s
 @pytest.mark.parametrize("to", ["coco", "labelme", "yolo", "masks"])
 def test_labels_among_the_images_are_imported_whole_and_once(to, shapes, tmp_path):
     foveal.convert(shapes / "annotations/instances_val.json", to, tmp_path / "data")
-    album, store = opened(tmp_path / "data")
-    assert len(album.names) == 7, "masks are no images to label"
+    photos, store = opened(tmp_path / "data")
+    assert len(photos.names) == 7, "masks are no images to label"
     for old, new in zip(read_labelled(tmp_path / "data").images, read_labelled(store.path).images, strict=True):
         assert [each.rle for each in old.read_labels().objects] == [each.rle for each in new.read_labels().objects]
-    assert opened(tmp_path / "data", import_from=tmp_path / "data")[1].sheet(album.names[0]).revision == 1
+    assert opened(tmp_path / "data", import_from=tmp_path / "data")[1].labels(photos.names[0]).revision == 1
 
 
 def test_labels_of_a_namesake_are_not_taken_and_a_refused_import_writes_nothing(shapes, tmp_path):
@@ -229,7 +229,7 @@ def test_labels_of_a_namesake_are_not_taken_and_a_refused_import_writes_nothing(
     val.write_text(val.read_text().replace("val-0000", "train-0000"))
     store = opened(data / "images/train", labels=data)[1]
     own = read_labelled(shapes).images[0].read_labels().objects
-    assert [each["mask"] for each in store.sheet("train-0000.png").objects] == [each.rle for each in own]
+    assert [each["mask"] for each in store.labels("train-0000.png").objects] == [each.rle for each in own]
     with pytest.raises(foveal.UsageError, match="holds the labels of"):
         opened(data / "images/val", labels=data)
     assert len(store.marks()) == 41
@@ -245,10 +245,10 @@ def test_newer_predictions_replace_only_those_that_nobody_touched(shapes, outlin
 
     store = imported([each for each in boxes["annotations"] if each["image_id"] < 2])
     assert [(mark["done"], mark["accepted"]) for mark in store.marks().values()] == [(False, 0)] * 2
-    store.save(FIRST, dataclasses.replace(store.sheet(FIRST), objects=store.sheet(FIRST).objects[:1]))
+    store.save(FIRST, dataclasses.replace(store.labels(FIRST), objects=store.labels(FIRST).objects[:1]))
     store = imported([each | {"bbox": [1, 1, 9, 9]} for each in boxes["annotations"]])
-    assert len(store.sheet(FIRST).objects) == 1 and len(store.marks()) == 7
-    assert np.max(store.sheet(SECOND).objects[0]["parts"]) < 11
+    assert len(store.labels(FIRST).objects) == 1 and len(store.marks()) == 7
+    assert np.max(store.labels(SECOND).objects[0]["parts"]) < 11
 
 
 def test_only_a_class_without_objects_can_be_removed(server):

@@ -9,7 +9,7 @@ from photos import TINY, TINY_FLAGS, cli, cli_result, write_photos
 from PIL import Image
 
 import foveal
-from foveal.datasets.store import Sheet
+from foveal.datasets.store import StoredLabels
 from foveal.report.reporter import Reporter
 from foveal.tasks import TASKS
 
@@ -144,7 +144,10 @@ def test_training_again_after_more_labelling_goes_on_from_the_run(tmp_path, caps
     def label(*names):
         for name in names:
             store.save(
-                name, Sheet([square(parts=[[[4, 4], [16, 4], [16, 16], [4, 16]]], **{"class": thing})], True, (24, 20))
+                name,
+                StoredLabels(
+                    [square(parts=[[[4, 4], [16, 4], [16, 16], [4, 16]]], **{"class": thing})], True, (24, 20)
+                ),
             )
 
     label("0.png", "1.png", "2.png", "3.png", "4.png")

@@ -1,4 +1,4 @@
-"""Labels in any format that foveal reads, as sheets that can be edited."""
+"""Labels in any format that foveal reads, in the form that the annotator edits."""
 
 import dataclasses
 import filecmp
@@ -9,8 +9,8 @@ from typing import Any
 import cv2
 import numpy as np
 
-from foveal.annotate.album import Album
 from foveal.annotate.classes import colour_of
+from foveal.annotate.image_folder import ImageFolder
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.grouping import grouped
 from foveal.base.images import read_file
@@ -23,7 +23,7 @@ from foveal.datasets.originals import Header, Original
 from foveal.datasets.parsing.pairing import folded
 from foveal.datasets.parsing.shapes import Drawing
 from foveal.datasets.reader import read_labelled
-from foveal.datasets.store import Sheet, Store
+from foveal.datasets.store import Store, StoredLabels
 from foveal.labels import masks, polygons
 from foveal.labels.labels import VOID, Labels
 from foveal.labels.objects import Object
@@ -35,26 +35,26 @@ _ORIGINALS = {"coco": coco.originals, "labelme": labelme.originals}
 
 @dataclasses.dataclass(frozen=True)
 class _Found:
-    """The labels of an image of the album. The class of each object is still an index of the labelled set."""
+    """The labels of an image of the folder. The class of each object is still an index of the labelled set."""
 
     image: LabelledImage
     size: tuple[int, int]
     objects: list[dict[str, Any]]
 
 
-def read_for(album: Album, source: Path) -> LabelledSet:
-    return read_labelled(source, images=[album.root / name for name in album.names])
+def read_for(photos: ImageFolder, source: Path) -> LabelledSet:
+    return read_labelled(source, images=[photos.root / name for name in photos.names])
 
 
-def import_labels(labelled: LabelledSet, album: Album, store: Store, review: bool, reporter: Reporter) -> None:
+def import_labels(labelled: LabelledSet, photos: ImageFolder, store: Store, review: bool, reporter: Reporter) -> None:
     """All or nothing. What someone has worked on is never replaced."""
     reporter.tell(labelled.findings)
-    names, found, strangers, failures = _Names(album), {}, [], {}
+    names, found, strangers, failures = _Names(photos), {}, [], {}
     with reporter.activity("importing", len(labelled.images)) as advance:
         for image in labelled.images:
             try:
                 if name := names.of(image):
-                    size = album.size(name)
+                    size = photos.size(name)
                     found[name] = _Found(image, size, _objects(labelled, image.labels_for(size)))
                 else:
                     strangers.append(image.name)
@@ -62,7 +62,9 @@ def import_labels(labelled: LabelledSet, album: Album, store: Store, review: boo
                 failures[image.name] = error
             advance(1)
     if len(strangers) == len(labelled.images):
-        raise UsageError(f"The labels in {labelled.root} are of other images than {album.root} has: {some(strangers)}.")
+        raise UsageError(
+            f"The labels in {labelled.root} are of other images than {photos.root} has: {some(strangers)}."
+        )
 
     is_predicted = any("score" in each for new in found.values() for each in new.objects)
     is_predicted |= any(is_prediction(path) for path in {image.files[-1] for image in labelled.images})
@@ -70,15 +72,15 @@ def import_labels(labelled: LabelledSet, album: Album, store: Store, review: boo
     with store.transaction():
         untouched = {name: new for name, new in found.items() if store.is_untouched(name)}
         # An image with no objects may be one that nobody has got to, so it stays to do. See `_backgrounds`.
-        fresh = {name: new for name, new in untouched.items() if new.objects or store.sheet(name).objects}
+        fresh = {name: new for name, new in untouched.items() if new.objects or store.labels(name).objects}
         used = {each["class"] for new in fresh.values() for each in new.objects}
         ids = _class_ids(labelled, store, used) | {UNLABELLED: UNLABELLED}
         for name, new in fresh.items():
             objects = [each | {"class": ids[each["class"]], "accepted": not review} for each in new.objects]
             if is_predicted or labelled.format not in _ORIGINALS:  # the store keeps no entries for them
                 objects = [{key: value for key, value in each.items() if key != "entries"} for each in objects]
-            sheet = Sheet(objects, bool(objects) and not review, new.size, store.sheet(name).revision)
-            store.save(name, sheet, untouched=not sheet.done)
+            stored = StoredLabels(objects, bool(objects) and not review, new.size, store.labels(name).revision)
+            store.save(name, stored, untouched=not stored.done)
         if not is_predicted:
             store.put_originals(originals := _originals(labelled, untouched, ids))
             for name, new in found.items():
@@ -87,7 +89,7 @@ def import_labels(labelled: LabelledSet, album: Album, store: Store, review: boo
             for name in () if review else _backgrounds(found, originals, reporter):
                 store.put_background(name)
     if strangers:
-        reporter.warn(f"Labels of images that are not in {album.root} are skipped: {some(strangers)}.")
+        reporter.warn(f"Labels of images that are not in {photos.root} are skipped: {some(strangers)}.")
     if failures:
         reporter.warn(f"The labels of {some(failures)} are skipped. {next(iter(failures.values()))}")
     count, how = sum(len(new.objects) for new in fresh.values()), "to accept" if review else "marked done"
@@ -111,10 +113,10 @@ def _backgrounds(found: dict[str, _Found], originals: dict[str, Original], repor
 
 
 class _Names:
-    """Finds a labelled image in the album: the file itself, or a copy of it, as an export holds."""
+    """Finds a labelled image in the folder of images: the file itself, or a copy of it, as an export holds."""
 
-    def __init__(self, album: Album) -> None:
-        self._by_path = {album.root / name: name for name in album.names}
+    def __init__(self, photos: ImageFolder) -> None:
+        self._by_path = {photos.root / name: name for name in photos.names}
         self._by_name = grouped(self._by_path, lambda path: folded(path.name))
 
     def of(self, image: LabelledImage) -> str | None:

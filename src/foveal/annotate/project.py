@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from foveal.annotate.album import Album
 from foveal.annotate.classes import colour_of
 from foveal.annotate.config import AnnotateConfig
+from foveal.annotate.image_folder import ImageFolder
 from foveal.annotate.importing import import_labels, read_for
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.folders import children
@@ -36,41 +36,41 @@ def places(images: Path, config: AnnotateConfig) -> tuple[Path, Path | None]:
 
 def open_project(
     images: Path, folder: Path, source: Path | None, review: bool, reporter: Reporter
-) -> tuple[Album, Store]:
+) -> tuple[ImageFolder, Store]:
     path = folder / stores.FILE
     store = Store(path, images) if path.exists() else None
     is_new = not store or not store.classes()
-    album = Album(images, folder, has_masks=bool(store and store.get("has_masks")))
+    photos = ImageFolder(images, folder, has_masks=bool(store and store.get("has_masks")))
     labelled_names = store.marks().keys() if store else set()
-    missing = sorted(labelled_names - set(album.names))
+    missing = sorted(labelled_names - set(photos.names))
     is_elsewhere = store and store.images.resolve() != images.resolve()
     if store and is_elsewhere and labelled_names and (store.images.is_dir() or len(missing) == len(labelled_names)):
         raise UsageError(f"{folder} holds the labels of {store.images}, not of {images}. Pass another --labels.")
 
-    labelled = read_for(album, source) if source else _labels_among(album, reporter) if is_new else None
+    labelled = read_for(photos, source) if source else _labels_among(photos, reporter) if is_new else None
     store = store or Store(path, images)
     if labelled:
-        import_labels(labelled, album, store, review, reporter)
+        import_labels(labelled, photos, store, review, reporter)
         if any(each.is_relative_to(images) for image in labelled.images for each in image.files[1:]):
             store.set("has_masks", True)
-            album = Album(images, folder, has_masks=True)
+            photos = ImageFolder(images, folder, has_masks=True)
     if not store.classes():
         store.put_class(1, "object", colour_of(0))
 
     store.point_at(images)
     if missing:
         reporter.warn(f"Labelled images are gone, and their labels are kept: {some(missing)}.")
-    if album.unnameable:
-        reporter.warn(f"Left out, since their names are not valid Unicode: {counted(album.unnameable, 'image')}.")
-    return album, store
+    if photos.unnameable:
+        reporter.warn(f"Left out, since their names are not valid Unicode: {counted(photos.unnameable, 'image')}.")
+    return photos, store
 
 
-def _labels_among(album: Album, reporter: Reporter) -> LabelledSet | None:
+def _labels_among(photos: ImageFolder, reporter: Reporter) -> LabelledSet | None:
     """The labels that the folder of images holds itself, if any."""
-    if not album.may_hold_labels:
+    if not photos.may_hold_labels:
         return None
     try:
-        return read_labelled(album.root)
+        return read_labelled(photos.root)
     except NoLabels:
         return None
     except UsageError as error:

@@ -16,16 +16,16 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import FileResponse, Response
 from starlette.routing import Route
 
-from foveal.annotate.album import Album, NoSuchImage
 from foveal.annotate.assistant import Assistant
 from foveal.annotate.classes import checked_colour, checked_name, colour_of
+from foveal.annotate.image_folder import ImageFolder, NoSuchImage
 from foveal.annotate.sheets import is_number, sheet_from
 from foveal.base.errors import UsageError, some
 from foveal.base.files import as_json
 from foveal.base.images import UnreadableImage
 from foveal.datasets.convert import WRITERS, write_as
 from foveal.datasets.formats import annotated
-from foveal.datasets.store import Outdated, Sheet, Store
+from foveal.datasets.store import Outdated, Store, StoredLabels
 from foveal.tasks.outline.config import DETAIL
 from foveal.tasks.outline.outliner import fixed_vertices
 
@@ -39,7 +39,7 @@ Fields = dict[str, Any]
 
 @dataclass
 class Routes:
-    album: Album
+    photos: ImageFolder
     store: Store
     assistant: Assistant
     _exporting: threading.Lock = field(default_factory=threading.Lock)
@@ -67,34 +67,34 @@ class Routes:
         return Starlette(routes=routes, exception_handlers={HTTPException: _as_error})
 
     def project(self, _: Fields) -> Fields:
-        places = {"images": str(self.album.root), "labels": str(self.store.path.parent)}
+        places = {"images": str(self.photos.root), "labels": str(self.store.path.parent)}
         return {"id": self.store.get("id"), **places, "classes": self.store.classes(), "place": self.store.get("place")}
 
     def images(self, _: Fields) -> Fields:
-        return {"names": self.album.names, "marks": self.store.marks(), "broken": dict(self.album.broken)}
+        return {"names": self.photos.names, "marks": self.store.marks(), "broken": dict(self.photos.broken)}
 
     def image(self, fields: Fields) -> Response:
         side = fields.get("side", "0")
         if not (side.isascii() and side.isdecimal() and len(side) < 7):
             raise UsageError('"side" is a whole number of pixels.')
-        return Response(self.album.picture(_name(fields), int(side)), media_type="image/jpeg")
+        return Response(self.photos.picture(_name(fields), int(side)), media_type="image/jpeg")
 
     def labels(self, fields: Fields) -> Fields:
-        size, sheet = self.album.size(name := _name(fields)), self.store.sheet(name)
+        size, sheet = self.photos.size(name := _name(fields)), self.store.labels(name)
         self.assistant.look_at(name)
         resized = {"labelled_at": sheet.size} if sheet.objects and sheet.size != size else {}
         return _as_fields(sheet) | {"width": size[0], "height": size[1]} | resized
 
     def save(self, fields: Fields) -> Fields:
-        sheet = sheet_from(fields, self.album.size(name := _name(fields)), self.store.class_ids())
+        sheet = sheet_from(fields, self.photos.size(name := _name(fields)), self.store.class_ids())
         revision = self.store.save(name, sheet)
-        self.assistant.nudge()
+        self.assistant.trainer.wake()
         return {"revision": revision}
 
     def place(self, fields: Fields) -> Fields:
-        self.album.path(name := _name(fields))
+        self.photos.path(name := _name(fields))
         self.store.set("place", name)
-        threading.Thread(target=self.album.warm, args=[name], daemon=True).start()
+        threading.Thread(target=self.photos.warm, args=[name], daemon=True).start()
         return {}
 
     def put_class(self, fields: Fields) -> Fields:
@@ -154,7 +154,7 @@ def _name(fields: Fields) -> str:
     return name
 
 
-def _as_fields(sheet: Sheet) -> Fields:
+def _as_fields(sheet: StoredLabels) -> Fields:
     return {"revision": sheet.revision, "done": sheet.done, "objects": sheet.objects}
 
 

@@ -17,7 +17,7 @@ from foveal.annotate.config import PORT, AnnotateConfig
 from foveal.annotate.guard import Guard, is_loopback
 from foveal.annotate.project import open_project, places
 from foveal.annotate.routes import Routes
-from foveal.annotate.trained import is_untrained
+from foveal.annotate.version_index import is_untrained
 from foveal.base.errors import UsageError, counted
 from foveal.engine.folder import RunFolder, shown
 from foveal.report.reporter import Reporter
@@ -32,20 +32,20 @@ def serve(images: Path, config: AnnotateConfig) -> None:
         reporter = stack.enter_context(Reporter())
         stack.enter_context(RunFolder(folder, flag="--labels").locked())
         listener = stack.enter_context(_listening(config))
-        album, store = open_project(images, folder, source, config.review, reporter)
+        photos, store = open_project(images, folder, source, config.review, reporter)
         stack.callback(store.close)
-        assistant = stack.enter_context(contextlib.closing(Assistant(album, store, config, reporter)))
+        assistant = stack.enter_context(contextlib.closing(Assistant(photos, store, config, reporter)))
 
         port = listener.getsockname()[1]
         host = {"0.0.0.0": socket.gethostname(), "::": socket.gethostname()}.get(config.host, config.host)
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}/{f'?token={token}' if token else ''}"
-        reporter.note(f"{counted(len(album.names), 'image')}. Labels are kept in {shown(folder)}")
+        reporter.note(f"{counted(len(photos.names), 'image')}. Labels are kept in {shown(folder)}")
         reporter.note(f"Train on them with: foveal train instances {shlex.quote(shown(folder))} --out RUN")
         reporter.note(f"Open {url} and stop with Ctrl-C.", "bold")
         if config.browser:
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
 
-        application = Guard(Routes(album, store, assistant).application(), token, f"foveal-{port}")
+        application = Guard(Routes(photos, store, assistant).application(), token, f"foveal-{port}")
         settings = uvicorn.Config(
             application, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=5
         )

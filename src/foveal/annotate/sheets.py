@@ -5,7 +5,7 @@ from typing import Any
 
 from foveal.base.errors import UsageError
 from foveal.datasets.formats.annotated import UNLABELLED
-from foveal.datasets.store import Sheet
+from foveal.datasets.store import StoredLabels
 from foveal.labels import masks
 
 _MOST_OBJECTS = 5000
@@ -55,7 +55,7 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
 _NEEDED = ("id", "class", "parts", "accepted")
 
 
-def sheet_from(body: dict[str, Any], size: tuple[int, int], classes: Collection[int]) -> Sheet:
+def sheet_from(body: dict[str, Any], size: tuple[int, int], classes: Collection[int]) -> StoredLabels:
     objects = body.get("objects")
     if not _is_whole(body.get("revision")) or not isinstance(body.get("done"), bool):
         raise UsageError('"revision" is the whole number that was last read, and "done" is true or false.')
@@ -66,7 +66,7 @@ def sheet_from(body: dict[str, Any], size: tuple[int, int], classes: Collection[
             raise UsageError(f"Object {position}: {fault}.")
     if len({each["id"] for each in objects}) < len(objects):
         raise UsageError("Two objects have the same id.")
-    return Sheet(objects, body["done"], size, body["revision"])
+    return StoredLabels(objects, body["done"], size, body["revision"])
 
 
 def _fault_of(item: dict[str, Any], size: tuple[int, int], classes: Collection[int]) -> str | None:

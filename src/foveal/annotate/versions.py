@@ -1,6 +1,7 @@
 """The annotator's model: an ordinary run folder, with the earlier weights that it can go back to."""
 
 import contextlib
+import dataclasses
 import hashlib
 import time
 from collections.abc import Callable, Iterator
@@ -10,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal.annotate.trained import FORMAT, INDEX, require_trained
+from foveal.annotate.version_index import INDEX, Version, VersionIndex, require_trained
 from foveal.base.errors import UsageError
-from foveal.base.files import read_json, write_bytes, write_json
+from foveal.base.files import write_bytes
 from foveal.engine.folder import RunFolder
 from foveal.engine.weights import read_weights, write_tensors, write_weights
 from foveal.nn.backbones import backbone_named
@@ -23,35 +24,35 @@ from foveal.tasks.outline.plan import FROM_SCRATCH, PRETRAINED
 from foveal.tasks.outline.predict import load_outliner
 from foveal.tasks.outline.task import describe
 
-_KEPT = 12
+_MOST_KEPT = 12
+_NEWEST_KEPT = 4
 _SECONDS_TO_WAIT = 30
 
 
 class Versions:
-    """One process writes them, and any reads. `versions.json` is written last, so what it lists is whole."""
+    """One process writes the versions, and any reads them. The index is written last, so what it lists is whole."""
 
     def __init__(self, path: Path) -> None:
-        self.folder, self._index = RunFolder(path), path / INDEX
+        self.folder = RunFolder(path)
 
     @property
     def exist(self) -> bool:
-        return self._index.exists()
+        return (self.folder.path / INDEX).exists()
 
-    def index(self) -> dict[str, Any]:
-        """The `current` version, the `kept` ones, each saying if it is `ready` to propose, and their `origin`."""
-        return read_json(self._index, FORMAT)
+    def index(self) -> VersionIndex:
+        return VersionIndex.read(self.folder.path)
 
     @property
     def current(self) -> int:
-        return self.index()["current"]
+        return self.index().in_use.version
 
     @property
     def is_ready(self) -> bool:
-        return is_ready(self.index())
+        return self.index().in_use.ready
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """Waits for the process of a server that was just killed, which may still be saving."""
+        """Hold the folder's lock. This waits for the trainer of a killed server, which may still be saving."""
         deadline = time.monotonic() + _SECONDS_TO_WAIT
         with contextlib.ExitStack() as stack:
             while True:
@@ -73,7 +74,7 @@ class Versions:
         self._begin(network, RunFolder(run).read_description(), origin_of(run))
 
     def begin_untrained(self, warn: Callable[[str], None]) -> None:
-        """Does nothing if there is a model."""
+        """Start from an untrained network, unless there is a model already."""
         if self.exist:
             return
         try:
@@ -87,8 +88,7 @@ class Versions:
         self.folder.describe_model(description)
         self.publish(network)
         write_tensors(self._path(0), learned_weights(network))
-        kept = [{"version": 0, "objects": 0, "ready": origin is not None}]
-        write_json(self._index, {"format": FORMAT, "current": 0, "origin": origin, "kept": kept})
+        VersionIndex(0, origin, [Version(0, objects=0, ready=origin is not None)]).write(self.folder.path)
 
     def network(self, device: torch.device) -> Network:
         network = load_outliner(self.folder.path, str(device)).module
@@ -104,40 +104,33 @@ class Versions:
 
     def add(self, weights: dict[str, Tensor], objects: int) -> None:
         index = self.index()
-        version = index["kept"][-1]["version"] + 1
+        version = index.kept[-1].version + 1
         write_tensors(self._path(version), weights)
-        kept = [*index["kept"], {"version": version, "objects": objects, "ready": is_ready(index)}]
+        kept = [*index.kept, Version(version, objects, index.in_use.ready)]
         # The start and the last few stay. Of the rest, the one closest to its neighbours goes.
-        gaps = {at: kept[at + 1]["version"] - kept[at - 1]["version"] for at in range(1, len(kept) - 4)}
-        dropped = kept.pop(min(gaps, key=gaps.__getitem__)) if len(kept) > _KEPT else None
-        write_json(self._index, index | {"current": version, "kept": kept})
+        gaps = {at: kept[at + 1].version - kept[at - 1].version for at in range(1, len(kept) - _NEWEST_KEPT)}
+        dropped = kept.pop(min(gaps, key=gaps.__getitem__)) if len(kept) > _MOST_KEPT else None
+        VersionIndex(version, index.origin, kept).write(self.folder.path)
         if dropped:
-            self._path(dropped["version"]).unlink(missing_ok=True)
+            self._path(dropped.version).unlink(missing_ok=True)
 
     def go_back(self, version: int) -> dict[str, Tensor]:
-        """Later versions stay, so this can be undone."""
+        """Make `version` the current one, and return its weights. Later versions stay, so this can be undone."""
         weights = self.weights(version)
-        write_json(self._index, self.index() | {"current": version})
+        dataclasses.replace(self.index(), current=version).write(self.folder.path)
         return weights
 
     def mark_ready(self) -> None:
-        current_of(index := self.index())["ready"] = True
-        write_json(self._index, index)
+        index = self.index()
+        index.in_use.ready = True
+        index.write(self.folder.path)
 
     def _path(self, version: int) -> Path:
         return self.folder.snapshots / f"version-{version:06d}.safetensors"
 
 
-def current_of(index: dict[str, Any]) -> dict[str, Any]:
-    return next((each for each in index["kept"] if each["version"] == index["current"]), {"objects": 0, "ready": False})
-
-
-def is_ready(index: dict[str, Any]) -> bool:
-    return current_of(index)["ready"]
-
-
 def origin_of(run: Path) -> str:
-    """What tells one run's weights from another's, wherever it is moved."""
+    """A digest that tells one run's weights from another's, wherever it is moved."""
     RunFolder(run).read_description()
     if not (weights := RunFolder(run).best).is_file():
         raise UsageError(f"{run} has no {weights.name} yet. Wait for its first validation, or name another --run.")

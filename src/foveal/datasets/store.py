@@ -29,7 +29,10 @@ _TABLES = (
     "CREATE TABLE lessons (number INTEGER PRIMARY KEY AUTOINCREMENT, image TEXT NOT NULL, object TEXT NOT NULL,"
     " source TEXT, first_iou REAL, edits INTEGER, UNIQUE (image, object))",
 )
-"""The tables of format 1. A new file starts with them, and is upgraded like an old one."""
+"""The tables of format 1. A new file starts with them, and is upgraded like an old one.
+
+A row of `sheets` is a `StoredLabels`, and a row of `lessons` is an `AcceptedObject`.
+"""
 _UPGRADE = (
     "CREATE TABLE removed_classes (id INTEGER PRIMARY KEY, name TEXT NOT NULL, colour TEXT NOT NULL)",
     "CREATE TABLE former_names (class INTEGER NOT NULL, name TEXT NOT NULL)",
@@ -46,7 +49,7 @@ _UPGRADE = (
 
 
 @dataclass(frozen=True)
-class Sheet:
+class StoredLabels:
     """The labels of one image."""
 
     objects: list[dict[str, Any]] = field(default_factory=list)
@@ -58,8 +61,8 @@ class Sheet:
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """An accepted object. A change to its shape makes it a new lesson, with a higher number."""
+class AcceptedObject:
+    """An accepted object. A change to its shape gives it a new, higher number."""
 
     number: int
     image: str
@@ -70,9 +73,9 @@ class Lesson:
 
 
 class Outdated(Exception):
-    """The sheet was saved by someone else since the revision that a change was made on."""
+    """An image's labels were saved by someone else since the revision that a change was made on."""
 
-    def __init__(self, current: Sheet) -> None:
+    def __init__(self, current: StoredLabels) -> None:
         self.current = current
 
 
@@ -234,19 +237,19 @@ class Store:
                 content = json.dumps([each.image, each.entries, each.editable])
                 self._rows("INSERT OR REPLACE INTO originals VALUES (?, ?, ?)", image, numbers[each.header], content)
 
-    def sheet(self, image: str) -> Sheet:
-        return self._sheets("image = ?", image).get(image, Sheet())
+    def labels(self, image: str) -> StoredLabels:
+        return self._labels_where("image = ?", image).get(image, StoredLabels())
 
-    def sheets(self, only_done: bool) -> dict[str, Sheet]:
-        return self._sheets("done" if only_done else "done OR accepted")
+    def all_labels(self, only_done: bool) -> dict[str, StoredLabels]:
+        return self._labels_where("done" if only_done else "done OR accepted")
 
-    def _sheets(self, condition: str, *values: object) -> dict[str, Sheet]:
+    def _labels_where(self, condition: str, *values: object) -> dict[str, StoredLabels]:
         columns = "image, objects, done, width, height, revision"
         rows = self._rows(f"SELECT {columns} FROM sheets WHERE {condition} ORDER BY image", *values)
-        return {row[0]: Sheet(json.loads(row[1]), bool(row[2]), row[3:5], row[5]) for row in rows}
+        return {row[0]: StoredLabels(json.loads(row[1]), bool(row[2]), row[3:5], row[5]) for row in rows}
 
     def marks(self) -> dict[str, dict[str, int]]:
-        """For each image that has a sheet, whether it is done, and how many objects are accepted and pending."""
+        """For each image that was ever saved, whether it is done, and how many objects are accepted and pending."""
         rows = self._rows("SELECT image, done, accepted, pending FROM sheets")
         return {image: {"done": bool(done), "accepted": yes, "pending": no} for image, done, yes, no in rows}
 
@@ -254,24 +257,24 @@ class Store:
         """Whether an image was never saved, or last by an import of suggestions. Newer ones may replace those."""
         return not self._rows("SELECT 1 FROM sheets WHERE image = ? AND NOT untouched", image)
 
-    def save(self, image: str, sheet: Sheet, untouched: bool = False) -> int:
-        """Replace the revision that `sheet` names, and return the new one.
+    def save(self, image: str, labels: StoredLabels, untouched: bool = False) -> int:
+        """Replace the revision that `labels` names, and return the new one.
 
         An image is not done if the save brings an object that is not accepted: it would train as background.
         """
         with self.transaction():
-            if (old := self.sheet(image)).revision != sheet.revision:
+            if (old := self.labels(image)).revision != labels.revision:
                 raise Outdated(old)
-            accepted = sum(each["accepted"] for each in sheet.objects)
-            done = sheet.done and _pending(sheet) <= _pending(old)
-            row = (image, old.revision + 1, done, *sheet.size, accepted, len(sheet.objects) - accepted)
-            content = json.dumps(sheet.objects)
+            accepted = sum(each["accepted"] for each in labels.objects)
+            done = labels.done and _pending(labels) <= _pending(old)
+            row = (image, old.revision + 1, done, *labels.size, accepted, len(labels.objects) - accepted)
+            content = json.dumps(labels.objects)
             self._rows("INSERT OR REPLACE INTO sheets VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", *row, content, untouched)
-            self._restore_classes(sheet.objects)
-            self._update_lessons(image, old.objects, sheet.objects)
+            self._restore_classes(labels.objects)
+            self._update_accepted(image, old.objects, labels.objects)
         return old.revision + 1
 
-    def _update_lessons(self, image: str, before: list[dict[str, Any]], after: list[dict[str, Any]]) -> None:
+    def _update_accepted(self, image: str, before: list[dict[str, Any]], after: list[dict[str, Any]]) -> None:
         def teaching(objects: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:
             return {each["id"]: each for each in objects if each["accepted"] and not each.get("crowd")}
 
@@ -284,15 +287,14 @@ class Store:
                 facts = each.get("source"), _first_iou(each), each.get("edits")
                 self._rows("INSERT INTO lessons VALUES (NULL, ?, ?, ?, ?, ?)", image, name, *facts)
 
-    def lessons(self, most: int) -> list[Lesson]:
-        """The newest, oldest first."""
-        return [
-            Lesson(*row) for row in reversed(self._rows("SELECT * FROM lessons ORDER BY number DESC LIMIT ?", most))
-        ]
+    def accepted_objects(self, most: int) -> list[AcceptedObject]:
+        """The `most` newest objects to learn from, oldest first."""
+        rows = self._rows("SELECT * FROM lessons ORDER BY number DESC LIMIT ?", most)
+        return [AcceptedObject(*row) for row in reversed(rows)]
 
 
-def _pending(sheet: Sheet) -> set[str]:
-    return {each["id"] for each in sheet.objects if not each["accepted"]}
+def _pending(labels: StoredLabels) -> set[str]:
+    return {each["id"] for each in labels.objects if not each["accepted"]}
 
 
 def _first_iou(item: dict[str, Any]) -> float | None:

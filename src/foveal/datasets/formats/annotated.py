@@ -10,7 +10,7 @@ from foveal.datasets.dataset import LabelledImage, LabelledSet, LabelOptions
 from foveal.datasets.parsing.pairing import NO_IMAGE
 from foveal.datasets.parsing.shapes import IGNORE, Categories, Drawing, Shape, clipped
 from foveal.datasets.parsing.source import Source
-from foveal.datasets.store import Sheet, Store
+from foveal.datasets.store import Store, StoredLabels
 from foveal.labels.masks import Size
 
 FORMAT = "foveal"
@@ -20,41 +20,40 @@ UNLABELLED = -1
 
 def read(store: Store, only_done: bool = True, to: str | None = None) -> LabelledSet:
     """For an export in the format `to`, labels that were imported from that format bring their originals."""
-    sheets, source = store.sheets(only_done), Source(store.images, [], LabelOptions())
-    if not sheets:
+    by_name, source = store.all_labels(only_done), Source(store.images, [], LabelOptions())
+    if not by_name:
         wanted = "that is marked done. Mark each finished one with M" if only_done else "with an accepted object"
         raise UsageError(f"{store.path} has no image {wanted} in foveal annotate.")
     imported = store.originals() if to else {}
     originals = {name: each for name, each in imported.items() if each.header.format == to}
-    if others := sorted({imported[name].header.format for name in (sheets.keys() & imported) - originals.keys()}):
+    if others := sorted({imported[name].header.format for name in (by_name.keys() & imported) - originals.keys()}):
         source.note(f"Ids, fields and shapes that came from {' and '.join(others)} are kept only in that format.")
     if backgrounds := store.backgrounds():
         source.note(
             f"Kept as background, since they were imported with no object: {counted(len(backgrounds), 'image')}."
         )
-    sheets |= dict.fromkeys(backgrounds, Sheet())
+    by_name |= dict.fromkeys(backgrounds, StoredLabels())
     # An image with nothing to edit, such as one with only boxes, leaves as it came until someone labels it.
     started = {name for name, mark in store.marks().items() if mark["accepted"]}
-    sheets |= {
-        name: Sheet() for name, each in originals.items() if not (each.editable or name in sheets or name in started)
-    }
+    uneditable = {name for name, each in originals.items() if not each.editable}
+    by_name |= dict.fromkeys(uneditable - by_name.keys() - started, StoredLabels())
     names = {each["id"]: each["name"] for each in store.classes()}
-    used = {each["class"] for sheet in sheets.values() for each in sheet.objects}
+    used = {each["class"] for stored in by_name.values() for each in stored.objects}
     # The class that a new folder starts with is left out unless someone used it.
     categories = Categories({name: at for at, name in names.items() if at in used or name != "object" or not used})
     images, splits = [], store.splits()
-    for name, sheet in sorted(sheets.items()):
+    for name, stored in sorted(by_name.items()):
         if (path := source.root / name).is_file():
-            accepted = [each for each in sheet.objects if each["accepted"]]
-            shapes = [shape_of(each, names.get(each["class"], IGNORE), sheet.size) for each in accepted]
-            size = sheet.size if sheet.revision else None
+            accepted = [each for each in stored.objects if each["accepted"]]
+            shapes = [shape_of(each, names.get(each["class"], IGNORE), stored.size) for each in accepted]
+            size = stored.size if stored.revision else None
             drawing = Drawing(store.path, shapes, categories.indices, size, original=originals.get(name))
             images.append(LabelledImage(name, splits.get(name) or source.split(path), (path, store.path), drawing))
         else:
             source.warn(NO_IMAGE, str(path))
     if waiting := sum(not mark["done"] and bool(mark["accepted"]) for mark in store.marks().values()) * only_done:
         source.note(f"Left out, as not marked done: {counted(waiting, 'image')} with accepted objects.")
-    if pending := sum(not each["accepted"] for sheet in sheets.values() for each in sheet.objects):
+    if pending := sum(not each["accepted"] for stored in by_name.values() for each in stored.objects):
         source.note(f"Left out, as not accepted: {counted(pending, 'suggested object')}.")
     return source.finish(FORMAT, categories.classes, categories.ids, images)
 

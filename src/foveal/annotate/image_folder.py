@@ -24,7 +24,7 @@ class NoSuchImage(LookupError):
     pass
 
 
-class Album:
+class ImageFolder:
     def __init__(self, root: Path, apart: Path, has_masks: bool = False) -> None:
         """Lists `root` without the folder `apart`. With `has_masks`, folders of masks are left out too."""
         self.root, self._real_root = root, root.resolve()
@@ -32,11 +32,11 @@ class Album:
         files = [name for name in names_below(root) if not name.startswith(inside.replace(os.sep, "/"))]
         names = [name for name in files if name[name.rfind(".") :].lower() in IMAGE_SUFFIXES]
         role = functools.cache(lambda folder: role_of(folder.split("/")))
-        photos = [name for name in names if role(name.rpartition("/")[0]) is Role.PHOTOS]
-        self.may_hold_labels = len(photos) < len(files)
-        photos = photos if has_masks else names
-        self.names = [name for name in photos or names if _is_text(name)]
-        self.unnameable = len(photos or names) - len(self.names)
+        unmasked = [name for name in names if role(name.rpartition("/")[0]) is Role.PHOTOS]
+        self.may_hold_labels = len(unmasked) < len(files)
+        candidates = (unmasked if has_masks else names) or names
+        self.names = [name for name in candidates if _is_text(name)]
+        self.unnameable = len(candidates) - len(self.names)
         """How many files are left out because their names are not valid Unicode."""
         if not self.names:
             raise UsageError(f"There are no images in {root}.")
