@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from torch import nn
 
 import foveal
 from foveal.base.process import collect_garbage_rarely
+
+PROCESS_GROUPS = weakref.WeakSet()
 
 
 @dataclass
@@ -58,6 +61,8 @@ class Toy(foveal.Task):
         self.weight, self.calls, self.seen = 1.0, 0, []
 
     def build_model(self):
+        if torch.distributed.is_initialized():
+            PROCESS_GROUPS.add(torch.distributed.group.WORLD)
         middle = [nn.BatchNorm1d(16), nn.Dropout(0.2)] if self.hazards else []
         return nn.Sequential(nn.Linear(6, 16), *middle, nn.Tanh(), nn.Linear(16, 1))
 
@@ -172,3 +177,4 @@ if __name__ == "__main__":
             fit(task=Toy(**each["task"]), **each["config"])
         except KeyboardInterrupt as stop:
             sys.exit(stop.exit_code)
+    assert not PROCESS_GROUPS, "A process group is still alive, and its threads may abort Python's exit."

@@ -79,12 +79,12 @@ def test_two_nodes_stop_together_and_resume(two, tmp_path):
     def on_both_nodes():
         port = free_port()
         # The second node sees another, empty disk: only the first touches the run folder.
+        outs = [tmp_path / "run", tmp_path / "elsewhere"]
         nodes = [
             subprocess.Popen(
-                [*torchrun(1, "--nnodes=2", f"--node-rank={node}", port=port), *command(job(out, task, **HAZARDS))],
-                stderr=subprocess.DEVNULL,
+                [*torchrun(1, "--nnodes=2", f"--node-rank={node}", port=port), *command(job(out, task, **HAZARDS))]
             )
-            for node, out in enumerate((tmp_path / "run", tmp_path / "elsewhere"))
+            for node, out in enumerate(outs)
         ]
         return [node.wait(timeout=300) for node in nodes]
 

@@ -1,6 +1,7 @@
 """The processes of a run. One process alone is a world too, so the engine has a single path."""
 
 import contextlib
+import importlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -114,6 +115,9 @@ def joined(device: torch.device) -> Iterator[World]:
     store = dist.PrefixStore(f"foveal/{attempt}/{meeting}", store)
     # Small Python values travel over gloo even between GPUs, so that they never wait for a kernel.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    # This module keeps the group that exists when it is imported, and making an optimiser imports it. The group's
+    # threads would then outlive `destroy_process_group`, and at times abort the process as Python exits.
+    importlib.import_module("torch.distributed.nn.functional")
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
     try:
         yield World(rank, size)
