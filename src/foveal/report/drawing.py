@@ -9,32 +9,29 @@ from PIL import Image, ImageColor, ImageDraw, ImageFilter, ImageOps
 from foveal.labels import masks
 from foveal.labels.labels import BACKGROUND, VOID
 from foveal.labels.palette import palette
-from foveal.report.lettering import lettering
+from foveal.report.text_rendering import render_text
 
 PANE = 340
-"""The long side of a picture in a report."""
+"""The long side of a picture in a report, in pixels."""
 LARGEST = 2048
-"""The short side that an overlay file is shrunk to."""
+"""The short side that an overlay file is shrunk to, in pixels."""
 
 
 def fitted(image: Image.Image, side: int) -> Image.Image:
-    return (
-        ImageOps.contain(image, (side, side))
-        if min(image.size) * side >= max(image.size)
-        else image.resize((side, side))
-    )
+    """Scale an image to a long side of `side`. One so thin that it would vanish is stretched to a square."""
+    is_too_thin = min(image.size) * side < max(image.size)
+    return image.resize((side, side)) if is_too_thin else ImageOps.contain(image, (side, side))
 
 
 def side_by_side(images: Sequence[Image.Image]) -> Image.Image:
-    return Image.fromarray(
-        np.hstack([np.pad(np.asarray(each), ((0, 0), (0, 4), (0, 0)), constant_values=255) for each in images])
-    )
+    padded = [np.pad(np.asarray(each), ((0, 0), (0, 4), (0, 0)), constant_values=255) for each in images]
+    return Image.fromarray(np.hstack(padded))
 
 
 def captioned(image: Image.Image, text: str) -> Image.Image:
-    """The image, enlarged if it is tiny, under a band with `text`."""
+    """Put a band with `text` above the image, which is enlarged if it is tiny."""
     framed = ImageOps.expand(image if max(image.size) >= 256 else fitted(image, 256), (0, 24, 0, 0), fill="black")
-    letters = lettering(text, 15)
+    letters = render_text(text, 15)
     letters.thumbnail((max(framed.width - 12, 1), letters.height))
     framed.paste("white", (6, (24 - letters.height) // 2), letters)
     return framed
@@ -48,26 +45,26 @@ def legend(classes: Sequence[str]) -> list[tuple[str, str]]:
 def overlay(
     image: Image.Image, classes: np.ndarray, names: Sequence[str], outlined: Sequence[masks.Rle] = ()
 ) -> Image.Image:
-    """A map of classes, of any size, tinted over the image. Void is darkened, and background is left as it is."""
+    """Tint the image by a map of classes of any size. Void is darkened, and background is left as it is."""
     classes = _shrunk(classes, image.size).astype(np.int32)
     colours = np.vstack([palette(len(names)), np.zeros((1, 3), np.uint8)])  # VOID indexes the last
     is_clear = classes == (names.index(BACKGROUND) if BACKGROUND in names else VOID - 1)
     pixels = _tinted(image, colours[classes], ~is_clear)
-    pixels[_edges(_owners(outlined, image.size))] = 255
+    pixels[_edges(_mask_ids(outlined, image.size))] = 255
     return Image.fromarray(pixels)
 
 
 def objects(image: Image.Image, rles: Sequence[masks.Rle], captions: Sequence[str] = ()) -> Image.Image:
-    """Each mask in a colour of its own."""
-    owners = _owners(rles, image.size)
-    colours = palette(len(rles) + 1)[owners]
-    pixels, edges = _tinted(image, colours, owners > 0), _edges(owners)
-    pixels[edges] = 255
+    """Draw each mask in a colour of its own, with its caption."""
+    mask_ids = _mask_ids(rles, image.size)
+    colours = palette(len(rles) + 1)[mask_ids]
+    pixels = _tinted(image, colours, mask_ids > 0)
+    pixels[_edges(mask_ids)] = 255
     picture = Image.fromarray(pixels)
     size = max(13, max(image.size) // 80)  # a Chinese character takes about 13 pixels to be read
     for rle, caption in zip(rles, captions, strict=False):
         x, y, _, _ = np.array(masks.box_xywh(rle)) * image.width / rle["size"][1]
-        letters = ImageOps.expand(lettering(caption, size), 1)
+        letters = ImageOps.expand(render_text(caption, size), 1)
         corner = max(0, min(int(x), image.width - letters.width)), max(0, min(int(y), image.height - letters.height))
         picture.paste("black", corner, letters.filter(ImageFilter.MaxFilter(3)))
         picture.paste("white", corner, letters)
@@ -75,8 +72,9 @@ def objects(image: Image.Image, rles: Sequence[masks.Rle], captions: Sequence[st
 
 
 def polygons(image: Image.Image, rings: Sequence[np.ndarray], colours: Sequence[str] = ()) -> Image.Image:
-    """Polygons in the image's pixels, with a dot on each vertex."""
-    pixels, thickness = np.array(image), 1 + max(image.size) // 1200
+    """Draw polygons that are given in the image's pixels, with a dot on each vertex."""
+    pixels = np.array(image)
+    thickness = 1 + max(image.size) // 1200
     rgb = [ImageColor.getrgb(each) for each in colours] or palette(len(rings)).tolist()
     for ring, colour in zip(rings, rgb, strict=True):
         points = np.round((ring - 0.5) * 16).astype(np.int32)  # in sixteenths of a pixel
@@ -87,7 +85,7 @@ def polygons(image: Image.Image, rings: Sequence[np.ndarray], colours: Sequence[
 
 
 def with_roots(image: Image.Image, roots: Sequence[tuple[float, float, int]]) -> Image.Image:
-    """A dot at each (x, y, stride), larger for a coarser level."""
+    """Draw a dot at each (x, y, stride), larger for a coarser level."""
     draw = ImageDraw.Draw(image)
     for x, y, stride in roots:
         draw.circle((x, y), 1.5 + stride / 6, fill="white", outline="black")
@@ -99,8 +97,8 @@ def _tinted(image: Image.Image, colours: np.ndarray, where: np.ndarray) -> np.nd
     return np.where(where[..., None], pixels // 2 + colours // 2, pixels)
 
 
-def _owners(rles: Sequence[masks.Rle], size: masks.Size) -> np.ndarray:
-    """Which mask, counted from 1, shows at each pixel. Small ones lie on top."""
+def _mask_ids(rles: Sequence[masks.Rle], size: masks.Size) -> np.ndarray:
+    """Number each pixel by the mask that shows there, from 1. Small masks lie on top."""
     if not rles:
         return np.zeros(size[::-1], np.int32)
     order = sorted(range(len(rles)), key=lambda at: -masks.area(rles[at]))
@@ -112,18 +110,21 @@ def _shrunk(labels: np.ndarray, size: masks.Size) -> np.ndarray:
     return cv2.resize(labels, size, interpolation=cv2.INTER_NEAREST_EXACT)
 
 
-def _edges(owners: np.ndarray) -> np.ndarray:
-    return (np.diff(owners, axis=0, append=owners[-1:]) != 0) | (np.diff(owners, axis=1, append=owners[:, -1:]) != 0)
+def _edges(mask_ids: np.ndarray) -> np.ndarray:
+    return (np.diff(mask_ids, axis=0, append=mask_ids[-1:]) != 0) | (
+        np.diff(mask_ids, axis=1, append=mask_ids[:, -1:]) != 0
+    )
 
 
 def cloud(points: np.ndarray, normals: np.ndarray, colours: np.ndarray, axes: np.ndarray, side: int) -> Image.Image:
-    """Points about one unit apart as shaded discs, seen along the last of the `axes` [3, 3]."""
+    """Draw points that lie about one unit apart as shaded discs, seen along the last of the `axes` [3, 3]."""
     seen = points @ axes
     low, high = np.percentile(seen[:, :2], (0.2, 99.8), axis=0)
     scale = 0.94 * side / max((high - low).max(), 1e-9)
     places = np.clip((seen[:, :2] - (low + high) / 2) * scale + side / 2, -side, 2 * side)
     shaded = colours * (0.45 + 0.55 * np.abs(normals @ (axes @ np.array([0.35, 0.45, 0.82]))))[:, None]
-    pixels, radius = np.full((side, side, 3), 255, np.uint8), round(16 * min(max(0.62 * scale, 0.8), side / 60))
+    pixels = np.full((side, side, 3), 255, np.uint8)
+    radius = round(16 * min(max(0.62 * scale, 0.8), side / 60))
     for at in np.argsort(seen[:, 2]):
         cv2.circle(pixels, (places[at] * 16).astype(int).tolist(), radius, shaded[at].tolist(), cv2.FILLED, shift=4)
     return Image.fromarray(pixels)

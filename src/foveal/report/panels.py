@@ -8,6 +8,8 @@ from typing import Any
 
 from PIL import Image
 
+Point = tuple[float, float]
+
 
 @dataclass(frozen=True)
 class Table:
@@ -18,7 +20,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Confusion:
-    """`counts[truth][prediction]`."""
+    """A confusion matrix, whose cells are `counts[truth][prediction]`."""
 
     title: str
     classes: list[str]
@@ -29,17 +31,17 @@ class Confusion:
 class Gallery:
     title: str
     pictures: list[tuple[bytes, str]]
-    """Each a JPEG and its caption."""
+    """Each picture is a JPEG and its caption."""
     legend: list[tuple[str, str]] = dataclasses.field(default_factory=list)
-    """Names and their CSS colours."""
+    """Each entry is a name and its CSS colour."""
 
 
 @dataclass(frozen=True)
 class Plot:
     title: str
     measure: str
-    lines: dict[str, list[tuple[float, float]]]
-    """Points of x, y by name. The first line stands out."""
+    lines: dict[str, list[Point]]
+    """The points of each line, by its name. The first line stands out."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def per_class_table(per_class: dict[str, dict[str, Any]], title: str = "Classes"
 
 
 def pack(panels: Iterable[Panel]) -> list[dict[str, Any]]:
-    """Panels as a checkpoint can hold them."""
+    """Turn panels into the plain values that a checkpoint can hold."""
     return [{"kind": type(panel).__name__, "fields": dataclasses.asdict(panel)} for panel in panels]
 
 

@@ -1,20 +1,22 @@
-"""The one object that the engine tells what happens. It writes the console, the log, the records and the report."""
+"""The one object that is told what happens. It writes the console, and in a run folder the records and the report.
+
+Prediction uses it for the console alone, so TensorBoard and Jinja are imported only where they are needed.
+"""
 
 import contextlib
-import json
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from foveal.base.errors import UsageError, printable
-from foveal.base.files import as_json, encoded, write_text
+from foveal.base.files import write_text
 from foveal.datasets.findings import Findings
-from foveal.report import events
 from foveal.report.console import Screen, duration
-from foveal.report.journal import Journal
-from foveal.report.page import run_page
-from foveal.report.panels import Gallery, Panel, Scores, Table
+from foveal.report.panels import Panel, Scores
+
+if TYPE_CHECKING:
+    from foveal.report.records import RunRecords
 
 _SECONDS_BETWEEN_UPDATES = 1.0
 _SECONDS_BEFORE_A_FORECAST = 3.0
@@ -22,12 +24,11 @@ _SECONDS_BETWEEN_LOG_LINES = 30.0
 
 
 class Reporter:
-    """A silent one, as on every process but the first, does nothing. Files begin at `open`."""
+    """A silent reporter, as on every process but the first, does nothing. No file is written before `open`."""
 
     def __init__(self, silent: bool = False) -> None:
         self._screen = None if silent else Screen()
-        self._folder: Path | None = None
-        self._journals: dict[str, Journal] = {}
+        self._records: RunRecords | None = None
         self._unlogged: list[str] = []
         self._warnings: list[str] = []
         self._window: list[Mapping[str, Any]] = []
@@ -48,19 +49,16 @@ class Reporter:
     def open(self, folder: Path, lengths: Mapping[str, int] | None = None, step: int = 0) -> None:
         """Write into `folder`, after cutting the records back to the `lengths` that `sync` gave at `step`."""
         if self._screen:
-            self._folder, lengths = folder, lengths or {"metrics": 0, "events": 0}
-            self._journals = {
-                "log": Journal(folder / "train.log", None),
-                "metrics": Journal(folder / "metrics.jsonl", lengths["metrics"]),
-                "events": events.EventJournal(folder / "tensorboard", lengths["events"], step),
-            }
+            from foveal.report.records import RunRecords
+
+            self._records = RunRecords(folder, lengths or {"metrics": 0, "events": 0}, step)
 
     def sync(self) -> dict[str, int]:
         """Put the records on the disk, and return their lengths for a checkpoint."""
         return self._flush(to_disk=True)
 
     def _flush(self, to_disk: bool = False) -> dict[str, int]:
-        return {name: journal.flush(to_disk) for name, journal in self._journals.items()}
+        return self._records.flush(to_disk) if self._records else {}
 
     def note(self, message: str, style: str = "") -> None:
         if self._screen:
@@ -82,14 +80,13 @@ class Reporter:
 
     def _log(self, message: str) -> None:
         self._unlogged.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(message)}\n")
-        if log := self._journals.get("log"):
-            log.append("".join(self._unlogged).encode())
-            self._unlogged = []
-            log.flush()
+        if self._records:
+            lines, self._unlogged = self._unlogged, []
+            self._records.log("".join(lines))
 
     @contextlib.contextmanager
     def activity(self, label: str, total: int, forecast: bool = False) -> Iterator[Callable[[int], None]]:
-        """A bar for work other than steps. Call what it yields with each amount that is done."""
+        """Show a bar for work other than steps. Call what it yields with each amount that is done."""
         done, start = 0, time.monotonic()
 
         def advance(amount: int) -> None:
@@ -111,31 +108,30 @@ class Reporter:
 
     def record(self, record: dict[str, Any]) -> None:
         """Store a step's record. About once a second, the steps since are summed up for people."""
-        if not self._screen:
+        if not (self._screen and self._records):
             return
-        scalars = dict(events.scalars_of(record))
+        speeds = {}
         if "loss" in record:
             self._first = self._first or record
             self._window.append(record)
             if record["seconds"] - self._window[0]["seconds"] >= _SECONDS_BETWEEN_UPDATES or "val" in record:
-                scalars |= self._update(self._screen, self._first, record)
+                speeds = self._show_progress(self._screen, self._first, record)
                 self._flush()
-        self._journals["metrics"].append(encoded(as_json(record) + "\n"))
-        self._journals["events"].append(events.scalar_event(record["step"], scalars))
+        self._records.add(record, speeds)
         if "val" in record:
             scores = "  ".join(f"{k} {v:.4f}" for k, v in record["val"].items() if isinstance(v, float))
-            self.note(
-                f"{record['stage']}, step {record['step']}: {scores}  ({record['val']['samples']:,} samples)",
-                "green",
-            )
+            place = f"{record['stage']}, step {record['step']}"
+            self.note(f"{place}: {scores}  ({record['val']['samples']:,} samples)", "green")
 
-    def _update(self, screen: Screen, first: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, float]:
+    def _show_progress(self, screen: Screen, first: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, float]:
+        """Sum up the steps since the last call on the screen, and return their speed as TensorBoard's scalars."""
         window, self._window = self._window, []
         busy = sum(each["step_seconds"] for each in window) or 1e-9
         losses = [each["loss"] for each in window if "skipped" not in each]
         speed = sum(each["samples"] for each in window) / busy
         waiting = sum(each["data_seconds"] for each in window) / busy
-        spent, gained = record["seconds"] - first["seconds"], record["progress"] - first["progress"]
+        spent = record["seconds"] - first["seconds"]
+        gained = record["progress"] - first["progress"]
         left = spent * (1 - record["progress"]) / gained if gained > 0 else 0.0
         if spent >= _SECONDS_BEFORE_A_FORECAST and not self._has_forecast and record["progress"] < 1:
             self._has_forecast = True
@@ -148,24 +144,17 @@ class Reporter:
         if record["seconds"] - self._logged_at >= _SECONDS_BETWEEN_LOG_LINES:
             self._logged_at = record["seconds"]
             self._log(detail)
-        return {
-            "speed/samples_per_second": speed,
-            "speed/data_wait": waiting,
-            "speed/memory_mb": record["memory_mb"],
-        }
+        return {"speed/samples_per_second": speed, "speed/data_wait": waiting, "speed/memory_mb": record["memory_mb"]}
 
     def show(self, step: int, panels: Sequence[Panel]) -> None:
         """Send a validation's pictures and tables to TensorBoard."""
-        for panel in panels:
-            if isinstance(panel, Gallery) and panel.pictures:
-                self._journals["events"].append(events.picture_event(step, panel))
-            elif isinstance(panel, Table):
-                self._journals["events"].append(events.table_event(step, panel))
+        assert self._records
+        self._records.add_panels(step, panels)
 
     def write_report(self, task: str, settings: Mapping[str, Any], scores: Scores, panels: Sequence[Panel]) -> None:
-        assert self._folder
-        self.sync()
-        with self._journals["metrics"].path.open("rb") as lines:
-            records = [json.loads(line) for line in lines]
-        page = run_page(f"{task}: {self._folder.name}", records, settings, scores, panels, self._warnings)
-        write_text(self._folder / "report.html", page)
+        from foveal.report.page import run_page
+
+        assert self._records
+        folder = self._records.folder
+        page = run_page(f"{task}: {folder.name}", self._records.curves(), settings, scores, panels, self._warnings)
+        write_text(folder / "report.html", page)

@@ -26,12 +26,13 @@ class _Run(NamedTuple):
     text: str
     font: str
     level: int
-    """As in Unicode's bidirectional algorithm: odd runs right to left."""
+    """Its level in Unicode's bidirectional algorithm. An odd level runs right to left."""
 
 
-def lettering(text: str, size: int) -> Image.Image:
-    """How much of each pixel the text covers, in mode L. `size` is the font's, in pixels."""
-    raster, x = hb.RasterDraw(), 0.0
+def render_text(text: str, size: int) -> Image.Image:
+    """Draw `text` as an image of mode L that holds how much of each pixel is covered. `size` is in pixels."""
+    raster = hb.RasterDraw()
+    x = 0.0
     for run in _left_to_right(_runs(_drawable(text))):
         font = _font(run.font)
         scale = size / font.face.upem
@@ -61,7 +62,7 @@ def _font_with(character: str) -> str | None:
 
 
 def _drawable(text: str) -> str:
-    """The text on one line, with a character that no font has as its code, such as `U+1F600`."""
+    """Put the text on one line, and write a character that no font has as its code, such as `U+1F600`."""
     text = " ".join(unicodedata.normalize("NFC", text).split())
     return "".join(each if _font_with(each) or _is_attached(each) else f"[U+{ord(each):04X}]" for each in text)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
-from foveal.report.lettering import lettering
+from foveal.report.text_rendering import render_text
 
 SIZE = 64
 
@@ -34,8 +34,8 @@ def test_letters_have_their_shapes_and_their_order(text, seen, font):
     ImageDraw.Draw(expected).text(
         (9, 9), seen, 255, ImageFont.truetype(path, SIZE, layout_engine=ImageFont.Layout.BASIC)
     )
-    assert np.corrcoef(ink(lettering(text, SIZE)), ink(expected))[0, 1] > 0.9
+    assert np.corrcoef(ink(render_text(text, SIZE)), ink(expected))[0, 1] > 0.9
 
 
 def test_no_text_covers_nothing():
-    assert lettering(" ", SIZE).getbbox() is None
+    assert render_text(" ", SIZE).getbbox() is None
