@@ -11,14 +11,14 @@ from rich.text import Text
 from foveal.base.errors import counted, printable
 from foveal.datasets.findings import Findings
 from foveal.engine.folder import Run
-from foveal.report.console import outliving
+from foveal.report.console import tolerating_hangup
 from foveal.report.panels import Panel, Table, cell_text, interval_text, per_class_table
 
 _MOST_CLASSES_IN_A_SUMMARY = 20
 
 
 def say(message: str, style: str = "") -> None:
-    Console(file=outliving(sys.stdout), soft_wrap=True).print(Text(printable(message), style))
+    Console(file=tolerating_hangup(sys.stdout), soft_wrap=True).print(Text(printable(message), style))
 
 
 def print_table(table: Table) -> None:
@@ -27,7 +27,7 @@ def print_table(table: Table) -> None:
         grid.add_column(Text(name), justify="right" if at else "left", overflow="fold")
     for row in table.rows:
         grid.add_row(*(Text(printable(cell_text(value))) for value in row))
-    console = Console(file=outliving(sys.stdout))
+    console = Console(file=tolerating_hangup(sys.stdout))
     console.width = console.width if console.is_terminal else 200
     console.print(grid)
 

@@ -25,7 +25,7 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
 
 
-class _Outliving:
+class _HangupTolerant:
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
@@ -33,16 +33,16 @@ class _Outliving:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        with self._unless_gone():
+        with self._unless_closed():
             self._stream.write(text)
         return len(text)
 
     def flush(self) -> None:
-        with self._unless_gone():
+        with self._unless_closed():
             self._stream.flush()
 
     @contextlib.contextmanager
-    def _unless_gone(self) -> Iterator[None]:
+    def _unless_closed(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -53,14 +53,14 @@ class _Outliving:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
 
 
-def outliving(stream: TextIO) -> TextIO:
-    """`stream`, but once its terminal or its pipe has closed, text is dropped and the work goes on."""
-    return cast(TextIO, _Outliving(stream))
+def tolerating_hangup(stream: TextIO) -> TextIO:
+    """Wrap `stream` so that once its terminal or its pipe has closed, text is dropped and the work goes on."""
+    return cast(TextIO, _HangupTolerant(stream))
 
 
 class Screen:
     def __init__(self) -> None:
-        self._console = Console(file=outliving(sys.stderr), soft_wrap=True, highlight=False)
+        self._console = Console(file=tolerating_hangup(sys.stderr), soft_wrap=True, highlight=False)
         self._bars: dict[str, TaskID] = {}
         self._printed_at = time.monotonic()
         self._progress = Progress(
