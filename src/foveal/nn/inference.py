@@ -15,6 +15,6 @@ class TorchNetwork:
 
     @torch.no_grad()
     def __call__(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
-        device = next(self.module.parameters()).device
+        device = next(self.module.parameters(), torch.zeros(0)).device
         outputs = self.module.infer(*(torch.from_numpy(each).to(device) for each in inputs))
         return tuple(each.float().cpu().numpy() for each in (outputs if isinstance(outputs, tuple) else [outputs]))

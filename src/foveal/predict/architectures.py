@@ -6,6 +6,8 @@ from foveal.labels.masks import Size
 
 GRID = 32
 """Every side that a dense network sees is a multiple of it."""
+STRIDES = (16, 8, 4)
+"""The strides of a dense network's feature maps. Its logits have the last."""
 
 
 @dataclass(frozen=True)

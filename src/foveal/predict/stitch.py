@@ -1,4 +1,4 @@
-"""The objects that overlapping tiles each saw a piece of, joined into whole ones. Positions are cells of stride 4."""
+"""Joins the pieces that overlapping tiles saw into whole objects. A piece's box is in cells of the whole image."""
 
 import dataclasses
 import itertools
@@ -9,10 +9,10 @@ import numpy as np
 
 from foveal.base.grouping import grouped
 from foveal.labels.masks import Size
-from foveal.predict.tiles import Box, Tile
+from foveal.predict.tiles import CELL, Box, Tile, in_cells
 
-CELL = 4
 MOST_MARGIN = 20.0
+"""A margin is clipped to this, and is its negative outside the piece's box."""
 MOST_CLAIMED = 0.55
 """An object is a duplicate if better ones already hold this much of its mask."""
 # Two pieces are of one object from this IoU where their tiles overlap. It is low, as a cut piece is drawn roughly.
@@ -23,31 +23,32 @@ _LEAST_IOU = 0.3
 class Piece:
     """An object, or as much of it as one tile shows."""
 
-    category: int
+    class_id: int
     score: float
     root: tuple[float, float]
-    """x, y in working pixels."""
+    """The x, y of the cell that it grew from, in working pixels."""
     stride: int
     """The stride of the level that it started at."""
     tile: Tile
     box: Box
     margin: np.ndarray
-    """[H, W] over `box`: positive inside the object."""
+    """[H, W] over `box`: by how much it beats the background and its rivals. It is positive inside the object."""
 
     def margin_over(self, box: Box) -> np.ndarray:
         margin = np.full((box[3] - box[1], box[2] - box[0]), -MOST_MARGIN, np.float32)
-        if shared := _shared(self.box, box):
+        if shared := _intersection(self.box, box):
             margin[_within(shared, box)] = self.margin[_within(shared, self.box)]
         return margin
 
 
 def stitched(pieces: Sequence[Piece], working: Size) -> Iterator[Piece]:
     """Each object once, best first, and with no cell in two of them."""
-    objects = [whole for group in _same_objects(pieces) if (whole := _joined(group))]
+    objects = [whole for group in _same_objects(pieces) if _is_in_a_core(whole := _joined(group), group)]
     is_claimed = np.zeros((working[1] // CELL, working[0] // CELL), bool)
     for each in sorted(objects, key=lambda each: -each.score):
         left, top, right, bottom = each.box
-        claimed, inside = is_claimed[top:bottom, left:right], each.margin > 0
+        claimed = is_claimed[top:bottom, left:right]
+        inside = each.margin > 0
         if claimed[inside].mean() < MOST_CLAIMED:
             yield dataclasses.replace(each, margin=np.where(claimed & inside, -each.margin, each.margin))
             claimed |= inside
@@ -59,7 +60,7 @@ def _same_objects(pieces: Sequence[Piece]) -> list[list[Piece]]:
     matches = [
         match
         for one, other in itertools.combinations(by_tile, 2)
-        if (overlap := _shared(_cells(one.box), _cells(other.box)))
+        if (overlap := _intersection(in_cells(one.box), in_cells(other.box)))
         for match in _matches(by_tile[one], by_tile[other], overlap)
     ]
     group_of = {piece: [piece] for piece in pieces}
@@ -82,28 +83,37 @@ def _owners(pieces: list[Piece], box: Box) -> np.ndarray:
     """[H, W] over `box`: the piece that holds each cell, counted from 1."""
     owners = np.zeros((box[3] - box[1], box[2] - box[0]), int)
     for number, piece in enumerate(pieces, start=1):
-        if _shared(piece.box, box):
+        if _intersection(piece.box, box):
             owners[piece.margin_over(box) > 0] = number
     return owners
 
 
-def _joined(group: list[Piece]) -> Piece | None:
-    """Each cell comes from the tile that has the most around it. None if the tile with the best view saw no object."""
+def _joined(group: list[Piece]) -> Piece:
+    """The pieces as one, in which each cell comes from the tile that has the most around it."""
+    if len(group) == 1:
+        return group[0]
     boxes = np.array([piece.box for piece in group])
     box = (*boxes[:, :2].min(0).tolist(), *boxes[:, 2:].max(0).tolist())
     y, x = CELL * (np.mgrid[box[1] : box[3], box[0] : box[2]] + 0.5)
     nearest = np.argmin([_distance_from_middle(piece.tile.box, x, y) for piece in group], axis=0)
     margin = np.take_along_axis(np.stack([piece.margin_over(box) for piece in group]), nearest[None], axis=0)[0]
     inside = margin > 0
-    if not inside.any() or not any(_holds(piece.tile.core, x[inside].mean(), y[inside].mean()) for piece in group):
-        return None
-    shares = np.bincount(nearest[inside], minlength=len(group)) / inside.sum()
+    shares = np.bincount(nearest[inside], minlength=len(group)) / max(1, inside.sum())
     score = float(shares @ [piece.score for piece in group])
     return dataclasses.replace(group[shares.argmax()], score=score, box=box, margin=margin)
 
 
+def _is_in_a_core(whole: Piece, group: list[Piece]) -> bool:
+    """Whether the tile with the best view of an object's middle is among those that saw the object."""
+    rows, columns = np.nonzero(whole.margin > 0)
+    if not len(rows):
+        return False
+    x, y = CELL * (whole.box[0] + columns.mean() + 0.5), CELL * (whole.box[1] + rows.mean() + 0.5)
+    return any(_holds(piece.tile.core, x, y) for piece in group)
+
+
 def _distance_from_middle(box: Box, x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """Infinite outside the box."""
+    """The distance of each point from the box's middle, or infinity for a point outside the box."""
     left, top, right, bottom = box
     return np.where(_holds(box, x, y), np.hypot(x - (left + right) / 2, y - (top + bottom) / 2), np.inf)
 
@@ -113,13 +123,9 @@ def _holds(box: Box, x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return (left <= x) & (x < right) & (top <= y) & (y < bottom)
 
 
-def _cells(box: Box) -> Box:
-    left, top, right, bottom = (edge // CELL for edge in box)
-    return left, top, right, bottom
-
-
-def _shared(one: Box, other: Box) -> Box | None:
-    left, top, right, bottom = *map(max, one[:2], other[:2]), *map(min, one[2:], other[2:])
+def _intersection(one: Box, other: Box) -> Box | None:
+    left, top = map(max, one[:2], other[:2])
+    right, bottom = map(min, one[2:], other[2:])
     return (left, top, right, bottom) if left < right and top < bottom else None
 
 

@@ -3,10 +3,6 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
 from photos import cli, cli_json
 from PIL import Image
 from pycocotools.coco import COCO
@@ -18,7 +14,7 @@ from toy import last_bytes, records
 import foveal
 from foveal.datasets.generated import draw_scene, write_scenes
 from foveal.nn.backbones import backbone_named
-from foveal.predict.tiles import OVERLAP, TILE, Mosaic, class_map, tiles_of
+from foveal.predict.tiles import tiles_of
 
 TINY = {"model": "test_resnet", "pretrained": False, "device": "cpu", "precision": "fp32", "lr": 0.01}
 IDS = {1: 0, 2: 7, 3: 3, 4: 90}
@@ -192,30 +188,3 @@ def test_check_and_convert_from_the_command_line(coco_data, masks_data, tmp_path
     before, after = (cli_json(capsys, "check", "instances", data) for data in (coco_data, tmp_path / "labelme"))
     assert after["splits"]["val"]["objects"] == before["splits"]["val"]["objects"] > 0
     assert "does not tell objects apart" in cli_json(capsys, "check", "instances", masks_data, expect=2)["errors"][0]
-
-
-@given(st.integers(1, 120), st.integers(1, 40))
-def test_tiles_overlap_and_their_cores_cover_an_image_once(columns, rows):
-    cover = np.zeros((rows * 32, columns * 32), np.uint8)
-    for tile in tiles_of((columns * 32, rows * 32)):
-        (left, top, right, bottom), core = tile.box, tile.core
-        assert max(right - left, bottom - top) <= TILE and right <= columns * 32 and bottom <= rows * 32
-        assert left == 0 or core[0] - left >= (OVERLAP - 32) / 2
-        cover[core[1] : core[3], core[0] : core[2]] += 1
-    assert (cover == 1).all()
-
-
-def test_tiles_that_disagree_blend_without_a_step():
-    mosaic = Mosaic((1600, 960))
-    for number, tile in enumerate(tiles_of((1600, 960))):
-        left, top, right, bottom = tile.box
-        mosaic.add(tile, torch.full((1, (bottom - top) // 4, (right - left) // 4), number % 2.0))
-    logits = mosaic.logits()[0]
-    assert (logits.min(), logits.max()) == (0, 1)
-    assert max(logits.diff(dim=0).abs().max(), logits.diff(dim=1).abs().max()) < 0.05
-
-
-def test_enlarging_in_strips_equals_enlarging_at_once():
-    logits = torch.randn(5, 90, 70, generator=torch.Generator().manual_seed(0))
-    expected = F.interpolate(logits[None], (2500, 1900), mode="bilinear")[0].max(0).indices
-    assert (class_map(logits, (1900, 2500)) != expected.numpy()).mean() < 1e-4

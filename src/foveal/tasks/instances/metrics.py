@@ -11,13 +11,17 @@ from faster_coco_eval.core import mask as coco_mask
 from foveal.engine.task import Counts
 from foveal.labels import masks
 from foveal.labels.labels import VOID, Labels
-from foveal.predict.pyramids import Found
+from foveal.labels.objects import Objects
+from foveal.predict.pyramids import PyramidLabels
 
 SURE = 0.3
 """The score from which people would call a prediction an object."""
 
 
-def count(index: int, labels: Labels, found: list[Found]) -> Counts:
+def count(index: int, labels: Labels, predicted: PyramidLabels) -> Counts:
+    found = predicted.objects
+    sure = found.scoring_at_least(SURE)
+
     def entry(category: int, rle: masks.Rle, **more: Any) -> dict[str, Any]:
         return {"image_id": index, "category_id": category, **masks.as_annotation(rle), **more}
 
@@ -27,23 +31,23 @@ def count(index: int, labels: Labels, found: list[Found]) -> Counts:
         unlabelled &= ~masks.decode(crowd.rle)
     if unlabelled.any():  # as a crowd of every class, so that a prediction there is no error
         rle = masks.encode(unlabelled)
-        truths += [entry(category, rle, iscrowd=1) for category in sorted({each.category for each in found})]
+        truths += [entry(category, rle, iscrowd=1) for category in sorted({each.class_id for each in found})]
     height, width = labels.class_map.shape
     return {
         "images": [{"id": index, "height": height, "width": width}],
         "truths": truths,
-        "predictions": [entry(each.category, each.rle, score=each.score) for each in found],
-        "pyramids": Counter(each.stride for each in found if each.score >= SURE),
-        "ranks": [(_f1(labels, [each for each in found if each.score >= SURE]), index)],
+        "predictions": [entry(each.class_id, each.rle, score=each.score) for each in found],
+        "pyramids": Counter(int(stride) for stride in predicted.roots[: len(sure), 2]),
+        "ranks": [(_f1(labels, sure), index)],
     }
 
 
-def _f1(labels: Labels, found: list[Found]) -> float:
+def _f1(labels: Labels, found: Objects) -> float:
     objects = [each for each in labels.objects if not each.crowd]
     if not objects or not found:
         return float(len(objects) == len(found))
     overlaps = coco_mask.iou([each.rle for each in found], [each.rle for each in objects], [0] * len(objects))
-    alike = np.equal.outer([each.category for each in found], [each.class_id for each in objects])
+    alike = np.equal.outer([each.class_id for each in found], [each.class_id for each in objects])
     return 2 * int(((overlaps > 0.5) & alike).any(0).sum()) / (len(objects) + len(found))
 
 

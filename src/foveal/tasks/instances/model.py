@@ -1,40 +1,19 @@
-"""Mask pyramids: an object is found once, as a root, and its mask grows from that level to the finest.
-
-At each level every cell votes for the centre of its object. A root claims the cells whose votes fall near its
-own, as far as its object's size says, and corrects that with a kernel of its own over the cells' features.
-"""
+"""The network of `instances`, and its masks in the form that has gradients. `predict/pyramids.py` has the method."""
 
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from foveal.nn.pyramid import STRIDES, conv, resized
-from foveal.predict.architectures import DenseArchitecture
+from foveal.nn.pyramid import conv, resized
+from foveal.predict import pyramids
+from foveal.predict.architectures import STRIDES, DenseArchitecture
+from foveal.predict.pyramids import CHANNELS, EMBEDDING
 from foveal.recipe.dense.network import DenseNetwork
 
-_EMBEDDING = 8
-_CHANNELS = (1, 2, 2, 1, _EMBEDDING, _EMBEDDING * len(STRIDES))
-
-
-class Level(NamedTuple):
-    """What the cells of one level say, as maps [C, H, W]. Positions and sizes are x, y in working pixels."""
-
-    heat: Tensor
-    """The logit that an object is centred here."""
-    vote: Tensor
-    """Where the centre of this cell's object is."""
-    log_spread: Tensor
-    """Of the standard deviation of that object's pixels."""
-    foreground: Tensor
-    embedding: Tensor
-    kernels: Tensor
-    """A root here would weigh each level's embedding by these."""
-
-
+Level = pyramids.Level[Tensor]
 Roots = list[Tensor]
 """For each level, the flat indices of the cells that start a pyramid there."""
 
@@ -67,10 +46,11 @@ def by_image(cells: Sequence[Tensor]) -> list[list[Level]]:
     """The levels of each image of a batch. Each level's votes correct those of the level before."""
     levels, offset = [], None
     for channels, stride in zip(cells, STRIDES, strict=True):
-        heat, step, log_spread, *others = channels.split(_CHANNELS, dim=1)
-        step = step * 2 * stride
+        heat, step, log_spread, *others = channels.split(CHANNELS, dim=1)
+        step = step * pyramids.VOTE_STEP * stride
         offset = step if offset is None else resized(offset, step.shape[-2:]) + step
-        maps = heat - 3, offset + cell_centres(offset, stride), log_spread + math.log(stride), *others
+        vote = offset + cell_centres(offset, stride)
+        maps = heat + pyramids.HEAT_BIAS, vote, log_spread + math.log(stride), *others
         levels.append(map(Level, *(each.unbind() for each in maps)))
     return [list(own) for own in zip(*levels, strict=True)]
 
@@ -81,15 +61,16 @@ def grow(levels: list[Level], roots: Roots, log_sharpness: Tensor) -> list[Tenso
         torch.cat([getattr(level, name).flatten(1).T[cells] for level, cells in zip(levels, roots, strict=True)])
         for name in ("vote", "log_spread", "kernels")
     )
-    reaches = 1 / (log_spreads.detach().clamp(0, 6).exp() + 2)
+    reaches = 1 / (log_spreads.detach().clamp(0, pyramids.MOST_LOG_SPREAD).exp() + pyramids.SPREAD_SLACK)
     pyramid: list[Tensor] = []
     for number, level in enumerate(levels):
         count, shape = sum(map(len, roots[: number + 1])), level.heat.shape[-2:]
         across, down = (
             (level.vote[axis].flatten() - centres[:count, axis, None]) * reaches[:count, axis, None] for axis in (0, 1)
         )
-        own_kernels = kernels[:count, number * _EMBEDDING : (number + 1) * _EMBEDDING]
-        affinity = torch.addmm(level.foreground.flatten(1) + 2, own_kernels, level.embedding.flatten(1))
+        own_kernels = kernels[:count, number * EMBEDDING : (number + 1) * EMBEDDING]
+        foreground = level.foreground.flatten(1) + pyramids.FOREGROUND_BIAS
+        affinity = torch.addmm(foreground, own_kernels, level.embedding.flatten(1))
         logits = (affinity - log_sharpness[number].exp() * (across * across + down * down).log1p()).unflatten(1, shape)
         if pyramid and (older := len(pyramid[-1])):
             logits = torch.cat([(logits[:older] + resized(pyramid[-1][:, None], shape)[:, 0]) / 2, logits[older:]])
@@ -100,6 +81,6 @@ def grow(levels: list[Level], roots: Roots, log_sharpness: Tensor) -> list[Tenso
 def _head(width: int, stride: int) -> nn.Sequential:
     """The finest level has the most cells and the least to decide, so it gets no layer of its own."""
     hidden = min(width, 8 * stride)
-    last = nn.Conv2d(width if stride == STRIDES[-1] else hidden, sum(_CHANNELS), 1)
+    last = nn.Conv2d(width if stride == STRIDES[-1] else hidden, sum(CHANNELS), 1)
     nn.init.normal_(last.weight, std=0.01)
     return nn.Sequential(last) if stride == STRIDES[-1] else nn.Sequential(conv(width, hidden), last)

@@ -12,6 +12,7 @@ from foveal.base.files import as_json, encoded, json_list
 from foveal.base.images import read_image
 from foveal.labels import masks
 from foveal.labels.masks import Size
+from foveal.nn.inference import TorchNetwork
 from foveal.predict.architectures import DenseArchitecture
 from foveal.predict.output_folder import Input, Layout, OutputFolder, Rows
 from foveal.predict.pyramids import find_objects
@@ -61,11 +62,10 @@ class InstancesModel(DenseModel[Instances]):
         return InstanceNetwork(architecture, len(self.classes))
 
     def _predict(self, image: Image.Image, working: Size) -> Instances:
-        found, _ = find_objects(self.module, image, working, sorted(self._category_ids))
+        found = find_objects(TorchNetwork(self.module), image, working, sorted(self._category_ids))
         objects = [
-            Instance(self.classes[each.category], self._category_ids[each.category], each.score, each.rle)
-            for each in found
-            if each.score >= self.min_score
+            Instance(self.classes[each.class_id], self._category_ids[each.class_id], each.score or 0, each.rle)
+            for each in found.objects.scoring_at_least(self.min_score)
         ]
         return Instances(objects, image.size)
 

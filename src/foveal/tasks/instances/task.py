@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
 
 from foveal.engine.task import Counts, Losses
+from foveal.nn.inference import TorchNetwork
 from foveal.nn.pyramid import STRIDES
-from foveal.predict.pyramids import Found, find_objects
+from foveal.predict.pyramids import PyramidLabels, find_objects
 from foveal.predict.tiles import class_map
 from foveal.recipe.dense import semantic
 from foveal.recipe.dense.data import Whole
@@ -46,12 +46,16 @@ class InstancesTask(DenseTask):
         means = {name: torch.stack([each[name] for each in losses]).mean() for name in losses[0]}
         return {"semantic": semantic.semantic_loss(logits, batch["classes"], self.class_weights), **means}
 
-    def _find(self, model: InstanceNetwork, image: Image.Image) -> tuple[list[Found], Tensor]:
-        return find_objects(model, image, self.resizer.working_size(image), sorted(self.category_ids))
+    def _find(self, model: InstanceNetwork, image: Image.Image) -> PyramidLabels:
+        return find_objects(TorchNetwork(model), image, self.resizer.working_size(image), sorted(self.category_ids))
 
     def count_image(self, model: InstanceNetwork, sample: Whole) -> Counts:
-        found, logits = self._find(model, sample.image)
-        counts = semantic.count(logits, class_map(logits, sample.image.size), sample.labels.class_map, len(self.names))
+        found = self._find(model, sample.image)
+        logits = found.logits
+        assert logits is not None
+        counts = semantic.count(
+            torch.from_numpy(logits), class_map(logits, sample.image.size), sample.labels.class_map, len(self.names)
+        )
         return counts | metrics.count(sample.index, sample.labels, found)
 
     def score(self, counts: Counts) -> dict[str, Any]:
@@ -62,9 +66,10 @@ class InstancesTask(DenseTask):
 
     def pictures(self, model: InstanceNetwork, sample: Whole) -> list[Image.Image]:
         small = drawing.fitted(sample.image, drawing.PANE)
-        sure = [each for each in self._find(model, sample.image)[0] if each.score >= metrics.SURE]
+        found = self._find(model, sample.image)
+        sure = found.objects.scoring_at_least(metrics.SURE)
         scale = small.width / sample.image.width
-        roots = [(each.root[0] * scale, each.root[1] * scale, each.stride) for each in sure]
+        roots = [(x * scale, y * scale, int(stride)) for x, y, stride in found.roots[: len(sure)]]
         truth = drawing.objects(small, [each.rle for each in sample.labels.objects])
         return [truth, drawing.with_roots(drawing.objects(small, [each.rle for each in sure]), roots)]
 

@@ -14,13 +14,14 @@ from foveal.base.tables import write_table
 from foveal.labels.labels import BACKGROUND
 from foveal.labels.masks import Size
 from foveal.labels.palette import with_palette
+from foveal.nn.inference import TorchNetwork
 from foveal.predict.architectures import DenseArchitecture
 from foveal.predict.output_folder import Input, Layout, OutputFolder, Rows
-from foveal.predict.tiles import class_map
+from foveal.predict.tiles import class_map, image_logits
 from foveal.recipe.dense.network import DenseNetwork
 from foveal.report import drawing
 from foveal.tasks.dense.saved import DenseModel
-from foveal.tasks.segment.task import SegmentTask, image_logits
+from foveal.tasks.segment.task import SegmentTask
 
 _MASK = "masks/{}.png"
 
@@ -46,7 +47,9 @@ class SegmentModel(DenseModel[Segmentation]):
         return DenseNetwork(architecture, len(self.classes))
 
     def _predict(self, image: Image.Image, working: Size) -> Segmentation:
-        return Segmentation(class_map(image_logits(self.module, image, working), image.size), self.classes)
+        return Segmentation(
+            class_map(image_logits(TorchNetwork(self.module), image, working), image.size), self.classes
+        )
 
     def _layout(self) -> Layout:
         return Layout([_MASK], {"classes.txt": self._write_classes, "masks.csv": _write_index}, legend=self.classes)

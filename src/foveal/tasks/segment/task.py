@@ -4,14 +4,14 @@ import dataclasses
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from foveal.engine.hardware import device_of
 from foveal.engine.task import Counts, Losses, Stage
-from foveal.labels.masks import Size
-from foveal.predict.tiles import Mosaic, class_map, tile_pixels
+from foveal.nn.inference import TorchNetwork
+from foveal.predict.tiles import class_map, image_logits
 from foveal.recipe.dense import semantic
 from foveal.recipe.dense.data import Crops, Whole
 from foveal.recipe.dense.network import DenseNetwork
@@ -22,15 +22,6 @@ from foveal.tasks.segment.areas import area_offsets
 
 _CALIBRATION_CROPS = 128
 _CALIBRATION_BATCH = 4
-
-
-@torch.no_grad()
-def image_logits(network: DenseNetwork, image: Image.Image, working: Size) -> Tensor:
-    """[classes, H/4, W/4] at the working size, for an image of any size."""
-    mosaic = Mosaic(working)
-    for tile, pixels in tile_pixels(image, working):
-        mosaic.add(tile, network.infer(pixels.to(device_of(network)))[0])
-    return mosaic.logits()
 
 
 class SegmentTask(DenseTask):
@@ -50,12 +41,14 @@ class SegmentTask(DenseTask):
         pairs = ((model.semantic(self.levels(model, each), with_offsets=False), each["classes"]) for each in batches)
         model.offsets.copy_(area_offsets(pairs, self.class_weights))
 
-    def _logits(self, model: DenseNetwork, image: Image.Image) -> Tensor:
-        return image_logits(model, image, self.resizer.working_size(image))
+    def _logits(self, model: DenseNetwork, image: Image.Image) -> np.ndarray:
+        return image_logits(TorchNetwork(model), image, self.resizer.working_size(image))
 
     def count_image(self, model: DenseNetwork, sample: Whole) -> Counts:
         logits = self._logits(model, sample.image)
-        counts = semantic.count(logits, class_map(logits, sample.image.size), sample.labels.class_map, len(self.names))
+        counts = semantic.count(
+            torch.from_numpy(logits), class_map(logits, sample.image.size), sample.labels.class_map, len(self.names)
+        )
         confusion = counts["confusion"]
         return counts | {"ranks": [((confusion.trace() / confusion.sum()).nan_to_num(1).item(), sample.index)]}
 
