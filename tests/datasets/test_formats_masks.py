@@ -122,6 +122,7 @@ def test_more_than_255_classes(tmp_path):
             "classes.csv",
             ",b,g,r,Class Name,x\n0,0,0,200.0,sky,\n1,90,90,90,road,\n2,0,128,0,car,\n3,0,0,0,void,",
         ),
+        ("classes.csv", "My classes\n\nname;hex\nsky;#c80000\nroad;#5A5A5A\ncar;#008000\nvoid;#000000"),
         ("classes.json", {"sky": RED, "road": GREY, "car": GREEN, "void": BLACK}),
     ],
 )
@@ -139,6 +140,7 @@ def test_colour_tables(tmp_path, name, table, palette):
         "0: sky\n5: road\n9: car",
         "sky,0\nroad,5\ncar,9",
         "Pixel Value, Class\n0, sky\n5, road\n9, car",
+        "# by me\nname id\nsky 0\nroad 5\ncar 9",
     ],
 )
 def test_tables_with_values(tmp_path, table):

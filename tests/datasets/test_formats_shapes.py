@@ -65,14 +65,29 @@ def one_cat(format, written="a.png"):
 every_format = pytest.mark.parametrize("format", ["coco", "labelme", "cvat", "via", "yolo"])
 
 
-@every_format
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_from_windows_read_like_clean_ones(tmp_path, format, encoding):
+def saved_on_windows(root, format, encoding):
     for name, content in one_cat(format, "C:\\Users\\me\\images\\A.PNG").items():
         text = content if isinstance(content, str) else json.dumps(content, indent=1)
         stem, suffix = name.split(".")
-        build(tmp_path, {f"{stem}.{suffix.upper()}": text.replace("\n", "\r\n").encode(encoding)})
-    data = read_labelled(build(tmp_path, {"images/a.png": None}))
+        build(root, {f"{stem}.{suffix.upper()}": text.replace("\n", "\r\n").encode(encoding)})
+    return build(root, {"images/a.png": None})
+
+
+@every_format
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+def test_labels_in_utf16_are_refused_by_name(tmp_path, format, encoding):
+    with pytest.raises(UsageError, match=r"\.(JSON|XML|TXT) is not UTF-8 text"):
+        read_labelled(saved_on_windows(tmp_path, format, encoding))
+
+
+def test_a_file_in_utf16_beside_good_labels_is_named(tmp_path):
+    files = {"images/a.png": None, "more.json": json.dumps(coco([], [])).encode("utf-16"), **one_cat("coco")}
+    assert "more.json is not UTF-8 text" in said(read_labelled(build(tmp_path, files)).findings)
+
+
+@every_format
+def test_files_from_windows_read_like_clean_ones(tmp_path, format):
+    data = read_labelled(saved_on_windows(tmp_path, format, "utf-8-sig"))
     assert (data.format, data.classes, data.findings.warnings) == (format, ["background", "cat"], [])
     assert objects_of(data) == expected(("cat", block(*BOX)))
     labels = pickle.loads(pickle.dumps(data.images[0])).read_labels()

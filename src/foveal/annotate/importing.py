@@ -12,7 +12,7 @@ import numpy as np
 from foveal.annotate.classes import colour_of
 from foveal.annotate.image_folder import ImageFolder
 from foveal.base.errors import UsageError, counted, some
-from foveal.base.grouping import grouped
+from foveal.base.folders import FileFinder
 from foveal.base.images import read_file
 from foveal.datasets.convert import upright
 from foveal.datasets.dataset import LabelledImage, LabelledSet
@@ -20,7 +20,6 @@ from foveal.datasets.export import covered
 from foveal.datasets.formats import coco, labelme
 from foveal.datasets.formats.annotated import UNLABELLED
 from foveal.datasets.originals import Header, Original
-from foveal.datasets.parsing.pairing import folded
 from foveal.datasets.parsing.shapes import Drawing
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.store import Store, StoredLabels
@@ -49,11 +48,16 @@ def read_for(photos: ImageFolder, source: Path) -> LabelledSet:
 def import_labels(labelled: LabelledSet, photos: ImageFolder, store: Store, review: bool, reporter: Reporter) -> None:
     """All or nothing. What someone has worked on is never replaced."""
     reporter.tell(labelled.findings)
-    names, found, strangers, failures = _Names(photos), {}, [], {}
+    names = {photos.root / name: name for name in photos.names}
+    finder = FileFinder(list(names))
+    found, strangers, failures = {}, [], {}
     with reporter.activity("importing", len(labelled.images)) as advance:
         for image in labelled.images:
             try:
-                if name := names.of(image):
+                path = image.files[0]
+                own = [path] if path in names else finder.find(str(path), functools.partial(_is_copy, path))
+                if len(own) == 1:
+                    name = names[own[0]]
                     size = photos.size(name)
                     found[name] = _Found(image, size, _objects(labelled, image.labels_for(size)))
                 else:
@@ -112,23 +116,10 @@ def _backgrounds(found: dict[str, _Found], originals: dict[str, Original], repor
     return []
 
 
-class _Names:
-    """Finds a labelled image in the folder of images: the file itself, or a copy of it, as an export holds."""
-
-    def __init__(self, photos: ImageFolder) -> None:
-        self._by_path = {photos.root / name: name for name in photos.names}
-        self._by_name = grouped(self._by_path, lambda path: folded(path.name))
-
-    def of(self, image: LabelledImage) -> str | None:
-        if name := self._by_path.get(image.files[0]):
-            return name
-        namesakes = self._by_name.get(folded(image.files[0].name), [])
-        copies = [path for path in namesakes if path.is_file() and _is_copy(image.files[0], path)]
-        return self._by_path[copies[0]] if len(copies) == 1 else None
-
-
 def _is_copy(copy: Path, photo: Path) -> bool:
-    """An export holds a photo's own bytes, or else the photo saved upright."""
+    """Whether a file is a photo as an export holds it: with the same bytes, or saved upright."""
+    if not photo.is_file():
+        return False
     return filecmp.cmp(photo, copy, shallow=False) or upright(photo, read_file(photo)) == read_file(copy)
 
 

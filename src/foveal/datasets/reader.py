@@ -6,6 +6,7 @@ from pathlib import Path
 
 from foveal.base.errors import UsageError, counted
 from foveal.base.folders import walk
+from foveal.base.text import not_utf8
 from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledSet, LabelOptions
 from foveal.datasets.formats import (
@@ -30,6 +31,7 @@ from foveal.datasets.store import is_store
 # The more particular layouts come first: any of the first three would also pass for a folder of masks.
 _PARTICULAR = (cityscapes, ade20k, voc)
 _FORMATS = (*_PARTICULAR, coco, labelme, cvat, via, yolo, masks)
+_DOCUMENTS = {".json", ".xml", ".yaml", ".yml"}
 _NO_OPTIONS = LabelOptions()
 
 
@@ -61,7 +63,9 @@ def read_labelled(
     found = [(module, paths) for module in _FORMATS if (paths := module.find(source))]
     if found and found[0][0] in _PARTICULAR:
         found = [(module, paths) for module, paths in found if module is not masks]
-    refusals = []
+    # No format recognises its files in UTF-16, which shows by its zero bytes.
+    undecodable = [not_utf8(path) for path in source.label_files(_DOCUMENTS) if mentions(path, r"\x00")]
+    refusals = undecodable.copy()
     for module, paths in found:
         try:
             result: LabelledSet = module.read(Source(root, files, options, chosen), paths)
@@ -75,6 +79,7 @@ def read_labelled(
             )
         if options != _NO_OPTIONS and module not in (masks, voc):
             result.findings.warnings.append(f"--mask-values and --ignore are not needed for {result.format} labels.")
+        result.findings.warnings += [f"If it holds labels, they are not read: {error}" for error in undecodable[:1]]
         return result
     raise refusals[0] if refusals else _nothing_found(source)
 

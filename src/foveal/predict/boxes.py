@@ -1,6 +1,5 @@
 """The user's COCO file of boxes, which `predict` gives back with a polygon for each."""
 
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable
@@ -10,11 +9,9 @@ from typing import Any, BinaryIO, Self
 
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.files import as_json, encoded
-from foveal.base.grouping import grouped
+from foveal.base.folders import FileFinder
 from foveal.datasets.formats.coco import image_key
 from foveal.datasets.parsing.documents import expecting, read_json, stated_size, whole
-from foveal.datasets.parsing.layout import shared_start
-from foveal.datasets.parsing.pairing import folded, path_parts
 from foveal.labels.masks import Size
 from foveal.predict.output_folder import Rows
 
@@ -71,11 +68,11 @@ class BoxFile:
 
     def paired(self, paths: list[Path], warn: Callable[[str], None]) -> list[tuple[Path, Boxed]]:
         """Each image with the one of `paths` that has its name, and the most of its folders."""
-        by_name, pairs, unpaired = grouped(paths, lambda path: folded(path.name)), [], defaultdict(list)
+        finder = FileFinder(paths)
+        pairs = []
+        unpaired = defaultdict(list)
         for image in self.images:
-            parts = [folded(part) for part in reversed(path_parts(image.name))]
-            fits = grouped(by_name.get(parts[0], []) if parts else [], functools.partial(_shared, parts))
-            if len(best := fits[max(fits)] if fits else []) == 1:
+            if len(best := finder.find(image.name)) == 1:
                 pairs.append((best[0], image))
             else:
                 unpaired["matches several inputs" if best else "is not among the inputs"].append(image.name)
@@ -92,7 +89,3 @@ class BoxFile:
             ids = some(each.get("id") for each in self.orphans)
             warn(f'Annotations of an image that is not in "images" are left as they are: {ids}.')
         return pairs
-
-
-def _shared(reversed_parts: list[str], path: Path) -> int:
-    return shared_start([folded(part) for part in reversed(path.absolute().parts)], reversed_parts)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from foveal.base.errors import UsageError, some
-from foveal.base.folders import find_images
-from foveal.predict.output_record import MARK, RECORD, is_recorded
+from foveal.base.folders import PREDICTIONS_MARK, find_images
+from foveal.predict.output_record import RECORD, is_recorded
 
 Inputs = str | Path | Sequence[str | Path]
 
@@ -15,7 +15,7 @@ def images_in(inputs: Inputs, out: Path) -> list[Path]:
     inputs = [inputs] if isinstance(inputs, str | Path) else inputs
     if not inputs:
         raise UsageError("INPUT is needed: image files, or folders to search for them.")
-    is_used = (out / RECORD).exists() or (out / MARK).exists()
+    is_used = (out / RECORD).exists() or (out / PREDICTIONS_MARK).exists()
     earlier = [out.resolve() / name for name in ("masks", "overlays") if is_used]
     paths: list[Path] = []
     for source in map(Path, inputs):
@@ -40,6 +40,6 @@ def located(path: Path) -> Path:
 def is_prediction(path: Path) -> bool:
     """Whether `predict` wrote this file."""
     return any(
-        (folder / MARK).exists() or is_recorded(folder, path.relative_to(folder).as_posix())
+        (folder / PREDICTIONS_MARK).exists() or is_recorded(folder, path.relative_to(folder).as_posix())
         for folder in path.parents[: 1 + (path.parent.name == "masks")]
     )

@@ -15,11 +15,10 @@ from typing import Any, BinaryIO
 from foveal.base.clock import Interrupted, StopRequest
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.files import json_list, locked, remove_partials, replacing, write_bytes
-from foveal.base.folders import children
+from foveal.base.folders import PREDICTIONS_MARK, children, folded
 from foveal.base.grouping import grouped
-from foveal.datasets.parsing.pairing import folded
 from foveal.predict.inputs import located
-from foveal.predict.output_record import MARK, Record, digest_of, key_of, places_of, recording
+from foveal.predict.output_record import Record, digest_of, key_of, places_of, recording
 from foveal.report.reporter import Reporter
 
 OVERLAY = "overlays/{}.jpg"
@@ -195,7 +194,7 @@ class OutputFolder:
 
     def _not_written(self, names: list[str]) -> UsageError:
         cause = "which foveal predict did not write"
-        if (self._path / MARK).exists():
+        if (self._path / PREDICTIONS_MARK).exists():
             cause += ", or wrote before it kept a record to tell corrections by"
         return UsageError(f"--out {self._path} holds {some(names)}, {cause}. Move that away, or pass another --out.")
 

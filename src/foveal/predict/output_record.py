@@ -14,8 +14,6 @@ from foveal.base.errors import RunFailed, UsageError
 from foveal.base.files import as_json, require_version
 
 RECORD = ".foveal-predictions.db"
-MARK = ".foveal-predictions"
-"""Format 1 is this file alone. It says that `predict` wrote into the folder, but not what."""
 FORMAT = 2
 _SCHEMA = f"""
 BEGIN;

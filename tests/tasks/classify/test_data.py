@@ -78,9 +78,9 @@ def table(header="path,label\n", row='{0},"{1}"\n'):
 TABLES = {
     "clean": table().encode(),
     "semicolons": table("Path;Label\n", "{0};{1}\n").encode(),
-    "tabs in UTF-16": table("file name\tclass\n", "{0}\t{1}\n").encode("utf-16"),
+    "tabs": table("file name\tclass\n", "{0}\t{1}\n").encode(),
     "byte-order mark and CRLF": table().replace("\n", "\r\n").encode("utf-8-sig"),
-    "Windows-1252": table().encode("cp1252"),
+    "joined end to end": table().replace("images/é b/0", "path,label\nimages/é b/0").encode(),
     "blank rows": table("\npath,label\n,\n", '{0},"{1}"\n\n,\n').encode(),
     "title": table("My photos, 2024\nsep=;\n\npath;label\n", "{0};{1}\n").encode(),
     "no header": table("").encode(),
@@ -97,6 +97,24 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, form):
     (tmp_path / "labels.csv").write_bytes(TABLES[form])
     expected = {"train": {"a": 1, "é, b": 1}, "val": {"a": 1, "é, b": 1}}
     assert counts(tmp_path / "labels.csv") == counts(tmp_path) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1251", "utf-16", "utf-16-le", "utf-16-be"])
+def test_a_table_is_utf8_or_is_refused_with_the_way_to_save_it(tmp_path, encoding):
+    write_photos(tmp_path, {"x": 4})
+    rows = "".join(f"x/{number}.png;{label}\n" for number, label in enumerate(["кошка", "кошка", "пёс", "пёс"]))
+    (tmp_path / "labels.csv").write_text(f"path;label\n{rows}", encoding=encoding)
+    if encoding.startswith("utf-8"):
+        assert counts(tmp_path / "labels.csv")["train"] == {"кошка": 1, "пёс": 1}
+    else:
+        with pytest.raises(foveal.UsageError, match=r'labels\.csv is not UTF-8 text.*"CSV UTF-8"'):
+            foveal.check("classify", tmp_path / "labels.csv")
+
+
+def test_a_listed_image_that_is_gone_does_not_label_its_namesake(tmp_path):
+    write_photos(tmp_path, {"x": 5})
+    (tmp_path / "labels.csv").write_text("x/0.png,a\nx/1.png,a\nX/2.PNG,b\n3.png,b\ny/4.png,b\nx/4.jpg,b\n")
+    assert counts(tmp_path / "labels.csv") == {"train": {"a": 1, "b": 1}, "val": {"a": 1, "b": 1}}
 
 
 @pytest.mark.parametrize(("column", "train", "val"), [("Usage", "Training", "val"), ("is_valid", "False", "True")])

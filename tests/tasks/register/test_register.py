@@ -261,7 +261,13 @@ def test_poses_that_do_not_fit_are_named(rooms, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["a.ply\tb.ply", "Target\tSource\nb.ply\ta.ply", "scan\tsource\tnote\ttarget\n7\ta.ply\t\tb.ply\n\n"]
+    "text",
+    [
+        "a.ply\t\tb.ply",
+        "My pairs\nsource;target\na.ply;b.ply",
+        "Target\tSource\nb.ply\ta.ply",
+        "scan\tsource\tnote\ttarget\n7\ta.ply\t\tb.ply\n\n",
+    ],
 )
 def test_a_header_says_which_column_of_a_pair_list_is_the_source(text, tmp_path):
     (tmp_path / "pairs.tsv").write_text(text)

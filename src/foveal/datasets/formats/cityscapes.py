@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 
+from foveal.base.folders import folded
 from foveal.base.grouping import grouped
 from foveal.datasets.dataset import LabelledImage, LabelledSet, require_size
 from foveal.datasets.parsing import rasters
 from foveal.datasets.parsing.documents import expecting, read_json, stated_size
 from foveal.datasets.parsing.legend import Legend
-from foveal.datasets.parsing.pairing import NO_IMAGE, SHARED_STEM, folded
+from foveal.datasets.parsing.pairing import NO_IMAGE, SHARED_STEM
 from foveal.datasets.parsing.shapes import points
 from foveal.datasets.parsing.source import Source
 from foveal.labels import masks

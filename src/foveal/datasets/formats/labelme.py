@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from foveal.base.errors import UsageError
-from foveal.base.folders import natural_key
+from foveal.base.folders import folded, natural_key, path_parts
 from foveal.base.images import opened
 from foveal.datasets.dataset import LabelledImage, LabelledSet
 from foveal.datasets.originals import Header, Original
 from foveal.datasets.parsing.class_table import class_name, find_table
 from foveal.datasets.parsing.documents import expecting, mentions, read_json, stated_size
-from foveal.datasets.parsing.pairing import NO_IMAGE, ImageFinder, folded, path_parts, splits_of
+from foveal.datasets.parsing.pairing import NO_IMAGE, ImageFinder, splits_of
 from foveal.datasets.parsing.shapes import (
     Categories,
     Drawing,
@@ -88,7 +88,7 @@ def _find_photo(finder: ImageFinder, file: _File) -> Path | None:
     source, split = finder.source, finder.source.split(file.path)
     named = finder.candidates(file.image_path, file.path, split)
     # Renaming an image together with its label file leaves the old name inside.
-    beside = [path for path in finder.by_stem.get(folded(file.path.stem), []) if path.parent == file.path.parent]
+    beside = [path for path in finder.files.with_stem(file.path.stem) if path.parent == file.path.parent]
     if len(beside) == 1:
         if named and named != beside:
             source.warn("Label files that name another image are paired with that of their own name", file.path)

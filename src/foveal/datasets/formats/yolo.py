@@ -9,14 +9,14 @@ import yaml
 
 from foveal.base.errors import UsageError
 from foveal.base.files import write_text
-from foveal.base.folders import find_images, walk
+from foveal.base.folders import find_images, folded, path_parts, walk
 from foveal.base.text import read_text
 from foveal.datasets.dataset import LabelledImage, LabelledSet
 from foveal.datasets.export import Export
 from foveal.datasets.parsing.class_table import class_name, find_table, is_class_file
 from foveal.datasets.parsing.documents import expecting, mentions, read_yaml, whole
 from foveal.datasets.parsing.layout import Role, role_of
-from foveal.datasets.parsing.pairing import ImageFinder, folded, pair_by_name, path_parts, splits_of
+from foveal.datasets.parsing.pairing import ImageFinder, pair_by_name, splits_of
 from foveal.datasets.parsing.shapes import BOX_SKIPPED, Categories, Drawing, Shape, closed, points
 from foveal.datasets.parsing.source import BoxesOnly, Source
 from foveal.datasets.splits import SPLITS, split_named
@@ -37,7 +37,8 @@ def find(source: Source) -> list[Path]:
         return sorted(configs, key=lambda path: (len(path.parts), path.stem.lower() != "data"))[:1]
     stems = {folded(path.stem) for path in source.images}
     texts = [path for path in _label_texts(source) if folded(path.stem) in stems]
-    return texts if any(mentions(path, r"^\W*\d+\S*(\s+[-\d.,eE]+){4}") for path in texts) else []
+    # A zero byte counts too, so that labels in UTF-16 are refused by name.
+    return texts if any(mentions(path, r"^\W*\d+\S*(\s+[-\d.,eE]+){4}|\x00") for path in texts) else []
 
 
 def _label_texts(source: Source) -> list[Path]:

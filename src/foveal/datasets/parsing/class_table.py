@@ -1,6 +1,5 @@
 """Files that list the classes: names alone, or with the value or colour that each has in a mask."""
 
-import csv
 import re
 import unicodedata
 from collections import Counter
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.base.errors import UsageError, some
+from foveal.base.tables import read_table
 from foveal.base.text import read_text
 from foveal.datasets.parsing import layout
 from foveal.datasets.parsing.documents import expecting, mentions, read_json
@@ -21,27 +21,20 @@ _FILE_NAME = re.compile(
     re.IGNORECASE,
 )
 # The headings that a column may have, the surest first, in the order in which a line gives its fields.
-_COLUMNS = {
-    "value": ("pixel value", "value", "class id", "label id", "id", "index", "idx"),
-    "name": (
-        "name",
-        "names",
-        "class name",
-        "class names",
-        "label name",
-        "class",
-        "classes",
-        "label",
-        "category",
-    ),
+_HEADINGS = {
+    "value": ("pixelvalue", "value", "classid", "labelid", "id", "index", "idx"),
+    "name": ("name", "names", "classname", "classnames", "labelname", "class", "classes", "label", "category"),
     "colour": ("colour", "color", "rgb", "hex"),
     "red": ("r", "red"),
     "green": ("g", "green"),
     "blue": ("b", "blue"),
 }
+_COMMENT = r"\s*(#(?![0-9a-fA-F]{6}\b)|sep=)"
 
-_GAP, _MARK = r"[\s,;:=|]+", r" *[,;:=|\t]\s*"
-_NAME, _VALUE = r"(?P<name>.*?[^\W\d_].*?)", r"(?P<value>-?\d+)[.)]?"
+_GAP = r"[\s,;:=|]+"
+_MARK = r" *[,;:=|\t]\s*"
+_NAME = r"(?P<name>.*?[^\W\d_].*?)"
+_VALUE = r"(?P<value>-?\d+)[.)]?"
 _COLOUR = rf"[\[(]?(?P<colour>\d+{_GAP}\d+{_GAP}\d+|#[0-9a-fA-F]{{6}})[\])]?"
 # The first form that fits every line is the file's. A value after a name needs a mark: "class 2" is a name.
 _FORMS = [
@@ -64,7 +57,7 @@ class ClassTable:
     names: list[str]
     values: list[int] | None = None
     colours: list[int] | None = None
-    """As `colour_code` gives them."""
+    """The colour of each class, as `colour_code` gives it."""
 
 
 def class_name(label: Any) -> str:
@@ -88,7 +81,7 @@ def find_table(source: Source) -> ClassTable | None:
     """The list of classes nearest to the root. One with colours is preferred, as it says more."""
     paths = [path for path in source.files if is_class_file(path)]
     depth = min((len(path.parts) for path in paths), default=0)
-    tables = [read_table(path) for path in paths if len(path.parts) == depth]
+    tables = [_read_classes(path) for path in paths if len(path.parts) == depth]
     if not tables:
         return None
     table = max(tables, key=lambda table: table.colours is not None)
@@ -101,7 +94,7 @@ def find_table(source: Source) -> ClassTable | None:
     return table
 
 
-def read_table(path: Path) -> ClassTable:
+def _read_classes(path: Path) -> ClassTable:
     with expecting(path, "the list of classes"):
         rows = _json_rows(path) if path.suffix.lower() == ".json" else _text_rows(path)
         rows = [row for row in rows if row not in ("", "__ignore__")]  # LabelMe puts that above class 0
@@ -142,28 +135,17 @@ def _colour(path: Path, text: str) -> int:
 
 
 def _text_rows(path: Path) -> list[str]:
-    lines = [line.replace("\xa0", " ") for line in read_text(path).split("\n") if line.strip(' \t,;"')]
-    lines = [line for line in lines if not re.match(r"\s*(#(?![0-9a-fA-F]{6}\b)|sep=)", line)]
-    rows = _under_headings(path, lines) if lines else None
-    return [row.replace('"', "").strip(" \t,;:") for row in (lines if rows is None else rows)]
-
-
-def _under_headings(path: Path, lines: list[str]) -> list[str] | None:
-    """If the first line names the columns: the other lines, with the known columns in the usual order."""
-    plain = path.suffix.lower() == ".txt"
-    delimiter = " " if plain and not re.search("[,;\t]", lines[0]) else max(",;\t", key=lines[0].count)
-    first, *rows = (next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)) for line in lines)
-    headings = [" ".join(layout.words(cell)) for cell in first]
-    columns = {
-        field: headings.index(found[0])
-        for field, known in _COLUMNS.items()
-        if (found := [heading for heading in known if heading in headings])
-    }
-    if "name" not in columns or (plain and len(columns) == 1):  # in a plain list, "label" may be a class
-        return None
-    if "red" in columns:
-        columns.pop("colour", None)
-    return [", ".join(row[at].strip().removesuffix(".0") for at in columns.values() if at < len(row)) for row in rows]
+    """A line for each class. Below a header, it has just the known columns, in the order of `_HEADINGS`."""
+    if is_plain := path.suffix.lower() == ".txt":
+        table = read_table(path, _HEADINGS, {"name"}, delimiters=",;\t ", title_rows=0, comment=_COMMENT)
+    else:
+        table = read_table(path, _HEADINGS, {"name"}, comment=_COMMENT)
+    columns = [at for field, at in table.columns.items() if field != "colour" or "red" not in table.columns]
+    if len(columns) > is_plain:  # in a plain list, "label" alone may be a class
+        lines = [", ".join(row.cell(at).removesuffix(".0") for at in columns) for row in table.rows]
+    else:
+        lines = [line for line in read_text(path).split("\n") if not re.match(_COMMENT, line)]
+    return [line.replace("\xa0", " ").replace('"', "").strip(" \t,;:") for line in lines]
 
 
 def _json_rows(path: Path) -> list[str]:

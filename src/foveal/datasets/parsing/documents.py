@@ -23,8 +23,7 @@ def mentions(path: Path, pattern: str) -> bool:
             head = file.read(_HEAD_BYTES)
     except OSError as error:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from error
-    # Without its zero bytes, ASCII in UTF-16 or UTF-32 is plain ASCII.
-    return re.search(pattern.encode(), head.replace(b"\0", b"").replace(b"\r", b"\n")) is not None
+    return re.search(pattern.encode(), head.replace(b"\r", b"\n")) is not None
 
 
 def read_json(path: Path) -> Any:

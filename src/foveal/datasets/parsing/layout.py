@@ -1,7 +1,6 @@
 """What the names of folders and files say about what they hold."""
 
 import enum
-import itertools
 import re
 from collections.abc import Sequence
 
@@ -57,12 +56,6 @@ def split_of(folders: Sequence[str]) -> str | None:
     exact = map(split_named, folders)
     worded = (split_in(name) for name in reversed(folders) if _is_plain(name))
     return next(filter(None, exact), None) or next(filter(None, worded), None)
-
-
-def shared_start(*places: Sequence[str]) -> int:
-    """How many leading folders all of `places` have in common."""
-    levels = zip(*places, strict=False)
-    return sum(1 for _ in itertools.takewhile(lambda names: len(set(names)) == 1, levels))
 
 
 def _is_plain(name: str) -> bool:

@@ -1,14 +1,12 @@
 """Which image a label belongs to. Where there is doubt, the files are named and nothing is paired."""
 
 import os
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
-from foveal.base.folders import IMAGE_SUFFIXES
+from foveal.base.folders import IMAGE_SUFFIXES, FileFinder, folded, path_parts, shared_start
 from foveal.base.grouping import grouped
 from foveal.base.text import read_text
 from foveal.datasets.parsing import layout
@@ -19,16 +17,6 @@ Key = Callable[[Path], Hashable]
 
 SHARED_STEM = "Images that share a name, so that their labels cannot be told apart, are skipped"
 NO_IMAGE = "Labels with no image are skipped"
-
-
-def folded(name: str) -> str:
-    """A name as Windows and macOS compare it."""
-    return unicodedata.normalize("NFC", name).casefold()
-
-
-def path_parts(written: str) -> list[str]:
-    """The folders and name of a path that was written on any system."""
-    return [part for part in written.strip().replace("\\", "/").split("/") if part not in ("", ".")]
 
 
 def pair_by_name(source: Source, images: Sequence[Path], labels: Sequence[Path]) -> dict[Path, Path]:
@@ -106,15 +94,14 @@ def _matches(images: dict[Any, list[Path]], labels: dict[Any, list[Path]]) -> Ma
 
 
 class ImageFinder:
-    """Finds the image that a label file names, though the path was written on another machine."""
+    """Finds the image that a label file names. Splits and the layout of the data folder decide between namesakes."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self.by_name = grouped(source.images, lambda path: folded(path.name))
-        self.by_stem = grouped(source.images_of(layout.Role.PHOTOS), lambda path: folded(path.stem))
+        self.files = FileFinder(source.images, source.images_of(layout.Role.PHOTOS))
         self.folders = {path.parent for path in source.images}
-        self.folder_names = {folded(folder.name) for folder in self.folders}
-        self.splits = {source.split(path) for path in source.images}
+        self._folder_names = {folded(folder.name) for folder in self.folders}
+        self._splits = {source.split(path) for path in source.images} - {None}
 
     def find(self, written: str, label_file: Path, split: str | None) -> Path | None:
         """The one image that fits, or None with a warning."""
@@ -130,39 +117,30 @@ class ImageFinder:
         return None
 
     def candidates(self, written: str, label_file: Path, split: str | None) -> list[Path]:
-        """The images that fit best."""
+        """The images that fit best. If the data folder has none, the path is followed as it was written."""
         parts = path_parts(written)
-        if not parts:
-            return []
-        folder, name = folded(parts[-2]) if len(parts) > 1 else None, folded(parts[-1])
-        named = (
-            self.by_name.get(name)
-            or self.by_name.get(unquote(name))
-            or self.by_stem.get(name)
-            or self.by_stem.get(Path(name).stem, [])  # saved again in another format
-        )
-        if folder in self.folder_names:
-            named = [path for path in named if folded(path.parent.name) == folder]
-        elif split in self.splits - {None}:
-            named = [path for path in named if self.source.split(path) in (split, None)]
-        if not named:
-            outside = Path(os.path.normpath(label_file.parent / written.replace("\\", "/")))
-            return [outside] if os.path.isfile(outside) else []  # noqa: PTH113, as it never raises
+        folder = folded(parts[-2]) if len(parts) > 1 else None
 
-        def fit(path: Path) -> tuple[int, ...]:
+        def fits(path: Path) -> bool:
+            if folder in self._folder_names:
+                return folded(path.parent.name) == folder
+            return split not in self._splits or self.source.split(path) in (split, None)
+
+        def rank(path: Path) -> tuple[int, ...]:
             folders = self.source.folders(path)
             return (
-                layout.shared_start([*map(folded, reversed(folders))], [*map(folded, reversed(parts[:-1]))]),
                 self.source.split(path) == split,
-                layout.shared_start(folders, self.source.folders(label_file)),
+                shared_start(folders, self.source.folders(label_file)),
                 path.parent == label_file.parent,
                 layout.role_of(folders) is layout.Role.PHOTOS,
                 path.name == parts[-1],
                 folders[:1] != ("..",),  # an export's own copy, before the image that it was made from
             )
 
-        best = max(map(fit, named)) if len(named) > 1 else None
-        return [path for path in named if best is None or fit(path) == best]
+        if found := self.files.find(written, fits, rank, any_extension=True):
+            return found
+        outside = Path(os.path.normpath(label_file.parent / written.replace("\\", "/")))
+        return [outside] if os.path.isfile(outside) else []  # noqa: PTH113, as it never raises
 
 
 def splits_of(source: Source, images: Iterable[Path]) -> dict[Path, str | None]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from foveal.base.errors import UsageError, some
-from foveal.base.folders import IMAGE_SUFFIXES
+from foveal.base.folders import IMAGE_SUFFIXES, shared_start
 from foveal.datasets.dataset import LabelledImage, LabelledSet, LabelOptions
 from foveal.datasets.findings import Findings
 from foveal.datasets.parsing import layout
@@ -72,7 +72,7 @@ class Source:
     def _roles(self) -> dict[tuple[str, ...], Role]:
         places = {self.folders(path) for path in self.images}
         # A folder that holds every image, such as `segmentation_v2`, does not tell them apart.
-        shared = layout.shared_start(*places)
+        shared = shared_start(*places)
         return {place: layout.role_of(place[shared:]) for place in places}
 
     def add(self, files: list[Path]) -> None:

@@ -3,25 +3,31 @@
 from pathlib import Path
 
 from foveal.base.errors import UsageError
-from foveal.base.text import read_text
+from foveal.base.tables import read_table
+
+_HEADINGS = {"source": ["source"], "target": ["target"]}
 
 
 def read_pair_list(path: Path) -> list[tuple[Path, Path]]:
-    """A relative path is taken from the working folder, or else from the file's own. A header may name the columns."""
-    pairs, columns, width = [], [0, 1], 2
-    for number, line in enumerate(read_text(path).splitlines(), 1):
-        cells = [cell.strip().strip('"') for cell in line.strip().split("\t") if cell.strip() or width > 2]
-        if not any(cells) or cells[0].startswith("#"):
-            continue
-        if {"source", "target"} <= set(words := [cell.lower() for cell in cells]):
-            columns, width = [words.index("source"), words.index("target")], len(cells)
-            continue
-        if not max(columns) < len(cells) <= width:
-            raise UsageError(f"{path}, line {number}: {line.strip()[:80]!r} is not SOURCE, a tab and TARGET.")
-        cells = [cells[at] for at in columns]
-        ways = [(Path(cell), path.parent / cell, path.parent / cell.replace("\\", "/")) for cell in cells]
-        source, target = (next((way for way in own if way.exists()), own[0]) for own in ways)
-        pairs.append((source, target))
+    """The source and the target of each row. A header may name their columns."""
+    table = read_table(path, _HEADINGS, _HEADINGS, delimiters="\t,;", comment=r"\s*#")
+    is_target_first = bool(table.header) and table.columns["target"] < table.columns["source"]
+    pairs = []
+    for row in table.rows:
+        if len(list(filter(None, table.header))) > 2:
+            cells = [row.cell(at) for at in table.columns.values()]
+        else:  # several tabs may line the paths up
+            cells = list(filter(None, row.cells))[:: -1 if is_target_first else 1]
+        if len(cells) != 2 or not all(cells):
+            shown = "\t".join(row.cells)[:80]
+            raise UsageError(f"{path}, line {row.line}: {shown!r} is not SOURCE, a tab and TARGET.")
+        pairs.append((_located(cells[0], path), _located(cells[1], path)))
     if not pairs:
         raise UsageError(f"{path} lists no pairs. Write SOURCE, a tab and TARGET on each line.")
     return pairs
+
+
+def _located(listed: str, pair_list: Path) -> Path:
+    """A relative path is taken from the working folder, or else from that of the list."""
+    ways = [Path(listed), pair_list.parent / listed, pair_list.parent / listed.replace("\\", "/")]
+    return next((way for way in ways if way.exists()), ways[0])
