@@ -122,13 +122,18 @@ def check(task: str, data: str | Path, *, out: str | Path | None = None, **setti
 def inspect(
     task: str, data: str | Path, out: str | Path | None, settings: dict[str, Any]
 ) -> tuple[Findings, list["Panel"]]:
+    from foveal.recipe.checking import label_options
     from foveal.report.page import check_page
+    from foveal.workflows.check import check as check_images
 
     entry = task_named(task)
     config = entry.config.from_values({"out": "unused", **settings})
     if out is not None:
         _require_outside(Path(out), Path(data))
-    findings, panels = entry.part("check", "check")(Path(data), config)
+    if entry.need:
+        findings, panels = check_images(Path(data), entry.need, label_options(config), entry.by_class)
+    else:
+        findings, panels = entry.part("check", "check")(Path(data), config)
     if out is not None:
         messages = [*findings.errors, *findings.warnings, *findings.notes]
         write_text(Path(out) / "check.html", check_page(f"{task}: {Path(data).name}", messages, panels))

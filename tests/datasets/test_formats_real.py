@@ -3,6 +3,7 @@ import pytest
 from pycocotools.coco import COCO
 
 from foveal.base.errors import UsageError
+from foveal.datasets import Need
 from foveal.datasets.check import check_labelled
 from foveal.datasets.reader import read_labelled
 
@@ -25,7 +26,7 @@ from foveal.datasets.reader import read_labelled
     ],
 )
 def test_real_exports_pass_the_check(real_data, folder, format, images, objects):
-    findings = check_labelled(read_labelled(real_data("label-formats") / folder), need_objects=True).findings
+    findings = check_labelled(read_labelled(real_data("label-formats") / folder), Need.MASKS).findings
     splits = findings.facts["splits"].values()
     assert (findings.ok, findings.facts["format"]) == (True, format)
     assert (sum(each["images"] for each in splits), sum(each["objects"] for each in splits)) == (

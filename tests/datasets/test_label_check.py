@@ -3,7 +3,8 @@ import json
 import pytest
 from label_files import annotation, build, coco, photo, said, stripes
 
-from foveal.datasets.check import check_labelled
+from foveal.datasets import Need
+from foveal.datasets.check import TimeLimit, check_labelled
 from foveal.datasets.reader import read_labelled
 
 
@@ -14,7 +15,7 @@ def mask_set(root, names, more=None):
 
 
 def check(data, **options):
-    return check_labelled(data, need_objects=False, **options)
+    return check_labelled(data, Need.PIXELS, **options)
 
 
 def names_in(checked):
@@ -39,7 +40,7 @@ def test_counts_of_pixels(tmp_path):
 def test_counts_of_objects_leave_out_crowds_and_empty_ones(tmp_path):
     drawn = [annotation((0, 0, 3, 2)), annotation((4, 4, 6, 6), iscrowd=1), annotation((20, 20, 30, 30))]
     data = read_labelled(build(tmp_path, {"a.png": None, "labels.json": coco(["a.png"], drawn)}))
-    checked = check_labelled(data, need_objects=True)
+    checked = check_labelled(data, Need.MASKS)
     assert checked.findings.ok
     assert checked.summaries["a.png"].objects == [(1, 6)]
     assert "cover no labelled pixel are skipped (1): a.png" in said(checked.findings)
@@ -63,13 +64,20 @@ def test_damaged_and_mismatched_files_are_named_and_skipped(tmp_path):
 def test_duplicates_across_splits(tmp_path):
     same = dict.fromkeys(["images/train/a.png", "images/val/c.png"], photo("same"))
     checked = check(mask_set(tmp_path, ["train/a", "train/b", "val/c"], same))
-    assert checked.findings.facts["duplicates"] == [list(same)]
+    assert checked.findings.facts["duplicates"] == checked.findings.facts["near_copies"] == [list(same)]
+    assert said(checked.findings).count("images/val/c.png") == 1
+
+
+def test_duplicates_in_val_and_test_are_named_too(tmp_path):
+    same = dict.fromkeys(["images/test/b.png", "images/val/c.png"], photo("same"))
+    findings = check(mask_set(tmp_path, ["train/a", "test/b", "val/c"], same)).findings
+    assert "images/test/b.png = images/val/c.png" in said(findings)
 
 
 def test_the_digest_follows_the_image_and_its_labels(tmp_path):
     changes = [{}, {}, {"masks/a.png": stripes(0, 1, 1, 255)}, {"images/a.png": photo("other")}]
     digests = [
-        check(mask_set(tmp_path / str(at), ["a"], change)).summaries["images/a.png"].digest
+        check(mask_set(tmp_path / str(at), ["a"], change)).summaries["images/a.png"].labels
         for at, change in enumerate(changes)
     ]
     assert digests[0] == digests[1]
@@ -104,29 +112,38 @@ def test_only_the_splits_asked_for_are_read(tmp_path):
 
 def test_a_limit_repeats_the_choice_that_time_made(tmp_path):
     data = mask_set(tmp_path, [f"train/{n}" for n in range(12)] + [f"val/{n}" for n in range(4)])
-    hurried = check(data, seconds=0)
-    assert (hurried.checked, hurried.complete, hurried.findings.ok) == (2, False, True)
-    assert "2 of the 16" in said(hurried.findings)
-    assert names_in(check(data, limit=hurried.checked)) == names_in(hurried)
+    hurried = check(data, time_limit=TimeLimit(0))
+    assert (hurried.read, hurried.total, hurried.findings.ok) == (4, 16, True)
+    repeated = check(data, limit=hurried.read)
+    assert "4 of the 16" in said(repeated.findings)
+    assert names_in(repeated) == names_in(hurried)
     assert [len(images) for images in check(data, limit=8).splits.values()] == [6, 2, 0]
-    assert check(data, seconds=60).complete
+    assert check(data, time_limit=TimeLimit(60)).read == 16
+
+
+@pytest.mark.parametrize(("seconds", "agreed"), [(0, 9), (60, 5)])
+def test_a_quicker_or_slower_process_takes_the_sample_that_was_agreed(tmp_path, seconds, agreed):
+    data = mask_set(tmp_path, [str(n) for n in range(16)])
+    own = check(data, time_limit=TimeLimit(seconds, lambda _: agreed))
+    assert own.fingerprint() == check(data, limit=agreed).fingerprint()
+    assert len(own.images) == agreed
 
 
 @pytest.mark.parametrize(
-    ("names", "more", "need_objects", "message"),
+    ("names", "more", "need", "message"),
     [
-        (["a"], {}, True, "does not tell objects apart"),
-        (["test/a"], {}, False, "no usable image in the train split"),
-        (["a"], {"images/a.png": b"text"}, False, "no usable image"),
-        (["a", "b", "c"], {"masks/a.png": stripes(0, 9)}, False, "a.png has values that are no class: 9"),
+        (["a"], {}, Need.MASKS, "does not tell objects apart"),
+        (["test/a"], {}, Need.PIXELS, "no usable image in the train split"),
+        (["a"], {"images/a.png": b"text"}, Need.PIXELS, "no usable image"),
+        (["a", "b", "c"], {"masks/a.png": stripes(0, 9)}, Need.PIXELS, "a.png has values that are no class: 9"),
         (
             ["a"],
             {"masks/a.png": stripes(0), "classes.txt": "background\ncat"},
-            False,
+            Need.PIXELS,
             "not background or void",
         ),
     ],
 )
-def test_data_that_cannot_be_trained_on(tmp_path, names, more, need_objects, message):
-    findings = check_labelled(mask_set(tmp_path, names, more), need_objects=need_objects).findings
+def test_data_that_cannot_be_trained_on(tmp_path, names, more, need, message):
+    findings = check_labelled(mask_set(tmp_path, names, more), need).findings
     assert message in "\n".join(findings.errors)

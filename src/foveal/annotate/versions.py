@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor
 
 from foveal.annotate.version_index import INDEX, Version, VersionIndex, require_trained
+from foveal.base.checksums import short_digest
 from foveal.base.errors import UsageError
 from foveal.base.files import write_bytes
 from foveal.engine.folder import RunFolder
@@ -134,4 +134,4 @@ def origin_of(run: Path) -> str:
     RunFolder(run).read_description()
     if not (weights := RunFolder(run).best).is_file():
         raise UsageError(f"{run} has no {weights.name} yet. Wait for its first validation, or name another --run.")
-    return hashlib.sha256(weights.read_bytes()).hexdigest()[:16]
+    return short_digest(weights.read_bytes())

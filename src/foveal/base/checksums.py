@@ -1,6 +1,6 @@
-"""A checksum inside a file's own metadata, so that the file stays ordinary safetensors or ONNX.
+"""Digests of files, and a checksum inside a file's own metadata, so that it stays ordinary safetensors or ONNX.
 
-It is the SHA-256 of the whole file with zeros in place of its own digits.
+That checksum is the SHA-256 of the whole file with zeros in place of its own digits.
 """
 
 import hashlib
@@ -13,6 +13,11 @@ _MARK = "foveal-sha256-"
 _ZEROS = "0" * 2 * hashlib.sha256().digest_size
 BLANK = _MARK + _ZEROS
 """What a writer stores under `KEY`, for `with_checksum` to fill in."""
+
+
+def short_digest(content: bytes) -> str:
+    """The first 16 digits of the SHA-256, by which runs and exported files know a file again."""
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def with_checksum(content: bytes) -> bytes:

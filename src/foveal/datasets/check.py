@@ -1,306 +1,271 @@
-"""Reading every image and its labels once, to say what the data holds and what is wrong with it."""
+"""Reading every image and its labels once, to split the data and to find what is wrong with it."""
 
 import copy
 import dataclasses
-import hashlib
+import functools
 import time
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from foveal.base.errors import UsageError, counted, some
+from foveal.base.checksums import short_digest
+from foveal.base.errors import UsageError
 from foveal.base.images import decode, opened, upright_size
 from foveal.base.reading import read_each
-from foveal.datasets.dataset import LabelledImage, LabelledSet, SizeMismatch, UnknownValue
-from foveal.datasets.findings import Findings, size_facts
-from foveal.datasets.history import Division, History, Picture
-from foveal.datasets.leaks import place
+from foveal.datasets import Need
+from foveal.datasets.dataset import ImageCache, LabelledImage, LabelledSet, decoded_side
+from foveal.datasets.diagnosis import diagnose
+from foveal.datasets.findings import Findings
+from foveal.datasets.history import NO_HISTORY, FingerprintEntry, History, ImageDescriptor
+from foveal.datasets.leaks import SplitPolicy, assign_splits
 from foveal.datasets.near_copies import DECODED_SIDE, thumbnail
 from foveal.datasets.splits import SPLITS, hold_out, interleave
 from foveal.labels import masks
-from foveal.labels.labels import is_background
+from foveal.labels.masks import Size
 
-# A class with this many times fewer pixels, or objects, than the commonest is hard to learn.
-HEAVY_IMBALANCE = 100
+_FEWEST_OF_A_STRATUM = 2
+"""However short the time is, this many images are read for each split, or for each class in each split."""
 
 
 @dataclass(frozen=True, eq=False)
 class Summary:
-    size: tuple[int, int]
-    """(width, height) as displayed."""
-    digest: str
-    """Changes with the image or with its labels."""
-    picture: Picture
-    pixels: np.ndarray
-    """How many pixels each class has."""
-    void: int
-    objects: list[tuple[int, int]]
-    """The category and the area of each object that is not a crowd."""
-    crowds: int
-    empty_objects: int
+    """What the check keeps of an image that it could read. One with a class of its own has no counts."""
+
+    size: Size
+    descriptor: ImageDescriptor
+    content: str
+    """A digest that duplicates share: of the pixels where all were decoded, and else of the file."""
+    labels: str
+    """The name of its class, or else a digest that changes with the image or with its labels."""
+    pixels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    """[C] of how many pixels each class has."""
+    void: int = 0
+    objects: Sequence[tuple[int, int]] = ()
+    """The class and the area of each object that is not a crowd."""
+    crowds: int = 0
+    empty_objects: int = 0
 
 
 @dataclass
 class CheckedSet:
-    data: LabelledSet
-    splits: dict[str, list[LabelledImage]]
-    """The usable images of each split that was asked for; the list may be empty."""
-    summaries: dict[str, Summary]
-    """By the name of each usable image."""
-    findings: Findings
-    checked: int
-    """How many images were read. As `limit`, it repeats the choice that `seconds` made."""
-    complete: bool
+    """The images of some splits that can be used, and what the check found."""
 
-    def pictures(self, split: str) -> list[Picture]:
-        return [self.summaries[image.name].picture for image in self.splits[split]]
+    data: LabelledSet
+    need: Need
+    asked: Sequence[str]
+    """The splits that were asked for."""
+    usable: dict[LabelledImage, Summary]
+    """Each image has the split that it ended in."""
+    failures: dict[LabelledImage, UsageError]
+    findings: Findings
+    read: int
+    """How many images were read. As `limit`, it repeats the sample that a `TimeLimit` gave."""
+    total: int
+    """How many images there were to read."""
+
+    @property
+    def images(self) -> list[LabelledImage]:
+        return list(self.usable)
+
+    @functools.cached_property
+    def splits(self) -> dict[str, list[LabelledImage]]:
+        """The images of each split that was asked for. A list may be empty."""
+        return {split: [image for image in self.usable if image.split == split] for split in self.asked}
+
+    @functools.cached_property
+    def summaries(self) -> dict[str, Summary]:
+        """The summary of each usable image, by its name."""
+        return {image.name: summary for image, summary in self.usable.items()}
+
+    @property
+    def classes(self) -> list[str]:
+        """The classes that a model learns. A classifier has only those of the train split."""
+        return list(+self.count("images", "train")) if self.need is Need.CLASSES else self.data.classes
+
+    def count(self, unit: str, split: str) -> Counter[str]:
+        """How many "images", "pixels" or "objects" each class has in a split, in the order of the classes."""
+        images, classes = self.splits.get(split, []), self.data.classes
+        summaries = [self.usable[image] for image in images]
+        if unit == "pixels":
+            pixels = sum((summary.pixels for summary in summaries), np.zeros(len(classes), np.int64))
+            return Counter(dict(zip(classes, pixels.tolist(), strict=True)))
+        objects = (classes[class_id] for summary in summaries for class_id, _ in summary.objects)
+        found = Counter(objects if unit == "objects" else (image.label for image in images))
+        return Counter({name: found[name] for name in classes})
+
+    def descriptors(self, split: str) -> list[ImageDescriptor]:
+        return [self.usable[image].descriptor for image in self.splits[split]]
 
     def fingerprint(self) -> dict[str, str]:
-        """The digest of each image, its split, and the digest of its labels."""
+        """The items of a run's `data.json`."""
         return {
-            image.name: f"{summary.picture.digest} {split} {summary.digest[:16]}"
-            for split, images in self.splits.items()
-            for image in images
-            for summary in [self.summaries[image.name]]
+            image.name: str(FingerprintEntry(summary.descriptor.digest, image.split, summary.labels))
+            for image, summary in self.usable.items()
         }
+
+
+class TimeLimit(NamedTuple):
+    """How long the check may read. It then stops at a sample of each split."""
+
+    seconds: float
+    agree: Callable[[int], int] = int
+    """Takes how many images this process has read by then, and gives the number that all processes are to use."""
 
 
 def check_labelled(
     data: LabelledSet,
+    need: Need,
     *,
-    need_objects: bool,
     by_class: bool = True,
     splits: Sequence[str] = SPLITS,
-    seconds: float | None = None,
+    policy: SplitPolicy | None = None,
+    history: History = NO_HISTORY,
     limit: int | None = None,
-    history: History | None = None,
-    division: Division | None = None,
+    time_limit: TimeLimit | None = None,
+    cache: ImageCache | None = None,
 ) -> CheckedSet:
-    """Read the images of `splits`, and no others unless val must be chosen among them.
+    """Read the images of `splits`, or a stable sample of them, and no others unless val must be chosen among them.
 
-    `seconds` or `limit` stops at a stable sample of each split. `division` is automatic where train or val is missing.
-    Without `by_class`, as for a model that knows no classes, rare and missing ones are no concern.
+    Without a `policy`, a val split is held out where the data has none. Without `by_class`, as for a model that knows
+    no classes, rare and missing ones are no concern. Images that have a class of their own are decoded into `cache`.
     """
-    deadline = None if seconds is None else time.monotonic() + seconds
     findings = copy.deepcopy(data.findings)
-    split_of = {image.name: image.split or "train" for image in data.images}
-    is_missing = not {"train", "val"} <= set(split_of.values()) and bool({"train", "val"} & set(splits))
-    division = division or (Division.AUTOMATIC if is_missing else Division.GIVEN)
-    to_read = set(splits)
-    if division is Division.AUTOMATIC:
-        split_of, to_read = _split_by_names(split_of, findings), to_read | {"train", "val"}
-    wanted = [image for image in data.images if split_of[image.name] in to_read]
-    order = interleave([image.name for image in wanted], [split_of[image.name] for image in wanted])
-    queue = [wanted[position] for position in order[:limit]]
-    summaries, failures = _summarise_all(queue, len(data.classes), split_of, deadline)
+    images = [dataclasses.replace(image, split=image.split or "train") for image in data.images]
+    if policy is None and _needs_hold_out(images, need, splits):
+        images = _provisionally_split(images, findings)
+        policy = SplitPolicy.HOLD_OUT
+    to_read = {*splits, "train", "val"} if policy is SplitPolicy.HOLD_OUT else splits
+    wanted = [image for image in images if image.split in to_read]
+    if need is Need.CLASSES:
+        summarise = functools.partial(_summarise_whole, cache or ImageCache(decoded_side(None)))
+    else:
+        summarise = functools.partial(_summarise_regions, len(data.classes))
+    results = _read_sample(wanted, summarise, limit, time_limit)
+    if limit and len(results) < len(wanted):
+        findings.notes.append(f"To save time, a sample of {len(results):,} of the {len(wanted):,} images is used.")
 
-    read = [image for image in wanted if image.name in summaries]
-    pictures = [summaries[image.name].picture for image in read]
-    places = place(pictures, [split_of[image.name] for image in read], division, history or History(), findings)
-    usable: dict[str, list[LabelledImage]] = {split: [] for split in splits}
-    for image, (split, is_leaked) in zip(read, places, strict=True):
-        usable.get(split, []).append(dataclasses.replace(image, is_leaked=is_leaked))
-    count = len(summaries) + len(failures)
-    checked = CheckedSet(data, usable, summaries, findings, count, complete=count == len(wanted))
-    if not checked.complete:
-        findings.notes.append(f"To save time, a sample of {count:,} of the {len(wanted):,} images is used.")
-    findings.facts = _facts(checked) | findings.facts
-    _report_failures(checked, failures)
-    _report_duplicates(checked)
-    if by_class:
-        _report_classes(checked, need_objects)
-    tried = {split_of[image.name] for image in queue[:count]}
-    _report_unusable(checked, need_objects, tried - {"val"} if division is Division.AUTOMATIC else tried)
+    # A classifier takes its images in the order of reading, so that the first few hold every class.
+    order = results if need is Need.CLASSES else wanted
+    distinct = {(image.files[0], image.name, image.label, image.split): image for image in order}.values()
+    summaries = {image: each for image in distinct if isinstance(each := results.get(image), Summary)}
+    descriptors = {image: summary.descriptor for image, summary in summaries.items()}
+    assigned = assign_splits(descriptors, policy or SplitPolicy.GIVEN, history, findings)
+    usable = [each for each in zip(assigned, summaries.values(), strict=True) if each[0].split in splits]
+    if need is not Need.CLASSES:
+        usable.sort(key=lambda each: splits.index(each[0].split))
+    failures = {image: result for image, result in results.items() if isinstance(result, UsageError)}
+    checked = CheckedSet(data, need, splits, dict(usable), failures, findings, len(results), len(wanted))
+    diagnose(checked, by_class)
     return checked
 
 
-def _split_by_names(split_of: dict[str, str], findings: Findings) -> dict[str, str]:
+def split_by_names(images: Sequence[LabelledImage]) -> list[str]:
+    """The split of each image if a fifth of each class is held out, going by names and not yet by near copies."""
+    has_classes = any(image.label for image in images)
+    keys = _names_of_first_copies(images) if has_classes else [image.name for image in images]
+    held = hold_out(keys, [image.label for image in images])
+    return ["val" if at in held else "train" for at in range(len(images))]
+
+
+def _names_of_first_copies(images: Sequence[LabelledImage]) -> list[str]:
+    """For each image, the name of the first with the same bytes. Only files that share their size are read."""
+    sizes = [image.files[0].stat().st_size if image.files[0].is_file() else 0 for image in images]
+    sharing = Counter(sizes)
+    first: dict[str, str] = {}
+    return [
+        first.setdefault(image.digest() or image.name, image.name) if size and sharing[size] > 1 else image.name
+        for image, size in zip(images, sizes, strict=True)
+    ]
+
+
+def _needs_hold_out(images: list[LabelledImage], need: Need, splits: Sequence[str]) -> bool:
+    """Masks are scarce, so a val split with no train split beside it is divided too."""
+    required = {"val"} if need is Need.CLASSES else {"train", "val"}
+    return not required <= {image.split for image in images} and bool({"train", "val"} & set(splits))
+
+
+def _provisionally_split(images: list[LabelledImage], findings: Findings) -> list[LabelledImage]:
     """A first division, before near copies are known. It sets the order of reading, and so what a sample holds."""
-    pool = [name for name, split in split_of.items() if split != "test"]
-    if "val" in split_of.values():
+    pool = [image for image in images if image.split != "test"]
+    if any(image.split == "val" for image in pool):
         findings.warnings.append(
             "There is no train split, so the val images are trained on, and scores on them mean little. "
             "Add a train split."
         )
-    held = {pool[position] for position in hold_out(pool)}
-    return split_of | {name: "val" if name in held else "train" for name in pool}
+    splits = dict(zip(pool, split_by_names(pool), strict=True))
+    return [dataclasses.replace(image, split=splits.get(image, "test")) for image in images]
 
 
-def _summarise_all(
-    queue: list[LabelledImage], classes: int, split_of: dict[str, str], deadline: float | None
-) -> tuple[dict[str, Summary], dict[str, UsageError]]:
-    """Results are taken in the order of the queue, so that stopping early leaves a prefix of it."""
-    summaries, failures = {}, {}
-    lacking = {split_of[image.name] for image in queue}
-    with closing(read_each(lambda image: _summarise(image, classes), queue)) as results:
-        for image, result in zip(queue, results, strict=True):
-            if isinstance(result, UsageError):
-                failures[image.name] = result
-            else:
-                summaries[image.name] = result
-                lacking.discard(split_of[image.name])
-            if deadline is not None and time.monotonic() > deadline and not lacking:
-                break
-    return summaries, failures
+def _read_sample(
+    images: list[LabelledImage],
+    summarise: Callable[[LabelledImage], Summary],
+    limit: int | None,
+    time_limit: TimeLimit | None,
+) -> dict[LabelledImage, Summary | UsageError]:
+    """Read in an order in which every prefix is a stratified sample, so that it is fine to stop anywhere."""
+    strata = [(image.split, image.label) for image in images]
+    queue = [images[at] for at in interleave([image.name for image in images], strata)]
+    fewest = len(set(strata))  # no split or class is ever left out
+    count = max(limit, fewest) if limit else len(queue)
+    results: list[Summary | UsageError] = []
+    if time_limit:
+        deadline = time.monotonic() + time_limit.seconds
+        lacking = {image.split for image in queue}
+        with closing(read_each(summarise, queue[:count])) as stream:
+            for image, result in zip(queue, stream, strict=False):
+                results.append(result)
+                if isinstance(result, Summary):
+                    lacking.discard(image.split)
+                if time.monotonic() > deadline and len(results) >= _FEWEST_OF_A_STRATUM * fewest and not lacking:
+                    break
+        count = time_limit.agree(len(results))
+    results += read_each(summarise, queue[len(results) : count])
+    return dict(zip(queue[:count], results, strict=False))
 
 
-def _summarise(image: LabelledImage, classes: int) -> Summary:
+def _summarise_whole(cache: ImageCache, image: LabelledImage) -> Summary:
+    """Summarise an image that has a class of its own, and keep its pixels for training."""
+    content = image.read_bytes()
+    with opened(image.files[0], content) as stored:
+        size = upright_size(stored)
+        decoded = decode(stored, cache.short_side)
+    pixels = np.asarray(decoded)
+    cache.put(image, pixels)
+    descriptor = ImageDescriptor(image.name, short_digest(content), thumbnail(decoded))
+    return Summary(size, descriptor, short_digest(pixels.tobytes()), image.label or "")
+
+
+def _summarise_regions(classes: int, image: LabelledImage) -> Summary:
+    """Summarise an image whose labels are masks or polygons."""
     content = image.read_bytes()
     with opened(image.files[0], content) as stored:
         size = upright_size(stored)
         stored.draft(None, (DECODED_SIDE, DECODED_SIDE))  # a JPEG shows its damage at an eighth of its size too
-        small = thumbnail(decode(stored))
+        descriptor = ImageDescriptor(image.name, short_digest(content), thumbnail(decode(stored)))
     labels = image.labels_for(size)
 
     # Counting and hashing the runs of one class, not the pixels, is several times quicker.
     flat = labels.class_map.ravel()
     starts = np.flatnonzero(np.concatenate([[True], flat[1:] != flat[:-1]]))
-    values, lengths = flat[starts], np.diff(starts, append=flat.size)
+    values = flat[starts]
+    lengths = np.diff(starts, append=flat.size)
     counts = np.bincount(values + 1, lengths, classes + 1).astype(np.int64)  # VOID comes first
-    digest = hashlib.sha256(content)
-    picture = Picture(image.name, digest.hexdigest()[:16], small)
-    digest.update(values.astype("<i2").tobytes() + lengths.astype("<i8").tobytes())
-    for item in labels.objects:
-        digest.update(f" {item.class_id} {item.crowd} {item.rle['counts']}".encode())
+    runs = values.astype("<i2").tobytes() + lengths.astype("<i8").tobytes()
+    regions = "".join(f" {each.class_id} {each.crowd} {each.rle['counts']}" for each in labels.objects)
 
-    objects = [(item.class_id, masks.area(item.rle)) for item in labels.objects if not item.crowd]
-    crowds = len(labels.objects) - len(objects)
+    objects = [(each.class_id, masks.area(each.rle)) for each in labels.objects if not each.crowd]
     return Summary(
         size,
-        digest.hexdigest(),
-        picture,
-        counts[1:],
-        int(counts[0]),
-        objects,
-        crowds,
-        labels.empty_objects,
+        descriptor,
+        content=descriptor.digest,
+        labels=short_digest(content + runs + regions.encode()),
+        pixels=counts[1:],
+        void=int(counts[0]),
+        objects=objects,
+        crowds=len(labels.objects) - len(objects),
+        empty_objects=labels.empty_objects,
     )
-
-
-def _totals(checked: CheckedSet, images: Sequence[LabelledImage]) -> tuple[np.ndarray, np.ndarray]:
-    """The pixels and the objects of each class."""
-    pixels, objects = np.zeros((2, len(checked.data.classes)), np.int64)
-    for image in images:
-        summary = checked.summaries[image.name]
-        pixels += summary.pixels
-        for category, _ in summary.objects:
-            objects[category] += 1
-    return pixels, objects
-
-
-def _facts(checked: CheckedSet) -> dict[str, Any]:
-    splits = {}
-    for split, images in checked.splits.items():
-        if images:
-            pixels, objects = _totals(checked, images)
-            summaries = [checked.summaries[image.name] for image in images]
-            splits[split] = {
-                "images": len(images),
-                "objects": int(objects.sum()),
-                "crowds": sum(summary.crowds for summary in summaries),
-                "void_pixels": sum(summary.void for summary in summaries),
-                "per_class": {
-                    name: {"pixels": int(pixels[index]), "objects": int(objects[index])}
-                    for index, name in enumerate(checked.data.classes)
-                },
-            }
-    return {
-        "format": checked.data.format,
-        "classes": checked.data.classes,
-        "splits": splits,
-        "sizes": size_facts(summary.size for summary in checked.summaries.values()),
-    }
-
-
-def _report_failures(checked: CheckedSet, failures: dict[str, UsageError]) -> None:
-    findings = checked.findings
-    findings.facts["unreadable"] = [{"path": name, "cause": str(failures[name])} for name in sorted(failures)]
-    kinds: dict[type, list[str]] = defaultdict(list)
-    for name in sorted(failures):
-        kind = type(failures[name])
-        kinds[kind if kind in (SizeMismatch, UnknownValue) else UsageError].append(name)
-    for kind, names in kinds.items():
-        images, example = counted(len(names), "image"), failures[names[0]]
-        if kind is UnknownValue:  # skipping them could drop just the images of a class that the list forgot
-            findings.errors.append(f"{example} Such values are in the masks of {images}: {some(names)}.")
-        else:
-            cause = "with labels of another size" if kind is SizeMismatch else "that cannot be read"
-            findings.warnings.append(f"Skipped {images} {cause}: {some(names)}. {example}")
-    if empty := [name for name, summary in checked.summaries.items() for _ in range(summary.empty_objects)]:
-        findings.warnings.append(
-            f"Objects that cover no labelled pixel are skipped ({len(empty):,}): {some(sorted(set(empty)))}."
-        )
-
-
-def _report_duplicates(checked: CheckedSet) -> None:
-    copies: dict[str, dict[str, str]] = defaultdict(dict)
-    for split, images in checked.splits.items():
-        for image in images:
-            copies[checked.summaries[image.name].picture.digest][image.name] = split
-    leaks = [list(group) for group in copies.values() if len(set(group.values())) > 1]
-    checked.findings.facts["duplicates"] = leaks
-    if leaks:
-        checked.findings.warnings.append(
-            f"The same image is in several splits, which flatters the scores ({len(leaks):,}): "
-            f"{some(' = '.join(group) for group in leaks)}. Keep each in one."
-        )
-
-
-def _report_classes(checked: CheckedSet, need_objects: bool) -> None:
-    data, findings = checked.data, checked.findings
-    unit = "objects" if need_objects else "pixels"
-    indices = list(data.category_ids) if need_objects else range(len(data.classes))
-    counts = {}
-    for split, images in checked.splits.items():
-        if images:
-            pixels, objects = _totals(checked, images)
-            counts[split] = Counter(
-                {data.classes[at]: int((objects if need_objects else pixels)[at]) for at in indices}
-            )
-    anywhere = sum(counts.values(), Counter[str]())
-    if counts and (unused := [data.classes[at] for at in indices if not anywhere[data.classes[at]]]):
-        findings.warnings.append(f"Classes with no {unit} in any split ({len(unused):,}): {some(unused)}.")
-    for split, found in counts.items():
-        if missing := [name for name in anywhere if not found[name]]:
-            effect = "learned" if split == "train" else "scored"
-            findings.warnings.append(
-                f"Classes with no {unit} in {split} cannot be {effect} ({len(missing):,}): {some(missing)}."
-            )
-    ranked = (+counts.get("train", Counter[str]())).most_common()
-    if rare := [name for name, count in reversed(ranked) if count * HEAVY_IMBALANCE < ranked[0][1]]:
-        findings.warnings.append(
-            f"The classes are heavily imbalanced: {ranked[0][0]} has over {HEAVY_IMBALANCE} times the "
-            f"{unit} of {some(rare)}. Expect lower scores for the rare ones, or label more of them."
-        )
-
-
-def _report_unusable(checked: CheckedSet, need_objects: bool, tried: set[str]) -> None:
-    """The errors that leave nothing to train or to score on."""
-    data, errors, summaries = checked.data, checked.findings.errors, checked.summaries.values()
-    first = "train" if "train" in checked.splits else " or ".join(checked.splits)
-    if not summaries or checked.splits.get("train") == []:
-        cause = "See the files that were skipped." if first in tried else f"Put labelled images in {first}."
-        errors.append(f"{data.root} has no usable image in the {first} split. {cause}")
-        return
-    if "val" in tried and not checked.splits["val"]:
-        checked.findings.warnings.append("No val image is usable, so there is nothing to validate on.")
-    present = [name for at, name in enumerate(data.classes) if any(each.pixels[at] for each in summaries)]
-    if need_objects and not data.category_ids:
-        errors.append(
-            f"{data.root} gives the class of each pixel but does not tell objects apart. Train `segment` "
-            "on it, or label each object. If each value in these masks is one object, name their folder "
-            "`instances`."
-        )
-    elif not checked.complete or "train" not in checked.splits:
-        return
-    elif need_objects and not any(summary.objects for summary in summaries):
-        errors.append(f"{data.root} has no object in any image. Label some, or export the labels again.")
-    elif all(map(is_background, present)):
-        errors.append(
-            f"{data.root} has no pixel that is not background or void. Label some, or say how its masks "
-            "are meant with --mask-values and --ignore."
-        )

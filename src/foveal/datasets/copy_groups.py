@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 
 from foveal.base.folders import natural_key
 from foveal.base.grouping import grouped
-from foveal.datasets.history import Picture
+from foveal.datasets.history import ImageDescriptor
 from foveal.datasets.near_copies import Link, agreement_with_next, as_array, find_links, realigned
 
 _SAME_VIEW = 0.45
@@ -31,23 +31,23 @@ _NEIGHBOURS_ON_A_PATH = 0.5
 _PROBES = 64
 
 
-def find_groups(pictures: Sequence[Picture], wanted: Iterable[int]) -> list[Link]:
-    """The links that join each of the `wanted` pictures to the others of its group.
+def find_groups(images: Sequence[ImageDescriptor], wanted: Iterable[int]) -> list[Link]:
+    """The links that join each of the `wanted` images to the others of its group.
 
     Images of one view are a group, unless they are much of the data and no sequence. Then only copies are joined.
     """
-    links = find_links([each.thumbnail for each in pictures], wanted) + _links_by_name(pictures)
+    links = find_links([each.thumbnail for each in images], wanted) + _links_by_name(images)
     unchanged = [link for link in links if link.change <= _UNCHANGED]
-    leaders = {members[0] for members in connected(len(pictures), unchanged)}
+    leaders = {members[0] for members in connected(len(images), unchanged)}
     in_settings: set[int] = set()
-    for members in connected(len(pictures), links):
-        is_large = len(members) > _SETTING_SHARE * len(pictures)
+    for members in connected(len(images), links):
+        is_large = len(members) > _SETTING_SHARE * len(images)
         distinct = len(leaders.intersection(members))
         if is_large and distinct >= max(_FEWEST_TO_JUDGE, _LEAST_DISTINCT_SHARE * len(members)):
-            views = list({pictures[at].thumbnail: pictures[at] for at in members}.values())
+            views = list({images[at].thumbnail: images[at] for at in members}.values())
             if not (_drift_by_name(views) or _lie_on_a_path(views)):
                 in_settings.update(members)
-                links += _shifted_copies(pictures, members)
+                links += _shifted_copies(images, members)
     return [link for link in links if link.first not in in_settings or link.change <= _UNCHANGED]
 
 
@@ -62,9 +62,9 @@ def connected(
     return list(grouped(range(count), groups.__getitem__).values())
 
 
-def _shifted_copies(pictures: Sequence[Picture], setting: list[int]) -> list[Link]:
+def _shifted_copies(images: Sequence[ImageDescriptor], setting: list[int]) -> list[Link]:
     """In a setting, the original of a shifted copy stands out from the other images only once the shift is undone."""
-    thumbnails = [pictures[at].thumbnail for at in setting]
+    thumbnails = [images[at].thumbnail for at in setting]
     moved = realigned(thumbnails)
     links = find_links([moved.get(place, each) for place, each in enumerate(thumbnails)], moved)
     return [
@@ -74,31 +74,31 @@ def _shifted_copies(pictures: Sequence[Picture], setting: list[int]) -> list[Lin
     ]
 
 
-def _links_by_name(pictures: Sequence[Picture]) -> list[Link]:
+def _links_by_name(images: Sequence[ImageDescriptor]) -> list[Link]:
     """Frames that were taken far apart are no near copies, but they follow each other in a folder and share a view."""
-    order = _in_name_order(pictures)
-    folders = [pictures[at].name.rpartition("/")[0] for at in order]
+    order = _in_name_order(images)
+    folders = [images[at].name.rpartition("/")[0] for at in order]
     links = [
         Link(order[place], order[place + 1], agreement, math.inf)
-        for place, agreement in enumerate(agreement_with_next([pictures[at].thumbnail for at in order]))
+        for place, agreement in enumerate(agreement_with_next([images[at].thumbnail for at in order]))
         if agreement >= _SAME_VIEW and folders[place] == folders[place + 1]
     ]
     frames = {
         at
-        for chain in connected(len(pictures), links)
-        if len(chain) < _FEWEST_TO_JUDGE or _drift_by_name([pictures[at] for at in chain])
+        for chain in connected(len(images), links)
+        if len(chain) < _FEWEST_TO_JUDGE or _drift_by_name([images[at] for at in chain])
         for at in chain
     }
     return [link for link in links if link.first in frames]
 
 
-def _in_name_order(pictures: Sequence[Picture]) -> list[int]:
-    return sorted(range(len(pictures)), key=lambda at: (natural_key(pictures[at].name), pictures[at]))
+def _in_name_order(images: Sequence[ImageDescriptor]) -> list[int]:
+    return sorted(range(len(images)), key=lambda at: (natural_key(images[at].name), images[at]))
 
 
-def _drift_by_name(pictures: Sequence[Picture]) -> bool:
+def _drift_by_name(images: Sequence[ImageDescriptor]) -> bool:
     """Whether images are more alike the closer their names are, as numbered frames are."""
-    greys = as_array(pictures[at].thumbnail for at in _in_name_order(pictures))
+    greys = as_array(images[at].thumbnail for at in _in_name_order(images))
     far = min(_FAR, len(greys) // 3)
     starts = _probes(len(greys) - far, _FAR * _PROBES)
     near_gap, far_gap = (
@@ -107,9 +107,9 @@ def _drift_by_name(pictures: Sequence[Picture]) -> bool:
     return bool(near_gap < _NEIGHBOURS_BY_NAME * far_gap)
 
 
-def _lie_on_a_path(pictures: Collection[Picture]) -> bool:
+def _lie_on_a_path(images: Collection[ImageDescriptor]) -> bool:
     """Whether each image has only two close neighbours, the frames before and after it, whatever they are named."""
-    greys = as_array(sorted(each.thumbnail for each in pictures)).reshape(len(pictures), -1)
+    greys = as_array(sorted(each.thumbnail for each in images)).reshape(len(images), -1)
     probes = greys[_probes(len(greys), _PROBES)]
     blocks = np.array_split(greys, math.ceil(len(greys) / _PROBES**2))
     distances = np.sort(np.hstack([cdist(probes, block) for block in blocks]))

@@ -4,13 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from foveal.base import images
+from foveal.base.cache import ArrayCache
+from foveal.base.checksums import short_digest
 from foveal.base.errors import UsageError
 from foveal.datasets.findings import Findings
 from foveal.labels.labels import Labels, is_background
 from foveal.labels.masks import Size
+
+_LEAST_DECODED_SIDE = 256
+"""Images are decoded before the model's size is planned. This side serves all the usual sizes."""
 
 
 @dataclass(frozen=True)
@@ -53,10 +59,17 @@ class LabelledImage:
         """The image as it is stored."""
         return self.extract(self.files[0]) if self.extract else images.read_file(self.files[0])
 
-    def read_image(self) -> Image.Image:
-        """RGB, as displayed."""
+    def digest(self) -> str | None:
+        """The digest of the stored image, or None if that cannot be read. The check names such an image."""
+        try:
+            return short_digest(self.read_bytes())
+        except UsageError:
+            return None
+
+    def read_image(self, short_side: int | None = None) -> Image.Image:
+        """The image in RGB, as displayed. One that is larger than `short_side` is shrunk to it."""
         with images.opened(self.files[0], self._embedded()) as image:
-            return images.decode(image)
+            return images.decode(image, short_side)
 
     def read_labels(self) -> Labels:
         """Labels that line up with `read_image()`."""
@@ -73,12 +86,34 @@ class LabelledImage:
         return self.extract(self.files[0]) if self.extract else None
 
 
+class ImageCache:
+    """Images shrunk to a short side and kept as far as there is room, so that those the check read are decoded once."""
+
+    def __init__(self, short_side: int, megabytes: int = 0) -> None:
+        self.short_side = short_side
+        self._arrays = ArrayCache[np.ndarray](megabytes)
+
+    def put(self, image: LabelledImage, pixels: np.ndarray) -> None:
+        self._arrays.put(image.files[0], pixels)
+
+    def read(self, image: LabelledImage) -> Image.Image:
+        pixels = self._arrays.get(image.files[0])
+        return image.read_image(self.short_side) if pixels is None else Image.fromarray(pixels)
+
+
+def decoded_side(size: int | None) -> int:
+    """The short side that a classifier of `size` pixels has its images decoded to, in training and prediction alike."""
+    return max(_LEAST_DECODED_SIDE, size or 0)
+
+
 @dataclass
 class LabelledSet:
+    """The images of a data set, in all its splits, and their classes."""
+
     root: Path
     format: str
     classes: list[str]
-    """The same for every split. Where labels are objects on an unlabelled ground, 0 is "background"."""
+    """The names of the classes in all splits. Where labels are objects on an unlabelled ground, 0 is "background"."""
     category_ids: dict[int, int]
     """The user's own id for the index of each class that has objects. Empty if the format has none."""
     images: list[LabelledImage]

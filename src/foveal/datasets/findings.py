@@ -1,6 +1,5 @@
 """What a check says about a data set."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,10 +21,3 @@ class Findings:
 
     def as_json(self) -> dict[str, Any]:
         return {"ok": self.ok, **self.facts, "errors": self.errors, "warnings": self.warnings, "notes": self.notes}
-
-
-def size_facts(sizes: Iterable[tuple[int, int]]) -> dict[str, list[int]]:
-    """The width and height of the smallest, the median and the largest image."""
-    by_area = sorted(sizes, key=lambda size: (size[0] * size[1], size))
-    places = {"smallest": 0, "median": len(by_area) // 2, "largest": -1} if by_area else {}
-    return {name: list(by_area[at]) for name, at in places.items()}

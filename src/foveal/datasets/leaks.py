@@ -1,14 +1,16 @@
 """Keeping near copies on one side of a split, and naming those that lie across one."""
 
+import dataclasses
 import math
-from collections.abc import Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from enum import Enum, auto
 
 from foveal.base.errors import counted, some
 from foveal.base.grouping import grouped
 from foveal.datasets.copy_groups import connected, find_groups
+from foveal.datasets.dataset import LabelledImage
 from foveal.datasets.findings import Findings
-from foveal.datasets.history import Division, History, Picture
+from foveal.datasets.history import NO_HISTORY, History, ImageDescriptor
 from foveal.datasets.near_copies import Link
 from foveal.datasets.splits import VAL_SHARE, hold_out
 
@@ -17,45 +19,49 @@ _LEAST_VAL_SHARE = VAL_SHARE / 4
 _PIECES = 10
 """A group that must be cut is cut into about this many, so that two of them make a val split."""
 
-
-class Place(NamedTuple):
-    split: str
-    is_leaked: bool
-    """It is scored, though it or a near copy of it is trained on."""
+_Pool = dict[int, str | None]
+"""The position of each image that may be held out, with its class if it has one."""
 
 
-def place(
-    pictures: Sequence[Picture],
-    splits: Sequence[str],
-    division: Division,
-    history: History,
-    findings: Findings,
-    strata: Sequence[Hashable] | None = None,
-) -> list[Place]:
-    """Where each picture belongs. An automatic division replaces `splits`, but leaves the test split as it is."""
-    present = {each.digest for each in pictures}
-    known = [*pictures, *(each for each in history.trained if each.digest not in present)]
-    wanted = [at for at, split in enumerate(splits) if split != "train" or division is Division.AUTOMATIC]
+class SplitPolicy(Enum):
+    """How images are divided between train and val, once they are read."""
+
+    GIVEN = auto()
+    """Each stays in its split."""
+    HOLD_OUT = auto()
+    """About a fifth of those that are not test are val, and the others train."""
+    UNSEEN = auto()
+    """Each stays in its split, but new near copies of what the run trained on count as train."""
+
+
+def assign_splits(
+    descriptors: Mapping[LabelledImage, ImageDescriptor], policy: SplitPolicy, history: History, findings: Findings
+) -> list[LabelledImage]:
+    """The images in the same order, each with its final split and marked if it is leaked."""
+    images = list(descriptors)
+    splits = [image.split for image in images]
+    present = {each.digest for each in descriptors.values()}
+    known = [*descriptors.values(), *(each for each in history.trained if each.digest not in present)]
+    wanted = [at for at, split in enumerate(splits) if split != "train" or policy is SplitPolicy.HOLD_OUT]
     links = find_groups(known, wanted) if wanted else []
-    splits = list(splits)
-    if division is Division.AUTOMATIC:
-        pool = {at: strata[at] if strata else None for at, split in enumerate(splits) if split != "test"}
+    if policy is SplitPolicy.HOLD_OUT:
+        pool = {at: image.label for at, image in enumerate(images) if image.split != "test"}
         held = _held_out(known, links, pool, history)
         splits = ["val" if at in held else "train" if at in pool else "test" for at in range(len(splits))]
-        _report_division(len(held), len(pool), findings)
+        _report_hold_out(len(held), len(pool), findings)
     originals = _originals(known, links, splits, history)
-    if division is Division.UNSEEN:
+    if policy is SplitPolicy.UNSEEN:
         new = {at for at in originals if not history.split_of(known[at].name, known[at].digest)}
-        if 0 < len(new) < len(pictures):
+        if 0 < len(new) < len(images):
             findings.notes.append(f"Left out {counted(len(new), 'near copy', 'near copies')} of what it trained on.")
             splits = ["train" if at in new else split for at, split in enumerate(splits)]
             originals = {at: original for at, original in originals.items() if at not in new}
-    _report_leaks({known[at].name: name for at, name in originals.items()}, splits, division, history, findings)
-    return [Place(split, at in originals) for at, split in enumerate(splits)]
+    _report_leaks({known[at].name: name for at, name in originals.items()}, splits, policy, history, findings)
+    return [dataclasses.replace(image, split=splits[at], is_leaked=at in originals) for at, image in enumerate(images)]
 
 
-def _held_out(known: list[Picture], links: list[Link], pool: dict[int, Hashable], history: History) -> set[int]:
-    """The val split that leaks least among those that are usable. `pool` gives the stratum of each position."""
+def _held_out(known: list[ImageDescriptor], links: list[Link], pool: _Pool, history: History) -> set[int]:
+    """The val split that leaks least among those that are usable."""
     strata = grouped(pool, pool.__getitem__).values()
     divisible = sum(len({known[at].digest for at in members}) > 1 for members in strata)
     tried = []
@@ -68,10 +74,10 @@ def _held_out(known: list[Picture], links: list[Link], pool: dict[int, Hashable]
 
 
 def _ways_to_divide(
-    known: list[Picture], links: list[Link], history: History
+    known: list[ImageDescriptor], links: list[Link], history: History
 ) -> Iterator[tuple[list[list[int]], History]]:
     """Whole groups, and then groups cut at weak links. The sides of the run that this one starts from may give way."""
-    histories = [history, History()] if history.by_digest and not history.is_resumed else [history]
+    histories = [history, NO_HISTORY] if history.by_digest and not history.is_resumed else [history]
     groups = connected(len(known), links)
     yield from ((groups, each) for each in histories)
     copies = grouped(range(len(known)), lambda at: known[at].digest).values()
@@ -82,9 +88,10 @@ def _ways_to_divide(
     yield from ((pieces, each) for each in histories)
 
 
-def _divided(known: list[Picture], groups: list[list[int]], pool: dict[int, Hashable], history: History) -> set[int]:
+def _divided(known: list[ImageDescriptor], groups: list[list[int]], pool: _Pool, history: History) -> set[int]:
     """A group keeps the side that it had: train, if it was on both. In a resumed run, each image keeps its own."""
-    keys, settled = {}, {}
+    keys: dict[int, str] = {}
+    settled: dict[str, str] = {}
     for members in groups:
         sides = {at: history.split_of(known[at].name, known[at].digest) for at in members}
         common = next((side for side in ("train", "val") if side in sides.values()), None)
@@ -99,17 +106,19 @@ def _divided(known: list[Picture], groups: list[list[int]], pool: dict[int, Hash
     return {positions[at] for at in hold_out([keys[at] for at in pool], list(pool.values()), settled)}
 
 
-def _originals(known: list[Picture], links: list[Link], splits: list[str], history: History) -> dict[int, str]:
-    """For each picture to score that is leaked, the name of a training image of its group."""
+def _originals(
+    known: list[ImageDescriptor], links: list[Link], splits: list[str | None], history: History
+) -> dict[int, str]:
+    """For each image to score that is leaked, the name of a training image of its group."""
     trained = {at for at, each in enumerate(known) if history.by_digest.get(each.digest) == "train"}
     trained |= {at for at, split in enumerate(splits) if split == "train"}
     earlier_names = {each.digest: each.name for each in history.trained}
-    earlier_names |= {digest: name for name, (digest, split) in history.by_name.items() if split == "train"}
+    earlier_names |= {each.digest: name for name, each in history.by_name.items() if each.split == "train"}
     originals: dict[int, int] = {}
     for members in connected(len(known), links):
         if (original := next((at for at in members if at in trained), None)) is not None:
             originals |= dict.fromkeys(members, original)
-    for link in links:  # a picture's own neighbour says more than the far end of a chain
+    for link in links:  # an image's own neighbour says more than the far end of a chain
         originals |= {a: b for a, b in ((link.first, link.second), (link.second, link.first)) if b in trained}
     return {
         at: earlier_names.get(known[at].digest, known[original].name)
@@ -118,7 +127,7 @@ def _originals(known: list[Picture], links: list[Link], splits: list[str], histo
     }
 
 
-def _report_division(held: int, total: int, findings: Findings) -> None:
+def _report_hold_out(held: int, total: int, findings: Findings) -> None:
     if held:
         findings.notes.append(
             f"There is no validation split, so {held:,} of {counted(total, 'image')} are held out, the same each time. "
@@ -131,13 +140,13 @@ def _report_division(held: int, total: int, findings: Findings) -> None:
 
 
 def _report_leaks(
-    originals: dict[str, str], splits: list[str], division: Division, history: History, findings: Findings
+    originals: dict[str, str], splits: list[str | None], policy: SplitPolicy, history: History, findings: Findings
 ) -> None:
     pairs = findings.facts["near_copies"] = [[originals[name], name] for name in sorted(originals)]
     if not pairs:
         return
     scored = sum(split != "train" for split in splits)
-    if division is not Division.AUTOMATIC or "test" in splits:
+    if policy is not SplitPolicy.HOLD_OUT or "test" in splits:
         advice = "Keep each clip, and all copies of an image, in one split."
     elif history.is_resumed:
         advice = "A resumed run keeps each image on the side that it had."

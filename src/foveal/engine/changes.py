@@ -3,23 +3,22 @@
 import dataclasses
 import hashlib
 import json
-import re
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
+from foveal.base.checksums import short_digest
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.folders import IMAGE_SUFFIXES, names_below
 from foveal.base.settings import Settings
 from foveal.clouds.files import CLOUD_SUFFIXES
-from foveal.datasets.splits import SPLITS
+from foveal.datasets.history import FingerprintEntry
 from foveal.engine.folder import RunFolder, read_recipe, shown
 
 S = TypeVar("S", bound=Settings)
 _NAMES_SHOWN = 20
-_SPLIT = re.compile(rf"^(\S+) (?:{'|'.join(SPLITS)})(?= )")
 _LABEL_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".json", ".xml", ".yaml", ".yml", ".log", ".sqlite"})
 
 
@@ -109,8 +108,8 @@ def _changes_beyond_a_sample(
 
 
 def _contents(fingerprint: Mapping[str, str]) -> dict[str, str]:
-    """Without the split, which the image tasks give after an image's digest."""
-    return {name: _SPLIT.sub(r"\1", str(facts)) for name, facts in fingerprint.items()}
+    """The fingerprint without the split of each item."""
+    return {name: str(FingerprintEntry.parse(text)._replace(split=None)) for name, text in fingerprint.items()}
 
 
 def _changes_of_classes(then: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
@@ -133,7 +132,7 @@ def _files(data: Path) -> dict[str, Path]:
 
 def _quick_facts(path: Path) -> str:
     is_labels = path.suffix.lower() in _LABEL_SUFFIXES
-    return hashlib.sha256(path.read_bytes()).hexdigest()[:16] if is_labels else str(path.stat().st_size)
+    return short_digest(path.read_bytes()) if is_labels else str(path.stat().st_size)
 
 
 def _written_since(folder: RunFolder, data: Path) -> list[str]:

@@ -13,7 +13,7 @@ from torch.utils.data import Dataset, default_collate
 
 from foveal.base.errors import counted
 from foveal.datasets.findings import Findings
-from foveal.datasets.history import Picture
+from foveal.datasets.history import ImageDescriptor
 from foveal.engine.checkpoints import Damaged, read_sealed, write_sealed
 from foveal.engine.config import TrainConfig
 from foveal.engine.evaluation import spread
@@ -36,7 +36,7 @@ class Context:
     """The weights will come from a checkpoint, so there is no need to load pretrained ones."""
     _runtime: Runtime
     _safe_point: Callable[[], None] = lambda: None
-    trained_on: Sequence[Picture] = ()
+    trained_on: Sequence[ImageDescriptor] = ()
     """Set by a task: the images that the weights have seen or will see. The run keeps their thumbnails."""
 
     @property

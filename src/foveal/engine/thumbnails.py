@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from foveal.datasets.history import History, Picture
+from foveal.datasets.history import History, ImageDescriptor
 from foveal.engine.checkpoints import Damaged, read_sealed, write_sealed
 from foveal.engine.folder import RunFolder
 
@@ -15,14 +15,14 @@ def read_history(folder: RunFolder, warn: Callable[[str], None], is_resumed: boo
     return History.of(folder.recorded_data(), _read(folder, warn), is_resumed)
 
 
-def write_thumbnails(folder: RunFolder, pictures: Iterable[Picture]) -> None:
-    if distinct := {each.digest: each for each in pictures}:
+def write_thumbnails(folder: RunFolder, images: Iterable[ImageDescriptor]) -> None:
+    if distinct := {each.digest: each for each in images}:
         names, digests, thumbnails = map(list, zip(*distinct.values(), strict=True))
         pixels = torch.frombuffer(bytearray().join(thumbnails), dtype=torch.uint8).view(len(names), -1)
         write_sealed(folder.path / FILE, {"names": names, "digests": digests, "pixels": pixels})
 
 
-def _read(folder: RunFolder, warn: Callable[[str], None]) -> list[Picture]:
+def _read(folder: RunFolder, warn: Callable[[str], None]) -> list[ImageDescriptor]:
     if not (path := folder.path / FILE).exists():
         return []
     try:
@@ -30,4 +30,6 @@ def _read(folder: RunFolder, warn: Callable[[str], None]) -> list[Picture]:
     except Damaged as damage:
         warn(f"{damage} Only identical copies of what the run trained on are recognised.")
         return []
-    return list(map(Picture, stored["names"], stored["digests"], (row.tobytes() for row in stored["pixels"].numpy())))
+    return list(
+        map(ImageDescriptor, stored["names"], stored["digests"], (row.tobytes() for row in stored["pixels"].numpy()))
+    )

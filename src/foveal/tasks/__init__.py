@@ -6,6 +6,7 @@ from typing import Any
 
 from foveal.base.errors import UsageError, nearest
 from foveal.base.settings import Settings
+from foveal.datasets import Need
 from foveal.predict import options
 from foveal.tasks.register.config import RegisterEvalFlags, RegisterPredictFlags
 
@@ -18,6 +19,10 @@ class Entry:
     predict_flags: type[Settings] = Settings
     inputs: str = "YOUR_IMAGES"
     """What `foveal predict` takes."""
+    need: Need | None = None
+    """What an image task needs of the labels."""
+    by_class: bool = True
+    """Whether its model tells classes apart."""
 
     def part(self, module: str, attribute: str) -> Any:
         return resolve_name(f"foveal.tasks.{self.name}.{module}:{attribute}")
@@ -41,13 +46,16 @@ class Entry:
 TASKS = {
     entry.name: entry
     for entry in (
-        Entry("classify", "image to class"),
-        Entry("segment", "image to the class of each pixel", options.DenseOptions, options.DenseOptions),
+        Entry("classify", "image to class", need=Need.CLASSES),
+        Entry(
+            "segment", "image to the class of each pixel", options.DenseOptions, options.DenseOptions, need=Need.PIXELS
+        ),
         Entry(
             "instances",
             "image to a mask, class and score for each object",
             options.DenseOptions,
             options.InstancesOptions,
+            need=Need.MASKS,
         ),
         Entry(
             "outline",
@@ -55,6 +63,8 @@ TASKS = {
             options.OutlineEvalFlags,
             options.OutlinePredictFlags,
             "YOUR_IMAGES --boxes BOXES.json",
+            need=Need.MASKS,
+            by_class=False,
         ),
         Entry(
             "register",

@@ -9,9 +9,12 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from foveal.base.errors import UsageError, some
+from foveal.datasets import Need
+from foveal.datasets.check import CheckedSet
+from foveal.datasets.dataset import LabelOptions
 from foveal.datasets.findings import Findings
-from foveal.datasets.history import Choice, History, Listed, choose
-from foveal.datasets.splits import hold_out, split_named, stable_rank
+from foveal.datasets.history import History
+from foveal.datasets.scoring import check_for_scoring
 from foveal.engine.evaluation import Evaluator
 from foveal.engine.folder import RunFolder
 from foveal.engine.hardware import Hardware
@@ -74,12 +77,10 @@ class Model(ABC, Generic[Result]):
 
     def _measured(self, data: str | Path, split: str | None, batch_size: int | None, **options: Any) -> dict[str, Any]:
         """`options` are attributes to set on the task."""
-        if split is not None and split != "all" and split_named(split) is None:
-            raise UsageError(f"--split is train, val, test or all, not {split!r}.")
         if batch_size is not None and batch_size < 1:
             raise UsageError(f"--batch-size must be at least 1, not {batch_size}.")
         with joined(self._hardware.device) as world, Reporter(silent=not world.is_main) as reporter:
-            task, dataset, findings = self._labelled(Path(data), split and (split_named(split) or split), None)
+            task, dataset, findings = self._labelled(Path(data), split, None)
             reporter.tell(findings)
             vars(task).update(options)
             evaluator = Evaluator(task, self.module, self._hardware, world, reporter, batch_size or self._batch_size)
@@ -96,41 +97,28 @@ class Model(ABC, Generic[Result]):
 
     def _history(self, findings: Findings) -> History:
         """An exported file holds the digests of its run's images, and a run their thumbnails too."""
-        if "held_out" not in self._description:
+        if "trained_on" not in self._description:
             return read_history(self._folder, findings.warnings.append)
-        sides = dict.fromkeys(self._description["held_out"], "val")
-        return History(by_digest=sides | dict.fromkeys(self._description["trained_on"], "train"))
+        return History.of_export(self._description["trained_on"], self._description.get("held_out", ()))
 
-    def _choice(
-        self,
-        images: list[Listed],
-        split: str | None,
-        history: History,
-        findings: Findings,
-        strata: list[str] | None = None,
-    ) -> Choice:
-        """An exported file of format 1 holds a few names and digests. Its run held images out by their names."""
-        witnesses = self._description.get("trained_on")
-        pool = [at for at, image in enumerate(images) if image.split != "test"]
-        if isinstance(witnesses, dict) and split not in ("test", "all") and len({images[at].split for at in pool}) == 1:
-            by_hidden_name = {stable_rank(image.name)[:8].hex(): image for image in images}
-            if any(by_hidden_name[name].digest() == witnesses[name] for name in witnesses.keys() & by_hidden_name):
-                first: dict[str | None, str] = {}  # only a classifier kept identical files together
-                keys = [
-                    first.setdefault(images[at].digest() if strata else images[at].name, images[at].name) for at in pool
-                ]
-                held, split = hold_out(keys, strata and [strata[at] for at in pool]), split or "val"
-                return Choice(
-                    split, {at: split for place, at in enumerate(pool) if (place in held) == (split == "val")}
-                )
-        return choose(images, split, history, findings)
+    @property
+    def _label_options(self) -> LabelOptions:
+        labels = self._description.get("labels", {})
+        return LabelOptions(tuple(labels.get("mask_values", ())) or None, labels.get("ignore"))
+
+    def _checked(self, data: Path, need: Need, split: str | None, limit: int | None, **options: Any) -> CheckedSet:
+        """The images to score, with their labels read as the run read its own."""
+        remarks = Findings()
+        checked = check_for_scoring(data, need, self._label_options, split, self._history(remarks), limit, **options)
+        checked.findings.warnings += remarks.warnings
+        return checked
 
     def _for_export(self, signature: Signature) -> dict[str, Any]:
         """`model.json`, but with the steps that are left to whoever runs the file, and the digests of its images."""
         kept = {key: value for key, value in self._description.items() if key != "format"}
         steps = {"channels": "RGB", "range": [0, 1]} | signature.preprocessing
-        sides = self._history(Findings()).by_digest
-        trained_on, held_out = (sorted(each for each in sides if sides[each] == side) for side in ("train", "val"))
+        history = self._history(Findings())
+        trained_on, held_out = history.digests("train"), history.digests("val")
         return kept | {"preprocessing": steps, "trained_on": trained_on, "held_out": held_out}
 
     @abstractmethod

@@ -11,6 +11,7 @@ import numpy as np
 
 from foveal.base.clock import Clock, Interrupted, StopRequest
 from foveal.base.errors import UsageError, counted
+from foveal.datasets import Need
 from foveal.datasets.check import CheckedSet, check_labelled
 from foveal.datasets.history import History
 from foveal.datasets.reader import read_labelled
@@ -63,20 +64,20 @@ def adapt(data: Path, asked: AdaptConfig) -> Run:
                 )
             reporter.warn(f"The data changed since the run began: {changes}. Going on with the data as it is now.")
         folder.write_recipe("adapt", data, asked, asked)
-        write_thumbnails(folder, [*history.trained, *checked.pictures("train")])
+        write_thumbnails(folder, [*history.trained, *checked.descriptors("train")])
         folder.record_data(checked.fingerprint())
         folder.describe_model(RunFolder(Path(asked.init or "")).read_description())
         return adaptation.run()
 
 
 def _checked(data: Path, model: OutlineModel, history: History) -> CheckedSet:
-    labelled = read_labelled(data, model._label_options)
-    return check_labelled(labelled, need_objects=True, by_class=False, splits=("train", "val"), history=history)
+    labelled = read_labelled(data, model._label_options, need=Need.MASKS)
+    return check_labelled(labelled, Need.MASKS, by_class=False, splits=("train", "val"), history=history)
 
 
 def _reading(data: Path, finished: RunFolder, config: AdaptConfig) -> Reading:
     """By the finished run's own model, since the one that it began from may be gone."""
-    history = History.of(finished.recorded_data(), (), is_resumed=True)
+    history = History.of(finished.recorded_data(), is_resumed=True)
     return Reading(_checked(data, load_outliner(finished.path, config.device), history).fingerprint(), {})
 
 

@@ -65,8 +65,8 @@ def test_metrics_equal_scikit_learn_s_on_the_predictions(run, data, tmp_path, ca
 def test_classes_missing_from_a_split_shift_nothing_and_are_reported(run):
     assert foveal.load(run).classes == CLASSES
     log = (run / "train.log").read_text()
-    assert "not measured: c." in log
-    assert "'b only' is in val but not in train" in log
+    assert "in val cannot be scored (1): c." in log
+    assert "in train cannot be learned (1): b only. Their images count as wrong." in log
 
 
 def test_class_names_stay_text(run, data, tmp_path):

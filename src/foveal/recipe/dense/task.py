@@ -14,7 +14,9 @@ from torch.utils.data import default_collate
 
 from foveal.base.cache import ArrayCache
 from foveal.base.errors import counted
+from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledImage
+from foveal.datasets.reader import read_labelled
 from foveal.datasets.splits import interleave
 from foveal.engine.context import Context
 from foveal.engine.evaluation import add_counts, spread
@@ -25,6 +27,7 @@ from foveal.nn.frozen import quickened
 from foveal.nn.pyramid import TOKEN_STEPS, as_bytes, token_maps
 from foveal.predict.architectures import DenseArchitecture
 from foveal.predict.scale import GAUGE_IMAGES, Resizer, ScaleGauge
+from foveal.recipe.checking import check_for_training, label_options
 from foveal.recipe.dense import semantic
 from foveal.recipe.dense.config import DenseConfig
 from foveal.recipe.dense.data import Crops, Tiles, Views, Whole, WholeImages
@@ -38,7 +41,6 @@ from foveal.recipe.tuning import compilable_parts, default_backbone, layer_rates
 from foveal.recipe.weighting import class_weights
 from foveal.report import drawing
 from foveal.report.panels import Confusion, Gallery, Panel, jpeg, per_class_table
-from foveal.tasks.labelled import check
 
 _WORST_SHOWN = 8
 
@@ -53,15 +55,18 @@ class DenseTask(Task):
         """The model's classes, and after them any that only the data under evaluation has."""
         self.category_ids: dict[int, int] = {}
 
+    @property
+    def need(self) -> Need:
+        return Need.MASKS if self.finds_objects else Need.PIXELS
+
     def prepare(self, context: Context) -> DenseConfig:
         self.context = context
         origin = self.origin = Origin.of(context, self.name)
         config = origin.inherited(cast(DenseConfig, context.config))
         config = config.filled(model=default_backbone(config, context.hardware) if config.pretrained else FROM_SCRATCH)
         backbone = origin.backbone(config)
-        config, self.checked = check.for_training(
-            self.data, config, context, origin.history(), need_objects=self.finds_objects
-        )
+        data = read_labelled(self.data, label_options(config), need=self.need)
+        config, self.checked = check_for_training(data, self.need, config, context, origin.history())
         self.weights = origin.weights(config)
         self.names, self.category_ids = self.checked.data.classes, self.checked.data.category_ids
         origin.tell_of_classes(self.names)

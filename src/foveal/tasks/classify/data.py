@@ -12,16 +12,13 @@ from torch import Tensor
 from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
-from foveal.base.cache import ArrayCache
 from foveal.base.errors import UsageError
-from foveal.base.images import read_image
 from foveal.base.reading import read_each
-from foveal.datasets.formats.class_folders import Sample
+from foveal.datasets.dataset import ImageCache, LabelledImage
 from foveal.datasets.splits import interleave
 from foveal.engine.hardware import Hardware
 from foveal.nn import augment
 from foveal.recipe.mirroring import MOST_THUMBNAILS, SIDE, Thumbnail
-from foveal.tasks.classify.check import decoded_side
 from foveal.tasks.classify.config import ClassifyConfig
 
 _HELD_SHARE = 0.25
@@ -35,10 +32,10 @@ def as_input(image: Image.Image, size: int) -> Tensor:
 
 @dataclass
 class Images(Dataset[dict[str, Any]]):
-    samples: list[Sample]
+    samples: list[LabelledImage]
     labels: list[int]
     size: int
-    cache: ArrayCache
+    cache: ImageCache
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -47,9 +44,7 @@ class Images(Dataset[dict[str, Any]]):
         return {"image": as_input(self.image(index), self.size), "label": self.labels[index], "index": index}
 
     def image(self, index: int) -> Image.Image:
-        path = self.samples[index].path
-        cached = self.cache.get(path)
-        return read_image(path, decoded_side(self.size)) if cached is None else Image.fromarray(cached)
+        return self.cache.read(self.samples[index])
 
     def name_of(self, index: int) -> str:
         return self.samples[index].name

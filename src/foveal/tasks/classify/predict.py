@@ -12,14 +12,14 @@ from torch import Tensor
 
 from foveal.base.images import ImageSource, read_image
 from foveal.base.tables import write_table
+from foveal.datasets import Need
+from foveal.datasets.dataset import ImageCache, decoded_side
 from foveal.datasets.findings import Findings
 from foveal.predict.architectures import Architecture
 from foveal.predict.output_folder import Input, Layout, OutputFolder, Rows, write_list
 from foveal.predict.signature import Signature
 from foveal.report.drawing import captioned
-from foveal.tasks.classify.check import decoded_side
 from foveal.tasks.classify.data import Images, as_input
-from foveal.tasks.classify.evaluation import labelled_split
 from foveal.tasks.classify.model import Classifier
 from foveal.tasks.classify.task import ClassifyTask
 from foveal.tasks.image_model import ImageModel, Tell
@@ -62,7 +62,15 @@ class ClassifyModel(ImageModel[Classification]):
                 yield key, Classification(*ranked[0], dict(ranked))
 
     def _labelled(self, data: Path, split: str | None, limit: int | None) -> tuple[ClassifyTask, Images, Findings]:
-        return labelled_split(self, data, split, limit)
+        size = self.module.architecture.size
+        cache = ImageCache(decoded_side(size), 2048)
+        checked = self._checked(data, Need.CLASSES, split, limit, cache=cache)
+        task = ClassifyTask(data)
+        task.names = list(self.classes)
+        images = task.images(checked.images, size, cache)
+        are_all = min(images.labels, default=0) >= len(self.classes)
+        self._note_unknown(task.names[len(self.classes) :], are_all, data, checked.findings)
+        return task, images, checked.findings
 
     def _layout(self) -> Layout:
         return Layout(

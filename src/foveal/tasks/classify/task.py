@@ -11,22 +11,22 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from foveal.base.cache import ArrayCache
-from foveal.datasets.findings import Findings
-from foveal.datasets.formats.class_folders import Sample, list_samples, with_validation
-from foveal.datasets.history import Division, History
+from foveal.datasets import Need
+from foveal.datasets.dataset import ImageCache, LabelledImage, decoded_side
+from foveal.datasets.history import FingerprintEntry
+from foveal.datasets.reader import read_labelled
 from foveal.engine.context import Context
 from foveal.engine.folder import read_recipe
 from foveal.engine.task import Counts, Losses, Objective, Stage, Task
 from foveal.predict.architectures import Architecture
-from foveal.recipe.config import ALL_LAYERS, CHECK_SHARE
+from foveal.recipe.checking import check_for_training
+from foveal.recipe.config import ALL_LAYERS
 from foveal.recipe.mirroring import may_mirror
 from foveal.recipe.origin import Origin
 from foveal.recipe.tuning import compilable_parts, default_backbone, layer_rates
 from foveal.recipe.weighting import class_weights
 from foveal.report.panels import Panel
 from foveal.tasks.classify import metrics
-from foveal.tasks.classify.check import Inspection, decoded_side, review
 from foveal.tasks.classify.config import ClassifyConfig
 from foveal.tasks.classify.data import Augment, Canvases, Images
 from foveal.tasks.classify.frozen import FrozenStage, feature_megabytes
@@ -54,18 +54,20 @@ class ClassifyTask(Task):
         config = origin.inherited(cast(ClassifyConfig, context.config))
         config = config.filled(model=default_backbone(config, context.hardware) if config.pretrained else FROM_SCRATCH)
         backbone = origin.backbone(config)
-        side, findings = decoded_side(config.size or largest_size(backbone, context.hardware)), Findings()
-        samples, division = with_validation(list_samples(self.data, findings))
-        samples = [sample for sample in samples if sample.split != "test"]
-        cache = ArrayCache[Any](max(0, config.cache_mb - feature_megabytes(backbone, len(samples))))
-        config = self._inspect(config, inspection := Inspection(samples, side, cache), len(samples))
-        self._review(inspection, division, origin.history(), findings)
+        side = decoded_side(config.size or largest_size(backbone, context.hardware))
+        data = read_labelled(self.data, need=Need.CLASSES)
+        images = sum(image.split != "test" for image in data.images)
+        cache = ImageCache(side, max(0, config.cache_mb - feature_megabytes(backbone, images)))
+        config, self.checked = check_for_training(data, Need.CLASSES, config, context, origin.history(), cache=cache)
+        self.classes = self.checked.classes
+        self.names = list(self.classes)
         self.weights = origin.weights(config)
         origin.tell_of_classes(self.classes)
 
-        train, val = ([s for s in self.sound if s.split == split] for split in ("train", "val"))
+        train, val = (self.checked.splits[split] for split in ("train", "val"))
+        summaries = self.checked.usable
         if not context.settled:
-            typical = statistics.median((w * h) ** 0.5 for w, h in (self.sound[s].size for s in train))
+            typical = statistics.median((w * h) ** 0.5 for w, h in (summaries[image].size for image in train))
             known = set(self.classes) & set(origin.classes or ()) if origin.has_same_backbone(config) else set()
             has_head = len(known) == len(self.classes)
             config = plan(config, backbone, Facts(len(train), len(val), round(typical), has_head), context)
@@ -73,8 +75,8 @@ class ClassifyTask(Task):
         size = config.size or backbone.size
         self.architecture = Architecture(backbone.name, size, config.blocks)
         # Predictions decode for the final size, and training must see the same.
-        if decoded_side(size) != side and any(min(each.size) > decoded_side(None) for each in self.sound.values()):
-            cache = ArrayCache[Any](0)
+        if decoded_side(size) != side and any(min(each.size) > decoded_side(None) for each in summaries.values()):
+            cache = ImageCache(decoded_side(size))
         self.train = self.images(train, size, cache)
         self.val = self.images(val[: config.val_samples], size, cache)
         if config.flip is None:
@@ -89,37 +91,21 @@ class ClassifyTask(Task):
         self._say_plan(len(val))
         return config
 
-    def _inspect(self, config: ClassifyConfig, inspection: Inspection, images: int) -> ClassifyConfig:
-        context, seconds = self.context, self.context.seconds_left()
-        if seconds is not None and not context.settled and config.max_images is None:
-            reached = context.agreed(inspection.run(seconds=CHECK_SHARE * seconds))
-            context.warn_of_short_budget(reached, images, "image")
-            config = config.filled(max_images=reached if reached < images else None)
-        inspection.run(config.max_images)
-        return config
-
-    def _review(self, inspection: Inspection, division: Division, history: History, findings: Findings) -> None:
-        self.sound = inspection.sound(division, history, findings)
-        self.classes = review(self.data, self.sound, findings)
-        self.names = list(self.classes)
-        self.context.accept(findings)
-        trained = [sound.picture for sample, sound in self.sound.items() if sample.split == "train"]
-        self.context.trained_on = [*history.trained, *trained]
-
     def _lacks_earlier_images(self, classes: set[str]) -> bool:
         """Whether the run of `--init` learnt `classes` from images that are gone. If not, a new fit is the better."""
         earlier = self.origin.folder
         if earlier.config.exists() and read_recipe(earlier.config).settings.get("keep_head"):
             return True
-        here = {sound.picture.digest for sound in self.sound.values()}
-        items = (facts.split(" ", 2) for facts in earlier.recorded_data().values())
-        found = [digest in here for digest, split, label in items if split == "train" and label in classes]
+        here = {summary.descriptor.digest for summary in self.checked.usable.values()}
+        entries = map(FingerprintEntry.parse, earlier.recorded_data().values())
+        found = [entry.digest in here for entry in entries if entry.split == "train" and entry.labels in classes]
         return not found or statistics.fmean(found) < _MOST_IMAGES
 
-    def images(self, samples: list[Sample], size: int, cache: ArrayCache) -> Images:
-        self.names += sorted({sample.label for sample in samples} - set(self.names))
+    def images(self, samples: list[LabelledImage], size: int, cache: ImageCache) -> Images:
+        labels = [str(sample.label) for sample in samples]
+        self.names += sorted(set(labels) - set(self.names))
         index = {name: number for number, name in enumerate(self.names)}
-        return Images(samples, [index[sample.label] for sample in samples], size, cache)
+        return Images(samples, [index[label] for label in labels], size, cache)
 
     def _say_plan(self, val_images: int) -> None:
         config, model = self.config, self.architecture
@@ -185,7 +171,7 @@ class ClassifyTask(Task):
         return metrics.panels(counts, self.names, self.val)
 
     def fingerprint(self) -> dict[str, str]:
-        return {s.name: f"{sound.picture.digest} {s.split} {s.label}" for s, sound in self.sound.items()}
+        return self.checked.fingerprint()
 
     def describe(self) -> dict[str, Any]:
         size = self.architecture.size

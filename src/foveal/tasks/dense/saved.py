@@ -65,12 +65,12 @@ class DenseModel(LabelledModel[Result], ImageModel[Result]):
     def _labelled(self, data: Path, split: str | None, limit: int | None) -> tuple[DenseTask, WholeImages, Findings]:
         task = self._task(data)
         task.resizer = self._resizer
-        checked, images = self._checked(data, split, limit=limit, need_objects=task.finds_objects)
+        checked = self._checked(data, task.need, split, limit)
         labelled = checked.data
         task.names, task.category_ids = self._names_with(labelled, checked.findings), self._category_ids
         numbers = np.array([*map(task.names.index, labelled.classes), VOID], np.int16)
         task.category_ids |= {int(numbers[at]): own for at, own in labelled.category_ids.items()}
-        return task, WholeImages(images, functools.partial(_renumbered, numbers)), checked.findings
+        return task, WholeImages(checked.images, functools.partial(_renumbered, numbers)), checked.findings
 
     def _names_with(self, labelled: LabelledSet, findings: Findings) -> list[str]:
         unknown = [name for name in labelled.classes if name not in self.classes]

@@ -11,6 +11,7 @@ from PIL import Image
 
 from foveal.base.errors import UsageError
 from foveal.base.images import ImageSource, UnreadableImage, read_image
+from foveal.datasets import Need
 from foveal.datasets.dataset import SizeMismatch, require_size
 from foveal.datasets.findings import Findings
 from foveal.engine.folder import RunFolder
@@ -162,8 +163,8 @@ class OutlineModel(LabelledModel[list[Outline]]):
         return Signature(dict(inputs), ("logits",), steps)
 
     def _labelled(self, data: Path, split: str | None, limit: int | None) -> tuple[OutlineTask, Cases, Findings]:
-        checked, images = self._checked(data, split, limit=limit, need_objects=True, by_class=False)
-        cases = Cases.of(checked, images, self.module.architecture.size).first(limit, 1024)
+        checked = self._checked(data, Need.MASKS, split, limit, by_class=False)
+        cases = Cases.of(checked, checked.images, self.module.architecture.size).first(limit, 1024)
         if checked.findings.ok and not len(cases):
             checked.findings.errors.append(f"{data} has no object of {SMALLEST_AREA} pixels or more in that split.")
         return OutlineTask(data), cases, checked.findings

@@ -10,15 +10,17 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from foveal.base.errors import UsageError, counted
+from foveal.datasets import Need
+from foveal.datasets.reader import read_labelled
 from foveal.engine.context import Context
 from foveal.engine.task import Counts, Objective, Stage, Task
 from foveal.nn.augment import recoloured
 from foveal.predict.architectures import OutlineArchitecture
+from foveal.recipe.checking import check_for_training, label_options
 from foveal.recipe.origin import Origin
 from foveal.recipe.tokens import cached_tokens, megabytes_for_images, token_bytes
 from foveal.recipe.tuning import compilable_parts, layer_rates, rate_below_a_decoder
 from foveal.report.panels import Panel, per_class_table
-from foveal.tasks.labelled import check
 from foveal.tasks.outline import metrics, recurrent_loss, replay
 from foveal.tasks.outline.config import DETAIL, SMALLEST_AREA, STAGES, OutlineConfig
 from foveal.tasks.outline.data import Augmentation, Case, Cases, Samples, Views
@@ -48,9 +50,8 @@ class OutlineTask(Task):
         self.architecture = architecture = architecture_of(config, earlier, context.hardware)
         if STAGES[0] not in config.stages and not config.init:
             raise UsageError(f"--stages without {STAGES[0]} needs a trained encoder. Pass --init RUN.")
-        config, self.checked = check.for_training(
-            self.data, config, context, origin.history(), need_objects=True, by_class=False
-        )
+        data = read_labelled(self.data, label_options(config), need=Need.MASKS)
+        config, self.checked = check_for_training(data, Need.MASKS, config, context, origin.history(), by_class=False)
         self.weights = origin.weights(
             dataclasses.replace(config, model=architecture.backbone, blocks=architecture.blocks)
         )

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,16 +10,17 @@ from typing import Any
 
 import numpy as np
 
+from foveal.base.checksums import short_digest
 from foveal.base.errors import counted, some
 from foveal.datasets.findings import Findings
-from foveal.datasets.history import History
+from foveal.datasets.history import NO_HISTORY, UNUSED, FingerprintEntry, History
 from foveal.datasets.splits import SPLITS, VAL_SHARE, hold_out
 from foveal.report.panels import Panel, Table
 from foveal.tasks.register.config import RegisterConfig
 from foveal.tasks.register.copies import Originals
 from foveal.tasks.register.scans import CELLS
 from foveal.tasks.register.scenes import Library, Pair, Scene, find_scenes, read_pairs
-from foveal.tasks.register.seen import UNUSED, sides_in
+from foveal.tasks.register.seen import sides_in
 
 _FEWEST_SCANS = 8
 _AS_STORED: dict[str, Any] = {
@@ -47,14 +47,16 @@ class Checked:
 
     def fingerprint(self, with_sides: bool = True) -> dict[str, str]:
         """Each scan's digest, its side, and the digest of the pairs whose source it is."""
-        pairs = {path: hashlib.sha256() for path in self.sides}
+        pairs = dict.fromkeys(self.sides, "")
         with np.printoptions(**_AS_STORED):
             for split, members in self.listed.items():
                 for pair in members:
-                    pairs[pair.source].update(f"{split} {pair.target.name} {pair.transform}".encode())
+                    pairs[pair.source] += f"{split} {pair.target.name} {pair.transform}"
         return {
-            self.library.name(path): " ".join(
-                [self.library.facts[path][3], *([side] if with_sides else []), pairs[path].hexdigest()[:16]]
+            self.library.name(path): str(
+                FingerprintEntry(
+                    self.library.facts[path].digest, side if with_sides else None, short_digest(pairs[path].encode())
+                )
             )
             for path, side in self.sides.items()
         }
@@ -81,13 +83,13 @@ def affordable_scans(scenes: list[Scene], library: Library, seconds: float) -> i
 
 
 def check_scenes(
-    scenes: list[Scene], library: Library, wanted: Sequence[str], history: History | None = None
+    scenes: list[Scene], library: Library, wanted: Sequence[str], history: History = NO_HISTORY
 ) -> Checked:
     """Reads the scenes of the splits that are `wanted`, and of the others only what it takes to choose a val split.
 
     `history` has the scans that the weights have seen already.
     """
-    findings, history = Findings(facts={"scenes": [], "unreadable": []}), history or History()
+    findings = Findings(facts={"scenes": [], "unreadable": []})
     checked = Checked(library, {split: [] for split in wanted}, findings)
     needs_val = bool({"train", "val"} & set(wanted)) and all(scene.split != "val" for scene in scenes)
     pool = [scene for scene in scenes if scene.split in ("train", None)]
@@ -199,21 +201,21 @@ def _trained_on_before(checked: Checked, scenes: list[Scene], history: History) 
     A run keeps only digests, so a near copy is found where the data has the scan itself too.
     """
     library = checked.library
-    names = {digest: name for name, (digest, side) in history.by_name.items() if side == "train"}
+    names = {entry.digest: name for name, entry in history.by_name.items() if entry.split == "train"}
     if not names:
         return {}
     scans, former_names = [path for scene in scenes for path in scene.used], set(names.values())
     for path in [path for path in scans if library.name(path) in former_names] or scans:  # all, if they were renamed
         library.digest(path)
-    trained = {path: names[facts[3]] for path, facts in library.facts.items() if facts[3] in names}
+    trained = {path: names[facts.digest] for path, facts in library.facts.items() if facts.digest in names}
     scored = [path for split, pairs in checked.splits.items() if split != "train" for path in _scans_in(pairs)]
     originals = Originals(trained, library)
     return {path: trained[original] for path in scored if (original := originals.of(path))}
 
 
 def _row(scene: Scene, split: str, pairs: list[Pair], library: Library) -> dict[str, object]:
-    read = [library.facts[path][:3] for path in scene.scans if path in library.facts]
-    points, _, cell = np.median(read or [(0, 0, 0)], axis=0)
+    read = [library.facts[path] for path in scene.scans if path in library.facts]
+    points, cell = np.median([(facts.points, facts.cell) for facts in read] or [(0, 0)], axis=0)
     poses = {"poses": scene.poses.name, "pairs": len(pairs)} if scene.poses else {"poses": "none", "pairs": None}
     return {
         "scene": scene.name,
@@ -231,7 +233,7 @@ def _report(checked: Checked, wanted: Sequence[str]) -> None:
         names = some(each["path"] for each in unreadable)
         findings.warnings.append(f"Skipped {counted(len(unreadable), 'file')}: {names}. {unreadable[0]['cause']}")
     dropped = findings.facts["dropped_points"] = {
-        library.name(p): facts[1] for p, facts in library.facts.items() if facts[1]
+        library.name(path): facts.dropped for path, facts in library.facts.items() if facts.dropped
     }
     if dropped:
         findings.notes.append(

@@ -12,6 +12,7 @@ from foveal.base.files import as_json, encoded
 from foveal.clouds.files import CloudSource, as_ply, read_cloud
 from foveal.clouds.rigid import moved
 from foveal.datasets.findings import Findings
+from foveal.datasets.history import History
 from foveal.predict.inputs import Inputs
 from foveal.predict.output_folder import Input, Layout, distinct, write_list, writing_to
 from foveal.report.panels import jpeg
@@ -25,7 +26,7 @@ from foveal.tasks.register.network import Architecture, OverlapNetwork
 from foveal.tasks.register.pair_list import read_pair_list
 from foveal.tasks.register.scans import Scan
 from foveal.tasks.register.scenes import Library, find_scenes
-from foveal.tasks.register.seen import history_of, scenes_to_score
+from foveal.tasks.register.seen import scenes_to_score
 from foveal.tasks.register.task import RegisterTask
 from foveal.tasks.saved import Model
 
@@ -147,8 +148,8 @@ class RegisterModel(Model[Registration]):
     def _labelled(self, data: Path, split: str | None, limit: int | None) -> tuple[RegisterTask, Cases, Findings]:
         scenes, findings = find_scenes(data, self.poses), Findings()
         library = Library(data, self.module.architecture.cells, self._checked_voxel_size())
-        record = self._folder.recorded_data()
-        split, scenes = scenes_to_score(scenes, split, record, library, findings)
-        checked, task = check_scenes(scenes, library, (split,), history_of(record)), RegisterTask(data)
+        history = History.of(self._folder.recorded_data())
+        split, scenes = scenes_to_score(scenes, split, history, library, findings)
+        checked, task = check_scenes(scenes, library, (split,), history), RegisterTask(data)
         checked.findings.notes += findings.notes
         return task, Cases.of(checked.splits[split], library, limit, self._rotates), checked.findings

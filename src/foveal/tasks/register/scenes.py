@@ -1,15 +1,16 @@
 """What a data folder holds: scenes of scans, and the pairs among them whose transform is known."""
 
 import contextlib
-import hashlib
 import re
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from foveal.base.cache import ArrayCache
+from foveal.base.checksums import short_digest
 from foveal.base.errors import UsageError, some
 from foveal.base.folders import walk
 from foveal.base.grouping import grouped
@@ -59,6 +60,16 @@ class Scene:
         return [path for path in self.scans[: self.limit] if path not in self.skipped]
 
 
+class ScanFacts(NamedTuple):
+    """What is kept of every scan that was read."""
+
+    points: int
+    dropped: int
+    """How many more points the file has, with NaN or infinity."""
+    cell: float
+    digest: str
+
+
 @dataclass
 class Library:
     """Reads scans, and keeps as many as fit."""
@@ -67,26 +78,21 @@ class Library:
     cells: int
     voxel_size: float | None
     cache: ArrayCache[Scan] = field(default_factory=lambda: ArrayCache(2048))
-    facts: dict[Path, tuple[int, int, float, str]] = field(default_factory=dict)
-    """For each scan that was read: its points, its dropped points, its cell size, and a digest."""
+    facts: dict[Path, ScanFacts] = field(default_factory=dict)
 
     def __getitem__(self, path: Path) -> Scan:
         if not (scan := self.cache.get(path)):
             cloud = read_cloud(path)
             self.cache.put(path, scan := Scan.of(cloud.points, self.cells, self.voxel_size).lighter())
-            self.facts[path] = (
-                len(cloud.points),
-                cloud.dropped,
-                scan.cell,
-                hashlib.sha256(cloud.points.tobytes()).hexdigest()[:16],
-            )
+            digest = short_digest(cloud.points.tobytes())
+            self.facts[path] = ScanFacts(len(cloud.points), cloud.dropped, scan.cell, digest)
         return scan
 
     def digest(self, path: Path) -> str | None:
         if path not in self.facts:
             with contextlib.suppress(UnreadableCloud):  # the check names it
                 self[path]
-        return self.facts[path][3] if path in self.facts else None
+        return self.facts[path].digest if path in self.facts else None
 
     def name(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()

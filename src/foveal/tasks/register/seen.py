@@ -4,28 +4,16 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from foveal.base.errors import UsageError, counted
+from foveal.base.errors import counted
 from foveal.datasets.findings import Findings
 from foveal.datasets.history import History
+from foveal.datasets.scoring import ALL, SCORING_EVERYTHING, is_given, split_to_score
 from foveal.tasks.register.scenes import Library, Scene
 
-UNUSED = "unused"
-"""The side of a scan that is left out of training, since it is a copy of a held-out one."""
 
-
-def lacks_sides(record: Mapping[str, str]) -> bool:
-    """Runs from before a scan's side was recorded have only its digest and that of its pairs."""
-    return any(facts.count(" ") == 1 for facts in record.values())
-
-
-def history_of(record: Mapping[str, str]) -> History:
-    """From a run's fingerprint."""
-    if lacks_sides(record):
-        return History()
-    words = {name: facts.split(" ") for name, facts in record.items()}
-    used = History.of({name: record[name] for name, each in words.items() if each[1] != UNUSED}, ())
-    by_digest = {each[0]: UNUSED for each in words.values()} | dict(used.by_digest)
-    return History({name: (each[0], each[1]) for name, each in words.items()}, by_digest)
+def lacks_sides(history: History) -> bool:
+    """Whether a run is from before each scan's split was recorded."""
+    return any(entry.split is None for entry in history.by_name.values())
 
 
 def sides_in(scene: Scene, library: Library, history: History) -> dict[Path, str | None]:
@@ -36,19 +24,17 @@ def sides_in(scene: Scene, library: Library, history: History) -> dict[Path, str
 
 
 def scenes_to_score(
-    scenes: list[Scene], asked: str | None, record: Mapping[str, str], library: Library, findings: Findings
+    scenes: list[Scene], asked: str | None, history: History, library: Library, findings: Findings
 ) -> tuple[str, list[Scene]]:
     """The split to score, and the scenes to find it in. Where the data has no val split, the run's own sides hold."""
     named = {scene.split for scene in scenes}
-    if asked is None and "test" in named and not named & {"train", "val"}:
-        raise UsageError("The data has only a test split. Pass --split test.")
-    if asked == "all":
-        return "test", [dataclasses.replace(scene, split="test") for scene in scenes]
-    split, pool = asked or "val", [scene for scene in scenes if scene.split != "test"]
-    if split == "test" or ("val" in named and named & {"train", None}):
+    split = split_to_score(asked, named)
+    if asked == ALL:
+        return split, [dataclasses.replace(scene, split=split) for scene in scenes]
+    if is_given(split, named):
         return split, scenes
 
-    history = history_of(record)
+    pool = [scene for scene in scenes if scene.split != "test"]
     sides = {path: side for scene in pool for path, side in sides_in(scene, library, history).items()}
     trained = {path for path, side in sides.items() if side == "train"}
     if trained and split == "train":
@@ -56,10 +42,10 @@ def scenes_to_score(
     if trained and (unseen := _unseen(pool, sides)):
         findings.notes.append(f"Left out {counted(len(trained), 'scan')} that the run trained on.")
         return "test", _only(unseen, pool)
-    if lacks_sides(record) and _has_any(pool, library, {facts.partition(" ")[0] for facts in record.values()}):
+    if lacks_sides(history) and _has_any(pool, library, {entry.digest for entry in history.by_name.values()}):
         return split, scenes  # such a run held scenes out by their names, as the check does again
     if asked is None and "train" not in named:
-        findings.notes.append("The data has no splits, so all of it is scored.")
+        findings.notes.append(SCORING_EVERYTHING)
     elif split == "train" or not any(sides.values()):
         return split, scenes
     return "test", _only(sides, pool)

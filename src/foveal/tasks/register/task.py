@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from foveal.base.errors import counted
+from foveal.datasets.history import History
 from foveal.engine.context import Context
 from foveal.engine.evaluation import add_counts
 from foveal.engine.folder import RunFolder
@@ -27,7 +28,7 @@ from foveal.tasks.register.loss import Sample, losses
 from foveal.tasks.register.network import Architecture, OverlapNetwork
 from foveal.tasks.register.scans import CELLS
 from foveal.tasks.register.scenes import Library, find_scenes
-from foveal.tasks.register.seen import history_of, lacks_sides
+from foveal.tasks.register.seen import lacks_sides
 
 _VALIDATION_SHARE = 0.006
 _SECONDS_FOR_A_PAIR = 0.4
@@ -66,8 +67,8 @@ class RegisterTask(Task):
             config = config.filled(max_scans=limit if limit < max(counts) else None)
         scenes = [dataclasses.replace(scene, limit=config.max_scans) for scene in scenes]
         own = context.agreed(RunFolder(Path(config.out)).recorded_data() if context.settled else {})
-        self._records_sides = not lacks_sides(own)  # or an older run would take all its scans for changed
-        history = history_of(own or (origin.folder.recorded_data() if origin.earlier else {}))
+        self._records_sides = not lacks_sides(History.of(own))  # or an older run would take all its scans for changed
+        history = History.of(own or (origin.folder.recorded_data() if origin.earlier else {}))
         self.checked = check_scenes(scenes, library, ("train", "val"), history)
         context.accept(self.checked.findings)
         self.train = Samples(self.checked.splits["train"], library)

@@ -1,0 +1,211 @@
+"""What the check says of the images that it has read: their counts, and what is wrong with them."""
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+from foveal.base.errors import UsageError, counted, nearest, some
+from foveal.base.grouping import grouped
+from foveal.base.images import UnreadableImage
+from foveal.datasets import Need
+from foveal.datasets.dataset import LabelledImage, SizeMismatch, UnknownValue
+from foveal.labels.labels import is_background
+
+if TYPE_CHECKING:
+    from foveal.datasets.check import CheckedSet
+
+_UNITS = {Need.CLASSES: "images", Need.PIXELS: "pixels", Need.MASKS: "objects"}
+_IMBALANCE = {"images": 3, "pixels": 100, "objects": 100}
+"""The ratio of two classes that is worth a warning. In scenes, some things are always far larger or commoner."""
+_FILES_LISTED = 50
+_CLASSES_LISTED = 20
+
+
+def diagnose(checked: "CheckedSet", by_class: bool) -> None:
+    """Add the facts, errors, warnings and notes to the findings of `checked`."""
+    checked.findings.facts = _facts(checked) | checked.findings.facts
+    _report_failures(checked)
+    _report_duplicates(checked)
+    if by_class:
+        _report_missing_classes(checked)
+    if _is_for_training(checked):
+        _report_contents(checked)
+        if by_class:
+            _report_trained_classes(checked)
+    if error := _why_unusable(checked):
+        checked.findings.errors.append(f"{checked.data.root} {error}")
+
+
+def _is_for_training(checked: "CheckedSet") -> bool:
+    return {"train", "val"} <= set(checked.asked)
+
+
+def _facts(checked: "CheckedSet") -> dict[str, Any]:
+    sizes = sorted((summary.size for summary in checked.usable.values()), key=lambda size: (size[0] * size[1], size))
+    ranks = {"smallest": 0, "median": len(sizes) // 2, "largest": -1} if sizes else {}
+    return {
+        "format": checked.data.format,
+        "classes": checked.classes,
+        "splits": {split: _facts_of_split(checked, split) for split, images in checked.splits.items() if images},
+        "sizes": {name: list(sizes[rank]) for name, rank in ranks.items()},
+    }
+
+
+def _facts_of_split(checked: "CheckedSet", split: str) -> dict[str, Any]:
+    summaries = [checked.usable[image] for image in checked.splits[split]]
+    if checked.need is Need.CLASSES:
+        return {"images": len(summaries), "per_class": dict(+checked.count("images", split))}
+    pixels = checked.count("pixels", split)
+    objects = checked.count("objects", split)
+    return {
+        "images": len(summaries),
+        "objects": objects.total(),
+        "crowds": sum(summary.crowds for summary in summaries),
+        "void_pixels": sum(summary.void for summary in summaries),
+        "per_class": {name: {"pixels": pixels[name], "objects": objects[name]} for name in checked.data.classes},
+    }
+
+
+def _report_contents(checked: "CheckedSet") -> None:
+    if not checked.usable:
+        return
+    facts = checked.findings.facts
+    smallest, median, largest = (f"{width}×{height}" for width, height in facts["sizes"].values())
+    spread = "" if smallest == largest else f" (from {smallest} to {largest})"
+    splits = ", ".join(f"{len(images):,} {split}" for split, images in checked.splits.items() if images)
+    classes = counted(len(checked.classes), "class", "classes")
+    checked.findings.notes.append(
+        f"{splits} images of {median} px{spread}, labelled as {facts['format']}, in {classes}."
+    )
+
+
+def _report_failures(checked: "CheckedSet") -> None:
+    findings, failures = checked.findings, checked.failures
+    failed = sorted(failures, key=lambda image: image.name)
+    findings.facts["unreadable"] = [_failure_facts(image, failures[image]) for image in failed]
+    unknown = [image for image in failed if isinstance(failures[image], UnknownValue)]
+    mismatched = [image for image in failed if isinstance(failures[image], SizeMismatch)]
+    unreadable = [image for image in failed if not isinstance(failures[image], UnknownValue | SizeMismatch)]
+    if unknown:  # skipping them could drop just the images of a class that the list forgot
+        findings.errors.append(
+            f"{failures[unknown[0]]} Such values are in the masks of {counted(len(unknown), 'image')}: "
+            f"{some(image.name for image in unknown)}."
+        )
+    if mismatched:
+        findings.warnings.append(
+            f"Skipped {counted(len(mismatched), 'image')} with labels of another size: "
+            f"{some(image.name for image in mismatched)}. {failures[mismatched[0]]}"
+        )
+    if unreadable:
+        listed = "".join(f"\n  {image.name}: {_cause(image, failures[image])}" for image in unreadable[:_FILES_LISTED])
+        more = "\n  and more: foveal check --json lists all" if len(unreadable) > _FILES_LISTED else ""
+        findings.warnings.append(f"Skipped {counted(len(unreadable), 'unreadable image')}:{listed}{more}")
+    if checked.splits.get("val") == [] and checked.usable and any(image.split == "val" for image in failed):
+        findings.warnings.append("No val image is usable, so there is nothing to validate on.")
+    if empty := {image.name: each.empty_objects for image, each in checked.usable.items() if each.empty_objects}:
+        findings.warnings.append(
+            f"Objects that cover no labelled pixel are skipped ({sum(empty.values()):,}): {some(sorted(empty))}."
+        )
+
+
+def _failure_facts(image: LabelledImage, error: UsageError) -> dict[str, str]:
+    """An image with a class of its own is given by its file, and any other by its name within the data."""
+    if image.label:
+        return {"path": str(image.files[0]), "cause": _cause(image, error)}
+    return {"path": image.name, "cause": str(error)}
+
+
+def _cause(image: LabelledImage, error: UsageError) -> str:
+    """The cause names the file at fault, unless that is the image's own."""
+    return error.cause if isinstance(error, UnreadableImage) and error.path == image.files[0] else str(error)
+
+
+def _report_duplicates(checked: "CheckedSet") -> None:
+    by_name = sorted(checked.usable, key=lambda image: image.name)
+    groups = grouped(by_name, lambda image: checked.usable[image].content).values()
+    across_splits = [group for group in groups if len({image.split for image in group}) > 1]
+    across_classes = [group for group in groups if len({image.label for image in group}) > 1]
+    facts = {"across_splits": _names(across_splits), "across_classes": _names(across_classes)}
+    checked.findings.facts["duplicates"] = facts if checked.need is Need.CLASSES else facts["across_splits"]
+
+    # The warning of near copies has named every duplicate of a training image already.
+    in_val_and_test = [group for group in across_splits if not any(image.is_leaked for image in group)]
+    harms = {
+        "val and test, which flatters the test scores": in_val_and_test,
+        "classes, so a label is wrong": across_classes,
+    }
+    for harm, found in harms.items():
+        if found:
+            listed = some((" = ".join(names[:4]) for names in _names(found)), 10)
+            checked.findings.warnings.append(f"{counted(len(found), 'image')} with duplicates across {harm}: {listed}.")
+
+
+def _names(groups: list[list[LabelledImage]]) -> list[list[str]]:
+    return [[image.name for image in group] for group in groups]
+
+
+def _report_missing_classes(checked: "CheckedSet") -> None:
+    data, warnings = checked.data, checked.findings.warnings
+    unit = _UNITS[checked.need]
+    counts = {split: checked.count(unit, split) for split, images in checked.splits.items() if images}
+    anywhere = sum(counts.values(), Counter[str]())
+    declared = {"images": [], "pixels": data.classes, "objects": [data.classes[at] for at in data.category_ids]}[unit]
+    if counts and (unused := [name for name in declared if not anywhere[name]]):
+        warnings.append(f"Classes with no {unit} in any split ({len(unused):,}): {some(unused, _CLASSES_LISTED)}.")
+    for split, found in counts.items():
+        if missing := [name for name in anywhere if not found[name]]:
+            effect = "learned" if split == "train" else "scored"
+            listed = some(missing, _CLASSES_LISTED)
+            warning = f"Classes with no {unit} in {split} cannot be {effect} ({len(missing):,}): {listed}."
+            if split == "train" and checked.need is Need.CLASSES:  # the folder's name may be misspelt
+                warning += f" Their images count as wrong.{nearest(missing[0], +found)}"
+            warnings.append(warning)
+
+
+def _report_trained_classes(checked: "CheckedSet") -> None:
+    findings = checked.findings
+    spellings = Counter(name.casefold() for name in checked.classes)
+    if alike := [name for name in checked.classes if spellings[name.casefold()] > 1]:
+        findings.warnings.append(
+            f"These are taken as different classes, but differ only in letter case: {some(alike, _CLASSES_LISTED)}."
+        )
+    unit = _UNITS[checked.need]
+    if not (ranked := (+checked.count(unit, "train")).most_common()):
+        return
+    commonest, most = ranked[0]
+    if checked.need is Need.CLASSES:
+        findings.facts["imbalance"] = most / ranked[-1][1]
+    if rare := [f"{name} has {count:,}" for name, count in reversed(ranked) if count * _IMBALANCE[unit] <= most]:
+        findings.warnings.append(
+            f"The classes are imbalanced: {commonest} has {most:,} {unit} in train, and {some(rare)}. If rare classes "
+            "matter as much as common ones, label more of them or pass --class-weights balanced."
+        )
+
+
+def _why_unusable(checked: "CheckedSet") -> str | None:
+    """What leaves nothing to train or to score on, as the rest of a sentence about the data."""
+    data, summaries = checked.data, checked.usable.values()
+    if not checked.splits[first := checked.asked[0]]:
+        mend = ", or mend the files that were skipped" if checked.failures else ""
+        return f"has no usable image in the {first} split. Put labelled images there{mend}."
+    if checked.need is Need.CLASSES:
+        if _is_for_training(checked) and len(checked.classes) == 1:
+            return (
+                f"has only one class, {checked.classes[0]!r}. A classifier chooses between classes, so it needs at "
+                "least two: name the folder that holds a subfolder for each."
+            )
+        return None
+    if checked.need is Need.MASKS and not data.category_ids:
+        return (
+            "gives the class of each pixel but does not tell objects apart. Train `segment` on it, or label each "
+            "object. If each value in these masks is one object, name their folder `instances`."
+        )
+    if checked.read < checked.total or "train" not in checked.asked:
+        return None  # the images that were not read may hold what these lack
+    if checked.need is Need.MASKS and not any(summary.objects for summary in summaries):
+        return "has no object in any image. Label some, or export the labels again."
+    if all(is_background(name) for split in checked.asked for name in +checked.count("pixels", split)):
+        return (
+            "has no pixel that is not background or void. Label some, or say how its masks are meant with "
+            "--mask-values and --ignore."
+        )
+    return None
