@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import urlencode
 
 from foveal.annotate.config import AnnotateConfig
-from foveal.annotate.project import open_project, places
+from foveal.annotate.serving import open_project, places
 from foveal.report.reporter import Reporter
 
 SQUARE = [[10, 10], [40, 10], [40, 40], [10, 40]]

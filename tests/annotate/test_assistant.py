@@ -24,6 +24,7 @@ from foveal.annotate import sam
 from foveal.annotate.assistant import Assistant
 from foveal.annotate.config import AnnotateConfig
 from foveal.annotate.routes import Routes
+from foveal.annotate.schemas import Outline, Save
 from foveal.report.reporter import Reporter
 
 STORED = Path(__file__).parents[1] / "stored/1/annotator"
@@ -55,7 +56,7 @@ def start(tmp_path, monkeypatch):
 
 
 def test_saving_goes_on_when_the_trainer_is_dead(start):
-    saved = start(sam=False).save({"name": "a.png", "revision": 0, "done": True, "objects": [square()]})
+    saved = start(sam=False).save(Save(name="a.png", revision=0, done=True, objects=[square()]))
     assert saved == {"revision": 1}
 
 
@@ -85,7 +86,7 @@ def test_models_are_called_from_one_thread(start, source, request, monkeypatch):
 
     def outline(name):
         together.wait()
-        return routes.outline({"name": name, "box": [10, 10, 40, 40]})["source"]
+        return routes.outline(Outline(name=name, box=[10, 10, 40, 40]))["source"]
 
     with torch.nn.modules.module.register_module_forward_pre_hook(note), ThreadPoolExecutor(len(NAMES)) as requests:
         assert list(requests.map(outline, NAMES)) == [source] * len(NAMES)
@@ -104,4 +105,4 @@ def test_a_model_that_never_learned_neither_predicts_nor_proposes(start, outline
     kept = [*index["kept"], {"version": 1, "objects": 5, "ready": False}]
     (model / "versions.json").write_text(json.dumps(index | {"current": 1, "kept": kept}))
     assert cli_result(capsys, *predict)[0] == 0
-    assert start(run=model).learning({})["proposer"] == "model"
+    assert start(run=model).assistant.status()["proposer"] == "model"

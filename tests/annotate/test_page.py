@@ -240,8 +240,8 @@ def test_quick_hands_lose_nothing(server, open_tab):
 def labels_in(server, name):
     """Whether the image is done, and the class and the acceptance of each object, as the store has them."""
     names = {each["id"]: each["name"] for each in server.ask("GET", "project")["classes"]}
-    sheet = server.ask("GET", "labels", name=name)
-    return sheet["done"], [(names[each["class"]], each["accepted"]) for each in sheet["objects"]]
+    labels = server.ask("GET", "labels", name=name)
+    return labels["done"], [(names[each["class"]], each["accepted"]) for each in labels["objects"]]
 
 
 def test_an_undo_brings_back_a_removed_class_and_no_other_takes_its_id(server, open_tab):

@@ -16,6 +16,7 @@ from pycocotools.coco import COCO
 
 import foveal
 from foveal.annotate.routes import Routes
+from foveal.annotate.schemas import Export
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.store import StoredLabels
 
@@ -23,7 +24,7 @@ STORED = Path(__file__).parents[1] / "stored/1/annotator"
 
 
 def exported(project, to):
-    return Path(Routes(*project, assistant=None).export({"format": to})["folder"])
+    return Path(Routes(*project, assistant=None).export(Export(format=to))["folder"])
 
 
 def read(path):

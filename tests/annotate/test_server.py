@@ -64,7 +64,7 @@ def test_other_sites_are_refused(server, headers):
     assert server.raw("GET", "/api/images", headers={"Origin": server.url[:-1]})[0] == 200
 
 
-def sheet(**fields):
+def saving(**fields):
     return json.dumps({"name": THIRD, "revision": 0, "done": False, "objects": [square(**fields)]})
 
 
@@ -75,12 +75,14 @@ def sheet(**fields):
         ("PUT /api/labels", "[" * 10**5, 400, "not valid JSON"),
         ("PUT /api/labels", "[]", 400, "not a JSON object"),
         ("PUT /api/labels", "{}", 400, "name"),
-        ("PUT /api/labels", sheet(parts=[SQUARE[:2]]), 400, "three or more"),
-        ("PUT /api/labels", sheet(parts=[[[0, float("nan")], *SQUARE]]), 400, "three or more"),
-        ("PUT /api/labels", sheet(**{"class": 99}), 400, "no class 99"),
-        ("PUT /api/labels", sheet(mask={"size": [1, 1], "counts": "!"}), 400, "mask"),
-        ("PUT /api/labels", sheet(colour="red"), 400, "no key"),
-        ("PUT /api/labels", sheet().replace("{", '{"project": "other", ', 1), 412, "other labels"),
+        ("PUT /api/labels", saving(parts=[SQUARE[:2]]), 400, "three or more"),
+        ("PUT /api/labels", saving(parts=[[[0, float("nan")], *SQUARE]]), 400, "three or more"),
+        ("PUT /api/labels", saving(**{"class": 99}), 400, "no class 99"),
+        ("PUT /api/labels", saving(mask={"size": [1, 1], "counts": "!"}), 400, "mask"),
+        ("PUT /api/labels", saving(box=None), 400, 'Object 1: "box" is'),
+        ("PUT /api/labels", saving(accepted=1), 400, "true or false"),
+        ("PUT /api/labels", saving(colour="red"), 400, "no key"),
+        ("PUT /api/labels", saving().replace("{", '{"project": "other", ', 1), 412, "other labels"),
         ("POST /api/outline", json.dumps({"name": FIRST, "box": [1, 1, 0, 5]}), 400, "no area"),
         ("POST /api/outline", json.dumps({"name": FIRST, "box": {"x": 1}}), 400, "four numbers"),
         ("POST /api/outline", json.dumps({"name": FIRST, "box": [1, 1, 9, 9], "fixed": [1]}), 400, "points"),
@@ -88,6 +90,8 @@ def sheet(**fields):
         ("POST /api/classes", json.dumps({"name": "Background"}), 400, "cannot be a class"),
         ("POST /api/classes", json.dumps({"name": "object"}), 400, "already"),
         ("POST /api/classes", json.dumps({"name": "a", "colour": "url(x)"}), 400, "#rrggbb"),
+        ("POST /api/classes", json.dumps({"id": None, "name": "a"}), 400, "no class"),
+        ("POST /api/classes", "{}", 400, "name"),
         ("POST /api/learning", json.dumps({"version": 77}), 400, "no version"),
         ("POST /api/export", json.dumps({"format": ["coco"]}), 400, "one of"),
         (f"GET /api/image?name={FIRST}&side=-4", None, 400, "side"),

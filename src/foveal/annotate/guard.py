@@ -37,8 +37,9 @@ class Guard:
         await (self._answer(Request(scope)) or self.app)(scope, receive, with_headers)
 
     def _answer(self, request: Request) -> Response | None:
-        """The response of a request that goes no further."""
-        host, origin = request.headers.get("host", ""), request.headers.get("origin")
+        """Refuse or redirect a request, or return None to let it through."""
+        host = request.headers.get("host", "")
+        origin = request.headers.get("origin")
         # Another site's name can be made to resolve to this machine, but its requests still carry that name.
         if not self.token and not is_loopback(_name_in(host)):
             return _refusal(403, "The Host header is not a loopback address. Open the address that was printed.")

@@ -25,25 +25,26 @@ class NoSuchImage(LookupError):
 
 
 class ImageFolder:
-    def __init__(self, root: Path, apart: Path, has_masks: bool = False) -> None:
-        """Lists `root` without the folder `apart`. With `has_masks`, folders of masks are left out too."""
+    def __init__(self, root: Path, without: Path, has_masks: bool = False) -> None:
+        """List `root` but for the folder `without`. With `has_masks`, folders of masks are left out too."""
         self.root, self._real_root = root, root.resolve()
-        inside = f"{os.path.relpath(apart.resolve(), self._real_root)}/" if apart.drive == root.drive else "/"
+        inside = f"{os.path.relpath(without.resolve(), self._real_root)}/" if without.drive == root.drive else "/"
         files = [name for name in names_below(root) if not name.startswith(inside.replace(os.sep, "/"))]
         names = [name for name in files if name[name.rfind(".") :].lower() in IMAGE_SUFFIXES]
         role = functools.cache(lambda folder: role_of(folder.split("/")))
         unmasked = [name for name in names if role(name.rpartition("/")[0]) is Role.PHOTOS]
         self.may_hold_labels = len(unmasked) < len(files)
         candidates = (unmasked if has_masks else names) or names
-        self.names = [name for name in candidates if _is_text(name)]
+        self.names = [name for name in candidates if _is_unicode(name)]
         self.unnameable = len(candidates) - len(self.names)
         """How many files are left out because their names are not valid Unicode."""
         if not self.names:
             raise UsageError(f"There are no images in {root}.")
         self.broken: dict[str, str] = {}
-        """The cause, for each image that has failed to open."""
+        """The cause of the failure of each image that could not be opened."""
         self._known = set(self.names)
-        self._decoding, self._decoded = threading.Lock(), functools.lru_cache(maxsize=3)(self._decode)
+        self._decoding = threading.Lock()
+        self._decoded = functools.lru_cache(maxsize=3)(self._decode)
 
     def path(self, name: str) -> Path:
         if name not in self._known:
@@ -57,11 +58,11 @@ class ImageFolder:
             return images.upright_size(image)
 
     def pixels(self, name: str) -> Image.Image:
-        """As displayed. The last few are kept."""
+        """Decode the image as it is displayed. The last few are cached."""
         with self._decoding:
             return self._decoded(name)
 
-    def warm(self, name: str) -> None:
+    def prefetch(self, name: str) -> None:
         """Decode an image before its first box waits for that."""
         with contextlib.suppress(UnreadableImage):  # it is in `broken` now
             self.pixels(name)
@@ -70,19 +71,16 @@ class ImageFolder:
         with self._opened(name) as image:
             return images.decode(image)
 
-    def picture(self, name: str, side: int) -> bytes:
-        """A JPEG that a browser shows as foveal reads the image. `side`, unless it is 0, bounds the long side."""
+    def jpeg(self, name: str, side: int) -> bytes:
+        """Encode the image so that a browser shows it as foveal reads it. A `side` above 0 bounds its long side."""
         with self._opened(name) as stored:
             side = min(side or _LONGEST_SIDE, _LONGEST_SIDE)
-            is_whole, kind = max(stored.size) <= side, stored.format
+            is_whole = max(stored.size) <= side
             is_plain = stored.mode == "RGB" and not stored.has_transparency_data and "icc_profile" not in stored.info
             is_upright = stored.getexif().get(ExifTags.Base.Orientation, 1) == 1
-            image = (
-                self.pixels(name)
-                if is_whole
-                else images.decode(stored, max(1, side * min(stored.size) // max(stored.size)))
-            )
-            if is_whole and is_plain and is_upright and kind == "JPEG":
+            short_side = max(1, side * min(stored.size) // max(stored.size))
+            image = self.pixels(name) if is_whole else images.decode(stored, short_side)
+            if is_whole and is_plain and is_upright and stored.format == "JPEG":
                 return self.path(name).read_bytes()
         encoded = io.BytesIO()
         image.save(encoded, "JPEG", quality=95 if is_whole else 88, subsampling=0 if is_whole else 2)
@@ -98,5 +96,5 @@ class ImageFolder:
             raise UnreadableImage(Path(name), error.cause) from error
 
 
-def _is_text(name: str) -> bool:
+def _is_unicode(name: str) -> bool:
     return name.isascii() or not any("\ud800" <= letter <= "\udfff" for letter in name)

@@ -9,7 +9,6 @@ from typing import Any
 import cv2
 import numpy as np
 
-from foveal.annotate.classes import colour_of
 from foveal.annotate.image_folder import ImageFolder
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.folders import FileFinder
@@ -135,7 +134,7 @@ def _class_ids(labelled: LabelledSet, store: Store, used: set[int]) -> dict[int,
             ids[index] = own if own in known else known[0]
         elif is_first or index in used:
             number = own if own >= 0 and own not in store.class_ids() else None
-            ids[index] = store.put_class(number, name, colour_of(len(store.classes())))
+            ids[index] = store.put_class(number, name)
     return ids
 
 

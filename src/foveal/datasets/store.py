@@ -9,13 +9,14 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import shapely
 
 from foveal.base.errors import UsageError
 from foveal.base.files import require_version
 from foveal.datasets.originals import Header, Original
+from foveal.labels.palette import palette
 
 FILE = "labels.sqlite"
 FORMAT = 2
@@ -46,6 +47,12 @@ _UPGRADE = (
     " (SELECT 1 FROM json_each(objects) WHERE json_extract(value, '$.batch') IS NOT revision)",
     f"PRAGMA user_version = {FORMAT}",
 )
+
+
+class StoredClass(TypedDict):
+    id: int
+    name: str
+    colour: str
 
 
 @dataclass(frozen=True)
@@ -163,13 +170,14 @@ class Store:
         ways = [Path(os.path.normpath(self.path.parent.resolve() / way)) for way in self.get("images")]
         return next((way for way in ways if way.is_dir()), ways[-1])
 
-    def classes(self) -> list[dict[str, Any]]:
+    def classes(self) -> list[StoredClass]:
         rows = self._rows("SELECT id, name, colour FROM classes ORDER BY id")
         return [{"id": number, "name": name, "colour": colour} for number, name, colour in rows]
 
-    def put_class(self, number: int | None, name: str, colour: str) -> int:
+    def put_class(self, number: int | None, name: str, colour: str = "") -> int:
         """Change the class `number`, or add one, and return its id. No id is ever given to a second class."""
         with self.transaction():
+            colour = colour or f"#{bytes(palette(len(self.classes()) + 1)[-1]).hex()}"
             if self._rows("SELECT 1 FROM classes WHERE name = ? AND id IS NOT ?", name, number):
                 raise UsageError(f"There is already a class named {name}.")
             if number is None:
