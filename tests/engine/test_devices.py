@@ -10,9 +10,9 @@ from toy import Crash, Crashing, Toy, fit, last_bytes, records
 
 import foveal
 from foveal.engine import compiling
-from foveal.engine.gradients import LossScale
 from foveal.engine.hardware import Hardware, choose_device
-from foveal.engine.pace import ByTime
+from foveal.engine.optimisers import LossScale
+from foveal.engine.schedules import ByTime
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 SETTINGS = {"steps": 20, "batch_size": 8, "checkpoint_every": 6, "val_every": 7}

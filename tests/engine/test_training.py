@@ -13,7 +13,7 @@ from torch import nn
 from toy import Points, Toy, fit, records
 
 import foveal
-from foveal.engine.sampler import Sampler
+from foveal.engine.loading import Sampler
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -43,4 +43,4 @@ def test_a_mask_of_infinities_is_no_damage(tmp_path):
     model = nn.Linear(2, 2)
     model.register_buffer("mask", nn.Transformer.generate_square_subsequent_mask(3))
     write_weights(tmp_path / "model.safetensors", model)
-    assert warm_start(model, tmp_path, lambda _, stored: stored).loaded == ["weight", "bias", "mask"]
+    assert warm_start(model, tmp_path, lambda _, stored: stored) == "Loaded 3 tensors."

@@ -19,18 +19,20 @@ A = TypeVar("A", bound=_Sized)
 
 
 class ArrayCache(Generic[A]):
-    """Keeps what comes first. Epochs visit all samples alike, so evicting would gain nothing."""
+    """A cache that keeps what comes first. Epochs visit all samples alike, so evicting would gain nothing."""
 
     def __init__(self, megabytes: int) -> None:
         self._room = megabytes << 20
         self._arrays: dict[Hashable, A] = {}
-        self._lock, self._process, self._is_full = threading.Lock(), os.getpid(), not megabytes
+        self._lock = threading.Lock()
+        self._process = os.getpid()
+        self._is_full = not megabytes
 
     def get(self, key: Hashable) -> A | None:
         return self._arrays.get(key)
 
     def put(self, key: Hashable, array: A) -> bool:
-        """Returns whether the cache now holds it. A forked worker adds nothing, or each would take the whole limit."""
+        """Return whether the cache holds it. A forked worker adds nothing, or each would take the whole limit."""
         if os.getpid() == self._process and key not in self._arrays:
             with self._lock:
                 if array.nbytes > self._room:
@@ -41,7 +43,7 @@ class ArrayCache(Generic[A]):
         return key in self._arrays
 
     def fill(self, read: Callable[[int], object], count: int) -> None:
-        """Before workers are forked: call `read`, which puts what it reads here, until there is no more room."""
+        """Call `read`, which puts what it reads here, until there is no room. Do so before workers are forked."""
         for result in read_each(read, itertools.takewhile(lambda _: not self._is_full, range(count))):
             if isinstance(result, UsageError):
                 raise result

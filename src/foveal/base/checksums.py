@@ -25,7 +25,7 @@ def with_checksum(content: bytes) -> bytes:
 
 
 def has_checksum(content: bytes) -> bool:
-    """Either the key or the value tells, so damage to one cannot pass a file off as having none."""
+    """Whether the key or the value is there. Damage to one of them cannot pass a file off as having no checksum."""
     return KEY.encode() in content or _MARK.encode() in content
 
 

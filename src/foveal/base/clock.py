@@ -10,7 +10,7 @@ from types import FrameType
 
 
 class Clock:
-    """Seconds of the budget that are spent, over every command that has worked on the run."""
+    """Counts the seconds of the budget that are spent, over every command that has worked on the run."""
 
     def __init__(self) -> None:
         self._origin = time.monotonic()

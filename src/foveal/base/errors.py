@@ -27,7 +27,7 @@ def some(things: Iterable[object], limit: int = 5) -> str:
 
 
 def counted(number: int, noun: str, plural: str | None = None) -> str:
-    """'1 image', '2,000 images'."""
+    """A number with its noun, as in '1 image' and '2,000 images'."""
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 

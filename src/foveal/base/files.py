@@ -70,7 +70,8 @@ def locked(lock: Path, flag: str = "--out") -> Iterator[None]:
     The system holds the lock, so it ends with its process, however that ends. A file that is made here is
     removed again, and so is a new folder that stays empty.
     """
-    folder, key = lock.parent, lock.resolve()
+    folder = lock.parent
+    key = lock.resolve()
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{flag} {folder} is a file. Name a folder.")
     busy = UsageError(f"{folder} is in use by another foveal process. Wait for it, or pass another {flag}.")
@@ -123,7 +124,7 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 
 def encoded(text: str) -> bytes:
-    """A file name that is not valid UTF-8 reaches Python as lone surrogates, which are escaped."""
+    """Text as UTF-8. A file name that is not valid UTF-8 reaches Python as lone surrogates, which are escaped."""
     return text.encode("utf-8", "backslashreplace")
 
 

@@ -1,4 +1,4 @@
-"""Items by a key."""
+"""Grouping items by a key."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable

@@ -28,11 +28,13 @@ def read_each(read: Callable[[T], R], items: Iterable[T], ahead: bool = True) ->
     if not ahead:
         yield from map(attempt, items)
         return
-    items, jobs, pool = iter(items), deque[Future[list[R | UsageError]]](), ThreadPoolExecutor(_THREADS)
+    items = iter(items)
+    jobs: deque[Future[list[R | UsageError]]] = deque()
+    pool = ThreadPoolExecutor(_THREADS)
     try:
         while True:
-            while len(jobs) < 2 * _THREADS and (some := list(itertools.islice(items, _ITEMS_IN_A_JOB))):
-                jobs.append(pool.submit(list, map(attempt, some)))
+            while len(jobs) < 2 * _THREADS and (batch := list(itertools.islice(items, _ITEMS_IN_A_JOB))):
+                jobs.append(pool.submit(list, map(attempt, batch)))
             if not jobs:
                 return
             yield from jobs.popleft().result()

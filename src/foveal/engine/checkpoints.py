@@ -13,8 +13,8 @@ from foveal.base.files import replacing, require_version
 
 FORMAT = 1
 CHECKPOINT_FORMAT = 2
-"""It may hold a step that is still to be validated, which a reader of version 1 would pass over."""
-_KEPT = 2
+"""A checkpoint may hold a step that is still to be validated, which a reader of version 1 would pass over."""
+_KEPT = 2  # so that one is left if the newest is damaged
 _SEAL_BYTES = hashlib.sha256().digest_size
 
 

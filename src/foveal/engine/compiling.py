@@ -21,7 +21,7 @@ _LEAST_STEPS = 5000
 def to_compile(
     stage: Stage, model: nn.Module, config: TrainConfig, hardware: Hardware, share: float, steps: int
 ) -> list[nn.Module]:
-    """For a stage with that `share` of a budget in minutes, or else with that many `steps`."""
+    """The modules to compile in a stage that has this `share` of a budget in minutes, or else this many `steps`."""
     if config.compile is not None:
         return list(stage.compilable or [model]) if config.compile else []
     is_long = config.minutes * share >= _LEAST_MINUTES if config.minutes else steps >= _LEAST_STEPS
@@ -35,7 +35,7 @@ def _has_compiler(hardware: Hardware) -> bool:
 
 @contextlib.contextmanager
 def compiled(modules: list[nn.Module], hardware: Hardware, reporter: Reporter) -> Iterator[bool]:
-    """Inside the block they train compiled, if this machine can. They still validate as they are, at any shape."""
+    """Train `modules` compiled if this machine can, and yield whether it does. They validate uncompiled."""
     if modules:
         reporter.note("Compiling, so the first steps are slow. --no-compile turns that off.")
         if cause := _failure_on(hardware.device):
@@ -51,16 +51,12 @@ def compiled(modules: list[nn.Module], hardware: Hardware, reporter: Reporter) -
 
 
 def _failure_on(device: torch.device) -> str | None:
-    """It needs a C compiler and Python's headers, which slim containers lack."""
+    """Why compiling fails, if it does: it needs a C compiler and Python's headers, which slim containers lack."""
     try:
-        torch.compile(_trial)(torch.ones(4, device=device, requires_grad=True)).backward()
+        torch.compile(lambda values: values.sin().sum())(torch.ones(4, device=device, requires_grad=True)).backward()
     except RuntimeError as error:
         return str(error).strip().splitlines()[0]
     return None
-
-
-def _trial(values: torch.Tensor) -> torch.Tensor:
-    return values.sin().sum()
 
 
 def _for_training(quick: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:

@@ -21,11 +21,11 @@ from torch import Tensor
 from foveal.engine.world import even_parts
 
 _PARTS = 10
-"""Each costs one call of the task's `score` in every validation."""
+"""Each part costs one call of the task's `score` in every validation."""
 _HELD_SHARE = 0.3
 """With fewer parts held out, the estimate is too noisy for its interval. With more, the choice is needlessly poor."""
 _SHORTEST_RUN = 16
-"""Samples. A batch lies within one run, so shorter ones would slow a large validation down."""
+"""The fewest samples in a run. A batch lies within one run, so shorter ones would slow validation down."""
 _MOST_RUNS_IN_A_PART = 8
 _CONFIDENCE = 0.95
 _ROUNDING = 1e-12
@@ -36,7 +36,7 @@ Key = tuple[str, ...]
 
 
 def runs_of(samples: int) -> list[slice]:
-    """Val as runs of neighbours. They are dealt to the parts in turn, which mixes a val that is sorted by class."""
+    """Cut val into runs of neighbours. They are dealt to the parts in turn, which mixes a val sorted by class."""
     rounds = min(_MOST_RUNS_IN_A_PART, max(1, samples // (_PARTS * _SHORTEST_RUN)))
     return even_parts(samples, _PARTS * rounds)
 
@@ -64,7 +64,7 @@ class Validation:
     sizes: list[int]
     """The number of samples in each part."""
     by_part: Tensor
-    """[scores, parts], in the order of `keys`."""
+    """The jackknife's pseudo-values [scores, parts], in the order of `keys`."""
 
     @classmethod
     def of(
@@ -73,12 +73,13 @@ class Validation:
         """`without` has the metrics of val less each part. A score that is missing there is taken to be unmoved."""
         criteria = [name for name in (metric, "loss") if isinstance(metrics.get(name), int | float)]
         keys = list(_keys(metrics, criteria))
-        whole, counts = _values(metrics, keys)[:, None], np.array(sizes)
+        whole = _values(metrics, keys)[:, None]
+        counts = np.array(sizes)
         with np.errstate(invalid="ignore"):
-            falls = whole - np.stack([_values(each, keys) for each in without], axis=1)
+            drops = whole - np.stack([_values(each, keys) for each in without], axis=1)
         # For a mean, these are the sums of each part's deviations from it, and the result is each part's own mean.
-        pulls = np.where(np.isfinite(falls), falls, 0) * (counts.sum() - counts)
-        by_part = whole + pulls / counts - pulls.sum(1, keepdims=True) / counts.sum()
+        deviations = np.where(np.isfinite(drops), drops, 0) * (counts.sum() - counts)
+        by_part = whole + deviations / counts - deviations.sum(1, keepdims=True) / counts.sum()
         return cls(metrics, criteria, sorted(minimised), sizes, torch.from_numpy(by_part))
 
     @property
@@ -86,21 +87,21 @@ class Validation:
         return list(_keys(self.metrics, self.criteria))
 
     def scores(self, keys: list[Key]) -> np.ndarray:
-        """[keys, parts], with NaN for a score that this validation lacks."""
+        """The scores [keys, parts], with NaN for one that this validation lacks."""
         rows = dict(zip(self.keys, self.by_part.numpy(), strict=True))
         return np.array([rows.get(key, np.full(len(self.sizes), np.nan)) for key in keys])
 
 
 @dataclass
 class Contest:
-    """Of a run's validations, those that are the best on all of val or on some choice of its parts."""
+    """The validations of a run that are the best on all of val, or on some choice of its parts."""
 
     validations: list[Validation] = field(default_factory=list)
     leader: int = 0
     """The place of the validation whose weights the run keeps."""
 
     def add(self, validation: Validation | None, is_best: bool) -> None:
-        """Only validations with the same parts can be compared, so those on the best one's data are kept."""
+        """Enter a validation. Only those with the same parts compare, so those on the best one's data are kept."""
         if not (validation and self.validations and self.validations[0].sizes == validation.sizes):
             if is_best:
                 self.validations, self.leader = [validation] if validation else [], 0
@@ -111,15 +112,18 @@ class Contest:
         self.validations, self.leader = [self.validations[at] for at in kept], kept.index(leader)
 
     def estimate(self) -> Estimate:
-        """Where one validation is the best on every choice of parts, the scores are exactly its own."""
+        """The leader's scores less their optimism, which is 0 if it is the best on every choice of parts."""
         leader = self.validations[self.leader]
-        keys, sizes, held = leader.keys, np.array(leader.sizes), _held_out(len(leader.sizes))
+        sizes = np.array(leader.sizes)
+        held = _held_out(len(sizes))
         weights = np.zeros((len(self.validations), len(sizes)))
         np.add.at(weights, self._winners(~held), held * sizes / (held * sizes).sum())
 
-        metrics, intervals = copy.deepcopy(leader.metrics), {}
-        leading, rivals = leader.scores(keys), np.stack([each.scores(keys) for each in self.validations], axis=1)
-        for key, own, others in zip(keys, leading, rivals, strict=True):
+        metrics = copy.deepcopy(leader.metrics)
+        intervals = {}
+        keys = leader.keys
+        rivals = np.stack([each.scores(keys) for each in self.validations], axis=1)
+        for key, own, others in zip(keys, leader.scores(keys), rivals, strict=True):
             if not np.isfinite(own).all():
                 continue
             score = _Score(np.where(np.isfinite(others), others, own), sizes, key[-1] in leader.minimised)
@@ -155,7 +159,8 @@ class _Score:
     """One score in every validation. If it is maximised and stays from 0 to 1, it is taken to be a share."""
 
     def __init__(self, by_part: np.ndarray, sizes: np.ndarray, is_minimised: bool) -> None:
-        self.by_part, self._sizes = by_part, sizes
+        self.by_part = by_part
+        self._sizes = sizes
         self._means = np.average(by_part, axis=1, weights=sizes)
         self._is_positive = self._means.min() >= -_ROUNDING
         self._is_share = self._is_positive and self._means.max() <= 1 + _ROUNDING and not is_minimised
@@ -164,30 +169,31 @@ class _Score:
         return float(np.clip(value, 0 if self._is_positive else -math.inf, 1 if self._is_share else math.inf))
 
     def interval(self, value: float, weights: np.ndarray) -> tuple[float, float]:
-        """Around `value`, from the spread over the parts in the validations, which count by their `weights`."""
-        samples, shares = self._sizes.sum(), self._sizes / self._sizes.sum()
+        """An interval around `value`, from the spread over the parts. Each validation counts by its weight."""
+        samples = self._sizes.sum()
+        shares = self._sizes / samples
         variance = weights @ np.square(self.by_part - self._means[:, None]) @ (shares**2 / (1 - shares))
         quantile = stdtrit(len(shares) - 1, (1 + _CONFIDENCE) / 2)
         if self._is_share:
-            # Wilson's, for as many coin flips as would vary so much. It has a width even where no sample is wrong.
-            flips = weights @ (self._means * (1 - self._means)) / variance if variance > _ROUNDING else samples
-            pull = quantile**2 / (quantile**2 + max(flips, 0))
-            middle = value + pull * (0.5 - value)
-            reach = math.sqrt(pull * (1 - pull) * max(value * (1 - value), 0) + pull**2 / 4)
+            # Wilson's interval, at the effective sample size. It has a width even where no sample is wrong.
+            effective = weights @ (self._means * (1 - self._means)) / variance if variance > _ROUNDING else samples
+            shrinkage = quantile**2 / (quantile**2 + max(effective, 0))
+            middle = value + shrinkage * (0.5 - value)
+            half_width = math.sqrt(shrinkage * (1 - shrinkage) * max(value * (1 - value), 0) + shrinkage**2 / 4)
         else:
-            middle, reach = value, quantile * math.sqrt(variance)
-        return min(value, self.bounded(middle - reach)), max(value, self.bounded(middle + reach))
+            middle, half_width = value, quantile * math.sqrt(variance)
+        return min(value, self.bounded(middle - half_width)), max(value, self.bounded(middle + half_width))
 
 
 @functools.cache
 def _held_out(parts: int) -> np.ndarray:
-    """[choices, parts]: every way to hold some parts out."""
+    """A mask [choices, parts] of every way to hold some parts out."""
     choices = itertools.combinations(range(parts), max(1, round(_HELD_SHARE * parts)))
     return np.array([np.isin(range(parts), choice) for choice in choices])
 
 
 def _keys(metrics: Mapping[str, Any], criteria: Collection[str] = ()) -> Iterator[Key]:
-    """Of every score. A whole number is a count, such as `samples`, unless it is one of the `criteria`."""
+    """The key of every score. A whole number is a count, such as `samples`, unless it is one of the `criteria`."""
     for name, value in metrics.items():
         if isinstance(value, Mapping):
             yield from ((name, *key) for key in _keys(value))
@@ -196,7 +202,7 @@ def _keys(metrics: Mapping[str, Any], criteria: Collection[str] = ()) -> Iterato
 
 
 def _values(metrics: Metrics, keys: list[Key]) -> np.ndarray:
-    """NaN where there is none."""
+    """The score under each key, or NaN where there is none."""
 
     def value(key: Key) -> Any:
         inner: Any = metrics

@@ -17,13 +17,13 @@ from foveal.base.settings import Settings, read_toml
 
 S = TypeVar("S", bound=Settings)
 RECIPE_FORMAT = 2
-"""Of `config.toml`. In version 1, `flip` was true unless the user had turned it off."""
+"""The version of `config.toml`. In version 1, `flip` was true unless the user had turned it off."""
 MODEL_FORMAT = 2
-"""Of `model.json`. It has keys that change predictions, which a reader of version 1 would pass over."""
+"""The version of `model.json`. It has keys that change predictions, which a reader of version 1 would pass over."""
 _DATA_FORMAT = 2
-"""Of `data.json`. It lists all files of a run that reads only a sample."""
+"""The version of `data.json`. Since version 2, it lists all files of a run that reads only a sample."""
 _RESULT_FORMAT = 2
-"""Of `result.json`. In version 1, `metrics` was the best validation as it was measured, with no interval."""
+"""The version of `result.json`. In version 1, `metrics` was the best validation as measured, with no interval."""
 _OUTPUTS = [
     "model.safetensors",
     "model.json",
@@ -75,7 +75,8 @@ def read_recipe(path: Path) -> Recipe:
     run = settings.pop("run", None)
     run = run if isinstance(run, dict) else {}
     require_version(path, run.get("format"), RECIPE_FORMAT)
-    data, chosen = Path(run["data"]) if "data" in run else None, run.get("chosen", [])
+    data = Path(run["data"]) if "data" in run else None
+    chosen = run.get("chosen", [])
     if run["format"] == 1 and settings.get("flip"):
         chosen = [*chosen, "flip"]
     return Recipe(run.get("task", ""), data, settings, chosen)
@@ -83,7 +84,8 @@ def read_recipe(path: Path) -> Recipe:
 
 class RunFolder:
     def __init__(self, path: Path, flag: str = "--out") -> None:
-        self.path, self._flag = path, flag
+        self.path = path
+        self._flag = flag
         self.quoted = shlex.quote(shown(path))
         self.config = path / "config.toml"
         self.best = path / "model.safetensors"
@@ -94,6 +96,9 @@ class RunFolder:
         self.cache = path / "cache"
         self.result = path / "result.json"
         self._manifest = path / "data.json"
+
+    def snapshot(self, name: str) -> Path:
+        return self.snapshots / f"{name}.safetensors"
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -142,7 +147,7 @@ class RunFolder:
         write_text(self.config, tomli_w.dumps(table))
 
     def describe_model(self, description: dict[str, Any]) -> None:
-        """A description that was read from another run keeps that run's format version."""
+        """Write `model.json`. A description that was read from another run keeps that run's format version."""
         write_json(self.description, {"format": MODEL_FORMAT, **description})
 
     def read_description(self) -> dict[str, Any]:
@@ -151,15 +156,16 @@ class RunFolder:
             raise UsageError(f"{self.path} {hint}. Name a run: the --out of a train command.")
         return read_json(self.description, MODEL_FORMAT)
 
-    def differences_from(self, description: dict[str, Any]) -> list[str]:
+    def differences_from(self, description: Mapping[str, Any]) -> list[str]:
         """The keys in which `description` is not the stored one. An earlier format may lack some, at any depth."""
-        stored, now = self.read_description(), json.loads(json.dumps(description))
+        stored = self.read_description()
+        now = json.loads(json.dumps(description))
         if stored["format"] < MODEL_FORMAT:
             now = _with_keys_of(stored, now)
         return [key for key, value in now.items() if stored.get(key) != value]
 
     def record_data(self, fingerprint: Mapping[str, str], files: Mapping[str, str] | None = None) -> None:
-        """`files` lists the whole data, for a run whose `fingerprint` is only of a sample."""
+        """Write `data.json`. `files` lists the whole data, for a run whose `fingerprint` is only of a sample."""
         listing = {} if files is None else {"files": files}
         write_json(self._manifest, {"format": _DATA_FORMAT, "items": fingerprint, **listing}, indent=0)
 
@@ -180,8 +186,8 @@ class RunFolder:
         if not self.result.exists():
             return None
         result = read_json(self.result, _RESULT_FORMAT)
-        metrics, intervals = result["metrics"], result.get("intervals", {})
-        return Run(self.path, result["steps"], metrics, intervals, result.get("best_validation", metrics))
+        best_validation = result.get("best_validation", result["metrics"])
+        return Run(self.path, result["steps"], result["metrics"], result.get("intervals", {}), best_validation)
 
     @property
     def successor(self) -> str:

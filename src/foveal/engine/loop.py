@@ -15,43 +15,47 @@ from foveal.engine.compiling import compiled, to_compile
 from foveal.engine.estimate import Estimate, Metrics
 from foveal.engine.evaluation import Evaluator
 from foveal.engine.folder import Run
-from foveal.engine.ledger import Taken
-from foveal.engine.loading import Feed, Loader, Part, length
-from foveal.engine.pace import BySteps, ByTime, Pace, shares_of, stage_steps
+from foveal.engine.loading import Feed, Loader, Part, Sampler, length
 from foveal.engine.profile import section
-from foveal.engine.sampler import Sampler
-from foveal.engine.schedules import rate_factor
+from foveal.engine.schedules import BySteps, ByTime, Pace, rate_factor, shares_of, stage_steps
 from foveal.engine.seeds import Stream, derive, seed_all
-from foveal.engine.snapshots import best_file, merit, periodic_file
-from foveal.engine.state import State, Unclosed
+from foveal.engine.state import OpenStep, State, merit
 from foveal.engine.step import Stepper
 from foveal.engine.task import Stage
 from foveal.engine.weights import write_weights
 from foveal.engine.world import failing_together
 from foveal.report.panels import Scores, pack, unpack
 
-# What ends a run: the last checkpoint and weights, the report, and Python's exit.
 _CLOSING_SECONDS = 2.5
+"""The time kept back for the last checkpoint and weights, the report, and Python's exit."""
+_PICTURES_FACTOR = 1.5
+"""Drawing a validation's pictures adds about half to its time."""
+_COMPILING_STEPS = 2
 
 
 class Loop:
     def __init__(self, state: State) -> None:
-        self.state, self.task, self.config, self.runtime = state, state.task, state.config, state.runtime
+        self.state = state
+        self.task = state.task
+        self.config = state.config
+        self.runtime = state.runtime
         self.hardware, self.world, self.reporter = self.runtime.hardware, self.runtime.world, self.runtime.reporter
         self.stages = list(self.task.stages(state.model))
         self.shares = shares_of(self.stages)
         self.batch_size = self.config.batch_size or 1
         own_batch = max(1, self.batch_size // (self.world.size * self.config.accumulate))
         self.evaluator = Evaluator(self.task, state.model, self.hardware, self.world, self.reporter, own_batch)
+        # These two belong to the current stage.
+        self._val: Dataset[Any] | None = None
         self._calibrate: Callable[[], None] | None = None
 
     def run(self) -> Run:
         state = self.state
         while state.at.stage < len(self.stages):
             stage = self.stages[state.at.stage]
-            if state.at.progress < 1 or state.unclosed:
+            if state.at.progress < 1 or state.interrupted_step:
                 self._run_stage(stage)
-            else:  # the run was stopped after the stage's last step, and may still owe its weights files
+            else:  # the run was stopped after the stage's last step, perhaps before its weights were written
                 state.enter(stage)
             state.leave_stage()
         return self._finish()
@@ -62,20 +66,22 @@ class Loop:
         self.state.model.eval()
         with section("reading and checking the data"):
             train, val = stage.data() if stage.data else (self.task.train_data(), self.task.val_data())
-        val = val if val is not None and length(val) else None
+        self._val = val if val is not None and length(val) else None
         self._calibrate = stage.calibrate and functools.partial(stage.calibrate, train)
         if stage.start and not at.started:
             with section(f"starting the stage {stage.name}"):
                 stage.start()
         at.started = True
         stepper = self.state.enter(stage)
-        unclosed, self.state.unclosed = self.state.unclosed, None
+        step = self.state.interrupted_step
+        self.state.interrupted_step = None
         if not stage.objectives:
-            at.progress, at.has_seen_all = 1.0, True
-            unclosed = Unclosed({"step": at.step})
-        if unclosed:
-            unclosed.record["stage"] = stage.name
-            self._close_step(unclosed, stepper, val)
+            at.progress = 1.0
+            at.has_seen_all = True
+            step = OpenStep({"step": at.step})
+        if step:
+            step.record["stage"] = stage.name
+            self._close_step(step, stepper)
         if at.progress == 1:
             return
         if not length(train):
@@ -86,45 +92,48 @@ class Loop:
         steps = stage_steps(self.config, self.shares, at.stage, sampler.steps_per_epoch)
         modules = to_compile(stage, self.state.model, self.config, self.hardware, self.shares[at.stage], steps)
         with compiled(modules, self.hardware, self.reporter) as is_compiled:
-            self._take_steps(stage, stepper, feed, self._pace(stage, sampler, steps, val, is_compiled), val)
+            self._take_steps(stage, stepper, feed, self._pace(stage, sampler, steps, is_compiled))
 
-    def _take_steps(self, stage: Stage, stepper: Stepper, feed: Feed, pace: Pace, val: Dataset[Any] | None) -> None:
-        at, config, clock, epoch_steps = self.state.at, self.config, self.runtime.clock, feed.sampler.steps_per_epoch
+    def _take_steps(self, stage: Stage, stepper: Stepper, feed: Feed, pace: Pace) -> None:
+        at, config, clock = self.state.at, self.config, self.runtime.clock
+        epoch_steps = feed.sampler.steps_per_epoch
         smaller = functools.partial(self._smaller_parts, feed)
         stepper.train_mode()
         with closing(feed.from_step(at.stage_step, self.hardware)) as batches:
             while pace.progress < 1:
                 begun = clock.elapsed
                 with section("loading batches"), self.state.saved_on_failure(), failing_together(self.world):
-                    parts, samples = next(batches), feed.sampler.size_of(at.stage_step)
+                    parts = next(batches)
                 loaded = clock.elapsed
 
+                samples = feed.sampler.size_of(at.stage_step)
                 rate = rate_factor(config.schedule, pace.midpoint(), config.warmup) * self.state.plateau.factor
                 seed = derive(config.seed, Stream.MODEL, at.step, self.world.rank)
                 pending = stepper.step(parts, samples, rate, seed, smaller)
-                taken = Taken(pending, functools.partial(feed.names, at.stage_step))
+                sample_names = functools.partial(feed.names, at.stage_step)
                 at.step, at.stage_step = at.step + 1, at.stage_step + 1
                 # A GPU is waited for here, a step behind, so that it always has the next one queued.
-                at.faults = self.state.ledger.settle(at.faults)
+                self.state.report_steps()
                 stepper.average.update(at.stage_step)
                 pace.advance()
-                at.progress, at.has_seen_all = pace.progress, at.has_seen_all or at.stage_step >= epoch_steps
+                at.progress = pace.progress
+                at.has_seen_all |= at.stage_step >= epoch_steps
 
                 record = {"step": at.step, "stage": stage.name, "epoch": at.stage_step / epoch_steps}
                 record |= {"samples": samples, "step_seconds": clock.elapsed - begun, "data_seconds": loaded - begun}
                 keeps = self._is_due(config.keep_every, epoch_steps)
-                validates = val is not None and self._is_time_to_validate(pace, epoch_steps)
-                self._close_step(Unclosed(record, keeps, taken, validates), stepper, val)
+                validates = self._val is not None and self._is_time_to_validate(pace, epoch_steps)
+                self._close_step(OpenStep(record, keeps, validates, pending, sample_names), stepper)
                 if validates:
                     pace.validated()
                 if validates or keeps:
                     stepper.train_mode()
 
-    def _close_step(self, step: Unclosed, stepper: Stepper, val: Dataset[Any] | None) -> None:
+    def _close_step(self, step: OpenStep, stepper: Stepper) -> None:
         """Validate if it is due, record the step, and save if anything calls for it."""
-        at, folder, every = self.state.at, self.runtime.folder, self.config.checkpoint_every
-        record, weights_files = step.record, [periodic_file(folder, at.step)] if step.keeps else []
-        val = val if step.validates else None
+        at, folder, record = self.state.at, self.runtime.folder, step.record
+        weights_files = [folder.snapshot(f"step-{at.step:06d}")] if step.keeps else []
+        val = self._val if step.validates else None
         if self._calibrate and (val is not None or step.keeps or at.progress == 1):
             self._run_calibration(self._calibrate, step, stepper)
         if val is not None:
@@ -134,11 +143,12 @@ class Loop:
             weights_files.append(folder.best)
         record["progress"] = sum(self.shares[: at.stage]) + self.shares[at.stage] * at.progress
         record |= {"seconds": self.runtime.clock.elapsed, "memory_mb": self.hardware.peak_memory_mb()}
-        self.state.ledger.add(record, step.taken)
+        self.state.unreported.append(step)
+        every = self.config.checkpoint_every
         self.state.safe_point(at.progress == 1 or bool(every and at.step % every == 0), weights_files)
 
     @section("validating")
-    def _run_calibration(self, calibrate: Callable[[], None], step: Unclosed, stepper: Stepper) -> None:
+    def _run_calibration(self, calibrate: Callable[[], None], step: OpenStep, stepper: Stepper) -> None:
         with self.state.saved_on_failure(step), stepper.average.applied():
             self.state.model.eval()
             with failing_together(self.world), torch.no_grad():
@@ -146,7 +156,7 @@ class Loop:
             self.world.copy_from_main(self.state.model)
 
     @section("validating")
-    def _validate(self, step: Unclosed, stepper: Stepper, val: Dataset[Any]) -> tuple[Metrics, list[Path]]:
+    def _validate(self, step: OpenStep, stepper: Stepper, val: Dataset[Any]) -> tuple[Metrics, list[Path]]:
         """The model's metrics, and the files that it is now the best for."""
         task, config, state, bests = self.task, self.config, self.state, self.state.bests
         with state.saved_on_failure(step), stepper.average.applied():
@@ -163,7 +173,8 @@ class Loop:
         if config.schedule == "plateau":
             state.plateau.observe(merit(task, metrics, task.metric), config.patience)
         task.validated(metrics)
-        return metrics, [best_file(self.runtime.folder, task, name) for name in better]
+        folder = self.runtime.folder
+        return metrics, [folder.best if name == task.metric else folder.snapshot(f"best-{name}") for name in better]
 
     def _also_followed(self, metrics: Metrics) -> list[str]:
         """The metrics of `--keep-best` that there are. It is too late to refuse the others, and no cause to stop."""
@@ -174,9 +185,10 @@ class Loop:
         return followed
 
     def _is_due(self, every: int | None, epoch_steps: int) -> bool:
-        """`every` counts a stage's epochs under --epochs, and otherwise the run's steps."""
-        at = self.state.at
-        return bool(every and (at.stage_step % (every * epoch_steps) if self.config.epochs else at.step % every) == 0)
+        """Whether an interval ends here. It counts a stage's epochs under --epochs, and otherwise the run's steps."""
+        if every and self.config.epochs:
+            return self.state.at.stage_step % (every * epoch_steps) == 0
+        return bool(every and self.state.at.step % every == 0)
 
     def _is_time_to_validate(self, pace: Pace, epoch_steps: int) -> bool:
         if pace.progress == 1 or self.config.val_every:
@@ -185,19 +197,19 @@ class Loop:
         return not steps_over and pace.wants_validation(epochs)
 
     @section("validating")
-    def _pace(self, stage: Stage, sampler: Sampler, steps: int, val: Dataset[Any] | None, is_compiled: bool) -> Pace:
-        at, config = self.state.at, self.config
+    def _pace(self, stage: Stage, sampler: Sampler, steps: int, is_compiled: bool) -> Pace:
+        at, config, val = self.state.at, self.config, self._val
         if config.minutes is None:
             # Past the end only if the data shrank since the checkpoint: one more step closes the stage.
             return BySteps(steps and max(steps, at.stage_step + 1), sampler.steps_per_epoch, at.stage_step)
-        # Half as much again for drawing its pictures.
-        validation = 0.0 if val is None else 1.5 * self.evaluator.expected_seconds(val, config.val_samples)
-        now, own = self.runtime.now(), self.shares[at.stage] * (1 - at.progress)
+        validation = 0.0 if val is None else _PICTURES_FACTOR * self.evaluator.expected_seconds(val, config.val_samples)
+        now = self.runtime.now()
+        own = self.shares[at.stage] * (1 - at.progress)
         seconds = (config.minutes * 60 - _CLOSING_SECONDS - now) * own / (own + sum(self.shares[at.stage + 1 :]))
         if seconds < validation and self.state.bests.metrics and not at.stage_step:
             self.reporter.note(f"No time is left for the stage {stage.name}.")
             return BySteps(0, 1)
-        return ByTime(self.runtime.now, at.progress, now + seconds, validation, slow_steps=2 * is_compiled)
+        return ByTime(self.runtime.now, at.progress, now + seconds, validation, _COMPILING_STEPS * is_compiled)
 
     def _smaller_parts(self, feed: Feed, parts: int) -> list[Part]:
         smaller = feed.smaller(self.state.at.stage_step, parts)

@@ -6,39 +6,48 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
-_OTHER = "everything else"
-_active: ContextVar["Profile | None"] = ContextVar("profile", default=None)
+_active: ContextVar["_Profile | None"] = ContextVar("profile", default=None)
 
 
-class Profile:
+class _Profile:
     """Seconds by section. A section's time leaves out that of the sections inside it, so all add up to the whole."""
 
     def __init__(self, starting_up: float, wait: Callable[[], None]) -> None:
-        """`wait` lets a GPU finish, or its work would be charged to whichever section came next."""
-        self.seconds = defaultdict(float, {"starting up": starting_up})
-        self._wait, self._current, self._since = wait, _OTHER, time.monotonic()
+        self._seconds = defaultdict(float, {"starting up": starting_up})
+        self._wait = wait
+        self._current = "everything else"
+        self._since = time.monotonic()
 
     def switch_to(self, name: str) -> str:
-        """Returns the section that was running."""
-        self._wait()
-        before, now = self._current, time.monotonic()
-        self.seconds[before] += now - self._since
-        self._current, self._since = name, now
+        """Start to charge the section `name`, and return the one that was running."""
+        self._wait()  # or a GPU's work would be charged to whichever section came next
+        now = time.monotonic()
+        self._seconds[self._current] += now - self._since
+        self._since = now
+        before, self._current = self._current, name
         return before
 
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        token = _active.set(self)
-        try:
-            yield
-        finally:
-            _active.reset(token)
-
-    def __str__(self) -> str:
+    def table(self) -> str:
         self.switch_to(self._current)
-        total, longest_first = sum(self.seconds.values()), sorted(self.seconds.items(), key=lambda item: -item[1])
+        total = sum(self._seconds.values())
+        longest_first = sorted(self._seconds.items(), key=lambda item: -item[1])
         rows = [f"{seconds:8.1f} s {seconds / total:5.0%}  {name}" for name, seconds in longest_first]
         return "\n".join([f"Where the {total:.1f} s went:", *rows])
+
+
+@contextlib.contextmanager
+def profiled(starting_up: float, wait: Callable[[], None], note: Callable[[str], None]) -> Iterator[None]:
+    """Time the block's sections, and `note` their table when it ends or a signal stops it. `wait` lets a GPU finish."""
+    profile = _Profile(starting_up, wait)
+    token = _active.set(profile)
+    try:
+        yield
+    except KeyboardInterrupt:
+        note(profile.table())
+        raise
+    finally:
+        _active.reset(token)
+    note(profile.table())
 
 
 @contextlib.contextmanager

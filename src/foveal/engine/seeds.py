@@ -11,7 +11,7 @@ _MASK = 2**64 - 1
 
 
 class Stream(IntEnum):
-    """Keeps the draws of different purposes apart when their other coordinates are equal."""
+    """The purpose of a draw, which keeps draws apart when their other coordinates are equal."""
 
     SETUP = 0
     ORDER = 1

@@ -1,6 +1,5 @@
 """One optimiser step: accumulate, add up over processes, guard, clip, update."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -10,21 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from foveal.base.errors import UsageError
-from foveal.engine.average import Average, copy_into
+from foveal.engine.averages import Buffers, MovingAverage, copy_into
 from foveal.engine.config import TrainConfig
-from foveal.engine.gradients import Gradients, LossScale
 from foveal.engine.hardware import Hardware, is_out_of_memory
 from foveal.engine.loading import Part
-from foveal.engine.optimisers import build_optimiser, step_if
+from foveal.engine.optimisers import Gradients, LossScale, build_optimiser, step_if
 from foveal.engine.outcome import Pending
 from foveal.engine.profile import section
 from foveal.engine.seeds import derive, seed_all
-from foveal.engine.statistics import Statistics
 from foveal.engine.task import Objective, Stage, named, total_of
 from foveal.engine.world import World
 
 BatchNorm = nn.modules.batchnorm._BatchNorm
+Units = Callable[[Any], Mapping[str, float]]
 _MOST_GRADIENTLESS_PARTS = 50
+"""One batch may have nothing to learn from, but so many in a row show a mistake in the loss."""
 
 
 @dataclass
@@ -32,6 +31,7 @@ class _Update:
     """An objective with the state that it trains by."""
 
     objective: Objective
+    units: Units
     parameters: list[nn.Parameter]
     gradients: Gradients
     optimiser: torch.optim.Optimizer
@@ -48,28 +48,32 @@ class Stepper:
         self,
         model: nn.Module,
         stage: Stage,
-        task_units: Callable[[Any], Mapping[str, float]],
+        task_units: Units,
         trainable: list[nn.Parameter],
         config: TrainConfig,
         hardware: Hardware,
         world: World,
     ) -> None:
-        self.model, self.config, self.hardware, self.world = model, config, hardware, world
-        objectives = [dataclasses.replace(each, units=each.units or task_units) for each in stage.objectives]
-        self.updates = [self._set_up(objective, trainable) for objective in objectives]
-        self._on_device, self._gradientless_parts = stage.on_device, 0
+        self.model = model
+        self.config = config
+        self.hardware = hardware
+        self.world = world
+        self.updates = [self._set_up(objective, task_units, trainable) for objective in stage.objectives]
+        self._on_device = stage.on_device
+        self._gradientless_parts = 0
         groups = [group for update in self.updates for group in update.optimiser.param_groups]
         self._peak_lr = max((group["peak_lr"] for group in groups), default=0.0)
-        trained = {id(parameter) for update in self.updates for parameter in update.parameters}
+
+        trained = {parameter for update in self.updates for parameter in update.parameters}
         for parameter in model.parameters():
-            parameter.requires_grad_(id(parameter) in trained)
+            parameter.requires_grad_(parameter in trained)
         self.train_mode()
         self.has_batch_norm = any(isinstance(each, BatchNorm) and each.training for each in model.modules())
-        self._statistics = Statistics(model)
+        self._buffers = Buffers(model)
         moving: list[Tensor] = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.average = Average(moving + self._statistics.tensors, config.ema if self.updates else 0)
+        self.average = MovingAverage(moving + self._buffers.tensors, config.ema if self.updates else 0)
 
-    def _set_up(self, objective: Objective, trainable: list[nn.Parameter]) -> _Update:
+    def _set_up(self, objective: Objective, task_units: Units, trainable: list[nn.Parameter]) -> _Update:
         config = self.config
         chosen = trainable if objective.parameters is None else objective.parameters
         multiples = chosen if isinstance(chosen, Mapping) else dict.fromkeys(chosen, 1.0)
@@ -78,22 +82,22 @@ class Stepper:
                 "An objective trains a parameter outside the model, which no checkpoint would hold. Add it."
             )
         unfrozen = set(trainable)
-        if not (multiples := {parameter: each for parameter, each in multiples.items() if parameter in unfrozen}):
-            raise UsageError("An objective has no parameters to train. A generator of them can be used only once.")
         lr = objective.lr or config.lr or 0.0
+        rates = {parameter: lr * multiple for parameter, multiple in multiples.items() if parameter in unfrozen}
+        if not rates:
+            raise UsageError("An objective has no parameters to train. A generator of them can be used only once.")
         decay = config.weight_decay if objective.weight_decay is None else objective.weight_decay
-        rates = {parameter: lr * multiple for parameter, multiple in multiples.items()}
         name = objective.optimizer or config.optimizer
         optimiser = build_optimiser(self.model, rates, name, config.momentum, decay or 0.0)
         scale = LossScale(self.hardware.device) if self.hardware.precision == "fp16" else None
-        return _Update(objective, list(rates), Gradients(rates), optimiser, scale)
+        return _Update(objective, objective.units or task_units, list(rates), Gradients(rates), optimiser, scale)
 
     def train_mode(self) -> None:
         """Frozen modules stay in eval mode, as does batch norm when a batch is a single sample."""
         self.model.train()
         for module in self.model.modules():
-            needs = [parameter.requires_grad for parameter in module.parameters()]
-            if (needs and not any(needs)) or (self.config.batch_size == 1 and isinstance(module, BatchNorm)):
+            is_frozen = {parameter.requires_grad for parameter in module.parameters()} == {False}
+            if is_frozen or (self.config.batch_size == 1 and isinstance(module, BatchNorm)):
                 module.eval()
 
     def step(
@@ -105,32 +109,32 @@ class Stepper:
         """
         pending = Pending(lr=rate * self._peak_lr)
         for number, update in enumerate(self.updates):
-            units = self._units(update.objective, parts)
-            self._statistics.remember()
+            units = self._global_units(update, parts)
+            self._buffers.remember()
             while (terms := self._backward(update, parts, samples, units, derive(seed, number))) is None:
-                self._statistics.restore()
+                self._buffers.restore()
                 parts = smaller(len(parts))
             terms = self._over_all_processes(update, terms)
             # Every process now holds the same loss and gradients, so all decide alike.
-            loss, norm = torch.as_tensor(total_of(terms)), update.gradients.norm()
-            norm = norm / update.scale.value if update.scale else norm
-            is_sound = (loss + norm).isfinite()
-            self._statistics.settle(is_sound, sum(part.samples for part in parts) / samples, self.world)
-            self._apply(update, norm, rate, is_sound)
-            is_excused = is_sound | update.scale.update(loss, is_sound) if update.scale else is_sound
+            loss = torch.as_tensor(total_of(terms))
+            norm = update.gradients.norm() / update.scale.value if update.scale else update.gradients.norm()
+            is_finite = (loss + norm).isfinite()
+            self._buffers.commit(is_finite, sum(part.samples for part in parts) / samples, self.world)
+            self._apply(update, norm, rate, is_finite)
+            is_excused = is_finite | update.scale.update(loss, is_finite) if update.scale else is_finite
             prefix = f"{update.objective.name or number}/" if len(self.updates) > 1 else ""
             pending.add(prefix, terms, norm, faulty=~is_excused)
         return pending
 
-    def _units(self, objective: Objective, parts: list[Part]) -> dict[str, float]:
+    def _global_units(self, update: _Update, parts: list[Part]) -> dict[str, float]:
         """How many pixels or objects the global batch holds, for the terms that average over them."""
-        own = _add_up(objective.units(part.batch) for part in parts) if objective.units else {}
+        own = _add_up(update.units(part.batch) for part in parts)
         return _add_up(self.world.gather({name: float(count) for name, count in own.items()}))
 
     def _backward(
         self, update: _Update, parts: list[Part], samples: int, units: dict[str, float], seed: int
     ) -> dict[str, Tensor] | None:
-        """Accumulate gradients, and return this process's share of each term. None: memory ran out."""
+        """Accumulate gradients, and return this process's share of each term, or None if memory ran out."""
         seed_all(seed, self.hardware.device)
         update.gradients.reset()
         try:
@@ -141,12 +145,11 @@ class Stepper:
             return None  # leaving the handler frees the failed pass's activations
 
     def _backward_part(self, update: _Update, part: Part, samples: int, units: dict[str, float]) -> dict[str, Tensor]:
-        objective = update.objective
         with section("augmenting on the device"):
             batch = self._on_device(self.hardware.place(part.batch))
         with section("forward passes"), self.hardware.autocast():
-            means = named(objective.loss(self.model, batch))
-        own_units = objective.units(part.batch) if objective.units else {}
+            means = named(update.objective.loss(self.model, batch))
+        own_units = update.units(part.batch)
         terms = {}
         for name, mean in means.items():
             weight = float(own_units[name]) / (units[name] or 1) if name in units else part.samples / samples
@@ -156,7 +159,6 @@ class Stepper:
             scaled = total * update.scale.value if update.scale else total
             with section("backward passes"):
                 scaled.backward(inputs=update.parameters if len(self.updates) > 1 else None)
-        # One batch may have nothing to learn from, but not every batch.
         self._gradientless_parts = 0 if total.requires_grad else self._gradientless_parts + 1
         if self._gradientless_parts == _MOST_GRADIENTLESS_PARTS:
             raise UsageError("The loss does not depend on any parameter that the stage trains.")
@@ -169,18 +171,19 @@ class Stepper:
         with section("talking to other processes"):
             names = list(dict.fromkeys(name for own in self.world.gather(list(terms)) for name in own))
             zero = torch.zeros((), device=self.hardware.device)
-            self.world.add_up(totals := torch.stack([terms.get(name, zero) for name in names]))
+            totals = torch.stack([terms.get(name, zero) for name in names])
+            self.world.add_up(totals)
             update.gradients.add_up(self.world)
         return dict(zip(names, totals.unbind(), strict=True))
 
     @section("the optimiser")
-    def _apply(self, update: _Update, norm: Tensor, rate: float, is_sound: Tensor) -> None:
+    def _apply(self, update: _Update, norm: Tensor, rate: float, is_finite: Tensor) -> None:
         if self.config.clip or update.scale:
             clipping = ((self.config.clip or math.inf) / norm).clamp(max=1)
             update.gradients.scale(clipping / update.scale.value if update.scale else clipping)
         for group in update.optimiser.param_groups:
             group["lr"] = group["peak_lr"] * rate
-        step_if(is_sound, update.optimiser)
+        step_if(is_finite, update.optimiser)
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import errno
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from foveal.engine.context import Context
 from foveal.engine.folder import Run, RunFolder, read_recipe
 from foveal.engine.hardware import Hardware, only_deterministic_kernels
 from foveal.engine.loop import Loop
-from foveal.engine.profile import Profile, section
+from foveal.engine.profile import profiled, section
 from foveal.engine.runtime import Runtime
 from foveal.engine.seeds import Stream, derive, seed_all
 from foveal.engine.state import State
@@ -41,13 +41,15 @@ class Trainer:
     """The model with the last step's weights, after a `fit` that had training to do."""
 
     def __init__(self, task: Task, config: TrainConfig) -> None:
-        self.task, self.config = task, config
+        self.task = task
+        self.config = config
         self._folder = RunFolder(Path(config.out))
         self._clock: Clock | None = None
         self._data: Path | None = None
 
     def fit(self) -> Run:
-        clock, self._clock = self._clock or Clock(), None
+        clock = self._clock or Clock()
+        self._clock = None
         hardware = Hardware.set_up(self.config)
         with joined(hardware.device) as world, self._full_disk_explained(), contextlib.ExitStack() as stack:
             world.on_main(lambda: stack.enter_context(self._folder.locked()))
@@ -64,11 +66,11 @@ class Trainer:
                 )
                 return run
             if self.config.profile:
-                stack.enter_context(_profiled(Profile(clock.elapsed, hardware.wait), reporter))
+                stack.enter_context(profiled(clock.elapsed, hardware.wait, reporter.note))
             state = self._open(stored, runtime)
             processes = f" × {world.size} processes" if world.size > 1 else ""
             reporter.note(f"Training for {state.config.budget} on {hardware}{processes}.")
-            with state.stop_request.listening(), _way_on_told(state):
+            with state.stop_request.listening(), _telling_how_to_resume(state):
                 return Loop(state).run()
 
     def _require_unchanged_data(self, stored: TrainConfig, runtime: Runtime) -> None:
@@ -78,7 +80,7 @@ class Trainer:
 
         def read(config: TrainConfig) -> Reading:
             seed_all(derive(config.seed, Stream.SETUP), hardware.device)
-            self.task.prepare(Context(config, settled=True, resuming=True, _runtime=alone))
+            self.task.prepare(Context(config, settled=True, resuming=True, runtime=alone))
             return Reading(self.task.fingerprint(), self.task.describe())
 
         runtime.world.on_main(require_unchanged, self._folder, self._data, stored, read)
@@ -94,21 +96,22 @@ class Trainer:
         with section("reading and checking the data"):
             config = context.config = _with_fallbacks(task.prepare(context))
         model = self.model = self._build_model(context).to(runtime.hardware.device)
-        description, fingerprint = {"task": task.name, **task.describe()}, task.fingerprint()
+        description = {"task": task.name, **task.describe()}
+        fingerprint = task.fingerprint()
         state = State(task, model, config, runtime, checkpoints, world.agree(digest_of(fingerprint)))
-        context._safe_point = state.safe_point
+        context.safe_point = state.safe_point
 
         if stored:
-            world.on_main(self._compare_data, description if checkpoint else {}, fingerprint, reporter)
+            reading = Reading(fingerprint, description if checkpoint else {})
+            world.on_main(require_resumable, folder, self._data, reading, reporter.warn)
         else:
             world.on_main(folder.write_recipe, task.name, self._data, self.config, config)
         world.on_main(write_thumbnails, folder, context.trained_on)
-        if not checkpoint:
-            world.on_main(folder.describe_model, description)
         if checkpoint:
             reporter.open(folder.path, checkpoint["journal"], checkpoint["position"]["step"])
             state.restore(checkpoint, world.on_main(lambda: digest_of(folder.recorded_data() or fingerprint)))
         else:
+            world.on_main(folder.describe_model, description)
             reporter.open(folder.path)
             world.copy_from_main(model)
             state.safe_point(save=True)
@@ -139,25 +142,6 @@ class Trainer:
             context.note(f"Starting from {config.init}. {start}")
         return model
 
-    def _compare_data(self, description: dict[str, Any], fingerprint: Any, reporter: Reporter) -> None:
-        folder = self._folder
-        changes = Changes.between(folder.recorded_data() or fingerprint, fingerprint)
-        if (old := read_recipe(folder.config).data) != self._data and self._data:
-            if changes:
-                raise UsageError(
-                    f"{folder.path} holds a run on {old}, and {self._data} is other data: {changes}. Pass a new --out."
-                )
-            folder.move_data(self._data)
-        if description and (differing := folder.differences_from(description)):
-            raise UsageError(
-                f"The model's {', '.join(differing)} would not be what {folder.description} holds. "
-                f"Changes in the data: {changes or 'none'}.\nRestore the data, or pass a new --out."
-            )
-        if changes:
-            reporter.warn(f"The data changed since the run began: {changes}. Going on with the data as it is now.")
-            if folder.cache.exists():
-                shutil.rmtree(folder.cache)
-
     @contextlib.contextmanager
     def _full_disk_explained(self) -> Iterator[None]:
         try:
@@ -172,6 +156,26 @@ class Trainer:
             ) from error
 
 
+def require_resumable(folder: RunFolder, data: Path | None, reading: Reading, warn: Callable[[str], None]) -> None:
+    """Let an unfinished run go on with data that has moved or changed, but not both, and not with another model."""
+    changes = Changes.between(folder.recorded_data() or reading.fingerprint, reading.fingerprint)
+    if data and data != (old := read_recipe(folder.config).data):
+        if changes:
+            raise UsageError(
+                f"{folder.path} holds a run on {old}, and {data} is other data: {changes}. Pass a new --out."
+            )
+        folder.move_data(data)
+    if reading.description and (differing := folder.differences_from(reading.description)):
+        raise UsageError(
+            f"The model's {', '.join(differing)} would not be what {folder.description} holds. "
+            f"Changes in the data: {changes or 'none'}.\nRestore the data, or pass a new --out."
+        )
+    if changes:
+        warn(f"The data changed since the run began: {changes}. Going on with the data as it is now.")
+        if folder.cache.exists():
+            shutil.rmtree(folder.cache)
+
+
 def fit_on(data: Path, task: Task, config: TrainConfig, clock: Clock) -> Run:
     """Fit a built-in task: its run records where the data is, and its clock started before torch was imported."""
     trainer = Trainer(task, config)
@@ -180,29 +184,17 @@ def fit_on(data: Path, task: Task, config: TrainConfig, clock: Clock) -> Run:
 
 
 @contextlib.contextmanager
-def _way_on_told(state: State) -> Iterator[None]:
-    """An error that ends training also says where the run is saved, and how to go on."""
+def _telling_how_to_resume(state: State) -> Iterator[None]:
+    """Add to an error that ends training where the run is saved, and how to go on."""
     try:
         yield
     except UnreadableImage as error:
-        raise UsageError(f"{error} Put it back, or the run goes on without it.\n{state.way_on}") from error
+        raise UsageError(f"{error} Put it back, or the run goes on without it.\n{state.how_to_resume}") from error
     except UsageError as error:
-        raise UsageError(f"{error}\n{state.way_on}") from error
+        raise UsageError(f"{error}\n{state.how_to_resume}") from error
     except Exception as error:
-        error.add_note(state.way_on)
+        error.add_note(state.how_to_resume)
         raise
-
-
-@contextlib.contextmanager
-def _profiled(profile: Profile, reporter: Reporter) -> Iterator[None]:
-    """A run that is stopped by a signal prints its profile too."""
-    with profile.recording():
-        try:
-            yield
-        except KeyboardInterrupt:
-            reporter.note(str(profile))
-            raise
-        reporter.note(str(profile))
 
 
 def _with_fallbacks(config: TrainConfig) -> TrainConfig:

@@ -3,7 +3,6 @@
 import json
 import pickle
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -32,25 +31,27 @@ def write_tensors(path: Path, state: Mapping[str, Any]) -> None:
         name: tensor.to("cpu", copy=True).contiguous() for name, tensor in state.items() if isinstance(tensor, Tensor)
     }
     metadata = {checksums.KEY: checksums.BLANK, "foveal_format": str(FORMAT)}
-    write_bytes(path, checksums.with_checksum(_with_metadata(safetensors.torch.save(tensors), metadata)))
-
-
-def _with_metadata(content: bytes, metadata: dict[str, str]) -> bytes:
-    """safetensors itself would order the keys at random, and equal weights must give equal files."""
-    end = _WORD + int.from_bytes(content[:_WORD], "little")
-    header = json.dumps({"__metadata__": metadata} | json.loads(content[_WORD:end]), separators=(",", ":")).encode()
+    # safetensors would write the metadata's keys in a random order, and equal weights must give equal files.
+    entries, body = _split(safetensors.torch.save(tensors))
+    header = json.dumps({"__metadata__": metadata} | entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % _WORD)
-    return len(header).to_bytes(_WORD, "little") + header + memoryview(content)[end:]
+    write_bytes(path, checksums.with_checksum(len(header).to_bytes(_WORD, "little") + header + body))
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
+def _split(content: bytes) -> tuple[dict[str, Any], memoryview]:
+    """The header of a safetensors file, and the bytes of its tensors."""
+    end = _WORD + int.from_bytes(content[:_WORD], "little")
+    return json.loads(content[_WORD:end]), memoryview(content)[end:]
+
+
+def read_weights(path: Path) -> Tensors:
     """The tensors of a run's best model, a `.safetensors` file or a weights-only PyTorch file."""
     tensors = _read(path)
     _require_finite(path, tensors)
     return tensors
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def _read(path: Path) -> Tensors:
     if path.is_dir():
         path = path / "model.safetensors"
     if not path.is_file():
@@ -58,10 +59,12 @@ def _read(path: Path) -> dict[str, Tensor]:
     try:
         if path.suffix.lower() != ".safetensors":
             return _tensors_in(path, torch.load(path, map_location="cpu", weights_only=True))
-        checksums.require_unchanged(path, path.read_bytes())
-        with safetensors.safe_open(path, "pt") as file:
-            require_version(path, int((file.metadata() or {}).get("foveal_format", FORMAT)), FORMAT)
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (it is no dict)
+        content = path.read_bytes()
+        checksums.require_unchanged(path, content)
+        tensors = safetensors.torch.load(content)
+        metadata = _split(content)[0].get("__metadata__") or {}
+        require_version(path, int(metadata.get("foveal_format", FORMAT)), FORMAT)
+        return dict(sorted(tensors.items()))  # safetensors gives them in a random order
     except pickle.UnpicklingError as error:
         raise UsageError(
             f"{path} holds more than weights, and foveal runs no code from a file. Save only the state_dict()."
@@ -78,7 +81,7 @@ def _require_finite(path: Path, tensors: Mapping[str, Tensor]) -> None:
         )
 
 
-def _tensors_in(path: Path, stored: Any) -> dict[str, Tensor]:
+def _tensors_in(path: Path, stored: Any) -> Tensors:
     for key in ("state_dict", "model_state_dict", "model"):
         if isinstance(stored, Mapping) and isinstance(stored.get(key), Mapping):
             stored = stored[key]
@@ -88,22 +91,10 @@ def _tensors_in(path: Path, stored: Any) -> dict[str, Tensor]:
     raise UsageError(f"{path} holds no named tensors. Save the model's state_dict().")
 
 
-@dataclass(frozen=True)
-class WarmStart:
-    loaded: list[str]
-    fresh: list[str]
-    """The model's tensors that the file lacks, or holds in another shape."""
-    unused: list[str]
-
-    def __str__(self) -> str:
-        fresh = f" Left as they were: {some(self.fresh, 20)}." if self.fresh else ""
-        unused = f" Not used: {some(self.unused, 20)}." if self.unused else ""
-        return f"Loaded {counted(len(self.loaded), 'tensor')}.{fresh}{unused}"
-
-
-def warm_start(model: nn.Module, path: Path, adapted: Callable[[Any, Tensors], Tensors]) -> WarmStart:
-    """Load what matches by name and shape, whatever wrapper prefixes either side has."""
-    stored, own = adapted(model, _read(path)), model.state_dict()
+def warm_start(model: nn.Module, path: Path, adapted: Callable[[Any, Tensors], Tensors]) -> str:
+    """Load what matches by name and shape, whatever wrapper prefixes either side has. Return a note of what did."""
+    stored = adapted(model, _read(path))
+    own = model.state_dict()
     by_bare_name = {_bare(name): name for name in stored}
     sources = {name: name if name in stored else by_bare_name.get(_bare(name)) for name in own}
     fits = {name: key for name, key in sources.items() if key and stored[key].shape == own[name].shape}
@@ -112,7 +103,12 @@ def warm_start(model: nn.Module, path: Path, adapted: Callable[[Any, Tensors], T
     # Where the model itself has infinities, as in an attention mask, they are no sign of damage.
     _require_finite(path, {key: stored[key] for name, key in fits.items() if own[name].isfinite().all()})
     model.load_state_dict({name: stored[key] for name, key in fits.items()}, strict=False)
-    return WarmStart(list(fits), [name for name in own if name not in fits], sorted(stored.keys() - fits.values()))
+    note = f"Loaded {counted(len(fits), 'tensor')}."
+    if fresh := [name for name in own if name not in fits]:
+        note += f" Left as they were: {some(fresh, 20)}."
+    if unused := sorted(stored.keys() - fits.values()):
+        note += f" Not used: {some(unused, 20)}."
+    return note
 
 
 def _bare(name: str) -> str:
