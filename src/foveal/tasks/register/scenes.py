@@ -14,7 +14,7 @@ from foveal.base.checksums import short_digest
 from foveal.base.errors import UsageError, some
 from foveal.base.folders import walk
 from foveal.base.grouping import grouped
-from foveal.base.tables import readings
+from foveal.base.tables import read_table
 from foveal.clouds import geometry
 from foveal.clouds.files import CLOUD_SUFFIXES, UnreadableCloud, read_cloud
 from foveal.clouds.poses import calibration_of, read_log, read_poses
@@ -197,15 +197,15 @@ def _logged_pairs(log: Path, scene: Scene, sound: set[Path], findings: Findings)
 def _listed_overlaps(path: Path) -> dict[tuple[int, int], float]:
     if not path.is_file():
         return {}
-    rows = next(readings(path))
-    start = next((at for at, row in enumerate(rows) if {"i", "j", "overlap"} <= set(map(str.lower, row.cells))), None)
-    if start is None:
+    headings = {name: [name] for name in ("i", "j", "overlap")}
+    table = read_table(path, headings, needed=headings)
+    if not table.header:
         raise UsageError(f"{path} has no header with the columns i, j and overlap. Add it, or remove the file.")
-    columns, overlaps = [[cell.lower() for cell in rows[start].cells].index(name) for name in ("i", "j", "overlap")], {}
-    for row in rows[start + 1 :]:
+    overlaps = {}
+    for row in table.rows:
         try:
-            i, j, overlap = (float(row.cells[at].replace(",", ".")) for at in columns)
-        except (ValueError, IndexError) as error:
+            i, j, overlap = (float(row.cell(at).replace(",", ".")) for at in table.columns.values())
+        except ValueError as error:
             raise UsageError(f"{path}, line {row.line}: i, j and overlap are not three numbers.") from error
         if not 0 <= overlap <= 1:
             raise UsageError(f"{path}, line {row.line}: an overlap is from 0 to 1, not {overlap:g}.")
