@@ -19,17 +19,24 @@ def test_help_imports_nothing_heavy():
     program = "import sys, atexit; atexit.register(lambda: print(*sys.modules)); import foveal.cli.main as m; m.main()"
     words = launch([sys.executable, "-c", program, "train", "classify", "--help"]).stdout.split()
     assert "--batch-size" in words
-    assert not {"torch", "numpy", "PIL", "rich"} & set(words)
+    assert not {"torch", "numpy", "pydantic"} & set(words)
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("trian classify DATA", "Did you mean train?"),
-        ("train clasify DATA --out OUT", "Did you mean classify?"),
+        ("trian classify DATA", 'Did you mean "train"?'),
+        ("train clasify DATA --out OUT", 'Did you mean "classify"?'),
         ("train classify DATA --out OUT --epoch 2", "Did you mean --epochs?"),
-        ("train classify DATA --out OUT --batch_size=2", "Did you mean --batch-size?"),
-        ("train classify DATA --out OUT --schedule cosin", "Did you mean cosine?"),
+        ("train classify DATA --out OUT --batchsize=2", "Did you mean --batch-size?"),
+        ("train classify DATA --out OUT --epochs 1.5", "--epochs takes a whole number, not '1.5'"),
+        ("train classify DATA --out OUT --epochs [/bold]", "not '[/bold]'"),
+        ("train classify DATA --out OUT --[red]x", "--[red]x"),
+        ("train classify DATA --out=", "--out is empty"),
+        ("train", "needs a task: classify, segment"),
+        ("predict nowhere DATA --ou OUT", "Did you mean --out?"),
+        ("eval DATA DATA --batch-size 1.5", "--batch-size"),
+        ("train classify DATA --out OUT --schedule cosin", 'Did you mean "cosine"?'),
         ("train classify DATA --out OUT --model resnt18", "Did you mean resnet18?"),
         ("train classify DATA --out OUT --epochs 2 --minutes 1", "each a budget"),
         ("train classify DATA --out OUT --epochs 0", "--epochs must be at least 1"),
@@ -49,7 +56,8 @@ def test_help_imports_nothing_heavy():
 def test_a_mistake_exits_2_with_its_fix_and_leaves_nothing(data, tmp_path, capsys, arguments, message):
     words = [word.replace("DATA", str(data)).replace("OUT", str(tmp_path / "run")) for word in arguments.split()]
     assert cli(*words) == 2
-    assert message in capsys.readouterr().err
+    out, err = capsys.readouterr()
+    assert not out and message in err.partition("error: ")[2]
     assert not (tmp_path / "run").exists()
 
 

@@ -1,8 +1,7 @@
 """Settings are declared once, as dataclass fields. Flags, TOML keys and Python arguments follow from them."""
 
 import dataclasses
-import math
-import numbers
+import functools
 import os
 import tomllib
 import types
@@ -10,10 +9,12 @@ import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from foveal.base.errors import UsageError, nearest
 from foveal.base.text import read_text
+
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Setting:
 
     name: str
     kind: type
-    """bool, int, float, str, Path, or a tuple of `item`."""
-    item: type
+    """The type of its value, or of each item if it is a tuple: bool, int, float, str or Path."""
+    is_tuple: bool
     choices: tuple[str, ...]
     default: Any
     rule: Rule
@@ -51,60 +52,71 @@ class Setting:
     def of(cls, field: dataclasses.Field[Any], hint: Any) -> Self:
         if typing.get_origin(hint) in (types.UnionType, typing.Union):
             hint = typing.get_args(hint)[0]
-        origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+        is_tuple = typing.get_origin(hint) is tuple
+        kind = typing.get_args(hint)[0] if is_tuple else hint
+        choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
         rule = field.metadata.get("rule", Rule(""))
-        if origin is Literal:
-            return cls(field.name, str, str, arguments, field.default, rule)
-        return cls(field.name, origin or hint, arguments[0] if origin else hint, (), field.default, rule)
+        return cls(field.name, str if choices else kind, is_tuple, choices, field.default, rule)
 
     @property
     def flag(self) -> str:
         return "--" + self.name.replace("_", "-")
 
     def accept(self, value: Any) -> Any:
-        """`value` in its stored form, or a `UsageError` that says what the setting takes."""
-        if value is None and self.default is None:
-            return None
-        if self.kind is tuple:
-            return tuple(self._one(each) for each in (value if isinstance(value, list | tuple) else [value]))
-        return self._one(value)
+        """Return `value` in its stored form, or raise a `UsageError` that says what the setting takes."""
+        # A user's subclass of `TrainConfig` may have fields of any other type.
+        if (value is None and self.default is None) or self.kind not in _KINDS:
+            return value
+        if self.is_tuple:
+            return tuple(self._checked(each) for each in (value if isinstance(value, list | tuple) else [value]))
+        return self._checked(value)
 
-    def _one(self, value: Any) -> Any:
-        accepted, wanted = _TYPES.get(self.item, (object, ""))
-        if not isinstance(value, accepted) or (isinstance(value, bool) and self.item in (int, float)):
-            raise UsageError(f"{self.flag} takes {wanted}, not {value!r}.")
-        if self.choices and value not in self.choices:
-            options = ", ".join(self.choices)
-            raise UsageError(f"{self.flag} is one of {options}, not {value!r}.{nearest(value, self.choices)}")
-        if self.item is Path:
-            if value == "":
-                raise UsageError(f"{self.flag} is empty. Give a path, or leave it out.")
-            # Unlike pathlib's, these keep the user's links and pass over an unknown ~name.
-            return Path(os.path.abspath(os.path.expanduser(value)))  # noqa: PTH100, PTH111
-        if self.item in (int, float):
-            self._check_range(value)
-            return self.item(value)
-        return value
+    def parse(self, text: Any) -> Any:
+        """Convert a flag's text, or a switch's bool, to a value for `accept`. Commas separate a tuple's items."""
+        convert = str if self.kind is Path else self.kind
+        try:
+            return [convert(word.strip()) for word in text.split(",")] if self.is_tuple else convert(text)
+        except ValueError:
+            raise self._refusal(text) from None
 
-    def _check_range(self, value: float) -> None:
-        rule = self.rule
-        for broken, wanted in (
-            (not math.isfinite(value), "a finite number"),
-            (rule.at_least is not None and value < rule.at_least, f"at least {rule.at_least}"),
-            (rule.above is not None and value <= rule.above, f"above {rule.above}"),
-            (rule.at_most is not None and value > rule.at_most, f"at most {rule.at_most}"),
-        ):
-            if broken:
-                raise UsageError(f"{self.flag} must be {wanted}, not {value}.")
+    def _checked(self, value: Any) -> Any:
+        if self.kind is Path:
+            return self._absolute(value)
+        if self.kind in (int, float) and hasattr(value, "tolist"):  # pydantic knows no NumPy numbers
+            value = value.tolist()
+        from pydantic import ValidationError
+
+        try:
+            return _validator(Literal[self.choices] if self.choices else self.kind, self.rule).validate_python(value)
+        except ValidationError as error:
+            raise self._refusal(value, error.errors()[0]["type"]) from None
+
+    def _absolute(self, path: Any) -> Path:
+        if not isinstance(path, str | os.PathLike):
+            raise self._refusal(path)
+        if path == "":
+            raise UsageError(f"{self.flag} is empty. Give a path, or leave it out.")
+        # Unlike pathlib's, these keep the user's links and pass over an unknown ~name.
+        return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111
+
+    def _refusal(self, value: Any, cause: str = "") -> UsageError:
+        """Build the error for `value`. `cause` is pydantic's name for the check that it failed."""
+        demand = {
+            "finite_number": "must be a finite number",
+            "greater_than_equal": f"must be at least {self.rule.at_least}",
+            "greater_than": f"must be above {self.rule.above}",
+            "less_than_equal": f"must be at most {self.rule.at_most}",
+            "literal_error": f"is one of {', '.join(self.choices)}",
+        }.get(cause, f"takes {_KINDS[self.kind]}")
+        return UsageError(f"{self.flag} {demand}, not {value!r}.{nearest(str(value), self.choices)}")
 
 
-_TYPES: dict[type, tuple[Any, str]] = {
-    bool: (bool, "true or false"),
-    int: (numbers.Integral, "a whole number"),
-    float: (numbers.Real, "a number"),
-    str: (str, "text"),
-    Path: (str | os.PathLike, "a path"),
-}
+@functools.cache
+def _validator(kind: Any, rule: Rule) -> Any:
+    import pydantic  # here, since `--help` checks no values and would take half as long again
+
+    limits = pydantic.Field(ge=rule.at_least, gt=rule.above, le=rule.at_most)
+    return pydantic.TypeAdapter(Annotated[kind, limits], config=pydantic.ConfigDict(strict=True, allow_inf_nan=False))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,7 +134,7 @@ class Settings:
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:
-        """Like the constructor, but a mistyped name is refused with the nearest right one."""
+        """Construct the settings, and refuse a mistyped name with the nearest right one."""
         known = cls.declared()
         for name in values:
             if name not in known:
@@ -130,17 +142,17 @@ class Settings:
         return cls(**values)
 
     def filled(self, **choices: Any) -> Self:
-        """A copy in which the settings that were left open have these values."""
+        """Return a copy in which the settings that were left as None have these values."""
         return dataclasses.replace(self, **{k: v for k, v in choices.items() if getattr(self, k) is None})
 
     def as_toml(self) -> dict[str, Any]:
-        """The settings that have a value, as TOML can hold them."""
+        """Return the settings that have a value, in types that TOML can hold."""
         values = {name: getattr(self, name) for name in self.declared()}
         return {k: str(v) if isinstance(v, Path) else v for k, v in values.items() if v is not None}
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """The keys of a TOML file. They may be spelt as the flags are, with hyphens."""
+    """Read the settings in a TOML file. Its keys may be spelt as the flags are, with hyphens."""
     try:
         table = tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:

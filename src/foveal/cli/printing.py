@@ -1,4 +1,4 @@
-"""Results on standard output, for people."""
+"""Prints results on standard output, for people to read. Users' text is never read as markup."""
 
 import sys
 from pathlib import Path
@@ -23,8 +23,8 @@ def say(message: str, style: str = "") -> None:
 
 def print_table(table: Table) -> None:
     grid = RichTable(box=None, pad_edge=False)
-    for at, name in enumerate(table.header):
-        grid.add_column(Text(name), justify="right" if at else "left", overflow="fold")
+    for column, name in enumerate(table.header):
+        grid.add_column(Text(name), justify="right" if column else "left", overflow="fold")
     for row in table.rows:
         grid.add_row(*(Text(printable(cell_text(value))) for value in row))
     console = Console(file=tolerating_hangup(sys.stdout))
@@ -32,7 +32,7 @@ def print_table(table: Table) -> None:
     console.print(grid)
 
 
-def headline(metrics: dict[str, Any]) -> str:
+def _headline(metrics: dict[str, Any]) -> str:
     return "  ".join(f"{name} {cell_text(value)}" for name, value in metrics.items() if isinstance(value, int | float))
 
 
@@ -40,15 +40,15 @@ def print_metrics(metrics: dict[str, Any]) -> None:
     if "per_class" in metrics:
         print_table(per_class_table(metrics["per_class"]))
         say("")
-    say(headline(metrics), "bold")
+    say(_headline(metrics), "bold")
 
 
 def print_scores(run: Run) -> None:
-    """What ends training: the weakest classes' own scores, and the overall ones with their intervals."""
+    """Print a run's scores: those of its weakest classes, and the overall ones with their intervals."""
     say("")
     if per_class := run.metrics.get("per_class"):
         _print_worst_first(per_class)
-    say(f"{'Validation' if run.intervals else 'Best validation'}: {headline(run.metrics)}", "bold")
+    say(f"{'Validation' if run.intervals else 'Best validation'}: {_headline(run.metrics)}", "bold")
     if run.intervals:
         say("95% intervals: " + "  ".join(f"{name} {interval_text(ends)}" for name, ends in run.intervals.items()))
     if run.metrics != run.best_validation:
@@ -56,7 +56,7 @@ def print_scores(run: Run) -> None:
 
 
 def _print_worst_first(per_class: dict[str, dict[str, Any]]) -> None:
-    """By F1, or else by the first score. Classes that val cannot measure come last."""
+    """Classes are ordered by F1, or else by their first score. Those that val cannot measure come last."""
 
     def rank(name: str) -> tuple[bool, float]:
         scores = per_class[name]
@@ -85,7 +85,9 @@ def print_export(result: dict[str, Any]) -> None:
     inputs = f"{counted(result['checked'], 'real input')} and on noise" if result["checked"] else "noise alone"
     say(f"In float, it is within {result['difference']:.1e} of PyTorch on {inputs}.")
     if "scores" in result:
-        scores, times, layers = result["scores"], result["milliseconds"], result["layers"]
+        scores = result["scores"]
+        times = result["milliseconds"]
+        layers = result["layers"]
         quantised = f"ONNX, {layers['int8']} of {sum(layers.values())} layers in int8"
         names = {"float": "ONNX", "int8": quantised}
         rows = [
