@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from foveal.base.process import collect_garbage_rarely
+from foveal.base.process import set_up_own_process
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
-collect_garbage_rarely()
+set_up_own_process()
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ import torch
 from torch import nn
 
 import foveal
-from foveal.base.process import collect_garbage_rarely
+from foveal.base.process import set_up_own_process
 
 PROCESS_GROUPS = weakref.WeakSet()
 
@@ -171,7 +171,7 @@ def records(run):
 
 
 if __name__ == "__main__":
-    collect_garbage_rarely()
+    set_up_own_process()
     for each in json.loads(sys.argv[1]):
         try:
             fit(task=Toy(**each["task"]), **each["config"])

@@ -1,6 +1,8 @@
 import csv
 import struct
+import warnings
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import cv2
 import numpy as np
@@ -73,6 +75,20 @@ def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path, side):
     (tmp_path / "huge.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
     with pytest.raises(UsageError, match=r"huge.png.*limit of 170,000,000 pixels"):
         read_image(tmp_path / "huge.png")
+
+
+@pytest.mark.filterwarnings("error")
+def test_large_images_within_the_limit_read_without_a_warning_from_many_threads(tmp_path, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", PHOTO[..., 0].size - 1)
+    paths = [tmp_path / "photo.png", tmp_path / "photo.tif"]
+    for path in paths:
+        Image.fromarray(PHOTO).save(path)
+    before = list(warnings.filters)
+    with ThreadPoolExecutor(8) as pool:
+        assert {distance(image, PHOTO) for image in pool.map(read_image, paths * 100)} == {0}
+    assert warnings.filters == before
+    with pytest.raises(Image.DecompressionBombWarning):
+        Image.open(paths[0])
 
 
 def test_real_images_in_awkward_forms_decode_as_opencv_decodes_them(real_data):

@@ -60,7 +60,7 @@ def test_a_gpu_without_kernels_is_refused_by_name(gpus):
 
 def test_fp32_on_cuda_is_not_tf32(gpus, monkeypatch):
     gpus([(8, 0)])
-    Hardware.for_inference("auto")
+    Hardware.set_up(foveal.TrainConfig(out="unused", precision="fp32"))
     assert not torch.backends.cudnn.allow_tf32 and not torch.backends.cuda.matmul.allow_tf32
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     monkeypatch.setattr(onnxruntime, "InferenceSession", lambda content, options, providers: dict(providers[:1]))
@@ -85,7 +85,7 @@ def test_batch_norm_on_mps_gets_contiguous_inputs(monkeypatch):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(nn.modules.module, "_global_forward_pre_hooks", collections.OrderedDict())
     monkeypatch.setattr(hardware, "_guard_layouts_on_mps", hardware._guard_layouts_on_mps.__wrapped__)
-    Hardware.for_inference("mps")
+    Hardware.set_up(foveal.TrainConfig(out="unused", device="mps"))
     maps = torch.zeros(2, 3, 4, 4).contiguous(memory_format=torch.channels_last)
     assert Layout(3)(maps.as_subclass(OnMps))
     assert not Layout(3)(maps)

@@ -22,9 +22,9 @@ UNGUARDED = """
 import multiprocessing, os, resource, signal, sys
 from dataclasses import dataclass
 import torch, foveal
-from foveal.base.process import collect_garbage_rarely
+from foveal.base.process import set_up_own_process
 
-collect_garbage_rarely()
+set_up_own_process()
 print("the program runs")
 os.setsid()
 multiprocessing.set_start_method("forkserver", force=True)

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-from foveal.base.process import collect_garbage_rarely
+from foveal.base.process import set_up_own_process
 
 Message = dict[str, Any]
 
@@ -75,7 +75,7 @@ def _send(pipe: IO[bytes], message: Message) -> None:
 
 def _main(store: str, model: str, device: str, threads: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches this process too; the server ends it in order
-    collect_garbage_rarely()
+    set_up_own_process()
     from foveal.annotate.trainer import train  # torch is imported only once the collector is set up
 
     orders: queue.Queue[Message | None] = queue.Queue()

@@ -5,18 +5,17 @@ import io
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from foveal.base.errors import UsageError
 
-# Half a gigabyte as RGB, and below the size at which Pillow itself gives up.
 MAX_PIXELS = 170_000_000
+"""The largest image that is read: half a gigabyte as RGB, and below the size at which Pillow itself gives up."""
 
 ImageSource = str | Path | Image.Image | np.ndarray
-
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit here
 
 
 class UnreadableImage(UsageError):
@@ -24,14 +23,15 @@ class UnreadableImage(UsageError):
 
     def __init__(self, path: Path, cause: str) -> None:
         super().__init__(path, cause)
-        self.path, self.cause = path, cause
+        self.path = path
+        self.cause = cause
 
     def __str__(self) -> str:
         return f"{self.path} cannot be read: {self.cause}."
 
 
 def read_file(path: Path) -> bytes:
-    """An image file as it is stored."""
+    """The bytes of an image file."""
     try:
         return path.read_bytes()
     except OSError as error:
@@ -46,7 +46,7 @@ def opened(path: Path, content: bytes | None = None) -> Iterator[Image.Image]:
     """
     too_large = f"it has more than the limit of {MAX_PIXELS:,} pixels; shrink it or cut it into tiles"
     try:
-        with Image.open(path if content is None else io.BytesIO(content)) as image:
+        with _large_images_allowed(), Image.open(path if content is None else io.BytesIO(content)) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise UnreadableImage(path, too_large)
             yield image
@@ -62,8 +62,21 @@ def opened(path: Path, content: bytes | None = None) -> Iterator[Image.Image]:
         raise UnreadableImage(path, getattr(error, "strerror", None) or str(error)) from error
 
 
+@contextlib.contextmanager
+def _large_images_allowed() -> Iterator[None]:
+    """Silence Pillow's warning about size. Threads may overlap here, which `catch_warnings` does not allow."""
+    filters: Any = warnings.filters
+    entry = "ignore", None, Image.DecompressionBombWarning, None, 0
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        if entry in filters:  # the program may have reset them
+            filters.remove(entry)
+
+
 def upright_size(image: Image.Image) -> tuple[int, int]:
-    """(width, height) as displayed, from the header alone."""
+    """The width and height as displayed, from the header alone."""
     # Pillow's TIFF reader reports the turned size already.
     turned = image.format != "TIFF" and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
     return (image.height, image.width) if turned else image.size
@@ -85,7 +98,7 @@ def read_image(source: ImageSource, short_side: int | None = None) -> Image.Imag
 
 
 def decode(image: Image.Image, short_side: int | None = None) -> Image.Image:
-    """`read_image` for an image that `opened` gave."""
+    """Do what `read_image` does, for an image that `opened` gave."""
     if short_side:
         image.draft(None, (short_side, short_side))
     return _shrink(_as_displayed(image), short_side)

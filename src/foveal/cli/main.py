@@ -13,7 +13,7 @@ from cyclopts import App, CycloptsError, Parameter
 import foveal
 from foveal.annotate.config import AnnotateConfig
 from foveal.base.errors import RunFailed, UsageError, printable
-from foveal.base.process import collect_garbage_rarely
+from foveal.base.process import set_up_own_process
 from foveal.base.settings import Setting, Settings
 from foveal.cli import commands
 from foveal.engine.config import TrainConfig
@@ -29,7 +29,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a class's name may not fit the terminal's encoding
     if arguments is None:  # foveal is the program, and not called from another
-        collect_garbage_rarely()
+        set_up_own_process()
         arguments = sys.argv[1:]
     try:
         if list(arguments) in (["check"], ["train"]):  # cyclopts would print the help and succeed

@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
 from foveal.base.errors import counted
+from foveal.base.process import return_freed_memory
 from foveal.datasets.findings import Findings
 from foveal.datasets.history import ImageDescriptor
 from foveal.engine.checkpoints import Damaged, read_sealed, write_sealed
 from foveal.engine.config import TrainConfig
 from foveal.engine.evaluation import spread
-from foveal.engine.hardware import Hardware, return_freed_memory, with_fewer_on_oom
+from foveal.engine.hardware import Hardware, with_fewer_on_oom
 from foveal.engine.loading import Loader, length
 from foveal.engine.profile import section
 from foveal.engine.runtime import Runtime

@@ -2,20 +2,20 @@
 
 import contextlib
 import copy
-import ctypes
 import dataclasses
 import functools
 import os
-import platform
 import re
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
+import cv2
 import torch
 
 from foveal.base.errors import UsageError
+from foveal.base.process import keep_freed_memory
 from foveal.engine.config import TrainConfig
 
 T = TypeVar("T")
@@ -41,7 +41,14 @@ class Hardware:
             torch.set_num_threads(cores)
         if config.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        _keep_freed_memory()
+        keep_freed_memory()
+        cv2.setNumThreads(0)  # its thread pool does not survive the fork of a data worker
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            # Or fp32 convolutions would keep 10 bits. A GPU that has TF32 trains in bf16, so this costs no speed.
+            torch.backends.cudnn.allow_tf32 = False
+        elif device.type == "mps":
+            _guard_layouts_on_mps()
         # On a CPU, a worker would only take a core from the model. On a Mac, it would lack the cache.
         workers = min(8, cores - 1) if device.type == "cuda" else 0
         return cls(
@@ -52,7 +59,6 @@ class Hardware:
 
     @classmethod
     def for_inference(cls, device: str) -> Self:
-        _keep_freed_memory()
         return cls(choose_device(device))
 
     @property
@@ -61,7 +67,7 @@ class Hardware:
 
     @property
     def is_light(self) -> bool:
-        """A CPU or an Apple GPU, which get frozen backbones and small batches."""
+        """Whether it is a CPU or an Apple GPU, which get frozen backbones and small batches."""
         return self.device.type != "cuda"
 
     @property
@@ -85,7 +91,7 @@ class Hardware:
         return torch.autocast(self.device.type, _DTYPES[self.precision])
 
     def place(self, batch: Any) -> Any:
-        """`batch` with its tensors on the device."""
+        """The batch with its tensors on the device."""
 
         def placed(item: Any) -> Any:
             if not isinstance(item, torch.Tensor):
@@ -118,7 +124,7 @@ class Hardware:
 
 
 def mapped(batch: Any, method: str, function: Callable[[Any], Any]) -> Any:
-    """`function` of each item that has `method`, through any nesting of containers and dataclasses."""
+    """Apply `function` to each item that has `method`, through any nesting of containers and dataclasses."""
     if callable(getattr(batch, method, None)):
         return function(batch)
     if isinstance(batch, MutableMapping):
@@ -134,7 +140,7 @@ def mapped(batch: Any, method: str, function: Callable[[Any], Any]) -> Any:
 
 
 def with_fewer_on_oom(work: Callable[[int], T], batch_size: int) -> T:
-    """`work(batch_size)`, tried again with half the batch for as long as the device runs out of memory."""
+    """Call `work(batch_size)`, and again with half the batch for as long as the device runs out of memory."""
     while True:
         try:
             return work(batch_size)
@@ -157,15 +163,13 @@ def usable_cores() -> int:
 
 
 def choose_device(name: str) -> torch.device:
-    """The device of that name, set up to give the results that a CPU gives."""
+    """The device of that name, or a `UsageError` if PyTorch cannot use it."""
     name = _best_device() if name == "auto" else name
     kind, _, number = name.partition(":")
     if kind not in ("cpu", "cuda", "mps") or (number and not number.isdecimal()):
         raise UsageError(f"--device is auto, cpu, cuda, cuda:N or mps, not {name!r}.")
-    if kind == "mps":
-        if not torch.backends.mps.is_available():
-            raise UsageError("--device mps: PyTorch finds no Apple GPU here. Pass --device cpu.")
-        _guard_layouts_on_mps()
+    if kind == "mps" and not torch.backends.mps.is_available():
+        raise UsageError("--device mps: PyTorch finds no Apple GPU here. Pass --device cpu.")
     if kind != "cuda":
         return torch.device(kind)
     index = int(number or os.environ.get("LOCAL_RANK", "0"))
@@ -177,9 +181,6 @@ def choose_device(name: str) -> torch.device:
             f"GPU {index} is of the architecture sm_{major}{minor}, and this PyTorch has kernels only for "
             f"{', '.join(torch.cuda.get_arch_list())}. Install a build of PyTorch for it, or pass --device cpu."
         )
-    torch.cuda.set_device(index)
-    # Or fp32 convolutions would keep 10 bits. A GPU that has TF32 trains in bf16, which loses no speed by this.
-    torch.backends.cudnn.allow_tf32 = False
     return torch.device("cuda", index)
 
 
@@ -234,24 +235,9 @@ def only_deterministic_kernels() -> Iterator[None]:
 
 
 def _native_precision(device: torch.device) -> str:
-    """Emulated bf16 is slower than fp32, so it is used only where the hardware has it."""
+    """The fastest precision that the hardware has. Emulated bf16 is slower than fp32."""
     if device.type == "cuda":
         major, _ = torch.cuda.get_device_capability(device)
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
     native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return "bf16" if native else "fp32"
-
-
-def _keep_freed_memory() -> None:
-    """glibc hands every large tensor back to the kernel, and then pays a page fault for each 4 kB of the next."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 32 << 20)
-        mallopt(trim_threshold, 1 << 30)
-
-
-def return_freed_memory() -> None:
-    """Hand the holes in glibc's heap back to the kernel. Those that are used again cost their page faults anew."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

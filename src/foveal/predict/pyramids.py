@@ -5,6 +5,7 @@ for the centre of its object. A root claims the cells whose votes fall near its 
 and corrects that with a kernel of its own over the cells' features. `levels_of` and `grow` have twins for training.
 """
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from foveal.labels.objects import Object, Objects
 from foveal.predict.architectures import STRIDES
 from foveal.predict.network import Network
 from foveal.predict.stitch import MOST_CLAIMED, MOST_MARGIN, Piece, stitched
-from foveal.predict.tiles import CELL, Mosaic, Tile, tile_pixels
+from foveal.predict.tiles import CELL, Mosaic, Tile, class_map, tile_pixels
 
 EMBEDDING = 8
 CHANNELS = (1, 2, 2, 1, EMBEDDING, EMBEDDING * len(STRIDES))
@@ -45,6 +46,12 @@ class PyramidLabels(Labels):
 
     roots: np.ndarray
     """[N, 3] of where each object started: x and y in the image's own pixels, and the level's stride."""
+
+    @functools.cached_property
+    def class_map(self) -> np.ndarray:
+        """[H, W] of each pixel's likeliest class by the semantic logits."""
+        assert self.logits is not None
+        return class_map(self.logits, self.size)
 
 
 Maps = TypeVar("Maps")
