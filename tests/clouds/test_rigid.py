@@ -56,11 +56,11 @@ def test_icp_closes_a_small_gap_and_only_a_corner_holds_the_pose():
     surface = icp.Surface(geometry.tree_of(points), normals)
     off = rigid.compose(Rotation.from_rotvec([0.02, -0.01, 0.02]).as_matrix(), np.array([0.5, -0.4, 0.3]))
     assert icp.refine(surface, surface, off, [2, 1, 1, 1]) == pytest.approx(np.eye(4), abs=0.01)
-    assert min(icp.firmness(surface, surface, np.eye(4), 1)) > 0.03
+    assert min(icp.stability(surface, surface, np.eye(4), 1)) > 0.03
     edge = icp.Surface(geometry.tree_of(points[:1200]), normals[:1200])
-    assert icp.firmness(edge, edge, np.eye(4), 1) == pytest.approx((0, 0), abs=1e-9)
+    assert icp.stability(edge, edge, np.eye(4), 1) == pytest.approx((0, 0), abs=1e-9)
     noisy = [icp.Surface(edge.tree, generator.normal(edge.normals, 0.1)) for _ in range(2)]
-    assert icp.firmness(*noisy, np.eye(4), 1) == pytest.approx((0.1**2, 0), abs=0.002)
+    assert icp.stability(*noisy, np.eye(4), 1) == pytest.approx((0.1**2, 0), abs=0.002)
 
 
 @given(st.integers(0, 2**32 - 1), st.sampled_from([(1, 1, 1), (1, 0.5, 0), (1, 0, 0), (0, 0, 0), (50, 2, 1e-3)]))

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import struct
 import zipfile
 from collections.abc import Callable, Iterator
@@ -29,17 +30,17 @@ class UnreadableCloud(UsageError):
 @dataclass(frozen=True)
 class Cloud:
     points: np.ndarray
-    """[N, 3] of float64, all finite."""
+    """The coordinates [N, 3] as float64, all finite."""
     dropped: int
     """How many points had a NaN, an infinity, or the largest float, which some scanners write for no return."""
 
 
 def read_cloud(source: CloudSource) -> Cloud:
-    """From a file, or from an array [N, 3] or wider, of which the first three columns are x, y and z."""
+    """Read a file, or take an array [N, 3] or wider, of which the first three columns are x, y and z."""
     if not isinstance(source, CloudSource):
         raise UsageError(f"A cloud is a path or a NumPy array, not {type(source).__name__}.")
     name = "The array" if isinstance(source, np.ndarray) else source
-    with _blaming(name):
+    with _as_unreadable(name):
         points = _from_array(source if isinstance(source, np.ndarray) else _read(Path(source)))
     is_finite = (np.abs(points) < _FARTHEST).all(axis=1)
     cloud = Cloud(points if is_finite.all() else points[is_finite], int(len(points) - is_finite.sum()))
@@ -62,7 +63,7 @@ def as_ply(points: np.ndarray) -> bytes:
 
 
 @contextlib.contextmanager
-def _blaming(name: object) -> Iterator[None]:
+def _as_unreadable(name: object) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
@@ -99,7 +100,7 @@ def _require_few(count: int) -> None:
 
 
 def _stated_count(path: Path, *keyword: bytes) -> int:
-    """From the header's line that starts with these words."""
+    """The number of points on the header's line that starts with these words."""
     with path.open("rb") as file:
         lines = (line.split() for line in file.read(_HEADER_BYTES).splitlines())
     count = next((int(words[-1]) for words in lines if tuple(words[:-1]) == keyword), None)
@@ -123,9 +124,7 @@ def _ply(path: Path) -> np.ndarray:
     # In text, trimesh reads `float` as 32 bits, which would round survey coordinates to half a metre.
     header, end, body = path.read_bytes().partition(b"end_header")
     if b"format ascii" in header:
-        header = header.replace(b"property float32 ", b"property double ").replace(
-            b"property float ", b"property double "
-        )
+        header = re.sub(rb"property float(32)? ", b"property double ", header)
     header = header.decode("utf-8-sig", "replace").encode()  # its comments may be in any encoding
     return _whole(load_ply(io.BytesIO(header + end + body), fix_texture=False, skip_materials=True)["vertices"], count)
 

@@ -12,6 +12,16 @@ def tree_of(points: np.ndarray) -> KDTree:
     return KDTree(points, leafsize=24, balanced_tree=False)
 
 
+def dots(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """The dot product [N] of each row of `a` with that of `b`."""
+    return np.einsum("nc,nc->n", a, b)
+
+
+def has_partner(points: np.ndarray, others: np.ndarray, radius: float) -> np.ndarray:
+    """Whether each of `points` has one of `others` within the radius."""
+    return np.isfinite(tree_of(others).query(points, distance_upper_bound=radius)[0])
+
+
 def at_most(points: np.ndarray, count: int) -> np.ndarray:
     """A random sample that is the same each time."""
     if len(points) <= count:
@@ -45,13 +55,14 @@ def cell_for(points: np.ndarray, cells: int, finest: float) -> float:
 
 
 class Neighbours(NamedTuple):
+    """The `indices` [N, K] of neighbours. Where one is not `within` the radius, the nearest is repeated."""
+
     indices: np.ndarray
-    """[N, K]. A place past the radius repeats the nearest neighbour."""
     within: np.ndarray
 
 
 def neighbours(tree: KDTree, queries: np.ndarray, count: int, radius: float) -> Neighbours:
-    """Each query must have a point within the radius."""
+    """The `count` nearest points to each query, which must have at least one within the radius."""
     distances, indices = tree.query(queries, count, distance_upper_bound=radius)
     within = np.isfinite(distances)
     return Neighbours(np.where(within, indices, indices[:, :1]), within)
@@ -67,9 +78,10 @@ def surfaces(points: np.ndarray, around: Neighbours) -> tuple[np.ndarray, np.nda
 
 
 def _least_axes(covariances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The eigenvalues [N, 3] from least up, and the first eigenvector [N, 3]. A third of LAPACK's time."""
+    """The eigenvalues [N, 3] from least up, and the first eigenvector [N, 3], in a third of LAPACK's time."""
     matrices = np.ascontiguousarray(covariances.transpose(1, 2, 0), float)
-    identity, mean = np.eye(3)[..., None], np.trace(matrices) / 3
+    identity = np.eye(3)[..., None]
+    mean = np.trace(matrices) / 3
     shifted = matrices - mean * identity
     size = np.sqrt(np.square(shifted).sum(axis=(0, 1)) / 6) + 1e-30
     determinant = (shifted[0] * np.cross(shifted[1], shifted[2], axis=0)).sum(axis=0)
@@ -98,4 +110,4 @@ def viewpoint(points: np.ndarray, normals: np.ndarray) -> np.ndarray:
 def facing(points: np.ndarray, normals: np.ndarray, place: np.ndarray) -> np.ndarray:
     """The cosine between each normal and the way to `place`."""
     ways = place - points
-    return np.einsum("nc,nc->n", normals, ways) / (np.linalg.norm(ways, axis=1) + 1e-6)
+    return dots(normals, ways) / (np.linalg.norm(ways, axis=1) + 1e-6)

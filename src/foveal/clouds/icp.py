@@ -8,10 +8,13 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
+from foveal.clouds.geometry import dots
 from foveal.clouds.rigid import compose, moved
 
 _FEWEST_PAIRS = 12
-_ACROSS = 0.5
+_DAMPING = 0.004
+"""It keeps a direction that the surfaces leave open as the starting pose has it."""
+_CROSSING_COSINE = 0.5
 """Surfaces cross where the cosine between their normals is under this."""
 
 
@@ -23,76 +26,77 @@ class Surface:
     def partners(self, points: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray]:
         """Which of `points` have a point of the surface within the radius, and those points' indices."""
         distances, indices = self.tree.query(points, distance_upper_bound=radius)
-        return (near := np.isfinite(distances)), indices[near]
+        near = np.isfinite(distances)
+        return near, indices[near]
 
 
 def refine(
     source: Surface, target: Surface, transform: np.ndarray, radii: Sequence[float], stride: int = 1
 ) -> np.ndarray:
-    """One step for each radius, on every `stride`th point of the source."""
+    """Refine `transform` by one step for each radius, on every `stride`th point of the source."""
     for radius in radii:
         points = moved(source.tree.data[::stride], transform)
         near, partners = target.partners(points, radius)
         if len(partners) < _FEWEST_PAIRS:
             break
         points, normals = points[near], target.normals[partners]
-        gaps = np.einsum("nc,nc->n", target.tree.data[partners] - points, normals)
+        gaps = dots(target.tree.data[partners] - points, normals)
         # Where the overlap ends, the nearest point is often on another surface, which its normal gives away.
-        alike = np.einsum("nc,nc->n", source.normals[::stride][near] @ transform[:3, :3].T, normals)
-        weights = alike**4 / (1 + np.square(4 * gaps / radius))
+        cosines = dots(source.normals[::stride][near] @ transform[:3, :3].T, normals)
+        weights = cosines**4 / (1 + np.square(4 * gaps / radius))
         centre, reach, rows = _motions(points, normals)
-        # Damped, so that a direction that the surfaces leave open stays as the matches set it.
-        step = np.linalg.solve(
-            (rows.T * weights) @ rows + (0.004 * weights.sum() + 1e-9) * np.eye(6), rows.T @ (weights * gaps)
-        )
-        turn = Rotation.from_rotvec(step[:3] / reach).as_matrix()
-        transform = compose(turn, centre - turn @ centre + step[3:]) @ transform
+        damping = (_DAMPING * weights.sum() + 1e-9) * np.eye(6)
+        step = np.linalg.solve((rows.T * weights) @ rows + damping, rows.T @ (weights * gaps))
+        rotation = Rotation.from_rotvec(step[:3] / reach).as_matrix()
+        transform = compose(rotation, centre - rotation @ centre + step[3:]) @ transform
     return transform
 
 
-class Firmness(NamedTuple):
+class Stability(NamedTuple):
     """How much the loosest unit motion lifts two surfaces off each other: 0 for a plane, a cylinder or a ball."""
 
     own: float
-    """By the target's normals."""
+    """It is measured by the target's normals."""
     agreed: float
-    """By the product of what each surface's normals say, in which their noise cancels."""
+    """It is measured by the product of both surfaces' normals, in which their noise cancels."""
 
 
-def firmness(source: Surface, target: Surface, transform: np.ndarray, radius: float) -> Firmness:
-    """Of the parts that `transform` lays within the radius of each other."""
+def stability(source: Surface, target: Surface, transform: np.ndarray, radius: float) -> Stability:
+    """The geometric stability of the parts that `transform` lays within the radius of each other."""
     near, partners = target.partners(moved(source.tree.data, transform), radius)
     if len(partners) < _FEWEST_PAIRS:
-        return Firmness(0.0, 0.0)
+        return Stability(0.0, 0.0)
     points, normals = target.tree.data[partners], target.normals[partners]
-    turned = source.normals[near] @ transform[:3, :3].T
-    turned *= np.sign(np.einsum("nc,nc->n", turned, normals))[:, None]
-    rows, their_rows = _motions(points, normals)[2], _motions(points, turned)[2]
+    rotated = source.normals[near] @ transform[:3, :3].T
+    rotated *= np.sign(dots(rotated, normals))[:, None]
+    rows, their_rows = _motions(points, normals)[2], _motions(points, rotated)[2]
     products = rows.T @ rows, (rows.T @ their_rows + their_rows.T @ rows) / 2
-    return Firmness(*(float(np.linalg.eigvalsh(each / len(rows))[0]) for each in products))
+    return Stability(*(float(np.linalg.eigvalsh(each / len(rows))[0]) for each in products))
 
 
 class Clash(NamedTuple):
-    """Counts of points, for each one that lies on the other surface. Scans of one place have few."""
+    """The points that contradict the other surface, for each one that lies on it. Scans of one place have few."""
 
     hovering: float
-    """Before or behind the other surface. A point past the other scan's edge is off to its side, and does not count."""
+    """Those before or behind the other surface. A point past that scan's edge is to its side, and does not count."""
     crossing: float
-    """Those of them whose own surface runs into the other, which no bend or noise of a scan explains."""
+    """Those hovering points whose own surface runs into the other, which no bend or noise of a scan explains."""
 
 
 def clash(source: Surface, target: Surface, transform: np.ndarray, radius: float, probes: int | None = None) -> Clash:
-    """Of points up to four radii off. With `probes`, it is estimated from about so many points of each surface."""
+    """The clash of points up to four radii off. With `probes`, it is estimated from so many points of each surface."""
     hovering = crossing = lying = 0
     for own, other, way in ((source, target, transform), (target, source, np.linalg.inv(transform))):
         stride = max(1, len(own.normals) // probes) if probes else 1
-        near, partners = other.partners(points := moved(own.tree.data[::stride], way), 4 * radius)
-        offsets, normals = points[near] - other.tree.data[partners], other.normals[partners]
+        points = moved(own.tree.data[::stride], way)
+        near, partners = other.partners(points, 4 * radius)
+        offsets = points[near] - other.tree.data[partners]
+        normals = other.normals[partners]
         distances = np.linalg.norm(offsets, axis=1)
-        hovers = (distances >= radius) & (np.abs(np.einsum("nc,nc->n", offsets, normals)) > 0.9 * distances)
-        alike = np.einsum("nc,nc->n", own.normals[::stride][near] @ way[:3, :3].T, normals)
+        hovers = (distances >= radius) & (np.abs(dots(offsets, normals)) > 0.9 * distances)
+        cosines = dots(own.normals[::stride][near] @ way[:3, :3].T, normals)
         hovering += stride * int(hovers.sum())
-        crossing += stride * int(np.sum(hovers & (np.abs(alike) < _ACROSS)))
+        crossing += stride * int(np.sum(hovers & (np.abs(cosines) < _CROSSING_COSINE)))
         lying += stride * int(np.sum(distances < radius))
     return Clash(hovering / max(lying, 1), crossing / max(lying, 1))
 

@@ -26,7 +26,7 @@ def fit_rigid(source: np.ndarray, target: np.ndarray, weights: np.ndarray) -> np
 
 
 def random_rotation(generator: np.random.Generator) -> np.ndarray:
-    """[3, 3], uniform over all rotations."""
+    """A matrix [3, 3] that is drawn uniformly from all rotations."""
     return Rotation.from_quat(generator.normal(size=4)).as_matrix()
 
 

@@ -88,7 +88,7 @@ def test_scans_of_other_rooms_get_a_low_confidence_and_a_warning(run, rooms, tmp
 
 
 @pytest.mark.parametrize(
-    ("lead", "firmness", "clash", "doubt"),
+    ("lead", "stability", "clash", "doubt"),
     [
         pytest.param(2.0, 0.06, 0.05, None, id="a small true overlap"),
         pytest.param(2.0, 0.03, 0.3, "clash", id="corners of two rooms"),
@@ -96,8 +96,8 @@ def test_scans_of_other_rooms_get_a_low_confidence_and_a_warning(run, rooms, tmp
         pytest.param(20.0, 0.001, 0.0, "slide", id="a bare corridor"),
     ],
 )
-def test_neither_a_lead_nor_a_clean_fit_is_trusted_alone(lead, firmness, clash, doubt):
-    confidence, warning = confidence_of(Fit(lead, np.inf, icp.Firmness(firmness, firmness), icp.Clash(clash, 0)))
+def test_neither_a_lead_nor_a_clean_fit_is_trusted_alone(lead, stability, clash, doubt):
+    confidence, warning = confidence_of(Fit(lead, np.inf, icp.Stability(stability, stability), icp.Clash(clash, 0)))
     assert (confidence < 0.5 and doubt in warning) if doubt else (confidence > 0.5 and warning is None)
 
 

@@ -17,26 +17,26 @@ TOUCHING = 1.5
 _OTHER_POSE = 6.0
 """Poses that put the overlap this far apart are rivals, not variants of one."""
 _CLEAR_LEAD = 1.25
-_LOOSEST = 0.003
-_LOOSEST_AGREED = 0.0015
-"""Noise in the normals passes for firmness, but not for that on which both scans agree."""
+_LEAST_STABILITY = 0.003
+_LEAST_AGREED_STABILITY = 0.0015
+"""Noise in the normals passes for stability, but not for that on which both scans agree."""
 _MOST_CROSSING = 0.09
 """Nearly all right poses of real scans stay under it."""
 _LEAST_KEPT = 0.6
 """A pose that leaves less of the overlap on the target is no other reading of it: it leaves too much out."""
 _CLASH_BY_CHANCE = 0.002
-"""Less is a few stray points, which cannot tell two poses apart."""
+"""A smaller clash is a few stray points, which cannot tell two poses apart."""
 _CLASH_AT_EDGES = 0.1
 """Of what a rival moves past the target's edge, up to this share hovers before things that stand at that edge."""
 _CLEAR_MARGIN, _KEPT_POWER = 3.0, 2.5
 """A rival that keeps all of the overlap must clash three times as much. One that keeps less is easier to beat."""
 _LEAST_MARGIN = 1.25
-"""But it must still clash more: partial scans of a bare room overlap most where they are laid on each other wrongly."""
+"""Any rival must clash more: partial scans of a bare room overlap most where they are laid on each other wrongly."""
 _STEEPNESS = 6
 """A quarter more than a limit asks for gives a confidence of 0.8."""
 _TRIED = 6
 _ROUGH_RADII = (5.0, 4.0, 3.0, 2.0, 1.5, 1.5)
-"""Of ICP from a proposal, which may be a few cells off."""
+"""ICP starts wide, since a proposal may be a few cells off."""
 _PROBES_TO_RANK, _PROBES_TO_REFINE, _PROBES_TO_JUDGE = 32, 300, 1000
 
 
@@ -47,7 +47,7 @@ class Fit(NamedTuple):
     """The descriptors' evidence as a multiple of the best other pose's, which shows what chance scores on this pair."""
     margin: float
     """By shape alone, how much worse the closest rival fits. Under 1 it is about as good."""
-    firmness: icp.Firmness
+    stability: icp.Stability
     clash: icp.Clash
 
 
@@ -57,13 +57,14 @@ def confidence_of(fit: Fit) -> tuple[float, str | None]:
     A lead is not enough: one room's corner fits another's better than any other pose does, and the more so the longer
     the network has trained. But such a fit is loose, or the rest of the rooms clash, or another corner does as well.
     """
-    of_being_alone = min(fit.lead / _CLEAR_LEAD, fit.margin) ** _STEEPNESS
-    of_fitting = (fit.lead * fit.firmness.own / (3.5 * (fit.clash.hovering + 0.05) ** 2)) ** 2
-    of_not_crossing = (_MOST_CROSSING / max(fit.clash.crossing, _CLASH_BY_CHANCE)) ** _STEEPNESS
-    confidence = (odds := min(of_being_alone, of_fitting, of_not_crossing)) / (1 + odds)
-    if fit.firmness.own < _LOOSEST or fit.firmness.agreed < _LOOSEST_AGREED:
+    odds_unique = min(fit.lead / _CLEAR_LEAD, fit.margin) ** _STEEPNESS
+    odds_fitting = (fit.lead * fit.stability.own / (3.5 * (fit.clash.hovering + 0.05) ** 2)) ** 2
+    odds_not_crossing = (_MOST_CROSSING / max(fit.clash.crossing, _CLASH_BY_CHANCE)) ** _STEEPNESS
+    odds = min(odds_unique, odds_fitting, odds_not_crossing)
+    confidence = odds / (1 + odds)
+    if fit.stability.own < _LEAST_STABILITY or fit.stability.agreed < _LEAST_AGREED_STABILITY:
         return min(confidence, 0.1), "the surfaces that meet can slide on each other, as planes and lines do"
-    if of_being_alone <= 1:
+    if odds_unique <= 1:
         return confidence, "other poses fit about as well, so the scans may be symmetric or may not overlap"
     return confidence, None if odds > 1 else "the scans agree on too little and clash nearby, so they may not overlap"
 
@@ -72,7 +73,8 @@ class Overlap:
     """The part of the source that the `best` pose lays on the target."""
 
     def __init__(self, source: icp.Surface, target: icp.Surface, best: np.ndarray) -> None:
-        self._source, self._target, self._best = source, target, best
+        self._source, self._target = source, target
+        self._best = best
         near = target.partners(moved(source.tree.data, best), TOUCHING)[0]
         self._rows = np.flatnonzero(near if near.sum() > 1 else np.ones_like(near))
         self._points = source.tree.data[self._rows]
@@ -82,11 +84,11 @@ class Overlap:
         return bool(np.square(gaps).sum(axis=1).mean() > _OTHER_POSE**2)
 
     def fit(self, lead: float, rough: np.ndarray, refined: Sequence[np.ndarray]) -> Fit:
-        """`rough` [T, 4, 4] and `refined` are the other poses that the descriptors suggest."""
+        """Judge the best pose. `rough` [T, 4, 4] and `refined` are the other poses that the descriptors suggest."""
         source, target = self._source, self._target
         clash = icp.clash(source, target, self._best, TOUCHING)
         margin = self._margin([*refined, *self._by_shape(rough)], clash)
-        return Fit(lead, margin, icp.firmness(source, target, self._best, TOUCHING), clash)
+        return Fit(lead, margin, icp.stability(source, target, self._best, TOUCHING), clash)
 
     def _by_shape(self, rough: np.ndarray) -> list[np.ndarray]:
         """The few other poses that lay most of the overlap on the target.
@@ -102,8 +104,10 @@ class Overlap:
             best @ symmetry.likely_motions(self._points, source.normals[self._rows]),
             symmetry.likely_motions(target.tree.data, target.normals) @ best,
         ]
-        proposals, probes = np.concatenate([*symmetric, rough]), geometry.at_most(self._rows, _PROBES_TO_RANK)
-        points, reach = source.tree.data[probes], _ROUGH_RADII[0]
+        proposals = np.concatenate([*symmetric, rough])
+        probes = geometry.at_most(self._rows, _PROBES_TO_RANK)
+        points = source.tree.data[probes]
+        reach = _ROUGH_RADII[0]
         distances, partners = target.tree.query(moved(points, proposals), distance_upper_bound=reach)
         normals = source.normals[probes] @ proposals[:, :3, :3].mT, target.normals.take(partners, axis=0, mode="clip")
         merits = np.square(np.einsum("tnc,tnc->tn", *normals)) * (1 - distances / (2 * reach)).clip(min=0)
@@ -113,8 +117,9 @@ class Overlap:
         return [icp.refine(source, target, each, _ROUGH_RADII, stride) for each in others]
 
     def _margin(self, others: list[np.ndarray], clash: icp.Clash) -> float:
-        """Infinite where no rival keeps much of the overlap."""
-        probes, margin = geometry.at_most(self._points, _PROBES_TO_REFINE), np.inf
+        """How much worse the closest rival fits by shape. It is infinite if none keeps much of the overlap."""
+        probes = geometry.at_most(self._points, _PROBES_TO_REFINE)
+        margin = np.inf
         rivals = np.array([each for each in others if self.is_rival(each)]).reshape(-1, 4, 4)
         for rival in consensus.distinct(rivals, probes, TOUCHING / 3, len(rivals)) if len(rivals) else ():
             kept = self._target.partners(moved(probes, rival), TOUCHING)[0].mean()

@@ -9,9 +9,13 @@ from foveal.clouds.rigid import fit_rigid, moved
 
 _SEEDS = 400
 _GROUP = 12
-_TRIALS = 400_000
+"""The number of matches that join a seed and its partner to fit one transform."""
+_POWER_ITERATIONS = 3
+_RANSAC_TRIALS = 400_000
 _MOST_TRIPLES = 4000
-_ANGLE_TOLERANCE = 0.3
+# Two matches are consistent if their distance, in tolerances, and their normals' cosine differ by less than these.
+_LENGTH_TOLERANCE = 0.75
+_COSINE_TOLERANCE = 0.3
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Matches:
     target_normals: np.ndarray
 
     def support(self, transforms: np.ndarray, tolerance: float) -> np.ndarray:
-        """[T, N]: 1 where a transform lands a match exactly, falling to 0 at the tolerance."""
+        """Each match's support [T, N] for each transform: 1 if it lands exactly, falling to 0 at the tolerance."""
         rows = torch.from_numpy(transforms[:, :3].astype(np.float32))
         source, target = (torch.from_numpy(each.astype(np.float32)).T for each in (self.source, self.target))
         misses = (rows[..., :3] @ source).add_(rows[..., 3:]).sub_(target).square_().sum(dim=1)
@@ -32,26 +36,21 @@ class Matches:
 
 
 def by_consistency(matches: Matches, tolerance: float) -> np.ndarray:
-    """After SC²-PCR. Right matches keep their distances and angles to each other, and so share many partners."""
+    """Propose transforms after SC²-PCR: right matches keep their distances and angles, and so share many partners."""
     source, target, source_normals, target_normals = (
         torch.from_numpy(each.astype(np.float32)) for each in vars(matches).values()
     )
     lengths = _distances(source)
-    agree = _distances(target).sub_(lengths).abs_().lt_(0.75 * tolerance)
+    agree = _distances(target).sub_(lengths).abs_().lt_(_LENGTH_TOLERANCE * tolerance)
     # Neighbours agree whether they are right or not.
     agree *= lengths.gt_(tolerance)
-    agree *= (
-        (source_normals @ source_normals.T)
-        .abs_()
-        .sub_((target_normals @ target_normals.T).abs_())
-        .abs_()
-        .lt_(_ANGLE_TOLERANCE)
-    )
+    cosines, target_cosines = ((each @ each.T).abs_() for each in (source_normals, target_normals))
+    agree *= cosines.sub_(target_cosines).abs_().lt_(_COSINE_TOLERANCE)
 
     # Every few matches seed a group, in the caller's order of merit: ranking by agreement would favour large planes.
     seeds = torch.arange(min(len(agree), 2 * _SEEDS))[:: 2 if len(agree) > 2 * _SEEDS else 1]
     shared = (agree[seeds] @ agree).mul_(agree[seeds])
-    # Fixing the seed's best partner too leaves only the turn about the line between them open.
+    # Fixing the seed's best partner too leaves only the rotation about the line between them open.
     partners = shared.argmax(dim=1)
     both = agree[seeds] * agree[partners]
     shared = (both @ agree).mul_(both)
@@ -59,7 +58,7 @@ def by_consistency(matches: Matches, tolerance: float) -> np.ndarray:
     groups = torch.cat([seeds[:, None], partners[:, None], members], dim=1)
     inner = agree[groups[:, :, None], groups[:, None, :]]
     weights = torch.cat([torch.ones(len(seeds), 2), counts.gt(0).float()], dim=1)
-    for _ in range(3):
+    for _ in range(_POWER_ITERATIONS):
         weights = weights * (inner @ weights[..., None])[..., 0] + 1e-6
         weights /= weights.amax(dim=1, keepdim=True)
     return fit_rigid(matches.source[groups], matches.target[groups], weights.numpy())
@@ -71,20 +70,19 @@ def _distances(points: torch.Tensor) -> torch.Tensor:
 
 
 def by_ransac(matches: Matches, tolerance: float) -> np.ndarray:
-    """Random triples. Those whose sides differ between the clouds are dropped before any fit."""
-    triples = np.random.default_rng(0).integers(len(matches.source), size=(_TRIALS, 3))
+    """Propose transforms from random triples. Those whose sides differ between the clouds are dropped unfitted."""
+    triples = np.random.default_rng(0).integers(len(matches.source), size=(_RANSAC_TRIALS, 3))
     fallback = triples[:1]
     for a, b in ((0, 1), (1, 2), (2, 0)):
-        own, other = (
-            np.linalg.norm(p[triples[:, a]] - p[triples[:, b]], axis=1) for p in (matches.source, matches.target)
-        )
-        triples = triples[(np.abs(own - other) < 0.75 * tolerance) & (own > tolerance)]
+        own = np.linalg.norm(matches.source[triples[:, a]] - matches.source[triples[:, b]], axis=1)
+        other = np.linalg.norm(matches.target[triples[:, a]] - matches.target[triples[:, b]], axis=1)
+        triples = triples[(np.abs(own - other) < _LENGTH_TOLERANCE * tolerance) & (own > tolerance)]
     triples = triples[:_MOST_TRIPLES] if len(triples) else fallback
     return fit_rigid(matches.source[triples], matches.target[triples], np.ones(triples.shape))
 
 
 def polished(matches: Matches, transforms: np.ndarray, tolerance: float, count: int) -> np.ndarray:
-    """The best supported `count` that differ from each other, each fitted again to its own inliers."""
+    """The `count` distinct transforms with the most support, each fitted again to its own inliers."""
     totals = matches.support(transforms, tolerance).sum(axis=1)
     transforms = distinct(transforms[np.argsort(-totals, kind="stable")], matches.source, 2 * tolerance, count)
     for widening in (1.5, 1.0):
@@ -95,10 +93,11 @@ def polished(matches: Matches, transforms: np.ndarray, tolerance: float, count: 
 
 
 def distinct(transforms: np.ndarray, points: np.ndarray, gap: float, count: int) -> np.ndarray:
-    """The first `count` that each move `points` by more than `gap` from where all earlier ones do."""
+    """The first `count` transforms that each move `points` by more than `gap` from where all earlier ones do."""
     probes = points[:: max(1, len(points) // 16)]
     places = moved(probes, transforms).reshape(len(transforms), -1)
-    is_open, kept = np.ones(len(transforms), bool), list[int]()
+    is_open = np.ones(len(transforms), bool)
+    kept: list[int] = []
     while is_open.any() and len(kept) < count:
         kept.append(at := int(is_open.argmax()))
         is_open &= np.square(places - places[at]).sum(axis=1) > gap**2 * len(probes)

@@ -14,11 +14,21 @@ from foveal.tasks.register.loss import POSITIVE, Sample
 from foveal.tasks.register.scans import Scan, common_cell
 from foveal.tasks.register.scenes import Library, Pair
 
+# Augmentation. Lengths are in cells.
 _ZOOM = (0.95, 1.3)
-_CROPPED_SHARE = 0.75
-_ROOM_CELL = 0.05
+_LOG_STRETCH = 0.12
+_JITTER = 0.04
+_CROP_PROBABILITY = 0.75
+_KEPT_BY_A_CROP = (0.45, 0.9)
+_FEWEST_TO_CROP = 1000
+# A scan without a pose is cut into two parts. These are the share of its points that both have, and where that lies.
+_SHARED_SLAB = (0.08, 0.45)
+_SLAB_MIDDLE = (0.42, 0.58)
 _CUTS_TO_SCORE = 3
 _ANCHORS = 128
+"""The number of points of each cloud whose descriptors the loss compares with all of the other's."""
+_ROOM_CELL = 0.05
+"""The unit of 3DMatch's thresholds, in metres."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,23 +38,24 @@ class Case:
     source: Scan
     target: Scan
     truth: np.ndarray
-    """From the source's coordinates, with its centre, into the target's."""
+    """The transform from the source's coordinates, with its centre added, into the target's."""
 
     @property
     def unit(self) -> float:
-        """What the metrics' distances scale with: the pair's cell, or for rooms in metres exactly 5 cm."""
+        """The unit of the metrics' distances: the pair's cell, or for rooms in metres exactly 5 cm."""
         cell = common_cell([self.source, self.target])
         return _ROOM_CELL if _ROOM_CELL / 2 <= cell <= 2.5 * _ROOM_CELL else cell
 
 
 def scans_of(pair: Pair, library: Library, generator: np.random.Generator) -> tuple[Scan, Scan, np.ndarray]:
+    """The source, the target, and the true transform between them."""
     source = library[pair.source]
     if pair.transform is not None:
         return source, library[pair.target], pair.transform
     # Two parts that share a slab. Each has its own points and noise, or the network would match those.
     heights = source.points @ rigid.random_rotation(generator)[0]
-    shared = generator.uniform(0.08, 0.45)
-    middle = generator.uniform(0.42, 0.58)
+    shared = generator.uniform(*_SHARED_SLAB)
+    middle = generator.uniform(*_SLAB_MIDDLE)
     low, high = np.quantile(heights, [middle - shared / 2, middle + shared / 2])
     parts = [_roughened(source.points[inside], source.cell, generator) for inside in (heights <= high, heights >= low)]
     own, other = (Scan(part - part.mean(axis=0), source.centre + part.mean(axis=0), source.cell) for part in parts)
@@ -52,7 +63,7 @@ def scans_of(pair: Pair, library: Library, generator: np.random.Generator) -> tu
 
 
 def _roughened(points: np.ndarray, cell: float, generator: np.random.Generator) -> np.ndarray:
-    """As another scan of the same surfaces might be: with gaps where it saw nothing, slightly bent, and noisy."""
+    """The points as another scan might give them: with gaps where it saw nothing, slightly bent, and noisy."""
     waves = np.sin(points @ generator.normal(0, 0.15 / cell, (3, 12)) + generator.uniform(0, 2 * np.pi, 12))
     shade = waves.sum(axis=1)
     is_seen = (shade >= np.quantile(shade, generator.uniform(0, 0.25))) & (generator.random(len(points)) < 0.92)
@@ -63,12 +74,9 @@ def _roughened(points: np.ndarray, cell: float, generator: np.random.Generator) 
 def labelled(
     levels: list[Level], source: np.ndarray, target: np.ndarray, truth: np.ndarray, generator: np.random.Generator
 ) -> Sample:
-    """`source` and `target` are the finest of `levels`, and `truth` leads from the one to the other."""
+    """A training sample. `source` and `target` are the finest of `levels`, and `truth` maps the one onto the other."""
     aligned = rigid.moved(source, truth)
-    sides = (aligned, target), (target, aligned)
-    overlaps = [
-        np.isfinite(geometry.tree_of(other).query(own, distance_upper_bound=POSITIVE)[0]) for own, other in sides
-    ]
+    overlaps = [geometry.has_partner(aligned, target, POSITIVE), geometry.has_partner(target, aligned, POSITIVE)]
     both = torch.from_numpy(np.concatenate([aligned, target], dtype=np.float32))
     anchors = [torch.from_numpy(generator.permutation(np.flatnonzero(each))[:_ANCHORS]) for each in overlaps]
     return Sample(levels, both, torch.from_numpy(np.concatenate(overlaps)), anchors)
@@ -76,7 +84,7 @@ def labelled(
 
 @dataclass
 class Samples(Dataset[Sample]):
-    """An epoch has each scan once, with a random partner."""
+    """The training data. An epoch has each scan once, with a random partner."""
 
     pairs: list[Pair]
     library: Library
@@ -90,21 +98,22 @@ class Samples(Dataset[Sample]):
         return len(self._by_scan)
 
     def __getitem__(self, index: int) -> Sample:
-        generator, options = np.random.default_rng(np.random.randint(2**31)), self._by_scan[index]
-        source, target, truth = scans_of(options[generator.integers(len(options))][1], self.library, generator)
+        generator = np.random.default_rng(np.random.randint(2**31))
+        _, pair = self._by_scan[index][generator.integers(len(self._by_scan[index]))]
+        source, target, truth = scans_of(pair, self.library, generator)
         cell = common_cell([source, target]) * np.exp(generator.uniform(*np.log(_ZOOM)))
         own = rigid.moved(source.points, target.to_cells(cell) @ truth @ rigid.compose(np.eye(3), source.centre))
         own, other = _around_the_overlap(own, target.points / cell, generator)
         # One change of shape for both, mirror images included, makes a new room of an old one.
-        stretch = (
-            rigid.random_rotation(generator) * np.exp(generator.uniform(-0.12, 0.12, 3)) * generator.choice([-1, 1])
-        )
-        turns = [rigid.random_rotation(generator) for _ in range(2)]
+        stretch = rigid.random_rotation(generator) * np.exp(generator.uniform(-_LOG_STRETCH, _LOG_STRETCH, 3))
+        stretch *= generator.choice([-1, 1])
+        rotations = [rigid.random_rotation(generator) for _ in range(2)]
         own, other = [
-            geometry.voxel_means(points @ (stretch @ turn.T) + generator.normal(0, 0.04, points.shape), 1.0)
-            for points, turn in zip((own, other), turns, strict=True)
+            geometry.voxel_means(points @ (stretch @ rotation.T) + generator.normal(0, _JITTER, points.shape), 1.0)
+            for points, rotation in zip((own, other), rotations, strict=True)
         ]
-        return labelled(levels_of(own, other), own, other, rigid.compose(turns[1] @ turns[0].T, np.zeros(3)), generator)
+        truth = rigid.compose(rotations[1] @ rotations[0].T, np.zeros(3))
+        return labelled(levels_of(own, other), own, other, truth, generator)
 
     def name_of(self, index: int) -> str:
         return self.library.name(self._by_scan[index][0][0])
@@ -117,7 +126,8 @@ def _around_the_overlap(own: np.ndarray, other: np.ndarray, generator: np.random
     kept = []
     for points in (own, other):
         distances = np.square(points - place - generator.normal(0, 8, 3)).sum(axis=1)
-        share = generator.uniform(0.45, 0.9) if generator.random() < _CROPPED_SHARE and len(points) > 1000 else 1.0
+        crops = generator.random() < _CROP_PROBABILITY and len(points) > _FEWEST_TO_CROP
+        share = generator.uniform(*_KEPT_BY_A_CROP) if crops else 1.0
         kept.append(points[distances <= np.quantile(distances, share)])
     return kept
 
@@ -130,7 +140,7 @@ class Cases(Dataset[Case]):
 
     @classmethod
     def of(cls, pairs: list[Pair], library: Library, limit: int | None = None, rotates: bool = False) -> "Cases":
-        """Those that are not neighbours, if there are any, in an order of which each prefix is a fair sample."""
+        """The pairs that are not neighbours, if there are any, in an order of which each prefix is a fair sample."""
         pairs = [pair for pair in pairs if not pair.are_neighbours] or pairs
         pairs = [pair for pair in pairs for _ in range(_CUTS_TO_SCORE if pair.transform is None else 1)]
         order = interleave([f"{library.name(pair.source)} {pair.target.name} {at}" for at, pair in enumerate(pairs)])
@@ -140,12 +150,13 @@ class Cases(Dataset[Case]):
         return len(self.pairs)
 
     def __getitem__(self, index: int) -> Case:
-        pair, generator = self.pairs[index], np.random.default_rng(index)
+        pair = self.pairs[index]
+        generator = np.random.default_rng(index)
         source, target, truth = scans_of(pair, self.library, generator)
         if self.rotates or pair.transform is None:
-            turn = rigid.random_rotation(generator)
-            source = Scan(source.points @ turn.T, turn @ source.centre, source.cell)
-            truth = truth @ rigid.compose(turn.T, np.zeros(3))
+            rotation = rigid.random_rotation(generator)
+            source = Scan(source.points @ rotation.T, rotation @ source.centre, source.cell)
+            truth = truth @ rigid.compose(rotation.T, np.zeros(3))
         return Case(index, pair, source, target, truth)
 
     def is_leaked(self, index: int) -> bool:

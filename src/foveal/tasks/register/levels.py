@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy.spatial import KDTree
 from torch import Tensor
 
 from foveal.base.errors import UsageError
@@ -12,31 +13,33 @@ from foveal.clouds import geometry
 
 LEVELS = 4
 RADIUS = 2.5
-"""Of a neighbourhood, in the cells of its level. The cell doubles at each level."""
+"""The radius of a neighbourhood, in the cells of its level. The cell doubles at each level."""
+POINT_FEATURES = 5
 _NEIGHBOURS = 20
+_INTERPOLATED_FROM = 3
 _MOST_CELLS = 100_000
 _MOST_ATTENDING = 8000
-"""Points of the third level. Attention between two such clouds takes a gigabyte for each table."""
+"""The most points at the third level. Attention between two such clouds takes a gigabyte for each table."""
 
 
 @dataclass(frozen=True)
 class Links:
+    """The `indices` [N, K] of each point's neighbours, and their `weights`, which are 0 where there is none."""
+
     indices: Tensor
-    """[N, K]."""
     weights: Tensor
-    """[N, K]: 0 for a place that has no neighbour."""
 
 
 @dataclass(frozen=True)
 class Level:
-    """Of two clouds together, the source's points first."""
+    """One level of two clouds together, with the source's points first."""
 
     points: Tensor
     normals: Tensor
-    traits: Tensor
-    """[N, 5]: how surely the normal faces the scanner, from -1 to 1; three spreads; how full `around` is."""
+    features: Tensor
+    """Each row has how surely the normal faces the scanner, from -1 to 1; three spreads; and how full `around` is."""
     sources: int
-    """How many of the points are the source's."""
+    """The number of points that are the source's."""
     around: Links
     finer: Links | None
     """Each point's neighbours in the level before."""
@@ -45,29 +48,31 @@ class Level:
 
 
 def levels_of(source: np.ndarray, target: np.ndarray) -> list[Level]:
-    """From two clouds that are thinned to cells of side 1."""
+    """The levels of two clouds that are thinned to cells of side 1, finest first."""
     with ThreadPoolExecutor(1) as pool:  # the searches let go of the interpreter, so the clouds take a core each
-        theirs = pool.submit(_pyramid, target)
-        pairs, levels = list(zip(_pyramid(source), theirs.result(), strict=True)), []
-    counts = [len(own["points"]) for own, _ in pairs]
-    for at, (own, other) in enumerate(pairs):
+        in_thread = pool.submit(_pyramid, target)
+        sources, targets = _pyramid(source), in_thread.result()
 
-        def joined(name: str, own: dict = own, other: dict = other) -> Tensor:
-            return torch.from_numpy(np.concatenate([own[name], other[name]], dtype=np.float32))
+    def joined(own: Links, other: Links, level: int) -> Links:
+        indices = torch.cat([own.indices, other.indices + sources[level].sources])
+        return Links(indices, torch.cat([own.weights, other.weights]))
 
-        links = {
-            name: Links(
-                torch.from_numpy(np.concatenate([own[name], other[name] + counts[to]])), joined(f"{name} weights")
-            )
-            for name, to in (("around", at), ("finer", at - 1), ("coarser", at + 1))
-            if name in own
-        }
-        facts = joined("points"), joined("normals"), joined("traits"), counts[at]
-        levels.append(Level(*facts, links["around"], links.get("finer"), links.get("coarser")))
-    return levels
+    return [
+        Level(
+            torch.cat([own.points, other.points]),
+            torch.cat([own.normals, other.normals]),
+            torch.cat([own.features, other.features]),
+            own.sources,
+            around=joined(own.around, other.around, at),
+            finer=own.finer and other.finer and joined(own.finer, other.finer, at - 1),
+            coarser=own.coarser and other.coarser and joined(own.coarser, other.coarser, at + 1),
+        )
+        for at, (own, other) in enumerate(zip(sources, targets, strict=True))
+    ]
 
 
-def _pyramid(finest: np.ndarray) -> list[dict[str, np.ndarray]]:
+def _pyramid(finest: np.ndarray) -> list[Level]:
+    """The levels of a single cloud."""
     points = [finest, *(geometry.voxel_means(finest, 2**at) for at in range(1, LEVELS))]
     points = [each.astype(np.float32) for each in points]
     if len(finest) > _MOST_CELLS or len(points[2]) > _MOST_ATTENDING:
@@ -75,20 +80,35 @@ def _pyramid(finest: np.ndarray) -> list[dict[str, np.ndarray]]:
             f"A cloud fills {len(finest):,} cells, which are too many or too far apart for the network. "
             "Pass a larger --voxel-size, in the files' own units, or let foveal choose it."
         )
-    trees, levels, viewpoint = [geometry.tree_of(each) for each in points], [], None
+    trees = [geometry.tree_of(each) for each in points]
+    levels = []
     for at, own in enumerate(points):
-        around = patch = geometry.neighbours(trees[at], own, _NEIGHBOURS, RADIUS * 2**at)
-        level = {"points": own, "around": around.indices, "around weights": around.within}
-        if at:
-            patch = geometry.neighbours(trees[at - 1], own, _NEIGHBOURS, RADIUS * 2 ** (at - 1))
-            level |= {"finer": patch.indices, "finer weights": patch.within}
-        if at + 1 < LEVELS:
-            above = geometry.neighbours(trees[at + 1], own, 3, np.inf)
-            closeness = above.within / (np.square(points[at + 1][above.indices] - own[:, None]).sum(axis=2) + 4**at / 4)
-            level |= {"coarser": above.indices, "coarser weights": closeness / closeness.sum(axis=1, keepdims=True)}
-        normals, spreads = geometry.surfaces(points[max(0, at - 1)], patch)
-        viewpoint = geometry.viewpoint(own[::4], normals[::4]) if viewpoint is None else viewpoint
-        sureness = np.tanh(5 * geometry.facing(own, normals, viewpoint))
-        traits = np.column_stack([sureness, spreads / 2 ** max(0, at - 1), around.within.mean(axis=1)])
-        levels.append(level | {"normals": normals, "traits": traits})
+        around = geometry.neighbours(trees[at], own, _NEIGHBOURS, RADIUS * 2**at)
+        # Normals come from the level before, which has more detail.
+        below = max(0, at - 1)
+        patch = geometry.neighbours(trees[below], own, _NEIGHBOURS, RADIUS * 2**below) if at else around
+        normals, spreads = geometry.surfaces(points[below], patch)
+        if at == 0:
+            viewpoint = geometry.viewpoint(own[::4], normals[::4])
+        soft_sign = np.tanh(5 * geometry.facing(own, normals, viewpoint))
+        features = np.column_stack([soft_sign, spreads / 2**below, around.within.mean(axis=1)])
+        finer = _links(*patch) if at else None
+        coarser = _interpolation(own, points[at + 1], trees[at + 1], 2**at) if at + 1 < LEVELS else None
+        tensors = _floats(own), _floats(normals), _floats(features)
+        levels.append(Level(*tensors, len(own), _links(*around), finer, coarser))
     return levels
+
+
+def _interpolation(points: np.ndarray, coarser: np.ndarray, tree: KDTree, cell: int) -> Links:
+    """Weights by the inverse of the squared distance, which half a cell keeps finite."""
+    above = geometry.neighbours(tree, points, _INTERPOLATED_FROM, np.inf)
+    weights = above.within / (np.square(coarser[above.indices] - points[:, None]).sum(axis=2) + (cell / 2) ** 2)
+    return _links(above.indices, weights / weights.sum(axis=1, keepdims=True))
+
+
+def _links(indices: np.ndarray, weights: np.ndarray) -> Links:
+    return Links(torch.from_numpy(indices), _floats(weights))
+
+
+def _floats(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array.astype(np.float32))

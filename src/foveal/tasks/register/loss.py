@@ -10,13 +10,16 @@ from foveal.tasks.register.levels import Level
 from foveal.tasks.register.network import Described
 
 POSITIVE = 1.5
-NEGATIVE = 4.0
-_MARGINS = 0.1, 1.4
-_SCALE = 16.0
+"""Points this near are partners. Those from here to `_NEGATIVE` are too near to push apart, and do not count."""
+_NEGATIVE = 4.0
+_RIGHT_MATCH = 2.0
+_POSITIVE_MARGIN, _NEGATIVE_MARGIN = 0.1, 1.4
+"""The circle loss wants the descriptors of partners nearer than the first, and all others farther than the second."""
+_CIRCLE_SCALE = 16.0
 SHARPNESS = 14.0
 """A cosine between descriptors times this is the log of the odds that they match."""
-_WEIGHT = 0.25
-_NEVER = -1e4
+_DESCRIPTOR_WEIGHT = 0.25
+_MASKED = -1e4
 
 
 @dataclass(frozen=True)
@@ -25,13 +28,13 @@ class Sample:
     aligned: Tensor
     """The finest points of both clouds, in the target's frame."""
     overlaps: Tensor
-    """Whether each of them has a partner."""
+    """Whether each of those points has a partner."""
     anchors: list[Tensor]
-    """For each cloud, some of its points that have one."""
+    """The indices, for each cloud, of some points that have a partner."""
 
 
 def losses(sample: Sample, described: tuple[Described, Described]) -> dict[str, Tensor]:
-    """Terms that start with `_` are only logged."""
+    """The terms of one pair's loss. Those that start with `_` are only logged."""
     sources = sample.levels[0].sources
     places = sample.aligned.tensor_split([sources])
     circles, contrasts, is_matched, saliency = [], [], [], []
@@ -42,37 +45,42 @@ def losses(sample: Sample, described: tuple[Described, Described]) -> dict[str, 
             cosines = described[own].descriptors[anchors] @ described[other].descriptors.T
             circles.append(_circle((2 - 2 * cosines).clamp_min(1e-6).sqrt(), apart))
             contrasts.append(_contrast(cosines, apart))
-            is_matched.append(apart.gather(1, cosines.argmax(dim=1, keepdim=True))[:, 0] < 2)
+            is_matched.append(apart.gather(1, cosines.argmax(dim=1, keepdim=True))[:, 0] < _RIGHT_MATCH)
             saliency.append(described[own].saliency[anchors])
     matched = torch.cat(is_matched)
-    terms = {name: _WEIGHT * _mean(torch.cat(each)) for name, each in (("circle", circles), ("contrast", contrasts))}
-    terms["_matching_recall"] = _mean(matched.float())
+    terms = {
+        "circle": _DESCRIPTOR_WEIGHT * _mean(torch.cat(circles)),
+        "contrast": _DESCRIPTOR_WEIGHT * _mean(torch.cat(contrasts)),
+        "_matching_recall": _mean(matched.float()),
+    }
     overlap = torch.cat([each.overlap for each in described])
     return terms | _balanced("overlap", overlap, sample.overlaps) | _balanced("saliency", torch.cat(saliency), matched)
 
 
 def _circle(distances: Tensor, apart: Tensor) -> Tensor:
-    """For each anchor, against every point of the other cloud."""
-    above, below = (distances - _MARGINS[0]).clamp_min(0), (_MARGINS[1] - distances).clamp_min(0)
-    positives = (_SCALE * above * above.detach()).masked_fill(apart > POSITIVE + 0.01, _NEVER).logsumexp(dim=1)
-    negatives = (_SCALE * below * below.detach()).masked_fill(apart < NEGATIVE, _NEVER).logsumexp(dim=1)
-    return F.softplus(positives + negatives) / _SCALE
+    """The circle loss of each anchor, against every point of the other cloud."""
+    above, below = (distances - _POSITIVE_MARGIN).clamp_min(0), (_NEGATIVE_MARGIN - distances).clamp_min(0)
+    positives = (_CIRCLE_SCALE * above * above.detach()).masked_fill(apart > POSITIVE + 0.01, _MASKED).logsumexp(dim=1)
+    negatives = (_CIRCLE_SCALE * below * below.detach()).masked_fill(apart < _NEGATIVE, _MASKED).logsumexp(dim=1)
+    return F.softplus(positives + negatives) / _CIRCLE_SCALE
 
 
 def _contrast(cosines: Tensor, apart: Tensor) -> Tensor:
     """Cross-entropy of picking any partner. Circle loss alone, which wants the worst one to win, starts far slower."""
-    logits, is_partner = SHARPNESS * cosines, apart <= POSITIVE + 0.01
-    everyone = logits.masked_fill(~is_partner & (apart < NEGATIVE), _NEVER).logsumexp(dim=1)
-    return everyone - logits.masked_fill(~is_partner, _NEVER).logsumexp(dim=1)
+    logits = SHARPNESS * cosines
+    is_partner = apart <= POSITIVE + 0.01
+    everyone = logits.masked_fill(~is_partner & (apart < _NEGATIVE), _MASKED).logsumexp(dim=1)
+    return everyone - logits.masked_fill(~is_partner, _MASKED).logsumexp(dim=1)
 
 
 def _balanced(name: str, logits: Tensor, truth: Tensor) -> dict[str, Tensor]:
     """Cross-entropy in which each class weighs as much as the other is frequent, with precision and recall."""
-    share, chosen = _mean(truth.float()), logits.detach() > 0
+    share = _mean(truth.float())
     errors = F.binary_cross_entropy_with_logits(logits, truth.float(), reduction="none")
-    loss, hits = _mean(errors * torch.where(truth, 1 - share, share)), (chosen & truth).sum()
+    chosen = logits.detach() > 0
+    hits = (chosen & truth).sum()
     return {
-        name: loss,
+        name: _mean(errors * torch.where(truth, 1 - share, share)),
         f"_{name}_precision": hits / chosen.sum().clamp_min(1),
         f"_{name}_recall": hits / truth.sum().clamp_min(1),
     }

@@ -8,19 +8,28 @@ import torch
 from torch import Tensor
 
 from foveal.clouds import geometry, icp
+from foveal.clouds.geometry import dots
 from foveal.clouds.rigid import moved
 from foveal.tasks.register import consensus
-from foveal.tasks.register.confidence import Overlap, confidence_of
+from foveal.tasks.register.confidence import TOUCHING, Overlap, confidence_of
 from foveal.tasks.register.consensus import Matches
 from foveal.tasks.register.levels import Level
 from foveal.tasks.register.loss import SHARPNESS
 from foveal.tasks.register.network import Described
 
+# The search narrows: points drawn from each cloud, their best matches, poses from those, and poses that ICP refines.
 _SAMPLED = 1500
 _MATCHES = 2000
-_TOLERANCE = 2.0
 _CANDIDATES = 40
 _FINALISTS = 8
+_TOLERANCE = 2.0
+"""A match that a pose lands this near is an inlier."""
+_COARSE_RADII, _FINE_RADII = (2.0, 1.5, 1.5), (1.5, 1.0, 1.0)
+_COARSE_STRIDE = 3
+"""Every third point is enough to compare poses. Only the best is refined on all."""
+_OUTLIER_SHARE = 0.3
+"""The share of points that may disagree even under the right pose, so that no one point can veto it."""
+_BASELINE_POINTS = 1200
 _CHANCE = 0.12
 """The evidence, for each point of the smaller cloud, that scans of different rooms easily reach."""
 _ESTIMATORS = {"consistency": consensus.by_consistency, "ransac": consensus.by_ransac}
@@ -28,7 +37,7 @@ _ESTIMATORS = {"consistency": consensus.by_consistency, "ransac": consensus.by_r
 
 @dataclass(frozen=True)
 class Side:
-    """One cloud, with the network's word on each point."""
+    """One cloud, with the network's output for each point."""
 
     points: np.ndarray
     surface: icp.Surface
@@ -41,9 +50,8 @@ class Side:
         def side(rows: slice, own: Described) -> "Side":
             points, normals = (each[rows].cpu().numpy().astype(float) for each in (finest.points, finest.normals))
             outputs = own.descriptors, own.overlap.sigmoid(), own.saliency.sigmoid()
-            return cls(
-                points, icp.Surface(geometry.tree_of(points), normals), *(each.cpu().numpy() for each in outputs)
-            )
+            surface = icp.Surface(geometry.tree_of(points), normals)
+            return cls(points, surface, *(each.cpu().numpy() for each in outputs))
 
         return side(slice(finest.sources), described[0]), side(slice(finest.sources, None), described[1])
 
@@ -59,15 +67,17 @@ class Pose(NamedTuple):
 def estimate(source: Side, target: Side, estimator: str, sampling: str) -> Pose:
     matches, evidence = _matched(source, target, sampling)
     candidates = consensus.polished(matches, _ESTIMATORS[estimator](matches, _TOLERANCE), _TOLERANCE, _CANDIDATES)
-    leaders = candidates[np.argsort([-evidence(each, stride=3) for each in candidates], kind="stable")[:_FINALISTS]]
-    finalists = [icp.refine(source.surface, target.surface, each, (2.0, 1.5, 1.5), stride=3) for each in leaders]
+    order = np.argsort([-evidence(each, _COARSE_STRIDE) for each in candidates], kind="stable")
+    leaders = candidates[order[:_FINALISTS]]
+    finalists = [icp.refine(source.surface, target.surface, each, _COARSE_RADII, _COARSE_STRIDE) for each in leaders]
     ranked = sorted(((evidence(each), at) for at, each in enumerate(finalists)), reverse=True)
-    best = icp.refine(source.surface, target.surface, finalists[ranked[0][1]], (1.5, 1.0, 1.0))
+    best = icp.refine(source.surface, target.surface, finalists[ranked[0][1]], _FINE_RADII)
 
     overlap = Overlap(source.surface, target.surface, best)
     rivals = [score for score, at in ranked if overlap.is_rival(finalists[at])]
     rival = max([_CHANCE * min(len(source.points), len(target.points)), *rivals])
-    return Pose(best, *confidence_of(overlap.fit(max(ranked[0][0], 0) / rival, candidates, finalists)), matches)
+    lead = max(ranked[0][0], 0) / rival
+    return Pose(best, *confidence_of(overlap.fit(lead, candidates, finalists)), matches)
 
 
 @dataclass(frozen=True)
@@ -81,19 +91,18 @@ class _Evidence:
 
     def __call__(self, transform: np.ndarray, stride: int = 1) -> float:
         source, target = self.source, self.target
-        near, partners = target.surface.partners(moved(source.points[::stride], transform), 1.5)
+        near, partners = target.surface.partners(moved(source.points[::stride], transform), TOUCHING)
         own = np.flatnonzero(near) * stride
-        cosines = np.einsum("nc,nc->n", source.descriptors[own], target.descriptors[partners])
+        cosines = dots(source.descriptors[own], target.descriptors[partners])
         odds = np.exp(SHARPNESS * cosines - (self.baselines[0][own] + self.baselines[1][partners]) / 2)
-        alike = np.einsum(
-            "nc,nc->n", source.surface.normals[own] @ transform[:3, :3].T, target.surface.normals[partners]
-        )
-        return stride * float(np.log(0.3 + 0.7 * odds * np.square(alike)).sum())
+        normal_cosines = dots(source.surface.normals[own] @ transform[:3, :3].T, target.surface.normals[partners])
+        return stride * float(np.log(_OUTLIER_SHARE + (1 - _OUTLIER_SHARE) * odds * np.square(normal_cosines)).sum())
 
 
 def _matched(source: Side, target: Side, sampling: str) -> tuple[Matches, _Evidence]:
-    """Points are drawn from each cloud, and matched with the nearest descriptor of the other. The best come first."""
-    generator, sides = np.random.default_rng(0), (source, target)
+    """Draw points from each cloud, and match each to the other's nearest descriptor. The best matches come first."""
+    generator = np.random.default_rng(0)
+    sides = source, target
     scores = [each.overlap * each.saliency if sampling == "scores" else np.ones(len(each.points)) for each in sides]
     descriptors = [torch.from_numpy(each.descriptors) for each in sides]
     baselines = [_baseline(own, other) for own, other in (descriptors, descriptors[::-1])]
@@ -103,9 +112,9 @@ def _matched(source: Side, target: Side, sampling: str) -> tuple[Matches, _Evide
         # A point that is like everything would be everyone's nearest.
         bias = torch.from_numpy((np.log(scores[other] + 1e-6) - baselines[other]).astype(np.float32)) / 2
         nearest = torch.addmm(bias, descriptors[own][drawn], descriptors[other].T, alpha=SHARPNESS).max(dim=1)[1]
-        pairs.append(np.column_stack([drawn, nearest.numpy()])[:, :: 1 - 2 * own])
+        pairs.append(np.column_stack([nearest.numpy(), drawn] if own else [drawn, nearest.numpy()]))
     i, j = np.unique(np.concatenate(pairs), axis=0).T
-    merit = SHARPNESS * np.einsum("nc,nc->n", source.descriptors[i], target.descriptors[j])
+    merit = SHARPNESS * dots(source.descriptors[i], target.descriptors[j])
     merit += (np.log(scores[0][i] * scores[1][j] + 1e-12) - baselines[0][i] - baselines[1][j]) / 2
     i, j = (each[np.argsort(-merit, kind="stable")[:_MATCHES]] for each in (i, j))
     matches = Matches(source.points[i], target.points[j], source.surface.normals[i], target.surface.normals[j])
@@ -113,4 +122,4 @@ def _matched(source: Side, target: Side, sampling: str) -> tuple[Matches, _Evide
 
 
 def _baseline(own: Tensor, other: Tensor) -> np.ndarray:
-    return (own @ other[:: max(1, len(other) // 1200)].T).mul_(SHARPNESS).exp_().mean(dim=1).log_().numpy()
+    return (own @ other[:: max(1, len(other) // _BASELINE_POINTS)].T).mul_(SHARPNESS).exp_().mean(dim=1).log_().numpy()

@@ -12,13 +12,14 @@ from foveal.clouds.rigid import compose
 KEPT_POINTS = 300_000
 """A larger cloud is thinned to this at random before anything else."""
 CELLS = 5000
-_CELLS_PER_SPACING = 1.7
+_SPACINGS_IN_A_CELL = 1.7
+"""With smaller cells, a surface would have holes between its points."""
 
 
 @dataclass(frozen=True, eq=False)
 class Scan:
     points: np.ndarray
-    """Less `centre`, so that they are small even where the file's are millions."""
+    """The file's coordinates less `centre`, so that they are small even where the file's are millions."""
     centre: np.ndarray
     cell: float
 
@@ -28,11 +29,11 @@ class Scan:
         points = points[np.sort(np.unique(points, axis=0, return_index=True)[1])]
         centre = np.median(points, axis=0)
         points = points - centre
-        finest = _CELLS_PER_SPACING * geometry.spacing(points) if len(points) > 1 else 1.0
+        finest = _SPACINGS_IN_A_CELL * geometry.spacing(points) if len(points) > 1 else 1.0
         return cls(points, centre, voxel_size or geometry.cell_for(points, cells, finest))
 
     def lighter(self) -> "Scan":
-        """With no more detail than training can use."""
+        """The scan with no more detail than training can use."""
         if len(self.points) < 4 * CELLS:
             return self
         return Scan(geometry.voxel_means(self.points, self.cell / 2), self.centre, self.cell)
@@ -47,6 +48,6 @@ class Scan:
 
 
 def common_cell(scans: Sequence[Scan]) -> float:
-    """Between the clouds' own sizes, but never so fine that the coarser one has over twice its cells."""
+    """A cell size between the clouds' own, but never so fine that the coarser one has over twice its cells."""
     cells = [scan.cell for scan in scans]
     return float(max(np.exp(np.log(cells).mean()), max(cells) / 1.4))
