@@ -1,10 +1,13 @@
 import json
 
+import numpy as np
 import pytest
 from label_files import annotation, build, coco, photo, said, stripes
 
 from foveal.datasets import Need
 from foveal.datasets.check import TimeLimit, check_labelled
+from foveal.datasets.dataset import ImageCache
+from foveal.datasets.history import FingerprintEntry
 from foveal.datasets.reader import read_labelled
 
 
@@ -147,3 +150,55 @@ def test_a_quicker_or_slower_process_takes_the_sample_that_was_agreed(tmp_path, 
 def test_data_that_cannot_be_trained_on(tmp_path, names, more, need, message):
     findings = check_labelled(mask_set(tmp_path, names, more), need).findings
     assert message in "\n".join(findings.errors)
+
+
+def class_set(root, names):
+    return read_labelled(build(root, {f"{name}.png": None for name in names}), need=Need.CLASSES)
+
+
+def test_class_folders_give_one_hot_labels_and_a_classifier_the_classes_of_train(tmp_path):
+    data = class_set(tmp_path, ["train/c10/a", "train/c9/b", "val/c1/c"])
+    assert data.classes == ["c1", "c9", "c10"]
+    assert {image.name: image.read_labels().classes.tolist() for image in data.images} == {
+        "train/c9/b.png": [0, 1, 0],
+        "train/c10/a.png": [0, 0, 1],
+        "val/c1/c.png": [1, 0, 0],
+    }
+    assert check_labelled(data, Need.CLASSES).classes == ["c9", "c10"]
+
+
+def test_what_the_check_decodes_is_not_read_again(tmp_path):
+    cache = ImageCache(short_side=256, megabytes=1)
+    for image in check_labelled(class_set(tmp_path, ["cat/a", "dog/b"]), Need.CLASSES, cache=cache).images:
+        expected = np.asarray(image.read_image())
+        image.files[0].unlink()
+        assert np.array_equal(cache.read(image), expected)
+    assert list(tmp_path.rglob("*.png")) == []
+
+
+def test_the_smallest_sample_holds_every_class_in_every_split(tmp_path):
+    data = class_set(
+        tmp_path, [f"{split}/{name}/{n}" for split in ("train", "val") for name in "abc" for n in range(3)]
+    )
+    splits = check_labelled(data, Need.CLASSES, limit=2).findings.facts["splits"]
+    assert [each["per_class"] for each in splits.values()] == [{"a": 1, "b": 1, "c": 1}] * 2
+
+
+def test_a_classifier_is_not_trained_on_a_val_split(tmp_path):
+    data = class_set(tmp_path, [f"val/{name}/{n}" for name in "ab" for n in range(3)])
+    assert "no usable image in the train split" in check_labelled(data, Need.CLASSES).findings.errors[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "fields"),
+    [
+        ("ab12 val night train", ("ab12", "val", "night train")),
+        ("ab12 train val", ("ab12", "train", "val")),
+        ("ab12 unused cd34", ("ab12", "unused", "cd34")),
+        ("ab12 cd34", ("ab12", None, "cd34")),
+        ("ab12 train", ("ab12", None, "train")),
+    ],
+)
+def test_an_entry_of_a_fingerprint_keeps_its_text(text, fields):
+    assert FingerprintEntry.parse(text) == fields
+    assert str(FingerprintEntry(*fields)) == text

@@ -183,7 +183,7 @@ def _names_of_first_copies(images: Sequence[LabelledImage]) -> list[str]:
 
 
 def _needs_hold_out(images: list[LabelledImage], need: Need, splits: Sequence[str]) -> bool:
-    """Masks are scarce, so a val split with no train split beside it is divided too."""
+    """Whether val must be chosen. Masks in a val split alone are divided too; a classifier refuses such data."""
     required = {"val"} if need is Need.CLASSES else {"train", "val"}
     return not required <= {image.split for image in images} and bool({"train", "val"} & set(splits))
 

@@ -16,18 +16,18 @@ _SAME_VIEW = 0.45
 """Neighbours by name whose detail agrees this well show one view, though much in it may have moved."""
 _FEWEST_TO_JUDGE = 12
 """Fewer images of one view cannot be told from a clip, and are taken for one."""
-_SETTING_SHARE = 1 / 3
-"""A view that more of the data shares may be the setting of all its images, as a production line's is."""
+_FIXED_CAMERA_SHARE = 1 / 3
+"""A view that more of the data shares may be that of a fixed camera, as on a production line."""
 _UNCHANGED = 5
-"""In grey levels. Compression, noise and resampling change a thumbnail by less."""
+"""Compression, noise and resampling change a thumbnail by fewer grey levels than this."""
 _LEAST_DISTINCT_SHARE = 1 / 3
 """Where fewer of a view's images show something new, it is a clip in which little happens."""
 _FAR = 8
 """Frames this many places apart differ clearly more than neighbours do."""
 _NEIGHBOURS_BY_NAME = 0.85
-"""Their distance as a share of far frames'. It is 1 for images in no order, and was 0.2 to 0.75 for clips."""
+"""In a clip, neighbours differ by less than this share of what far frames do: 0.2 to 0.75, and 1 in no order."""
 _NEIGHBOURS_ON_A_PATH = 0.5
-"""The distance to the second nearest image as a share of that to the eighth. Points on a plane give a half."""
+"""In a clip, the second nearest image is within this share of the eighth's distance. A plane gives a half."""
 _PROBES = 64
 
 
@@ -38,17 +38,17 @@ def find_groups(images: Sequence[ImageDescriptor], wanted: Iterable[int]) -> lis
     """
     links = find_links([each.thumbnail for each in images], wanted) + _links_by_name(images)
     unchanged = [link for link in links if link.change <= _UNCHANGED]
-    leaders = {members[0] for members in connected(len(images), unchanged)}
-    in_settings: set[int] = set()
+    representatives = {members[0] for members in connected(len(images), unchanged)}
+    before_fixed_camera: set[int] = set()
     for members in connected(len(images), links):
-        is_large = len(members) > _SETTING_SHARE * len(images)
-        distinct = len(leaders.intersection(members))
+        is_large = len(members) > _FIXED_CAMERA_SHARE * len(images)
+        distinct = len(representatives.intersection(members))
         if is_large and distinct >= max(_FEWEST_TO_JUDGE, _LEAST_DISTINCT_SHARE * len(members)):
             views = list({images[at].thumbnail: images[at] for at in members}.values())
             if not (_drift_by_name(views) or _lie_on_a_path(views)):
-                in_settings.update(members)
+                before_fixed_camera.update(members)
                 links += _shifted_copies(images, members)
-    return [link for link in links if link.first not in in_settings or link.change <= _UNCHANGED]
+    return [link for link in links if link.first not in before_fixed_camera or link.change <= _UNCHANGED]
 
 
 def connected(
@@ -62,13 +62,13 @@ def connected(
     return list(grouped(range(count), groups.__getitem__).values())
 
 
-def _shifted_copies(images: Sequence[ImageDescriptor], setting: list[int]) -> list[Link]:
-    """In a setting, the original of a shifted copy stands out from the other images only once the shift is undone."""
-    thumbnails = [images[at].thumbnail for at in setting]
+def _shifted_copies(images: Sequence[ImageDescriptor], members: list[int]) -> list[Link]:
+    """Before a fixed camera, the original of a shifted copy stands out only once the shift is undone."""
+    thumbnails = [images[at].thumbnail for at in members]
     moved = realigned(thumbnails)
     links = find_links([moved.get(place, each) for place, each in enumerate(thumbnails)], moved)
     return [
-        Link(setting[link.first], setting[link.second], link.similarity, link.change / 2)  # it was resampled twice
+        Link(members[link.first], members[link.second], link.similarity, link.change / 2)  # it was resampled twice
         for link in links
         if link.first in moved or link.second in moved
     ]
@@ -100,7 +100,7 @@ def _drift_by_name(images: Sequence[ImageDescriptor]) -> bool:
     """Whether images are more alike the closer their names are, as numbered frames are."""
     greys = as_array(images[at].thumbnail for at in _in_name_order(images))
     far = min(_FAR, len(greys) // 3)
-    starts = _probes(len(greys) - far, _FAR * _PROBES)
+    starts = _evenly_spaced(len(greys) - far, _FAR * _PROBES)
     near_gap, far_gap = (
         np.linalg.norm(greys[starts + step].astype(np.float32) - greys[starts], axis=(1, 2)).mean() for step in (1, far)
     )
@@ -110,11 +110,11 @@ def _drift_by_name(images: Sequence[ImageDescriptor]) -> bool:
 def _lie_on_a_path(images: Collection[ImageDescriptor]) -> bool:
     """Whether each image has only two close neighbours, the frames before and after it, whatever they are named."""
     greys = as_array(sorted(each.thumbnail for each in images)).reshape(len(images), -1)
-    probes = greys[_probes(len(greys), _PROBES)]
+    probes = greys[_evenly_spaced(len(greys), _PROBES)]
     blocks = np.array_split(greys, math.ceil(len(greys) / _PROBES**2))
     distances = np.sort(np.hstack([cdist(probes, block) for block in blocks]))
     return bool(np.median(distances[:, 2] / distances[:, _FAR]) < _NEIGHBOURS_ON_A_PATH)
 
 
-def _probes(count: int, most: int) -> np.ndarray:
+def _evenly_spaced(count: int, most: int) -> np.ndarray:
     return np.arange(0, count, math.ceil(count / most))

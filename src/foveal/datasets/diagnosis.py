@@ -115,7 +115,7 @@ def _failure_facts(image: LabelledImage, error: UsageError) -> dict[str, str]:
 
 
 def _cause(image: LabelledImage, error: UsageError) -> str:
-    """The cause names the file at fault, unless that is the image's own."""
+    """Why an image was skipped. It names the file at fault, unless that is the image's own."""
     return error.cause if isinstance(error, UnreadableImage) and error.path == image.files[0] else str(error)
 
 

@@ -65,18 +65,18 @@ def _held_out(known: list[ImageDescriptor], links: list[Link], pool: _Pool, hist
     strata = grouped(pool, pool.__getitem__).values()
     divisible = sum(len({known[at].digest for at in members}) > 1 for members in strata)
     tried = []
-    for groups, earlier in _ways_to_divide(known, links, history):
-        held = _divided(known, groups, pool, earlier)
+    for groups, earlier in _groupings(known, links, history):
+        held = _hold_out_groups(known, groups, pool, earlier)
         if len(held) >= _LEAST_VAL_SHARE * len(pool) and 2 * len({pool[at] for at in held}) > divisible:
             return held
         tried.append(held)
     return max(tried, key=len)
 
 
-def _ways_to_divide(
+def _groupings(
     known: list[ImageDescriptor], links: list[Link], history: History
 ) -> Iterator[tuple[list[list[int]], History]]:
-    """Whole groups, and then groups cut at weak links. The sides of the run that this one starts from may give way."""
+    """The groupings to try: whole groups, then groups cut at weak links; each with `--init`'s splits, then without."""
     histories = [history, NO_HISTORY] if history.by_digest and not history.is_resumed else [history]
     groups = connected(len(known), links)
     yield from ((groups, each) for each in histories)
@@ -88,7 +88,7 @@ def _ways_to_divide(
     yield from ((pieces, each) for each in histories)
 
 
-def _divided(known: list[ImageDescriptor], groups: list[list[int]], pool: _Pool, history: History) -> set[int]:
+def _hold_out_groups(known: list[ImageDescriptor], groups: list[list[int]], pool: _Pool, history: History) -> set[int]:
     """A group keeps the side that it had: train, if it was on both. In a resumed run, each image keeps its own."""
     keys: dict[int, str] = {}
     settled: dict[str, str] = {}

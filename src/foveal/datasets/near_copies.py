@@ -15,35 +15,35 @@ from scipy import fft
 from scipy.cluster.hierarchy import DisjointSet
 
 SIDE = 32
-"""Of a thumbnail, in pixels: a kilobyte for each image."""
+"""The side of a thumbnail, in pixels. That makes a kilobyte for each image."""
 DECODED_SIDE = 2 * SIDE
 """A JPEG that is decoded to at least this size gives the thumbnail of the whole."""
-_NEAR = 0.7
+_LEAST_CORRELATION = 0.7
 """The correlation of aligned detail from which two images are near copies. Distinct photos stay under it."""
-_SAME_SHADING = 0.75
-"""The agreement of slopes that is needed too. It tells apart two like shapes on smooth grounds that differ."""
+_LEAST_GRADIENT_AGREEMENT = 0.75
+"""Their gradients must agree this well too. That tells apart two like shapes on smooth grounds that differ."""
 _FINEST, _COARSEST = 0.7, 2.0
 """Detail lies between blurs of these many pixels. What is finer changes with how an image was resized."""
-_ALIGNING_STEPS = 6
+_ECC_STEPS = 6
 _WORTH_ALIGNING = 0.35
 """A copy that is cropped by a tenth correlates this well after a plain shift."""
 _MOST_SHIFT = 4
-"""In pixels of a thumbnail: an eighth of the image."""
+"""The largest shift that is tried, in pixels of a thumbnail. It is an eighth of the image."""
 _MOST_STRETCH = 0.2
 """A larger change of scale or angle would fit one plain shape onto another."""
 _FAINT = 1.0
 """Detail of fewer grey levels than this is rounding and compression, and is not amplified."""
-_EVERYWHERE = np.ones((SIDE, SIDE), np.uint8)
-_RIM = 2
+_FULL_MASK = np.ones((SIDE, SIDE), np.uint8)
+_BORDER = 2
 _RESAMPLING_ERROR = 0.4
-"""As a share of the contrast around a pixel."""
+"""Resampling changes a pixel by up to this share of the contrast around it."""
 _LAYOUT_SIDE = 8
 _CANDIDATES = 4
-"""For each image, in each round."""
+"""This many images of like layout are tried for each image, in each round."""
 _CELL, _CELLS_SEARCHED = 500, 3
 """An image is compared with those in its nearest cells of about this many, so the search is not quadratic."""
-_AT_ONCE = 512
-"""Rows in a block, which bounds the memory."""
+_BLOCK_ROWS = 512
+"""This many images are worked on at once, which bounds the memory."""
 
 
 class Link(NamedTuple):
@@ -62,7 +62,7 @@ def thumbnail(image: Image.Image) -> bytes:
 
 
 def as_array(thumbnails: Iterable[bytes]) -> np.ndarray:
-    """Bytes [N, SIDE, SIDE]."""
+    """The thumbnails as one array [N, SIDE, SIDE] of bytes."""
     return np.frombuffer(b"".join(thumbnails), np.uint8).reshape(-1, SIDE, SIDE)
 
 
@@ -73,7 +73,8 @@ def find_links(thumbnails: Sequence[bytes], wanted: Iterable[int]) -> list[Link]
     """
     first: dict[bytes, int] = {}
     links = [Link(first[each], at, 1, 0) for at, each in enumerate(thumbnails) if first.setdefault(each, at) != at]
-    distinct, sought = sorted(first), {thumbnails[at] for at in wanted}
+    distinct = sorted(first)
+    sought = {thumbnails[at] for at in wanted}
     if len(distinct) > 1:
         for a, b, *measures in _links(as_array(distinct), np.array([each in sought for each in distinct])):
             links.append(Link(first[distinct[a]], first[distinct[b]], *measures))
@@ -90,15 +91,15 @@ def agreement_with_next(thumbnails: Sequence[bytes]) -> list[float]:
 
 
 def realigned(thumbnails: Sequence[bytes]) -> dict[int, bytes]:
-    """Of images of one view, those that are shifted against the rest, by position, each moved back."""
+    """Among images of one view, find those that are shifted against the rest. Gives each moved back, by position."""
     greys = as_array(thumbnails)
-    view = np.median(greys[:: math.ceil(len(greys) / _AT_ONCE)], axis=0).astype(np.float32)
+    view = np.median(greys[:: math.ceil(len(greys) / _BLOCK_ROWS)], axis=0).astype(np.float32)
     moved = {}
     for rows in _blocks(len(greys)):
         block = np.concatenate([view[None], greys[rows]], dtype=np.float32)
         details = _detail(block)
         pairs = np.array([(0, at) for at in range(1, len(block))])
-        for _, _, at, shift_xy in _shifted(details, pairs):
+        for _, _, at, shift_xy in _best_shifts(details, pairs):
             aligned = _aligned(block[[0, at]], details[[0, at]], shift_xy)
             if aligned is not None and np.nanmean(np.abs(aligned[1] - block[at])) > _FAINT:
                 back = np.where(np.isfinite(aligned[1]), aligned[1], view)
@@ -108,30 +109,33 @@ def realigned(thumbnails: Sequence[bytes]) -> dict[int, bytes]:
 
 def _links(greys: np.ndarray, is_searching: np.ndarray) -> Iterator[Link]:
     """Each round looks outside the groups so far, since a frame's nearest images are soon all in its own."""
-    details, layouts = np.empty(greys.shape, np.float16), np.empty((len(greys), _LAYOUT_SIDE**2), np.float32)
+    details = np.empty(greys.shape, np.float16)
+    layouts = np.empty((len(greys), _LAYOUT_SIDE**2), np.float32)
     for rows in _blocks(len(greys)):
         block = greys[rows].astype(np.float32)
         details[rows], layouts[rows] = _detail(block), _layout(block)
-    cells, groups = _cells(layouts), DisjointSet(range(len(greys)))
-    numbers = np.arange(len(greys))
+    cells = _cells(layouts)
+    groups = DisjointSet(range(len(greys)))
+    group_ids = np.arange(len(greys))
     while is_searching.any():
-        pairs = _candidates(layouts, cells, numbers, is_searching)
-        is_searching[:], refused = False, set[int]()
-        for correlation, a, b, shift_xy in _shifted(details, pairs):
-            # Aligning is the dear part, and an image whose best candidate failed hardly has a copy among the rest.
+        pairs = _candidates(layouts, cells, group_ids, is_searching)
+        is_searching[:] = False
+        refused: set[int] = set()
+        for correlation, a, b, shift_xy in _best_shifts(details, pairs):
+            # Aligning is the slow part, and an image whose best candidate failed hardly has a copy among the rest.
             if not groups.connected(a, b) and refused.isdisjoint((a, b)):
                 aligned = _aligned(greys[[a, b]], details[[a, b]], shift_xy)
-                if aligned is not None and _have_same_shading(aligned):
+                if aligned is not None and _gradients_agree(aligned):
                     groups.merge(a, b)
                     yield Link(a, b, correlation, _largest_change(aligned))
                 else:
                     refused.update((a, b))
             is_searching[[a, b]] |= groups.connected(a, b)
-        numbers = np.array([groups[at] for at in range(len(greys))])
+        group_ids = np.array([groups[at] for at in range(len(greys))])
 
 
 def _blocks(count: int) -> Iterator[slice]:
-    return (slice(start, start + _AT_ONCE) for start in range(0, count, _AT_ONCE))
+    return (slice(start, start + _BLOCK_ROWS) for start in range(0, count, _BLOCK_ROWS))
 
 
 def _blurred(images: np.ndarray, sigma: float) -> np.ndarray:
@@ -140,7 +144,7 @@ def _blurred(images: np.ndarray, sigma: float) -> np.ndarray:
     return weights @ images @ weights.T
 
 
-def _unit(rows: np.ndarray) -> np.ndarray:
+def _normalised(rows: np.ndarray) -> np.ndarray:
     """Each of `rows` [N, ...] at length 1, unless it is all but zero."""
     lengths = np.sqrt(np.square(rows).sum(tuple(range(1, rows.ndim)), keepdims=True))
     return rows / np.maximum(lengths, 0.01)
@@ -151,14 +155,14 @@ def _detail(grey: np.ndarray) -> np.ndarray:
     band = _blurred(grey, _FINEST)
     for _ in range(2):  # once would leave the curve of a smooth shading
         band -= _blurred(band, _COARSEST)
-    return _unit(band / np.sqrt(_blurred(np.square(band), _COARSEST) + _FAINT**2))
+    return _normalised(band / np.sqrt(_blurred(np.square(band), _COARSEST) + _FAINT**2))
 
 
 def _layout(grey: np.ndarray) -> np.ndarray:
     """The lowest frequencies [N, 64], which a small shift hardly changes, without brightness and contrast."""
     frequencies = np.hypot(*np.indices((_LAYOUT_SIDE, _LAYOUT_SIDE), np.float32))
     spectrum = fft.dctn(grey, axes=(1, 2), norm="ortho")[:, :_LAYOUT_SIDE, :_LAYOUT_SIDE]
-    return _unit((spectrum * np.sqrt(frequencies)).reshape(len(grey), -1))
+    return _normalised((spectrum * np.sqrt(frequencies)).reshape(len(grey), -1))
 
 
 def _cells(layouts: np.ndarray) -> list[np.ndarray]:
@@ -166,11 +170,11 @@ def _cells(layouts: np.ndarray) -> list[np.ndarray]:
     centres = layouts[::_CELL]
     if len(centres) <= _CELLS_SEARCHED**2:
         return [np.arange(len(layouts))]
-    nearest = np.concatenate([_largest(layouts[rows] @ centres.T, _CELLS_SEARCHED) for rows in _blocks(len(layouts))])
+    nearest = np.concatenate([_top_k(layouts[rows] @ centres.T, _CELLS_SEARCHED) for rows in _blocks(len(layouts))])
     return [np.flatnonzero((nearest == cell).any(1)) for cell in range(len(centres))]
 
 
-def _largest(scores: np.ndarray, count: int) -> np.ndarray:
+def _top_k(scores: np.ndarray, count: int) -> np.ndarray:
     """The columns [N, count] of each row's largest `scores`, which are overwritten."""
     columns = []
     for _ in range(count):
@@ -180,24 +184,26 @@ def _largest(scores: np.ndarray, count: int) -> np.ndarray:
 
 
 def _candidates(
-    layouts: np.ndarray, cells: list[np.ndarray], numbers: np.ndarray, is_searching: np.ndarray
+    layouts: np.ndarray, cells: list[np.ndarray], group_ids: np.ndarray, is_searching: np.ndarray
 ) -> np.ndarray:
     """Pairs [N, 2] of each image that is searching, and the images of other groups that are most like it."""
     found = []
     for cell in cells:
-        searching, others = cell[is_searching[cell]], layouts[cell].T
+        searching = cell[is_searching[cell]]
+        others = layouts[cell].T
         for rows in _blocks(len(searching)):
             own = searching[rows]
             scores = layouts[own] @ others
-            scores[numbers[own, None] == numbers[cell]] = -np.inf
-            found.append(np.stack([own.repeat(_CANDIDATES), cell[_largest(scores, _CANDIDATES)].ravel()], axis=1))
+            scores[group_ids[own, None] == group_ids[cell]] = -np.inf
+            found.append(np.stack([own.repeat(_CANDIDATES), cell[_top_k(scores, _CANDIDATES)].ravel()], axis=1))
     pairs = np.concatenate(found)
-    return np.unique(np.sort(pairs[numbers[pairs[:, 0]] != numbers[pairs[:, 1]]]), axis=0)
+    return np.unique(np.sort(pairs[group_ids[pairs[:, 0]] != group_ids[pairs[:, 1]]]), axis=0)
 
 
-def _shifted(details: np.ndarray, pairs: np.ndarray) -> list[tuple[float, int, int, tuple[int, int]]]:
+def _best_shifts(details: np.ndarray, pairs: np.ndarray) -> list[tuple[float, int, int, tuple[int, int]]]:
     """The pairs that are worth aligning, best first: their correlation at the best whole shift, and that shift."""
-    shifts, promising = np.arange(-_MOST_SHIFT, _MOST_SHIFT + 1), []
+    shifts = np.arange(-_MOST_SHIFT, _MOST_SHIFT + 1)
+    promising = []
     for rows in _blocks(len(pairs)):
         first, second = (fft.rfft2(details[column].astype(np.float32)) for column in pairs[rows].T)
         table = fft.irfft2(first.conj() * second)[:, shifts[:, None], shifts].reshape(len(first), -1)
@@ -214,31 +220,31 @@ def _aligned(greys: np.ndarray, details: np.ndarray, shift_xy: tuple[int, int]) 
     The second is NaN where it does not reach.
     """
     warp: np.ndarray = np.column_stack([np.eye(2), shift_xy]).astype(np.float32)
-    steps = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, _ALIGNING_STEPS, 0.005)
+    steps = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, _ECC_STEPS, 0.005)
     first, second = details.astype(np.float32)
     try:
-        correlation, warp = cv2.findTransformECC(first, second, warp, cv2.MOTION_AFFINE, steps, _EVERYWHERE, 1)
+        correlation, warp = cv2.findTransformECC(first, second, warp, cv2.MOTION_AFFINE, steps, _FULL_MASK, 1)
     except cv2.error as error:
         if error.code != cv2.Error.StsNoConv:
             raise
         return None  # OpenCV's way to say that no map fits
-    if correlation < _NEAR or np.abs(warp[:, :2] - np.eye(2)).max() > _MOST_STRETCH:
+    if correlation < _LEAST_CORRELATION or np.abs(warp[:, :2] - np.eye(2)).max() > _MOST_STRETCH:
         return None
     first, second = greys.astype(np.float32)
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     return np.stack([first, cv2.warpAffine(second, warp, (SIDE, SIDE), flags=flags, borderValue=(np.nan,))])
 
 
-def _have_same_shading(aligned: np.ndarray) -> bool:
+def _gradients_agree(aligned: np.ndarray) -> bool:
     slopes = np.stack(np.gradient(aligned, axis=(1, 2)), axis=1).reshape(2, 2, -1)
     slopes = slopes[..., np.isfinite(slopes).all((0, 1))]
-    directions = _unit(slopes / np.sqrt(np.square(slopes).sum(1, keepdims=True) + _FAINT**2))
-    return bool(directions.prod(0).sum() >= _SAME_SHADING)
+    directions = _normalised(slopes / np.sqrt(np.square(slopes).sum(1, keepdims=True) + _FAINT**2))
+    return bool(directions.prod(0).sum() >= _LEAST_GRADIENT_AGREEMENT)
 
 
 def _largest_change(aligned: np.ndarray) -> float:
-    """Apart from exposure, from what resampling does to edges, and from the rim, which a shift fills with anything."""
-    first, second = aligned[:, _RIM:-_RIM, _RIM:-_RIM]
+    """The largest difference of two images, apart from exposure, resampled edges and the border that a shift fills."""
+    first, second = aligned[:, _BORDER:-_BORDER, _BORDER:-_BORDER]
     shared = np.isfinite(second)
     own, other = first[shared], second[shared]
     gain = (own.std() + _FAINT) / (other.std() + _FAINT)

@@ -7,6 +7,8 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
+from foveal.base.grouping import grouped
+
 SPLITS = ("train", "val", "test")
 VAL_SHARE = 0.2
 _ALIASES = {
@@ -37,10 +39,14 @@ def hold_out(
 
     Equal keys stay on one side, and every stratum keeps at least half to train on. `settled` gives some keys' splits.
     """
-    settled, members = settled or {}, defaultdict[str, Counter[Hashable]](Counter)
-    for key, stratum in zip(keys, strata or [None] * len(keys), strict=True):
+    settled = settled or {}
+    strata = strata or [None] * len(keys)
+    members: dict[str, Counter[Hashable]] = defaultdict(Counter)
+    for key, stratum in zip(keys, strata, strict=True):
         members[key][stratum] += 1
-    sizes, taken, held = Counter(strata or [None] * len(keys)), Counter[Hashable](), set[str]()
+    sizes = Counter(strata)
+    taken: Counter[Hashable] = Counter()
+    held: set[str] = set()
 
     def take(key: str) -> None:
         held.add(key)
@@ -50,6 +56,7 @@ def hold_out(
         return all(2 * (taken[stratum] + count) <= sizes[stratum] for stratum, count in members[key].items())
 
     def gain(stratum: Hashable, count: int) -> int:
+        """How much nearer to its share a stratum comes by holding out `count` more."""
         lack = max(1, round(VAL_SHARE * sizes[stratum])) - taken[stratum]
         return abs(lack) - abs(lack - count)
 
@@ -67,8 +74,7 @@ def hold_out(
 
 def interleave(keys: Sequence[str], strata: Sequence[Hashable] | None = None) -> list[int]:
     """A stable order of positions in which every prefix is a stratified sample, led by one of each stratum."""
-    members: dict[Hashable, list[int]] = defaultdict(list)
-    for position in sorted(range(len(keys)), key=lambda at: stable_rank(keys[at])):
-        members[strata[position] if strata else None].append(position)
+    shuffled = sorted(range(len(keys)), key=lambda at: stable_rank(keys[at]))
+    members = grouped(shuffled, lambda at: strata[at] if strata else None)
     depth = {at: order / len(group) for group in members.values() for order, at in enumerate(group)}
     return sorted(depth, key=depth.__getitem__)

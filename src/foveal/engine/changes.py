@@ -65,7 +65,7 @@ def files_beyond_a_sample(data: Path | None, config: Settings) -> dict[str, str]
     """For a run that reads only a sample, what is quick to know of all files: sizes, and digests of label files."""
     if data is None or not (getattr(config, "max_images", None) or getattr(config, "max_scans", None)):
         return None
-    return {name: _quick_facts(path) for name, path in _files(data).items()}
+    return {name: _size_or_digest(path) for name, path in _files(data).items()}
 
 
 def require_unchanged(folder: RunFolder, data: Path | None, config: S, read: Callable[[S], Reading]) -> None:
@@ -77,7 +77,7 @@ def require_unchanged(folder: RunFolder, data: Path | None, config: S, read: Cal
         reading = read(config)
     except UsageError as error:
         raise UsageError(f"{finished}, but its data could not be checked for changes.\n{error}") from error
-    changes = Changes.between(_contents(recorded), _contents(reading.fingerprint))
+    changes = Changes.between(_without_splits(recorded), _without_splits(reading.fingerprint))
     if data and (files := files_beyond_a_sample(data, config)) is not None:
         changes = _changes_beyond_a_sample(folder, data, config, read, changes, files)
     elif data and not changes and reading.fingerprint != recorded and _has_newer_labels(folder, data):
@@ -86,8 +86,8 @@ def require_unchanged(folder: RunFolder, data: Path | None, config: S, read: Cal
     found = [*_changes_of_classes(folder.read_description(), reading.description), *([str(changes)] if changes else [])]
     if found:
         raise UsageError(
-            f"{finished}, but its data has changed since: {'; '.join(found)}.\n"
-            f"The run is left as it is. To train on from it with the data as it is now, {_way_on(folder, data, config)}"
+            f"{finished}, but its data has changed since: {'; '.join(found)}.\nThe run is left as it is. "
+            f"To train on from it with the data as it is now, {_next_command(folder, data, config)}"
         )
 
 
@@ -102,13 +102,12 @@ def _changes_beyond_a_sample(
         return in_sample
     # No list explains it, so look for the old sample in the whole data, and for new files by their dates.
     everything = read(dataclasses.replace(config, **{"max_images": None})).fingerprint
-    in_all = Changes.between(_contents(folder.recorded_data()), _contents(everything))
+    in_all = Changes.between(_without_splits(folder.recorded_data()), _without_splits(everything))
     written = set(_written_since(folder, data))
     return dataclasses.replace(in_all, added=tuple(name for name in in_all.added if name in written))
 
 
-def _contents(fingerprint: Mapping[str, str]) -> dict[str, str]:
-    """The fingerprint without the split of each item."""
+def _without_splits(fingerprint: Mapping[str, str]) -> dict[str, str]:
     return {name: str(FingerprintEntry.parse(text)._replace(split=None)) for name, text in fingerprint.items()}
 
 
@@ -130,7 +129,7 @@ def _files(data: Path) -> dict[str, Path]:
     return {name: path for name, path in paths.items() if path.is_file()}  # a link may lead nowhere
 
 
-def _quick_facts(path: Path) -> str:
+def _size_or_digest(path: Path) -> str:
     is_labels = path.suffix.lower() in _LABEL_SUFFIXES
     return short_digest(path.read_bytes()) if is_labels else str(path.stat().st_size)
 
@@ -144,11 +143,12 @@ def _has_newer_labels(folder: RunFolder, data: Path) -> bool:
     return any(Path(name).suffix.lower() in _LABEL_SUFFIXES for name in _written_since(folder, data))
 
 
-def _way_on(folder: RunFolder, data: Path | None, config: Settings) -> str:
-    """The command, with the settings that the user gave this run."""
+def _next_command(folder: RunFolder, data: Path | None, config: Settings) -> str:
+    """The end of a sentence that gives the command, with the settings that the user gave this run."""
     if data is None:
         return f"pass --init {folder.quoted} --out {folder.successor}, or in Python the same as init and out."
-    recipe, source = read_recipe(folder.config), shlex.quote(shown(data))
+    recipe = read_recipe(folder.config)
+    source = shlex.quote(shown(data))
     flags = [
         word
         for name, each in config.declared().items()

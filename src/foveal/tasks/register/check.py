@@ -23,7 +23,7 @@ from foveal.tasks.register.scenes import Library, Pair, Scene, find_scenes, read
 from foveal.tasks.register.seen import sides_in
 
 _FEWEST_SCANS = 8
-_AS_STORED: dict[str, Any] = {
+_PRINT_OPTIONS: dict[str, Any] = {
     "precision": 8,
     "suppress": False,
     "linewidth": 75,
@@ -36,36 +36,33 @@ _AS_STORED: dict[str, Any] = {
 
 
 @dataclass
-class Checked:
+class CheckedScans:
     library: Library
     splits: dict[str, list[Pair]]
     findings: Findings
-    sides: dict[Path, str] = field(default_factory=dict)
+    split_of: dict[Path, str] = field(default_factory=dict)
     """The split of each scan that was read."""
     listed: dict[str, list[Pair]] = field(default_factory=dict)
-    """`splits` before copies were left out."""
+    """The pairs of each split before copies were left out."""
 
     def fingerprint(self, with_sides: bool = True) -> dict[str, str]:
-        """Each scan's digest, its side, and the digest of the pairs whose source it is."""
-        pairs = dict.fromkeys(self.sides, "")
-        with np.printoptions(**_AS_STORED):
+        """The items of a run's `data.json`. A scan's labels are the pairs whose source it is."""
+        pairs = dict.fromkeys(self.split_of, "")
+        with np.printoptions(**_PRINT_OPTIONS):
             for split, members in self.listed.items():
                 for pair in members:
                     pairs[pair.source] += f"{split} {pair.target.name} {pair.transform}"
-        return {
-            self.library.name(path): str(
-                FingerprintEntry(
-                    self.library.facts[path].digest, side if with_sides else None, short_digest(pairs[path].encode())
-                )
-            )
-            for path, side in self.sides.items()
-        }
+        items = {}
+        for path, split in self.split_of.items():
+            labels = short_digest(pairs[path].encode())
+            entry = FingerprintEntry(self.library.facts[path].digest, split if with_sides else None, labels)
+            items[self.library.name(path)] = str(entry)
+        return items
 
 
 def check(data: Path, config: RegisterConfig) -> tuple[Findings, list[Panel]]:
-    checked = check_scenes(
-        find_scenes(data, config.poses), Library(data, config.cells or CELLS, config.voxel_size), SPLITS
-    )
+    library = Library(data, config.cells or CELLS, config.voxel_size)
+    checked = check_scenes(find_scenes(data, config.poses), library, SPLITS)
     rows = checked.findings.facts["scenes"]
     return checked.findings, [Table("Scenes", list(rows[0]), [list(row.values()) for row in rows])] if rows else []
 
@@ -77,30 +74,32 @@ def affordable_scans(scenes: list[Scene], library: Library, seconds: float) -> i
         start = time.monotonic()
         library.digest(path)
         times.append(time.monotonic() - start)
-    affordable, counts = seconds / (2 * min(times) + 1e-6), np.array([len(scene.scans) for scene in scenes])
+    affordable = seconds / (2 * min(times) + 1e-6)  # with half of the time to spare
+    counts = np.array([len(scene.scans) for scene in scenes])
     limits = range(max(counts.max(), _FEWEST_SCANS), _FEWEST_SCANS - 1, -1)
     return next((limit for limit in limits if np.minimum(counts, limit).sum() <= affordable), _FEWEST_SCANS)
 
 
 def check_scenes(
     scenes: list[Scene], library: Library, wanted: Sequence[str], history: History = NO_HISTORY
-) -> Checked:
+) -> CheckedScans:
     """Reads the scenes of the splits that are `wanted`, and of the others only what it takes to choose a val split.
 
     `history` has the scans that the weights have seen already.
     """
     findings = Findings(facts={"scenes": [], "unreadable": []})
-    checked = Checked(library, {split: [] for split in wanted}, findings)
+    checked = CheckedScans(library, {split: [] for split in wanted}, findings)
     needs_val = bool({"train", "val"} & set(wanted)) and all(scene.split != "val" for scene in scenes)
     pool = [scene for scene in scenes if scene.split in ("train", None)]
     held, divided = _held_out(pool, library, history) if needs_val else ([], None)
     if held:
         findings.notes.append(f"There is no val split, so these scenes are held out: {some(s.name for s in held)}.")
     for scene in scenes:
-        split, is_divided = "val" if scene in held else scene.split or "train", scene is divided
+        split = "val" if scene in held else scene.split or "train"
+        is_divided = scene is divided
         if split in wanted or is_divided:
             pairs = read_pairs(scene, library, findings)
-            checked.sides |= {path: split for path in scene.used if path in library.facts}
+            checked.split_of |= {path: split for path in scene.used if path in library.facts}
             for name, members in (_divided(scene, pairs, checked) if is_divided else {split: pairs}).items():
                 checked.splits.get(name, []).extend(members)
             findings.facts["scenes"].append(_row(scene, "train, val" if is_divided else split, pairs, library))
@@ -114,7 +113,8 @@ def check_scenes(
 
 def _held_out(pool: list[Scene], library: Library, history: History) -> tuple[list[Scene], Scene | None]:
     """The scenes to validate on, or else the one to divide, where the rest have nothing but copies of its scans."""
-    names, settled = [scene.name for scene in pool], {}
+    names = [scene.name for scene in pool]
+    settled = {}
     for scene in pool:
         if sides := set(sides_in(scene, library, history).values()) - {None}:
             settled[scene.name] = "val" if "val" in sides and "train" not in sides else "train"
@@ -127,9 +127,10 @@ def _held_out(pool: list[Scene], library: Library, history: History) -> tuple[li
     return ([], held[0]) if all(map(originals.of, rest)) else (held, None)
 
 
-def _divided(scene: Scene, pairs: list[Pair], checked: Checked) -> dict[str, list[Pair]]:
+def _divided(scene: Scene, pairs: list[Pair], checked: CheckedScans) -> dict[str, list[Pair]]:
     """The only scene gives its last scans to val. Pairs that join the two parts are in neither."""
-    findings, count = checked.findings, max(3 if scene.poses else 1, round(VAL_SHARE * len(scene.used)))
+    findings = checked.findings
+    count = max(3 if scene.poses else 1, round(VAL_SHARE * len(scene.used)))  # of three, two are not neighbours
     held = set(scene.used[-count:])
     train = [pair for pair in pairs if not {pair.source, pair.target} & held]
     val = [pair for pair in pairs if {pair.source, pair.target} <= held]
@@ -140,7 +141,7 @@ def _divided(scene: Scene, pairs: list[Pair], checked: Checked) -> dict[str, lis
         )
         return {"train": pairs}
     findings.notes.append(f"There is one scene and no val split, so its last {counted(count, 'scan')} are held out.")
-    checked.sides |= dict.fromkeys(held & checked.sides.keys(), "val")
+    checked.split_of |= dict.fromkeys(held & checked.split_of.keys(), "val")
     return {"train": train, "val": val}
 
 
@@ -148,7 +149,7 @@ def _scans_in(pairs: list[Pair]) -> list[Path]:
     return list(dict.fromkeys(path for pair in pairs for path in (pair.source, pair.target)))
 
 
-def _copies(checked: Checked, split: str, other: str) -> dict[Path, Path]:
+def _copies(checked: CheckedScans, split: str, other: str) -> dict[Path, Path]:
     """Each scan of `split` that is a copy or a near copy of one in `other`, with that one."""
     if not (checked.splits.get(split) and checked.splits.get(other)):
         return {}
@@ -156,14 +157,14 @@ def _copies(checked: Checked, split: str, other: str) -> dict[Path, Path]:
     return {path: original for path in _scans_in(checked.splits[split]) if (original := originals.of(path))}
 
 
-def _leave_out_copies(checked: Checked, scenes: list[Scene]) -> None:
+def _leave_out_copies(checked: CheckedScans, scenes: list[Scene]) -> None:
     """Train gives way, so that val is the same for `eval`, however many of the scans a run could afford to read."""
     if not (copies := _copies(checked, "train", "val")):
         return
     checked.splits["train"] = [
         pair for pair in checked.splits["train"] if not {pair.source, pair.target} & copies.keys()
     ]
-    checked.sides |= dict.fromkeys(copies, UNUSED)
+    checked.split_of |= dict.fromkeys(copies, UNUSED)
     names = checked.findings.facts["left_out"] = [checked.library.name(path) for path in copies]
     checked.findings.notes.append(
         f"Left {counted(len(names), 'copy or near copy', 'copies or near copies')} of held-out scans out of training: "
@@ -174,7 +175,7 @@ def _leave_out_copies(checked: Checked, scenes: list[Scene]) -> None:
         row["split"] = "left out" if row["scene"] in gone else row["split"]
 
 
-def _report_copies(checked: Checked, known: dict[Path, str], is_val_own: bool) -> None:
+def _report_copies(checked: CheckedScans, known: dict[Path, str], is_val_own: bool) -> None:
     """Names the scans to score that training has seen, and marks their pairs. Those that are `known` are among them."""
     library, findings = checked.library, checked.findings
     in_train = (_copies(checked, "val", "train") if is_val_own else {}) | _copies(checked, "test", "train")
@@ -195,7 +196,7 @@ def _report_copies(checked: Checked, known: dict[Path, str], is_val_own: bool) -
         )
 
 
-def _trained_on_before(checked: Checked, scenes: list[Scene], history: History) -> dict[Path, str]:
+def _trained_on_before(checked: CheckedScans, scenes: list[Scene], history: History) -> dict[Path, str]:
     """Each scan to score that the weights were trained on, with the name that it had then.
 
     A run keeps only digests, so a near copy is found where the data has the scan itself too.
@@ -204,7 +205,8 @@ def _trained_on_before(checked: Checked, scenes: list[Scene], history: History) 
     names = {entry.digest: name for name, entry in history.by_name.items() if entry.split == "train"}
     if not names:
         return {}
-    scans, former_names = [path for scene in scenes for path in scene.used], set(names.values())
+    scans = [path for scene in scenes for path in scene.used]
+    former_names = set(names.values())
     for path in [path for path in scans if library.name(path) in former_names] or scans:  # all, if they were renamed
         library.digest(path)
     trained = {path: names[facts.digest] for path, facts in library.facts.items() if facts.digest in names}
@@ -227,14 +229,13 @@ def _row(scene: Scene, split: str, pairs: list[Pair], library: Library) -> dict[
     }
 
 
-def _report(checked: Checked, wanted: Sequence[str]) -> None:
+def _report(checked: CheckedScans, wanted: Sequence[str]) -> None:
     findings, library = checked.findings, checked.library
     if unreadable := findings.facts["unreadable"]:
         names = some(each["path"] for each in unreadable)
         findings.warnings.append(f"Skipped {counted(len(unreadable), 'file')}: {names}. {unreadable[0]['cause']}")
-    dropped = findings.facts["dropped_points"] = {
-        library.name(path): facts.dropped for path, facts in library.facts.items() if facts.dropped
-    }
+    dropped = {library.name(path): facts.dropped for path, facts in library.facts.items() if facts.dropped}
+    findings.facts["dropped_points"] = dropped
     if dropped:
         findings.notes.append(
             f"Dropped {counted(sum(dropped.values()), 'point')} with NaN or infinity, in {some(dropped)}."

@@ -16,19 +16,19 @@ _CELLS_IN_A_RADIUS = 30
 _SPACINGS_APART = 2.5
 """A surface that is sampled at random has a point this near to 99% of its places."""
 _LEAST_SHARED = 0.95
-"""The share of each of two near copies that lies on the other."""
-_ALIKE = 0.08
+"""At least this share of each of two near copies lies on the other."""
+_LARGEST_GAP = 0.08
 """Thinning a scan changes no number of its signature by more than this."""
-_ROUGHLY, _ROUGHLY_SHARED = 0.12, 0.8
+_ROUGH_DISTANCE, _ROUGH_SHARE = 0.12, 0.8
 """Even before ICP, a copy is within that part of its radius of the original with this share of its points."""
-_TRIED = 3
+_CANDIDATES = 3
 _PROBES = 200
 _ICP_STEPS = 5
 _HALF_TURNS = np.array([np.diag(signs) for signs in ((1, 1, 1), (1, -1, -1), (-1, 1, -1), (-1, -1, 1))])
 
 
 @dataclass(frozen=True)
-class _Sketch:
+class _Thinned:
     """A scan, evenly thinned, in its file's units and around its own mean."""
 
     points: np.ndarray
@@ -59,42 +59,43 @@ class Originals:
     """Readable scans, among which to look for the one that another is a copy of."""
 
     def __init__(self, paths: Iterable[Path], library: Library) -> None:
-        self._paths, self._library = list(paths), library
+        self._paths = list(paths)
+        self._library = library
         self._by_digest = {library.digest(path): path for path in self._paths}
-        self._sketch = functools.lru_cache(256)(self._sketched)
-        self._signatures = np.array([self._sketch(path).signature for path in self._paths])
+        self._thinned = functools.lru_cache(256)(self._thin)
+        self._signatures = np.array([self._thinned(path).signature for path in self._paths])
 
     def of(self, path: Path) -> Path | None:
-        """The original of the scan at `path`, if it has one here. Only the few of the likest shape are tried."""
+        """The original of the scan at `path`, if it has one here. Only the few of the most similar shape are tried."""
         if original := self._by_digest.get(self._library.digest(path)):
             return original
         if not self._paths:
             return None
-        sketch = self._sketched(path)
-        gaps = np.abs(self._signatures - sketch.signature).max(axis=1)
-        alike = [self._paths[at] for at in np.argsort(gaps, kind="stable")[:_TRIED] if gaps[at] < _ALIKE]
-        return next((other for other in alike if _coincide(sketch, self._sketch(other))), None)
+        own = self._thin(path)
+        gaps = np.abs(self._signatures - own.signature).max(axis=1)
+        alike = [self._paths[at] for at in np.argsort(gaps, kind="stable")[:_CANDIDATES] if gaps[at] < _LARGEST_GAP]
+        return next((other for other in alike if _coincide(own, self._thinned(other))), None)
 
-    def _sketched(self, path: Path) -> _Sketch:
+    def _thin(self, path: Path) -> _Thinned:
         scan = self._library[path]
         points = geometry.voxel_means(scan.points, _radius(scan.points) / _CELLS_IN_A_RADIUS)
-        return _Sketch(points - points.mean(axis=0), scan.centre + points.mean(axis=0))
+        return _Thinned(points - points.mean(axis=0), scan.centre + points.mean(axis=0))
 
 
 def _radius(points: np.ndarray) -> float:
     return float(np.sqrt(points.var(axis=0).sum())) or 1.0
 
 
-def _coincide(own: _Sketch, other: _Sketch) -> bool:
+def _coincide(own: _Thinned, other: _Thinned) -> bool:
     """Whether the scans lie on each other, as their files have them or with their principal axes together."""
     scale = 10.0 ** round(np.log10(other.radius / own.radius))
     probes = scale * geometry.at_most(own.points, _PROBES)
     turned = rigid.compose(other.axes @ _HALF_TURNS @ own.axes.T, np.zeros(3))
     starts = np.array([rigid.compose(np.eye(3), scale * own.centre - other.centre), *turned])
-    gaps = other.tree.query(rigid.moved(probes[::4], starts), distance_upper_bound=_ROUGHLY * other.radius)[0]
-    if np.isfinite(gaps).mean(axis=1).max() < _ROUGHLY_SHARED:
+    gaps = other.tree.query(rigid.moved(probes[::4], starts), distance_upper_bound=_ROUGH_DISTANCE * other.radius)[0]
+    if np.isfinite(gaps).mean(axis=1).max() < _ROUGH_SHARE:
         return False
-    transform = starts[gaps.clip(max=_ROUGHLY * other.radius).mean(axis=1).argmin()]
+    transform = starts[gaps.clip(max=_ROUGH_DISTANCE * other.radius).mean(axis=1).argmin()]
     for _ in range(_ICP_STEPS):
         partners = other.tree.query(rigid.moved(probes, transform))[1]
         transform = rigid.fit_rigid(probes, other.points[partners], np.ones(len(probes)))

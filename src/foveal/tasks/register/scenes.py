@@ -25,6 +25,9 @@ from foveal.tasks.register.scans import Scan
 
 LEAST_OVERLAP = 0.1
 _CANDIDATES = 40
+_PROBES = 300
+_CELLS_APART = 1.5
+"""A point lies on another scan if it is within this many cells of one of its points."""
 _POSE_FILE = re.compile(
     r"(.*[-_ ])?(poses?|groundtruth|ground_truth|gt|trajectory|traj|odometry)([-_ ].*)?\.(txt|csv|tum)"
 )
@@ -36,10 +39,10 @@ class Pair:
     source: Path
     target: Path
     transform: np.ndarray | None
-    """From the source's file into the target's. None: the pair is two parts, cut from the one scan."""
+    """It maps the source's points onto the target's. It is None for a pair of two parts that are cut from one scan."""
     overlap: float | None = None
     are_neighbours: bool = False
-    """Taken one after the other, and so too easy to be scored."""
+    """Whether the scans were taken one after the other, which makes the pair too easy to be scored."""
     information: np.ndarray | None = None
     is_leaked: bool = False
     """It is scored, though one of its scans, or a near copy of one, is trained on."""
@@ -56,7 +59,7 @@ class Scene:
 
     @property
     def used(self) -> list[Path]:
-        """The first ones, since scans that follow each other overlap."""
+        """The scans to read. A `limit` takes the first ones, since scans that follow each other overlap."""
         return [path for path in self.scans[: self.limit] if path not in self.skipped]
 
 
@@ -103,9 +106,7 @@ def find_scenes(root: Path, use_poses: bool) -> list[Scene]:
     if not root.is_dir():
         raise UsageError(f"{root} is not a folder. Name the folder that holds the scans.")
     files = list(walk(root))
-    logs = {
-        path.parent: path for path in files if path.name.lower() == "gt.log" or _POSE_FILE.fullmatch(path.name.lower())
-    }
+    logs = {path.parent: path for path in files if _POSE_FILE.fullmatch(path.name.lower())}
     logs |= {path.parent: path for path in files if path.name.lower() == "gt.log"}
     scans = [
         path
@@ -116,7 +117,8 @@ def find_scenes(root: Path, use_poses: bool) -> list[Scene]:
     scans = _without_notes(scans)
     if not scans:
         raise UsageError(f"{root} has no point clouds. Their names end in {some(sorted(CLOUD_SUFFIXES), 20)}.")
-    folders, scenes = grouped(scans, lambda path: path.parent), []
+    folders = grouped(scans, lambda path: path.parent)
+    scenes = []
     for members in folders.values():
         folder = members[0].parent
         siblings = sum(other[0].parent.parent == folder.parent for other in folders.values())
@@ -154,23 +156,23 @@ def _without_notes(files: list[Path]) -> list[Path]:
 
 def read_pairs(scene: Scene, library: Library, findings: Findings) -> list[Pair]:
     """Reads every scan that is used. Those that cannot be read are named, and are in no pair."""
-    sound = []
+    readable = []
     for path in scene.used:
         try:
             library[path]
-            sound.append(path)
+            readable.append(path)
         except UnreadableCloud as error:
-            findings.facts.setdefault("unreadable", []).append({"path": library.name(path), "cause": str(error)})
+            findings.facts["unreadable"].append({"path": library.name(path), "cause": str(error)})
     if scene.poses is None:
-        return [Pair(path, path, None) for path in sound]
+        return [Pair(path, path, None) for path in readable]
     if scene.poses.name.lower() == "gt.log":
-        return _logged_pairs(scene.poses, scene, set(sound), findings)
+        return _logged_pairs(scene.poses, scene, set(readable), findings)
     poses = dict(zip(scene.scans, read_poses(scene.poses, scene.scans), strict=True))
     if scene.scans[0].parent.name == "velodyne" and not calibration_of(scene.poses, scene.scans):
         findings.warnings.append(
             f"{scene.name} has no calib.txt, so its poses are taken as the scanner's. KITTI's own are the camera's."
         )
-    pairs = _overlapping_pairs(sound, poses, library)
+    pairs = _overlapping_pairs(readable, poses, library)
     if not pairs:
         findings.warnings.append(
             f"No two scans of {scene.name} overlap under {scene.poses.name}. Each pose must lead from its scan into "
@@ -179,18 +181,20 @@ def read_pairs(scene: Scene, library: Library, findings: Findings) -> list[Pair]
     return pairs
 
 
-def _logged_pairs(log: Path, scene: Scene, sound: set[Path], findings: Findings) -> list[Pair]:
+def _logged_pairs(log: Path, scene: Scene, readable: set[Path], findings: Findings) -> list[Pair]:
     numbered = [(int(found[1]), path) for path in scene.scans if (found := re.search(r"(\d+)$", path.stem))]
     if twice := [number for number, count in Counter(number for number, _ in numbered).items() if count > 1]:
         raise UsageError(f"Several scans of {scene.name} end in the number {some(twice)}, so {log} is ambiguous.")
-    scans, transforms, info = dict(numbered), read_log(log, 4), log.with_suffix(".info")
-    information, overlaps = read_log(info, 6) if info.is_file() else {}, _listed_overlaps(log.with_name("pairs.csv"))
+    scans = dict(numbered)
+    transforms = read_log(log, 4)
+    information = read_log(info, 6) if (info := log.with_suffix(".info")).is_file() else {}
+    overlaps = _listed_overlaps(log.with_name("pairs.csv"))
     if absent := sorted({number for key in transforms for number in key} - scans.keys()):
         findings.warnings.append(f"{log} names scans that are not there, and their pairs are skipped: {some(absent)}.")
     return [
         Pair(scans[j], scans[i], transform, overlaps.get((i, j)), abs(j - i) <= 1, information.get((i, j)))
         for (i, j), transform in transforms.items()
-        if {scans.get(i), scans.get(j)} <= sound
+        if {scans.get(i), scans.get(j)} <= readable
     ]
 
 
@@ -217,15 +221,21 @@ def _overlapping_pairs(scans: list[Path], poses: dict[Path, np.ndarray], library
     """Each scan is tried with the few whose middles are nearest, on a sample of its points."""
     if len(scans) < 2:
         return []
-    probes = [moved(geometry.at_most(library[path].points, 300) + library[path].centre, poses[path]) for path in scans]
+    probes = [
+        moved(geometry.at_most(library[path].points, _PROBES) + library[path].centre, poses[path]) for path in scans
+    ]
     middles = np.array([each.mean(axis=0) for each in probes])
     nearest = geometry.tree_of(middles).query(middles, min(len(scans), _CANDIDATES + 1))[1]
-    tried, pairs = {(min(i, j), max(i, j)) for i, row in enumerate(nearest.tolist()) for j in row if i != j}, []
+    tried = {(min(i, j), max(i, j)) for i, row in enumerate(nearest.tolist()) for j in row if i != j}
+    pairs = []
     for j, group in grouped(sorted(tried), lambda key: key[1]).items():
-        scan, into_source = library[scans[j]], np.linalg.inv(poses[scans[j]])
+        scan = library[scans[j]]
+        into_source = np.linalg.inv(poses[scans[j]])
         tree = geometry.tree_of(scan.points)
         for i, _ in group:
-            distances = tree.query(moved(probes[i], into_source) - scan.centre, distance_upper_bound=1.5 * scan.cell)[0]
+            distances = tree.query(
+                moved(probes[i], into_source) - scan.centre, distance_upper_bound=_CELLS_APART * scan.cell
+            )[0]
             if (overlap := float(np.isfinite(distances).mean())) >= LEAST_OVERLAP:
                 transform = np.linalg.inv(poses[scans[i]]) @ poses[scans[j]]
                 pairs.append(Pair(scans[j], scans[i], transform, overlap, j - i == 1))
