@@ -27,7 +27,7 @@ LAST = 100
 
 def label(call: Callable[..., dict], work: list[tuple[str, tuple, Truth]]) -> tuple[list[tuple], list[float]]:
     """Each object's first IoU and edits, and the seconds that each request for a polygon took."""
-    results, waits, sheets, start = [], [], {}, time.monotonic()
+    results, waits, saved, start = [], [], {}, time.monotonic()
 
     def outline(name: str, box: tuple, fixed: np.ndarray) -> np.ndarray:
         begun = time.monotonic()
@@ -37,14 +37,14 @@ def label(call: Callable[..., dict], work: list[tuple[str, tuple, Truth]]) -> tu
 
     for number, (name, box, truth) in enumerate(work):
         time.sleep(max(0, start + number - time.monotonic()))
-        sheet = sheets.setdefault(name, {"revision": 0, "done": False, "objects": []})
+        labels = saved.setdefault(name, {"revision": 0, "done": False, "objects": []})
         first = outline(name, box, np.zeros((0, 2)))
         mended = truth.mend(first, THRESHOLD, functools.partial(outline, name, box))
         record = {"first": first.tolist(), "edits": mended.edits, "source": "model", "box": box}
-        sheet["objects"].append(
+        labels["objects"].append(
             {"id": str(number), "class": 1, "parts": [mended.polygon.tolist()], "accepted": True} | record
         )
-        sheet |= call("PUT", "api/labels", name=name, **sheet)
+        labels |= call("PUT", "api/labels", name=name, **labels)
         results.append((truth.ious([first])[0], mended.edits))
     return results, waits
 

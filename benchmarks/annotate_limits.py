@@ -35,8 +35,8 @@ def kills(folder: Path, run: Path, count: int) -> None:
     servers = []
     for _ in range(count + 1):
         servers.append(server := launch.Annotator(folder, run))
-        sheet = server.call("GET", "api/labels?name=a.png")
-        stored = sheet["objects"][0]["edits"] if sheet["objects"] else 0
+        labels = server.call("GET", "api/labels?name=a.png")
+        stored = labels["objects"][0]["edits"] if labels["objects"] else 0
         lost, unanswered = lost + max(0, acknowledged - stored), unanswered + (stored > acknowledged)
         threading.Timer(chance.uniform(0.1, 0.6), server.process.kill).start()
         try:
@@ -44,8 +44,8 @@ def kills(folder: Path, run: Path, count: int) -> None:
                 stored += 1
                 item = {"id": "a", "class": 1, "parts": [[[0, 0], [30, 0], [stored % 60, 30]]], "accepted": True}
                 objects = [item | {"edits": stored}]
-                sheet = server.call(
-                    "PUT", "api/labels", name="a.png", revision=sheet["revision"], done=False, objects=objects
+                labels = server.call(
+                    "PUT", "api/labels", name="a.png", revision=labels["revision"], done=False, objects=objects
                 )
                 acknowledged = stored
         except (OSError, http.client.HTTPException):

@@ -34,7 +34,7 @@ def browser():
 def server(shapes, outline_run, tmp_path_factory):
     images = shutil.copytree(shapes / "images/val", tmp_path_factory.mktemp("page") / "photos")
     shutil.copy(images / "val-0000.png", images / f"{HOSTILE}.png")
-    for number in range(14):
+    for number in range(15):
         shutil.copy(images / "val-0000.png", images / f"work-{number:02d}.png")
     (images / "broken.jpg").write_bytes(b"")
     upright, exif = Image.new("RGB", (2000, 3000)), Image.Exif()
@@ -348,6 +348,19 @@ def test_an_undo_spares_what_another_tab_did_to_the_same_object(server, open_tab
     one.saved(1)
     (stored,) = server.objects(name)
     assert (stored["class"], np.round(stored["parts"]).tolist()) == (other, [[[10, 10], [40, 10], [60, 60], [10, 40]]])
+
+
+def test_buttons_do_what_their_keys_do(server, open_tab):
+    server.save(name := "work-14.png", [square(accepted=False)])
+    tab = open_tab(server, name)
+    accepted, done = (False, [("object", True)]), (True, [("object", True)])
+    for button, expected in (("accept-all", accepted), ("done", done), ("undo", accepted), ("redo", done)):
+        tab.page.click(f"#{button}")
+        tab.saved(1)
+        assert labels_in(server, name) == expected
+    for tool in ("move", "polygon", "box"):
+        tab.page.click(f"#tool-{tool}")
+        expect(tab.page.locator(f"#tool-{tool}")).to_have_attribute("aria-pressed", "true")
 
 
 def test_an_object_is_dragged_as_far_as_the_edge(server, open_tab):

@@ -37,7 +37,7 @@ export class Classes {
     return id;
   }
 
-  // Another tab may have added one.
+  // Reads the classes again, since another tab may have added one.
   async refresh() {
     this.list = (await request("GET", "project")).classes;
     this.editor.changed();

@@ -5,23 +5,23 @@ import { area, boxAround, contains, equal, MOST_FIXED } from "./geometry.js";
 import { request } from "./server.js";
 
 export class Editor extends EventTarget {
-  sheet = null;
+  labels = null;
   selectedId = null;
   classId = null;
   detail = 0.5;
 
-  get objects() { return this.sheet?.content.objects ?? []; }
+  get objects() { return this.labels?.content.objects ?? []; }
 
   get selected() { return this.objects.find((each) => each.id === this.selectedId); }
 
   get pending() { return this.objects.filter((each) => !each.accepted); }
 
-  get waiting() { return this.sheet?.boxes ?? []; }
+  get waiting() { return this.labels?.boxes ?? []; }
 
   changed() { this.dispatchEvent(new Event("change")); }
 
-  open(sheet) {
-    Object.assign(this, { sheet, selectedId: null });
+  open(labels) {
+    Object.assign(this, { labels, selectedId: null });
     this.changed();
   }
 
@@ -35,46 +35,46 @@ export class Editor extends EventTarget {
     this.select(this.objects.at((at < 0 ? Math.min(step, 0) : at + step) % this.objects.length));
   }
 
-  // The smallest, so that a cup on a table can be picked.
+  // Finds the smallest object there, so that a cup on a table can be picked.
   objectAt(point) {
     const size = (object) => object.parts.reduce((sum, ring) => sum + area(ring), 0);
     return this.objects.filter((each) => each.parts.some((ring) => contains(ring, point))).sort((a, b) => size(a) - size(b))[0];
   }
 
-  #replace(old, object, sheet = this.sheet) {
-    sheet.change({ objects: sheet.content.objects.flatMap((each) => (each.id === old.id ? object ?? [] : each)) });
+  #replace(old, object, labels = this.labels) {
+    labels.change({ objects: labels.content.objects.flatMap((each) => (each.id === old.id ? object ?? [] : each)) });
   }
 
   addByHand(ring) {
     if (area(ring) === 0) return;
     const drawn = { parts: [ring], accepted: true, source: "hand", edits: ring.length, fixed: ring.slice(0, MOST_FIXED) };
     this.selectedId = null; // an accepted object is let go, or the next click or class key would change it
-    this.sheet.change({ objects: [...this.objects, { id: newId(), class: this.classId, ...drawn }] });
+    this.labels.change({ objects: [...this.objects, { id: newId(), class: this.classId, ...drawn }] });
   }
 
-  // Its object is selected when it arrives.
+  // The box's object is selected when it arrives.
   addFromBox(box) {
     this.selectedId = newId();
-    this.sheet.addBox({ id: this.selectedId, class: this.classId, accepted: false, box, detail: this.detail });
+    this.labels.addBox({ id: this.selectedId, class: this.classId, accepted: false, box, detail: this.detail });
   }
 
   // The model draws again, through the vertices that were placed by hand.
   async redraw() {
-    const { sheet, selected: object } = this;
+    const { labels, selected: object } = this;
     if (!object) return;
     if (object.parts.length > 1) return toast("Redraw makes one polygon, and this object has several parts.");
     const fixed = object.fixed ?? [];
     const [x, y, width, height] = object.box ?? boxAround(object.parts.flat());
     const box = boxAround([[x, y], [x + width, y + height], ...fixed]);
     const ticket = (this.ticket = newId());
-    const { polygon, source } = await request("POST", "outline", { name: sheet.name, box, fixed, detail: this.detail });
+    const { polygon, source } = await request("POST", "outline", { name: labels.name, box, fixed, detail: this.detail });
     if (source === "hand") return toast("The model is not ready to redraw yet.");
-    if (ticket !== this.ticket || !sheet.content.objects.includes(object)) return; // it was edited meanwhile
+    if (ticket !== this.ticket || !labels.content.objects.includes(object)) return; // it was edited meanwhile
     const { mask, ...rest } = object;
-    this.#replace(object, { ...rest, parts: [polygon], accepted: false }, sheet);
+    this.#replace(object, { ...rest, parts: [polygon], accepted: false }, labels);
   }
 
-  // One edit by hand, which leaves the selected object with `parts`. `placed` is the vertex that it set.
+  // Makes one edit by hand, which leaves the selected object with `parts`. `placed` is the vertex that it set.
   reshape(parts, placed) {
     const { mask, ...object } = this.selected;
     const remains = (vertex) => parts.some((ring) => ring.some((each) => equal(each, vertex)));
@@ -105,7 +105,7 @@ export class Editor extends EventTarget {
     this.changed();
   }
 
-  // Going through imported suggestions, the next one is selected.
+  // After an imported suggestion is accepted, the next one is selected.
   accept() {
     const object = this.selected;
     if (!object) return this.#acceptWaiting(); // Enter came before the polygon
@@ -115,21 +115,21 @@ export class Editor extends EventTarget {
 
   #acceptWaiting() {
     if (this.waiting.some((each) => each.id === this.selectedId)) this.selectedId = null;
-    this.sheet?.acceptBoxes();
+    this.labels?.acceptBoxes();
   }
 
   acceptAll() {
     this.#acceptWaiting();
-    this.sheet?.change({ objects: this.objects.map((each) => (each.accepted ? each : { ...each, accepted: true })) });
+    this.labels?.change({ objects: this.objects.map((each) => (each.accepted ? each : { ...each, accepted: true })) });
   }
 
-  // Returns whether it was marked.
+  // Returns whether the image was marked.
   markDone(done) {
     const left = [...this.pending, ...this.waiting.filter((each) => !each.accepted)].length;
     const question = `This image has ${counted(left, "object")} not accepted. Delete what is not accepted, and mark it done?`;
-    if (!this.sheet || (done && left && !confirm(question))) return false;
-    if (done) this.sheet.finish();
-    else this.sheet.reopen();
+    if (!this.labels || (done && left && !confirm(question))) return false;
+    if (done) this.labels.finish();
+    else this.labels.reopen();
     return true;
   }
 }

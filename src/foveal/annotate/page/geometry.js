@@ -11,7 +11,7 @@ export function boxAround(points) {
   return [...low, high[0] - low[0], high[1] - low[1]];
 }
 
-// As much of the move `by` as takes no point past the edge of an image of `size`.
+// Returns as much of the move `by` as takes no point past the edge of an image of `size`.
 export function shiftWithin(points, by, size) {
   const box = boxAround(points);
   const room = (axis) => [Math.min(0, -box[axis]), Math.max(0, size[axis] - box[axis] - box[axis + 2])];
@@ -33,7 +33,7 @@ function nearestOn([a, b], point) {
   return [0, 1].map((axis) => a[axis] + Math.min(1, Math.max(0, share)) * along[axis]);
 }
 
-// The vertex within `reach` of a point, or else the place on an edge that is: {part, at, point, isEdge}.
+// Finds the vertex within `reach` of a point, or else the place on an edge that is: {part, at, point, isEdge}.
 export function handleNear(parts, point, reach) {
   for (const isEdge of [false, true]) {
     let best = null;

@@ -22,7 +22,7 @@ export class Learning {
   async start() {
     this.#show(await request("GET", "learning"));
     setInterval(async () => {
-      const [answer] = await Promise.allSettled([request("GET", "learning", {}, 10)]); // a failure shows as the lost link
+      const [answer] = await Promise.allSettled([request("GET", "learning", {}, 10)]); // a failure shows as the lost connection
       if (answer.value) this.#show(answer.value);
     }, POLL_MS);
   }
@@ -58,7 +58,7 @@ function summary({ error, paused, busy, proposer, trial, held_back: isHeldBack }
   return `${who} ${isTried ? `It is at IoU ${trial.own.toFixed(2)} of ${trial.needed.toFixed(2)}.` : ""} ${state}`;
 }
 
-// The running mean over the accepted objects.
+// Plots the running mean over the accepted objects.
 function plot(name, values, digits) {
   const means = values.map((_, end) => {
     const last = values.slice(Math.max(0, end + 1 - WINDOW), end + 1);

@@ -1,7 +1,7 @@
 // The list of images. Only the rows in sight exist, so its length costs nothing.
 
 import { $, counted, element } from "./dom.js";
-import { address, isPassing, request } from "./server.js";
+import { address, isTransient, request } from "./server.js";
 
 const ROW = 56;
 
@@ -75,7 +75,7 @@ export class ImageList {
     try {
       await request("GET", "image", { name, side: 128 });
     } catch (error) {
-      if (!isPassing(error)) this.markBroken(name, error.message); // the page shows a lost server itself
+      if (!isTransient(error)) this.markBroken(name, error.message); // the page shows a lost server itself
     }
   }
 

@@ -1,23 +1,21 @@
-// Puts the parts together.
+// The page's entry point: it opens images, and connects keys and buttons to the other modules.
 
 import { Classes } from "./classes.js";
-import { $, counted, element, toast } from "./dom.js";
+import { $, bindKeys, counted, element, isForThePage, toast } from "./dom.js";
 import { Editor } from "./editor.js";
-import { bindKeys, isForThePage } from "./keys.js";
+import { LabelStore } from "./labels.js";
 import { Learning } from "./learning.js";
 import { ImageList } from "./list.js";
-import { Painter } from "./painter.js";
 import { Pointer } from "./pointer.js";
-import { isPassing, link, request } from "./server.js";
-import { Sheets } from "./sheets.js";
-import { View } from "./view.js";
+import { connection, isTransient, request } from "./server.js";
+import { Painter, View } from "./view.js";
 
 addEventListener("unhandledrejection", (event) => toast(event.reason.message));
 
 const project = await request("GET", "project");
-link.project = project.id;
-const sheets = new Sheets(project.id);
-await sheets.recover();
+connection.project = project.id;
+const store = new LabelStore(project.id);
+await store.recover();
 const list = new ImageList(await request("GET", "images"), (name) => perform(open, name));
 const editor = new Editor();
 const classes = new Classes(project.classes, editor);
@@ -42,33 +40,33 @@ async function open(name) {
   pointer.finishSketch();
   list.goTo(name);
   $("stage").ariaBusy = true;
-  const loading = (opening = Promise.all([sheets.open(name), View.preview(name)]));
-  const [{ value: [sheet, preview] = [], reason: error }] = await Promise.allSettled([loading]);
+  const loading = (opening = Promise.all([store.open(name), View.preview(name)]));
+  const [{ value: [labels, preview] = [], reason: error }] = await Promise.allSettled([loading]);
   if (opening !== loading) return;
   opening = null;
   $("stage").ariaBusy = false;
-  if (error && isPassing(error) && !(error instanceof DOMException)) { // which is a picture that cannot be decoded
+  if (error && isTransient(error) && !(error instanceof DOMException)) { // which is a picture that cannot be decoded
     queued.length = 0;
     list.goTo(view.name);
     return toast("Another image cannot be opened until the server is back.");
   }
-  show(name, sheet, preview, error?.message);
-  if (sheet?.labelledAt) toast(`This image was ${sheet.labelledAt.join("×")} when it was labelled. Check its objects.`, 20);
+  show(name, labels, preview, error?.message);
+  if (labels?.labelledAt) toast(`This image was ${labels.labelledAt.join("×")} when it was labelled. Check its objects.`, 20);
   while (queued.length && !opening) queued.shift()();
-  if (sheet && !opening) await request("PUT", "place", { name });
+  if (labels && !opening) await request("PUT", "place", { name });
 }
 
-function show(name, sheet, preview, fault) {
+function show(name, labels, preview, problem) {
   document.title = `${name} – foveal`;
-  Object.assign($("placard"), { hidden: !fault, textContent: fault ?? "" });
-  list.markBroken(name, fault);
+  Object.assign($("placard"), { hidden: !problem, textContent: problem ?? "" });
+  list.markBroken(name, problem);
   pointer.cancel();
-  editor.open(sheet);
-  view.show(name, sheet?.size ?? [1, 1], preview);
+  editor.open(labels);
+  view.show(name, labels?.size ?? [1, 1], preview);
 }
 
 function hint() {
-  if (!editor.sheet) return "";
+  if (!editor.labels) return "";
   if (editor.waiting.length) return learning.status.proposer === "sam" ? "SAM is reading the image…" : "Outlining…";
   if (pointer.sketch.length) return "Click the first vertex, or press Enter, to close the polygon.";
   if (editor.selected) return "Drag vertices. Click an edge to add one.";
@@ -76,13 +74,13 @@ function hint() {
 }
 
 function render() {
-  const { sheet, selected } = editor;
+  const { labels, selected } = editor;
   const enabled = {
-    undo: sheet?.past.length || editor.waiting.length, redo: sheet?.future.length, done: sheet, redraw: selected, accept: selected && !selected.accepted,
+    undo: labels?.past.length || editor.waiting.length, redo: labels?.future.length, done: labels, redraw: selected, accept: selected && !selected.accepted,
   };
   for (const [id, isEnabled] of Object.entries(enabled)) $(id).disabled = !isEnabled;
-  $("done").ariaPressed = Boolean(sheet?.isDone);
-  $("done").firstChild.textContent = sheet?.isDone ? "Done " : "Mark done ";
+  $("done").ariaPressed = Boolean(labels?.isDone);
+  $("done").firstChild.textContent = labels?.isDone ? "Done " : "Mark done ";
   $("accept-all").hidden = !editor.pending.length;
   classes.render();
   renderSaving();
@@ -97,12 +95,12 @@ function renderPointer() {
 }
 
 function renderSaving() {
-  const { unsaved } = sheets;
+  const { unsaved } = store;
   const failure = unsaved.find((each) => each.failure)?.failure;
   const state = failure ? "failed" : unsaved.length ? "saving" : "saved";
   $("saving").dataset.state = state;
   $("saving").textContent = { failed: "Not saved", saving: "Saving…", saved: "Saved" }[state];
-  const cause = link.fault ?? failure?.message;
+  const cause = connection.problem ?? failure?.message;
   $("offline").hidden = !cause;
   $("give-up").hidden = !unsaved.some((each) => each.isRefused);
   $("offline-text").textContent = `${cause} Your edits are kept in this browser, and are sent as soon as they can be.`;
@@ -112,10 +110,10 @@ async function exportLabels() {
   $("export-go").disabled = true;
   $("export-result").textContent = "Exporting…";
   try {
-    if (sheets.unsaved.some((each) => !each.isRefused)) throw new Error("Some edits are not saved yet. Try again when they are.");
+    if (store.unsaved.some((each) => !each.isRefused)) throw new Error("Some edits are not saved yet. Try again when they are.");
     const fields = { format: $("format").value, unfinished: $("unfinished").checked };
     const { folder, images, notes } = await request("POST", "export", fields, 3600);
-    const unsaved = sheets.unsaved.map(({ name }) => `The last edits of ${name} could not be saved, and are not in it.`);
+    const unsaved = store.unsaved.map(({ name }) => `The last edits of ${name} could not be saved, and are not in it.`);
     $("export-result").textContent = [`Wrote ${counted(images, "image")} to ${folder}`, ...notes, ...unsaved].join("\n");
   } catch (error) {
     $("export-result").textContent = error.message;
@@ -125,14 +123,14 @@ async function exportLabels() {
 
 // Edits that the server will never take, as when their image was deleted, leave as a file.
 function giveUp() {
-  const edits = sheets.unsaved.filter((each) => each.isRefused).map((each) => each.giveUp());
+  const edits = store.unsaved.filter((each) => each.isRefused).map((each) => each.giveUp());
   const href = URL.createObjectURL(new Blob([JSON.stringify(edits)], { type: "application/json" }));
   element("a", { href, download: "unsaved-edits.json" }).click();
 }
 
 const step = (by) => open(list.neighbour(by));
 const browse = (isForward) => step(isForward ? 1 : -1);
-const undo = () => (pointer.sketch.pop() ? pointer.changed() : editor.sheet?.undo());
+const undo = () => (pointer.sketch.pop() ? pointer.changed() : editor.labels?.undo());
 const remove = () => (pointer.sketch.length ? undo() : editor.remove());
 const escape = () => (pointer.sketch.length || pointer.gesture ? pointer.cancel() : editor.select(null));
 
@@ -141,7 +139,7 @@ function markDone(done) {
   return editor.markDone(done);
 }
 
-const toggleDone = () => markDone(!editor.sheet?.isDone);
+const toggleDone = () => markDone(!editor.labels?.isDone);
 const finishImage = () => markDone(true) && step(1);
 
 function toggleObjects() {
@@ -150,45 +148,32 @@ function toggleObjects() {
 }
 
 bindKeys([
-  [["B"], "Box: drag one, and get a polygon", () => pointer.use("box")],
-  [["P", "N"], "Polygon: draw one by hand", () => pointer.use("polygon")],
-  [["V"], "Move: select, drag an object, and pan", () => pointer.use("move")],
+  [["B"], "Box: drag one, and get a polygon", () => pointer.use("box"), "tool-box"],
+  [["P", "N"], "Polygon: draw one by hand", () => pointer.use("polygon"), "tool-polygon"],
+  [["V"], "Move: select, drag an object, and pan", () => pointer.use("move"), "tool-move"],
   [["Enter"], "Accept the object, or close the polygon", () => (pointer.sketch.length ? pointer.finishSketch() : editor.accept())],
-  [["Shift+Enter"], "Accept all objects", () => editor.acceptAll()],
-  [["R"], "Redraw around the vertices that you placed", () => editor.redraw()],
+  [["Shift+Enter"], "Accept all objects", () => editor.acceptAll(), "accept-all"],
+  [["R"], "Redraw around the vertices that you placed", () => editor.redraw(), "redraw"],
   [["Delete", "Backspace"], "Delete the object", remove],
   [["Escape"], "Cancel, or deselect", escape],
   [["Q", "E"], "Previous and next object", (at) => editor.selectNext(at ? 1 : -1)],
   [[..."1234567890"], "Choose a class, and give it to the object", (at) => classes.choose(at)],
-  [["Ctrl+Z"], "Undo", undo],
-  [["Ctrl+Shift+Z", "Ctrl+Y"], "Redo", () => editor.sheet?.redo()],
+  [["Ctrl+Z"], "Undo", undo, "undo"],
+  [["Ctrl+Shift+Z", "Ctrl+Y"], "Redo", () => editor.labels?.redo(), "redo"],
   [["A", "D"], "Previous and next image", browse],
-  [["M"], "Mark the image done, or not", toggleDone],
+  [["M"], "Mark the image done, or not", toggleDone, "done"],
   [["Ctrl+Enter"], "Mark it done and go to the next", finishImage],
-  [["F"], "Fit the image to the window", () => view.fit()],
+  [["F"], "Fit the image to the window", () => view.fit(), "fit"],
   [["-", "+", "="], "Zoom", (at) => view.zoom(at ? 1.5 : 1 / 1.5)],
   [["H"], "Hide and show the other objects", toggleObjects],
   [["Ctrl+S"], "Nothing: every edit is saved as you make it", () => toast("Every edit is saved as you make it.")],
-  [["?"], "This sheet", () => $("keys").showModal()],
+  [["?"], "This list", () => $("keys").showModal(), "keys-open"],
 ], perform);
 
-const buttons = {
-  "tool-box": () => pointer.use("box"),
-  "tool-polygon": () => pointer.use("polygon"),
-  "tool-move": () => pointer.use("move"),
-  "accept-all": () => editor.acceptAll(),
-  "export-open": () => $("export").showModal(),
-  "give-up": giveUp,
-  "export-go": exportLabels,
-  "keys-open": () => $("keys").showModal(),
-  accept: () => editor.accept(),
-  redraw: () => editor.redraw(),
-  redo: () => editor.sheet?.redo(),
-  fit: () => view.fit(),
-  done: toggleDone,
-  undo,
-};
-for (const [id, action] of Object.entries(buttons)) $(id).onclick = () => perform(action);
+$("accept").onclick = () => perform(() => editor.accept());
+$("export-open").onclick = () => perform(() => $("export").showModal());
+$("export-go").onclick = () => perform(exportLabels);
+$("give-up").onclick = () => perform(giveUp);
 $("previous").onclick = () => perform(browse, false);
 $("next").onclick = () => perform(browse, true);
 // A button that kept the focus after a click would take the next Enter.
@@ -205,19 +190,19 @@ for (const kind of ["keydown", "keyup", "blur"]) {
     pointer.changed();
   });
 }
-addEventListener("focus", () => !link.fault && editor.sheet && Promise.all([classes.refresh(), sheets.open(editor.sheet.name)]));
-addEventListener("beforeunload", (event) => (sheets.unsaved.length || pointer.sketch.length) && event.preventDefault());
+addEventListener("focus", () => !connection.problem && editor.labels && Promise.all([classes.refresh(), store.open(editor.labels.name)]));
+addEventListener("beforeunload", (event) => (store.unsaved.length || pointer.sketch.length) && event.preventDefault());
 addEventListener("pagehide", () => {
   const zoomed = view.isFitted ? null : [view.scale, view.origin];
   sessionStorage.setItem(PLACE, JSON.stringify({ name: list.current, zoomed, classId: editor.classId, detail: editor.detail }));
 });
-sheets.addEventListener("change", (event) => {
+store.addEventListener("change", (event) => {
   list.follow(event.detail);
   classes.follow(event.detail);
   render();
 });
 editor.addEventListener("change", render);
-link.addEventListener("change", renderSaving);
+connection.addEventListener("change", renderSaving);
 pointer.addEventListener("change", renderPointer);
 view.addEventListener("move", renderPointer);
 

@@ -2,12 +2,12 @@
 
 import { boxAround, distance, handleNear, shiftWithin } from "./geometry.js";
 
-const REACH = 9; // CSS pixels
+const REACH = 9; // how near, in CSS pixels, the pointer must be to grab a vertex
 const CLICK = 4; // a press that moves less than this is a click
 
 export class Pointer extends EventTarget {
   tool = "box";
-  at = null; // on the screen
+  at = null; // the pointer's position on the screen
   gesture = null;
   sketch = []; // the vertices of a polygon being drawn by hand
   isSpaceDown = false;
@@ -18,7 +18,7 @@ export class Pointer extends EventTarget {
     const listen = (kind, handle) => canvas.addEventListener(kind, (event) => {
       const frame = canvas.getBoundingClientRect();
       this.at = [event.clientX - frame.left, event.clientY - frame.top];
-      if (editor.sheet) handle.call(this, event);
+      if (editor.labels) handle.call(this, event);
       this.changed();
     }, { passive: false });
     listen("pointerdown", this.#press);
@@ -45,7 +45,7 @@ export class Pointer extends EventTarget {
     this.changed();
   }
 
-  // Under the pointer, and within the image.
+  // The point of the image that is nearest to the pointer.
   get point() {
     return this.view.toImage(this.at).map((each, axis) => Math.round(Math.min(this.view.size[axis], Math.max(0, each)) * 100) / 100);
   }
