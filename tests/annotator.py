@@ -15,6 +15,7 @@ from foveal.annotate.serving import open_project, places
 from foveal.report.reporter import Reporter
 
 SQUARE = [[10, 10], [40, 10], [40, 40], [10, 40]]
+WITHOUT_PRIORITIES = "import os, runpy; vars(os).pop('setpriority', None); runpy.run_module('foveal', None, '__main__')"
 
 
 def until(condition, seconds=120):
@@ -38,9 +39,11 @@ def opened(images, **settings):
 
 
 class Server:
-    def __init__(self, images, *flags, port=0, env=None):
+    def __init__(self, images, *flags, port=0, env=None, full_priority=False):
+        """`full_priority` is for a test that waits for learning, which other busy tests would otherwise starve."""
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
-        command = [sys.executable, "-m", "foveal", "annotate", images, "--port", port, "--no-browser", *flags]
+        program = ["-c", WITHOUT_PRIORITIES] if full_priority else ["-m", "foveal"]
+        command = [sys.executable, *program, "annotate", images, "--port", port, "--no-browser", *flags]
         self.process = subprocess.Popen(list(map(str, command)), stderr=self._log, env=env)
         until(lambda: "Open http" in self.said or self.process.poll() is not None)
         assert self.process.poll() is None, self.said

@@ -20,7 +20,7 @@ from foveal.annotate.schemas import Export
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.store import StoredLabels
 
-STORED = Path(__file__).parents[1] / "stored/1/annotator"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def exported(project, to):
@@ -236,7 +236,7 @@ def test_a_reader_that_ignores_exif_finds_the_labels_on_their_objects(tmp_path, 
 def test_a_folder_of_format_1_opens_whole(tmp_path):
     photos = build(tmp_path / "photos", dict.fromkeys(["a.png", "b.png", "c.png", "d.png"]))
     (folder := tmp_path / "photos-labels").mkdir()
-    old = sqlite3.connect(shutil.copy(STORED / "labels.sqlite", folder))
+    old = sqlite3.connect(shutil.copy(STORED / "1/annotator/labels.sqlite", folder))
     tables = {name: old.execute(f"SELECT * FROM {name}").fetchall() for name in ("classes", "sheets", "lessons")}
     old.close()
     before = (folder / "labels.sqlite").read_bytes()
@@ -259,3 +259,25 @@ def test_a_folder_of_format_1_opens_whole(tmp_path):
     build(tmp_path, {"predicted/annotations.json": coco(["a.png", "b.png", "c.png"], drawn)})
     store = opened(photos, import_from=tmp_path / "predicted/annotations.json")[1]
     assert [len(store.labels(name).objects) for name in ("a.png", "b.png", "c.png", "d.png")] == [2, 3, 3, 1]
+
+
+def test_a_folder_of_format_2_opens_whole(tmp_path):
+    """The COCO files beside the stored labels are their export by the version that wrote them."""
+    names = [f"images/{stem}-{at}.png" for stem in ("train", "s_val") for at in range(4)]
+    data = build(tmp_path / "data", dict.fromkeys([*names, "images/new.png"]))
+    (folder := tmp_path / "data-labels").mkdir()
+    shutil.copy(STORED / "2/annotator/labels.sqlite", folder)
+    foveal.convert(folder, "coco", tmp_path / "out")
+    for name in ("instances_train.json", "instances_val.json"):
+        assert read(tmp_path / "out/annotations" / name) == read(STORED / "2/annotator" / name)
+    counts = {"train-0": 2, "train-1": 2, "train-3": 0, "s_val-0": 2, "s_val-1": 1, "s_val-3": 0}
+    assert objects_in(folder) == counts
+
+    store = opened(data)[1]
+    assert (store.get("place"), store.get("paused")) == ("images/val-0.png", True)
+    assert store.classes()[0] == {"id": 3, "name": "hut", "colour": "#102030"}
+    assert (store.classes_once_named("shed"), store.classes_once_named("car")) == ([3], [9])
+    assert dataclasses.astuple(store.accepted_objects(1)[0]) == (8, "images/train-1.png", "drawn", "model", 0.75, 2)
+    assert store.labels("images/train-1.png").objects[-1]["note"] == "a key that foveal does not know"
+    assert [each["accepted"] for each in store.labels("images/new.png").objects] == [False]
+    assert store.is_untouched("images/new.png") and not store.is_untouched("images/train-0.png")

@@ -165,7 +165,7 @@ def test_offline_it_starts_by_hand_learns_takes_over_and_rolls_back(shapes, tmp_
     images = shutil.copytree(shapes / "images/train", tmp_path / "photos")
     digests = {path: hashlib.sha256(path.read_bytes()).digest() for path in images.iterdir()}
     offline, box = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}, [10, 10, 60, 60]
-    with Server(images, "--no-sam", env=offline) as server:
+    with Server(images, "--no-sam", env=offline, full_priority=True) as server:
         assert server.ask("POST", "outline", name="train-0000.png", box=box)["source"] == "hand"
         for name, objects in true_objects(shapes, "train"):
             server.save(name, objects[-1:], done=True)
