@@ -1,11 +1,9 @@
 """Standard error: colours and bars on a terminal, plain lines in a pipe."""
 
-import contextlib
 import errno
 import os
 import sys
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO, cast
 
@@ -33,24 +31,16 @@ class _HangupTolerant:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
-        with self._unless_closed():
-            self._stream.write(text)
-        return len(text)
-
-    def flush(self) -> None:
-        with self._unless_closed():
-            self._stream.flush()
-
-    @contextlib.contextmanager
-    def _unless_closed(self) -> Iterator[None]:
         try:
-            yield
+            self._stream.write(text)
+            self._stream.flush()
         except OSError as error:
             if error.errno not in (errno.EIO, errno.EPIPE):
                 raise
             # Later writers would fail too, and so would Python's own flush at exit.
             with Path(os.devnull).open("wb") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
+        return len(text)
 
 
 def tolerating_hangup(stream: TextIO) -> TextIO:
