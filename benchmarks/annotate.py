@@ -19,8 +19,9 @@ import foveal
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.splits import interleave
 from foveal.labels import masks
-from foveal.tasks.outline.clicks import THRESHOLD, Truth
-from foveal.tasks.outline.crops import polygon_of
+from foveal.metrics.clicks import Truth
+from foveal.predict.crops import polygon_of
+from foveal.predict.options import MENDED_IOU
 
 LAST = 100
 
@@ -39,7 +40,7 @@ def label(call: Callable[..., dict], work: list[tuple[str, tuple, Truth]]) -> tu
         time.sleep(max(0, start + number - time.monotonic()))
         labels = saved.setdefault(name, {"revision": 0, "done": False, "objects": []})
         first = outline(name, box, np.zeros((0, 2)))
-        mended = truth.mend(first, THRESHOLD, functools.partial(outline, name, box))
+        mended = truth.mend(first, MENDED_IOU, functools.partial(outline, name, box))
         record = {"first": first.tolist(), "edits": mended.edits, "source": "model", "box": box}
         labels["objects"].append(
             {"id": str(number), "class": 1, "parts": [mended.polygon.tolist()], "accepted": True} | record
@@ -57,7 +58,7 @@ def frozen(run: Path, images: Path, work: list[tuple[str, tuple, Truth]]) -> Ite
             return np.array(model.outline(images / name, box, fixed).vertices)
 
         first = outline()
-        yield truth.ious([first])[0], truth.mend(first, THRESHOLD, outline).edits
+        yield truth.ious([first])[0], truth.mend(first, MENDED_IOU, outline).edits
 
 
 def main() -> None:

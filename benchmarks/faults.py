@@ -21,7 +21,7 @@ from pathlib import Path
 
 import machine
 
-from foveal.tasks.classify.demo import write_data
+from foveal.datasets.generated import write_class_folders
 
 STEPS, KILLS_A_RUN = 60, 10
 FLAGS = (
@@ -120,7 +120,7 @@ def main() -> None:
     print(machine.describe())
     with tempfile.TemporaryDirectory() as scratch:
         root, chance = Path(scratch), random.Random(arguments.seed)
-        write_data(root / "data", images=100, side=32)
+        write_class_folders(root / "data", images=100, side=32)
         results = [trial(root / "data", root / str(n), n, arguments.kills, chance) for n in arguments.processes]
     sys.exit(not all(results))
 

@@ -12,6 +12,7 @@ import contextlib
 import hashlib
 import io
 import json
+import math
 import shutil
 import sys
 from collections.abc import Iterator
@@ -40,6 +41,8 @@ CASES = {
 }
 FLAGS = "--device cpu --precision fp32 --threads 1 --workers 0"
 CONVERTED = [("streets", "coco"), ("people", "yolo"), ("coco", "coco"), ("coco", "labelme"), ("coco", "masks")]
+ROUNDING = 1e-6
+"""Scores may differ by this share, as sums in another order do. Weights must be bit-identical."""
 TIMES = ("seconds", "memory_mb", "per_second", "progress")
 
 
@@ -137,6 +140,8 @@ def differences(old: object, new: object, place: str) -> Iterator[str]:
     elif isinstance(old, np.ndarray) and isinstance(new, np.ndarray) and old.shape == new.shape:
         if (old != new).any():
             yield f"{place}: {(old != new).mean():.3%} of the values differ"
+    elif isinstance(old, float) and isinstance(new, float) and math.isclose(old, new, rel_tol=ROUNDING):
+        return
     elif repr(old) != repr(new):
         yield f"{place}: {str(old)[:120]} became {str(new)[:120]}"
 

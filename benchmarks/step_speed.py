@@ -84,7 +84,7 @@ def seconds_a_step(name: str, data: Path, device: str, seed: int) -> tuple[float
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stderr(io.StringIO()):
         steady = {"steps": TURNS * turn, "val_samples": 2, "val_every": 10**6, "checkpoint_seconds": 10**6}
         config = TASKS[kind].config(out=out, device=device, seed=seed, compile=False, **settings, **steady)
-        task = TASKS[kind].task(data / folder)
+        task = TASKS[kind].task_on(data / folder)
         task.loss = bare = Bare(task.loss, Hardware.set_up(config), turn)
         foveal.Trainer(task, config).fit()
         ends = {each["step"]: each["seconds"] for each in map(json.loads, (Path(out) / "metrics.jsonl").open())}

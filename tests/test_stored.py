@@ -47,7 +47,7 @@ def test_an_unfinished_run_resumes_though_its_description_lacks_later_keys(tmp_p
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_loads_with_every_tensor(name, stored_model):
     run, weights = stored_model(name)
-    loaded = foveal.load(run, "cpu").module.state_dict()
+    loaded = foveal.load(run, "cpu").predictor.network.module.state_dict()
     assert loaded.keys() == weights.keys()
     assert all((tensor == 2).all() for tensor in loaded.values())
 

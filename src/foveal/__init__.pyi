@@ -14,12 +14,12 @@ from .engine.task import Objective as Objective
 from .engine.task import Stage as Stage
 from .engine.task import Task as Task
 from .engine.trainer import Trainer as Trainer
-from .tasks.classify.predict import Classification as Classification
-from .tasks.instances.predict import Instance as Instance
-from .tasks.instances.predict import Instances as Instances
-from .tasks.outline.predict import Outline as Outline
+from .predict.classify import Classification as Classification
+from .predict.dense import Instance as Instance
+from .predict.dense import Instances as Instances
+from .predict.dense import Segmentation as Segmentation
+from .predict.outline import Outline as Outline
 from .tasks.register.predict import Registration as Registration
-from .tasks.saved import Model as Model
-from .tasks.segment.predict import Segmentation as Segmentation
+from .workflows.model import Model as Model
 
 __version__: str

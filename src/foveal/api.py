@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from foveal import deploy
 from foveal.annotate.config import AnnotateConfig
 from foveal.base.clock import Clock
 from foveal.base.errors import UsageError
@@ -15,12 +14,13 @@ from foveal.base.settings import read_toml
 from foveal.datasets.findings import Findings
 from foveal.engine.config import BUDGETS, TrainConfig
 from foveal.engine.folder import RECIPE_FORMAT, Run, RunFolder, read_recipe
-from foveal.tasks import TASKS, Entry, task_named
+from foveal.recipe.spec import TaskSpec
+from foveal.tasks import TASKS, task_named
 from foveal.tasks.outline.config import AdaptConfig
 
 if TYPE_CHECKING:
     from foveal.report.panels import Panel
-    from foveal.tasks.saved import Model
+    from foveal.workflows.model import Model
 
 _RECIPE = ("model", "pretrained", "tune_layers", "optimizer", "teacher")
 
@@ -30,10 +30,10 @@ def train(task: str, data: str | Path, *, config: str | Path | None = None, **se
 
     Called again with the same settings, it resumes the run, or returns it if it is finished.
     """
-    clock, entry = Clock(), task_named(task)
+    clock, spec = Clock(), task_named(task)
     if config is not None:
-        settings = _from_file(Path(config), entry, settings) | settings
-    return _fit(entry, Path(data), entry.config.from_values(settings), clock)
+        settings = _from_file(Path(config), spec, settings) | settings
+    return _fit(spec, Path(data), spec.config.from_values(settings), clock)
 
 
 def resume(run: str | Path, **settings: Any) -> Run:
@@ -46,8 +46,8 @@ def resume(run: str | Path, **settings: Any) -> Run:
         return adapt(recipe.settings.pop("init"), recipe.data, **recipe.settings | {"out": run} | settings)
     if recipe.task not in TASKS or recipe.data is None:
         raise UsageError(f"{run} trains {recipe.task}, which is not built in. Run its program again to resume it.")
-    entry = TASKS[recipe.task]
-    return _fit(entry, recipe.data, entry.config.from_values(recipe.settings | {"out": run} | settings), clock)
+    spec = TASKS[recipe.task]
+    return _fit(spec, recipe.data, spec.config.from_values(recipe.settings | {"out": run} | settings), clock)
 
 
 def adapt(run: str | Path, data: str | Path, **settings: Any) -> Run:
@@ -73,27 +73,13 @@ def annotate(images: str | Path, **settings: Any) -> None:
     serve(Path(os.path.abspath(images)), config)  # noqa: PTH100 (keeps the user's links)
 
 
-def load(run: str | Path, device: str = "auto") -> "Model[Any]":
+def load(run: str | Path, device: str = "auto") -> "Model":
     """The best model of a run, or an exported one, ready to predict and evaluate."""
-    path, exported = Path(run), None
-    if path.suffix.lower() == ".onnx" and not path.is_dir():
-        if not path.exists():
-            raise UsageError(f"{run} does not exist. Name a run, or a file that foveal export wrote.")
-        deploy.require("onnxruntime")
-        from foveal.predict.onnx import read_file
+    from foveal.annotate.version_index import require_trained
+    from foveal.workflows import model
 
-        exported, description = read_file(path, device)
-    else:
-        from foveal.annotate.version_index import require_trained
-
-        require_trained(path)
-        description = RunFolder(path).read_description()
-    if description.get("task") not in TASKS:
-        raise UsageError(
-            f"{run} trains {description.get('task')}, which is not built in. Build its model, "
-            f"and load {path / 'model.safetensors'} into it with safetensors."
-        )
-    return TASKS[description["task"]].model(path, description, device, exported)
+    require_trained(Path(run))
+    return model.load(Path(run), device)
 
 
 def export(run: str | Path, out: str | Path, *, int8: bool = False, data: str | Path | None = None) -> dict[str, Any]:
@@ -108,10 +94,12 @@ def export(run: str | Path, out: str | Path, *, int8: bool = False, data: str | 
         data = own if own and own.exists() else None
     if data is not None:
         _require_outside(Path(out), Path(data))
-    deploy.require("onnx", "onnxruntime", "onnxscript")
+    from foveal.workflows.model import require_packages
+
+    require_packages("onnx", "onnxruntime", "onnxscript")
     from foveal.workflows.export import export as write
 
-    return write(load(run, "cpu"), Path(out), None if data is None else Path(data), int8)
+    return write(load(run, "cpu").predictor, Path(run), Path(out), None if data is None else Path(data), int8)
 
 
 def check(task: str, data: str | Path, *, out: str | Path | None = None, **settings: Any) -> Findings:
@@ -126,14 +114,15 @@ def inspect(
     from foveal.report.page import check_page
     from foveal.workflows.check import check as check_images
 
-    entry = task_named(task)
-    config = entry.config.from_values({"out": "unused", **settings})
+    spec = task_named(task)
+    config = spec.config.from_values({"out": "unused", **settings})
     if out is not None:
         _require_outside(Path(out), Path(data))
-    if entry.need:
-        findings, panels = check_images(Path(data), entry.need, label_options(config), entry.by_class)
+    if spec.need:
+        findings, panels = check_images(Path(data), spec.need, label_options(config), spec.has_classes)
     else:
-        findings, panels = entry.part("check", "check")(Path(data), config)
+        assert spec.check
+        findings, panels = spec.check.load()(Path(data), config)
     if out is not None:
         messages = [*findings.errors, *findings.warnings, *findings.notes]
         write_text(Path(out) / "check.html", check_page(f"{task}: {Path(data).name}", messages, panels))
@@ -147,19 +136,19 @@ def convert(
     from foveal.datasets.convert import convert as write
     from foveal.datasets.dataset import LabelOptions
 
-    return write(Path(data), to, Path(out), LabelOptions(tuple(mask_values) or None, ignore))
+    return write(Path(data), to, Path(out), LabelOptions(tuple(mask_values), ignore))
 
 
 def demo(task: str = "classify", out: str | Path | None = None) -> Run:
     """Train on generated data, which is written beside the run."""
-    clock, entry = Clock(), task_named(task)
+    clock, spec = Clock(), task_named(task)
     run = Path(out or f"runs/demo-{task}").absolute()
     data = run.with_name(f"{run.name}-data")
     if not data.exists():
         with tempfile.TemporaryDirectory(dir=_made(run.parent), prefix=".foveal-") as scratch:
-            entry.part("demo", "write_data")(Path(scratch) / "data")
+            spec.demo_data.load()(Path(scratch) / "data")
             (Path(scratch) / "data").rename(data)
-    return _fit(entry, data, entry.config(out=run, **entry.part("demo", "SETTINGS")), clock)
+    return _fit(spec, data, spec.config(out=run, **spec.demo_settings), clock)
 
 
 def _made(folder: Path) -> Path:
@@ -167,12 +156,12 @@ def _made(folder: Path) -> Path:
     return folder
 
 
-def _fit(entry: Entry, data: Path, config: TrainConfig, clock: Clock) -> Run:
+def _fit(spec: TaskSpec, data: Path, config: TrainConfig, clock: Clock) -> Run:
     data = Path(os.path.abspath(data))  # noqa: PTH100 (keeps the user's links)
     _require_outside(Path(config.out), data)
     from foveal.engine.trainer import fit_on
 
-    return fit_on(data, entry.task(data), config, clock)
+    return fit_on(data, spec.task_on(data), config, clock)
 
 
 def _require_outside(out: Path, data: Path) -> None:
@@ -180,7 +169,7 @@ def _require_outside(out: Path, data: Path) -> None:
         raise UsageError(f"--out {out} is inside the data folder, which is only ever read. Name a folder outside it.")
 
 
-def _from_file(path: Path, entry: Entry, overrides: dict[str, Any]) -> dict[str, Any]:
+def _from_file(path: Path, spec: TaskSpec, overrides: dict[str, Any]) -> dict[str, Any]:
     settings = read_toml(path)
     if isinstance(run := settings.get("run"), dict):  # it is a run's own config.toml
         require_version(path, run.get("format"), RECIPE_FORMAT)
@@ -191,7 +180,7 @@ def _from_file(path: Path, entry: Entry, overrides: dict[str, Any]) -> dict[str,
     if any(overrides.get(name) is not None for name in BUDGETS):
         settings = {name: value for name, value in settings.items() if name not in BUDGETS}
     try:
-        entry.config.from_values({"out": "unused", **settings})
+        spec.config.from_values({"out": "unused", **settings})
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from error
     return settings

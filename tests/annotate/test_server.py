@@ -20,7 +20,7 @@ from pycocotools import mask as coco
 import foveal
 from foveal.datasets.reader import read_labelled
 from foveal.labels import masks
-from foveal.tasks.outline.crops import polygon_of
+from foveal.predict.crops import polygon_of
 
 FIRST, SECOND, THIRD = (f"val-000{number}.png" for number in range(3))
 

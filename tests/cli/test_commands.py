@@ -87,7 +87,7 @@ def test_a_run_that_diverges_exits_1(data, tmp_path, capsys):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_the_demo_trains_and_says_where_its_report_is(task, tmp_path, monkeypatch, capsys):
-    settings = TASKS[task].part("demo", "SETTINGS")
+    settings = TASKS[task].demo_settings
     monkeypatch.setitem(settings, "minutes", 0.02)
     assert cli("demo", task, "--out", tmp_path / "run") == 0
     assert f"Report: {tmp_path / 'run/report.html'}" in capsys.readouterr().out

@@ -95,7 +95,7 @@ def test_the_summary_the_result_and_the_report_agree(tmp_path, capsys):
 
 
 def test_the_summary_shows_each_class_s_own_score(tmp_path, capsys):
-    TASKS["segment"].part("demo", "write_data")(tmp_path / "data", images=6, side=64)
+    TASKS["segment"].demo_data.load()(tmp_path / "data", images=6, side=64)
     arguments = ["train", "segment", tmp_path / "data", "--out", tmp_path / "run", "--steps", 1, *TINY_FLAGS]
     _, summary, _ = cli_result(capsys, *arguments)
     per_class = cli_json(capsys, "eval", tmp_path / "run", tmp_path / "data")["per_class"]

@@ -31,7 +31,7 @@ def test_equal_weights_give_equal_and_ordinary_files(tmp_path):
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_a_run_without_a_checksum_is_refused_if_a_weight_is_not_finite(stored_model, value):
     run, weights = stored_model("classify")
-    model = foveal.load(run, "cpu").module
+    model = foveal.load(run, "cpu").predictor.network.module
     weights[name := next(iter(weights))].view(-1)[0] = value
     save_file(weights, run / "model.safetensors", {"foveal_format": "1"})
     for use in (lambda: foveal.load(run, "cpu"), lambda: warm_start(model, run, lambda _, stored: stored)):

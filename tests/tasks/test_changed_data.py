@@ -84,7 +84,7 @@ def test_a_run_on_a_sample_notices_changes_beyond_it(tmp_path):
 
 @pytest.mark.parametrize("task", ["segment", "instances", "outline"])
 def test_a_finished_run_notices_one_more_label(tmp_path, task):
-    TASKS[task].part("demo", "write_data")(data := tmp_path / "data", images=5, side=64)
+    TASKS[task].demo_data.load()(data := tmp_path / "data", images=5, side=64)
     settings = TINY | {"size": 64, "steps": 1, "out": tmp_path / "run"}
     labels = next(path for path in sorted(data.rglob("*.json")) if "train" in str(path.relative_to(data)))
     coco = json.loads(whole := labels.read_text())

@@ -1,5 +1,6 @@
 """What every registered task must do. A new task needs only its row in `TINY`."""
 
+import dataclasses
 import itertools
 import json
 import pickle
@@ -17,6 +18,7 @@ from toy import last_bytes, launch, records, torchrun
 import foveal
 from foveal.engine.loading import Loader, Request
 from foveal.engine.step import Stepper
+from foveal.nn.inference import TorchNetwork
 from foveal.tasks import TASKS
 
 
@@ -81,14 +83,14 @@ def task(request):
 @pytest.fixture(scope="module")
 def data(task, tmp_path_factory):
     folder = tmp_path_factory.mktemp(task)
-    TASKS[task].part("demo", "write_data")(folder, **TINY[task].data)
+    TASKS[task].demo_data.load()(folder, **TINY[task].data)
     return folder
 
 
 @pytest.fixture(scope="module")
 def trained(task, data, tmp_path_factory):
     """A run whose model is its last step's, and the network as it was in memory then."""
-    tiny, built = TINY[task], TASKS[task].task(data)
+    tiny, built = TINY[task], TASKS[task].task_on(data)
     settings = COMMON | tiny.settings | {"steps": tiny.steps_to_overfit, "val_every": 10**6}
     trainer = foveal.Trainer(built, TASKS[task].config(out=tmp_path_factory.mktemp("run"), **settings))
     return trainer.fit(), trainer.model
@@ -103,7 +105,7 @@ def flat(metrics):
 
 def test_it_overfits_a_tiny_set(task, data, trained):
     metrics = foveal.load(trained[0].folder).evaluate(data, "train")
-    assert metrics[TASKS[task].task.metric] >= TINY[task].overfitted
+    assert metrics[TASKS[task].scoring.load().metric] >= TINY[task].overfitted
 
 
 def test_it_resumes_bit_identically_with_any_workers(task, data, tmp_path, crash_at):
@@ -118,7 +120,7 @@ def test_it_resumes_bit_identically_with_any_workers(task, data, tmp_path, crash
 
 
 def test_workers_that_are_not_forked_can_be_sent_its_data(task, data, tmp_path):
-    built = TASKS[task].task(data)
+    built = TASKS[task].task_on(data)
     foveal.Trainer(built, TASKS[task].config(out=tmp_path, steps=1, **COMMON | TINY[task].settings)).fit()
     for dataset in (built.train_data(), built.val_data()):
         (part,) = pickle.loads(pickle.dumps(Loader(dataset, built.collate)))[Request(0, [[0, len(dataset) - 1]])]
@@ -150,7 +152,7 @@ class HostReads(TorchDispatchMode):
 
 
 def test_its_loss_never_waits_for_the_device(task, data, tmp_path):
-    built, reads = TASKS[task].task(data), HostReads()
+    built, reads = TASKS[task].task_on(data), HostReads()
 
     def watched(model, batch, loss=built.loss):
         with reads:
@@ -171,7 +173,7 @@ def test_on_a_gpu_it_overfits_without_a_wait_and_scores_as_on_the_cpu(task, data
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(Stepper, "step", strict)
-    tiny, metric = TINY[task], TASKS[task].task.metric
+    tiny, metric = TINY[task], TASKS[task].scoring.load().metric
     run = foveal.train(task, data, out=tmp_path, device="cuda", steps=2 * tiny.steps_to_overfit, **tiny.settings)
     on_gpu, on_cpu = (foveal.load(run.folder, device).evaluate(data, "train")[metric] for device in ("cuda", "cpu"))
     assert on_gpu >= tiny.overfitted
@@ -191,7 +193,7 @@ def test_two_files_alone_predict_as_the_trained_network_did(data, trained, tmp_p
     for name in ("model.json", "model.safetensors"):
         shutil.copy(run.folder / name, tmp_path)
     loaded, in_memory = foveal.load(tmp_path), foveal.load(run.folder)
-    in_memory.module = network.eval()
+    in_memory.predictor = dataclasses.replace(in_memory.predictor, network=TorchNetwork(network.eval()))
     inputs = sorted(data.rglob("*.png"))[:3] or [tuple(sorted(data.rglob("*.ply"))[:2])]
     with torch.no_grad():
         assert loaded.predict(inputs) == in_memory.predict(inputs)

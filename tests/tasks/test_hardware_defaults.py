@@ -6,10 +6,10 @@ import pytest
 from safetensors.torch import load_file
 
 import foveal
+from foveal.datasets.generated import write_class_folders
 from foveal.engine.hardware import Hardware
 from foveal.recipe.origin import Origin
 from foveal.tasks import TASKS
-from foveal.tasks.classify.demo import write_data
 
 
 class Planned(Exception):
@@ -18,7 +18,7 @@ class Planned(Exception):
 
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
-    write_data(folder := tmp_path_factory.mktemp("photos"), images=24, side=200)
+    write_class_folders(folder := tmp_path_factory.mktemp("photos"), images=24, side=200)
     return folder
 
 
@@ -33,7 +33,7 @@ def test_the_default_model_grows_with_the_gpu(task, small, large, photos, shapes
 
         monkeypatch.setattr(Hardware, "gpu_bytes", gigabytes << 30)
         monkeypatch.setattr(Origin, "weights", lambda *_: None)
-        monkeypatch.setattr(TASKS[task].task, "build_model", build_model)
+        monkeypatch.setattr(TASKS[task].task.load(), "build_model", build_model)
         with pytest.raises(Planned) as plan:
             foveal.train(task, photos if task == "classify" else shapes, out=tmp_path / "run", device="cpu", **settings)
         return plan.value.args

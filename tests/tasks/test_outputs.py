@@ -2,7 +2,6 @@
 
 import contextlib
 import csv
-import dataclasses
 import errno
 import json
 import os
@@ -21,9 +20,10 @@ from PIL import Image
 import foveal
 from foveal.datasets.parsing.rasters import read_values
 from foveal.labels import masks
+from foveal.labels.labels import Labels
+from foveal.labels.objects import Object, Objects
 from foveal.labels.palette import with_palette
 from foveal.tasks import TASKS
-from foveal.tasks.instances.predict import Instance, Instances
 
 IMAGES = {"model": "test_resnet", "pretrained": False}
 TINY = {
@@ -48,7 +48,7 @@ def runs(tmp_path_factory):
     class Runs(dict):
         def __missing__(self, task):
             folder, (data, settings) = tmp_path_factory.mktemp(task), TINY[task]
-            TASKS[task].part("demo", "write_data")(folder / "data", **data)
+            TASKS[task].demo_data.load()(folder / "data", **data)
             self[task] = foveal.train(
                 task, folder / "data", out=folder / "run", steps=1, device="cpu", **settings
             ).folder
@@ -110,8 +110,8 @@ def contents(folder="out"):
 @contextlib.contextmanager
 def before_the_second_result(task, model, action):
     """Call `action` while the model works on its second input."""
-    name = {"register": "_registered", "outline": "_outlines"}.get(task, "_stream")
-    original, seen = getattr(model, name), []
+    name = {"register": "_registered", "outline": "__call__"}.get(task, "stream")
+    original, seen = getattr(type(model.predictor), name), []
 
     def count(result):
         seen.append(result)
@@ -120,11 +120,11 @@ def before_the_second_result(task, model, action):
         return result
 
     def hooked(*arguments):
-        return map(count, original(*arguments)) if name == "_stream" else count(original(*arguments))
+        return map(count, original(*arguments)) if name == "stream" else count(original(*arguments))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(foveal.api, "load", lambda *_: model)
-        patch.setattr(model, name, hooked)
+        patch.setattr(type(model.predictor), name, hooked)
         yield
 
 
@@ -311,7 +311,7 @@ def test_masks_show_in_colour_keep_their_values_and_read_back_as_labels(saved_as
     model, inputs = foveal.load(runs["segment"]), write_inputs("segment", "project/images")
     result = model.predict("project/images/0.png")[0]
     result.mask[:] = np.arange(48)[::-1] % len(model.classes)
-    monkeypatch.setattr(model, "_predict", lambda *_: result)
+    monkeypatch.setattr(type(model.predictor), "labels_at", lambda *_: Labels((48, 40), pixels=result.mask))
     model.write_predictions(inputs, "project")
     for path in Path("project/masks").iterdir():
         assert np.array_equal(Image.open(path), result.mask)
@@ -327,15 +327,17 @@ def test_masks_show_in_colour_keep_their_values_and_read_back_as_labels(saved_as
 
 
 @pytest.mark.parametrize("task", ["classify", "instances"])
-def test_captions_tell_names_of_other_scripts_apart(task, runs):
+def test_captions_tell_names_of_other_scripts_apart(task, runs, monkeypatch):
     """A box for each missing letter would make the names of one length look alike."""
     model, inputs, overlays = foveal.load(runs[task]), write_inputs(task, "day1", "0"), set()
     if task == "instances":
-        found = Instance("", 1, 0.5, masks.from_polygons([np.array([[2, 2], [40, 2], [40, 30]])], (48, 40)))
-        model._predict = lambda *_: Instances([dataclasses.replace(found, label=model.classes[1])], (48, 40))
+        found = Object.of_rle(1, masks.from_polygons([np.array([[2, 2], [40, 2], [40, 30]])], (48, 40)), score=0.5)
+        monkeypatch.setattr(
+            type(model.predictor), "labels_at", lambda *_: Labels((48, 40), objects=Objects.of([found]))
+        )
     names = ["éé", "èè", "да", "ум", "猫狗", "行人", "قط", "دب"]
     for name in names:
-        model.classes = [name] * len(model.classes)
+        model.classes[:] = [name] * len(model.classes)
         model.write_predictions(inputs, "out", draw=True)
         overlays.add(Path("out/overlays/0.jpg").read_bytes())
     assert len(overlays) == len(names)

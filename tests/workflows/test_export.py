@@ -17,7 +17,7 @@ from toy import launch
 import foveal
 from foveal.base import checksums
 from foveal.cli.main import main
-from foveal.tasks.classify.demo import write_data
+from foveal.datasets.generated import write_class_folders
 from foveal.workflows import export
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "run_onnx.py"
@@ -31,7 +31,7 @@ RECIPES = {
 
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
-    write_data(folder := tmp_path_factory.mktemp("photos"), images=120, side=32)
+    write_class_folders(folder := tmp_path_factory.mktemp("photos"), images=120, side=32)
     return folder
 
 
@@ -73,7 +73,7 @@ def test_a_dense_file_takes_any_batch_and_size(exported, shape):
     run, _, file = exported("segment")
     images = torch.rand(shape[0], 3, *shape[1:], generator=torch.Generator().manual_seed(0))
     (logits,) = onnxruntime.InferenceSession(file).run(None, {"image": images.numpy()})
-    np.testing.assert_allclose(logits, foveal.load(run).module(images), atol=1e-3)
+    np.testing.assert_allclose(logits, foveal.load(run).predictor.network.module(images), atol=1e-3)
 
 
 def test_the_commands_take_the_file(exported, tmp_path, capsys):

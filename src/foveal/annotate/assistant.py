@@ -19,11 +19,11 @@ from foveal.datasets.store import Store
 from foveal.engine.config import TrainConfig
 from foveal.engine.hardware import Hardware, usable_cores
 from foveal.labels import polygons
+from foveal.predict.crops import Frame
 from foveal.report.reporter import Reporter
-from foveal.tasks.outline.crops import Frame
 from foveal.tasks.outline.network import Network
 from foveal.tasks.outline.online import twin_of
-from foveal.tasks.outline.outliner import Outliner
+from foveal.tasks.outline.outliner import outliner
 
 _IMAGES_AHEAD = 3
 _PLOTTED_OBJECTS = 500
@@ -104,9 +104,8 @@ class Assistant:
         frame = Frame.given(box_xywh, image.size)
         points = None
         if source == "model" and self._network:
-            network = self._network
-            outlining = self._models.submit(lambda: next(Outliner(network, detail).in_image(image, [frame], fixed)))
-            points, _ = outlining.result()
+            predictor = outliner(self._network).with_options(detail=detail)
+            points = self._models.submit(predictor, image, [frame], fixed).result().objects[0].polygons[0]
         elif source == "sam" and self._sam:
             points = self._sam.outline(name, image.size, frame, fixed, detail)
         if points is None:

@@ -27,7 +27,7 @@ from foveal.base.images import UnreadableImage
 from foveal.datasets.convert import write_as
 from foveal.datasets.formats import annotated
 from foveal.datasets.store import Outdated, Store, StoredLabels
-from foveal.tasks.outline.outliner import fixed_vertices
+from foveal.predict.outline import fixed_vertices
 
 _LARGEST_BODY = 16 << 20
 _PAGE = Path(__file__).with_name("page")

@@ -16,8 +16,8 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from foveal.engine.hardware import Hardware
 from foveal.nn.backbones import Normalise
 from foveal.nn.pretrained import REVISIONS
-from foveal.tasks.outline.crops import Frame
-from foveal.tasks.outline.outliner import ring_from_logits
+from foveal.predict.crops import Frame
+from foveal.predict.outline import ring_from_logits
 
 NAME = "facebook/sam2.1-hiera-tiny"
 _SIDE = 1024

@@ -21,11 +21,11 @@ from foveal.engine.checkpoints import Checkpoints
 from foveal.engine.config import TrainConfig
 from foveal.engine.hardware import Hardware
 from foveal.labels import masks
+from foveal.predict.crops import Example, Frame
 from foveal.tasks.outline.config import AdaptConfig
-from foveal.tasks.outline.crops import Example, Frame
 from foveal.tasks.outline.network import MaskNetwork
 from foveal.tasks.outline.online import Learner, learned_weights
-from foveal.tasks.outline.outliner import Outliner
+from foveal.tasks.outline.outliner import outliner
 from foveal.tasks.outline.replay import read_replay
 
 MOST_OBJECTS = 1500
@@ -160,7 +160,7 @@ class OnlineTrainer:
 
     def _run_trial(self, accepted: AcceptedObject, example: Example) -> None:
         """An untrained model takes over once it does as well as SAM did, or well enough, on objects new to it."""
-        ring = Outliner(self.learner.network)([example], tokens=self.learner.tokens([accepted.number]))[0]
+        ring = outliner(self.learner.network, self.learner.tokens([accepted.number])).rings([example])[0]
         needed = min(accepted.first_iou or 0, _AS_GOOD_AS_ANY) if accepted.source == "sam" else _GOOD_ENOUGH
         trials = self.progress.trials
         trials.append([0 if ring.is_box else example.iou(ring.points), needed])

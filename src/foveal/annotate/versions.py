@@ -20,9 +20,9 @@ from foveal.nn.backbones import backbone_named
 from foveal.tasks.outline import replay
 from foveal.tasks.outline.network import Network, build_network
 from foveal.tasks.outline.online import learned_weights
+from foveal.tasks.outline.outliner import describe
 from foveal.tasks.outline.plan import FROM_SCRATCH, PRETRAINED
-from foveal.tasks.outline.predict import load_outliner
-from foveal.tasks.outline.task import describe
+from foveal.workflows.model import predictor_of_run
 
 _MOST_KEPT = 12
 _NEWEST_KEPT = 4
@@ -67,7 +67,7 @@ class Versions:
 
     def begin_from(self, run: Path) -> None:
         require_trained(run)
-        network = load_outliner(run, "cpu").module
+        network = predictor_of_run(run, "cpu", "outline").network.module
         replay.read_replay(run)  # to refuse a damaged one now
         if (run / replay.FILE).exists():
             write_bytes(self.folder.path / replay.FILE, (run / replay.FILE).read_bytes())
@@ -82,7 +82,7 @@ class Versions:
         except UsageError:
             warn(f"{PRETRAINED.backbone} cannot be fetched, so the model starts from nothing and needs more objects.")
             network = build_network(FROM_SCRATCH)
-        self._begin(network, {"task": "outline", **describe(network.architecture)}, origin=None)
+        self._begin(network, describe(network.architecture).as_json(), origin=None)
 
     def _begin(self, network: Network, description: dict[str, Any], origin: str | None) -> None:
         self.folder.describe_model(description)
@@ -91,7 +91,7 @@ class Versions:
         VersionIndex(0, origin, [Version(0, objects=0, ready=origin is not None)]).write(self.folder.path)
 
     def network(self, device: torch.device) -> Network:
-        network = load_outliner(self.folder.path, str(device)).module
+        network = predictor_of_run(self.folder.path, str(device)).network.module
         network.load_state_dict(self.weights(self.current), strict=False)
         return network
 

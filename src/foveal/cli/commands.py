@@ -87,7 +87,7 @@ def evaluate(
     :param batch_size: Samples in a batch. It changes speed and memory, not the metrics.
     """
     model = api.load(run, device)
-    metrics = model.evaluate(data, split, batch_size, **_applied(model, flags))
+    metrics = model.evaluate(data, split, batch_size, **flags)
     if _is_main_process():
         (_print_json if json else print_metrics)(metrics)
 
@@ -100,10 +100,8 @@ def predict(run: _Model, /, *inputs: str, out: str, draw: bool = False, device: 
     :param draw: Also write pictures with the predictions drawn on them.
     """
     model = api.load(run, device)
-    if not 0 <= flags.get("min_score", 0) <= 1:
-        raise UsageError("--min-score is a number from 0 to 1.")
-    count = model.write_predictions(list(inputs), out, draw, **_applied(model, flags))
-    say(f"Wrote the predictions for {counted(count, model._input)} to {out}")
+    count = model.write_predictions(list(inputs), out, draw, **flags)
+    say(f"Wrote the predictions for {counted(count, model.predictor.input_noun)} to {out}")
 
 
 def export(run: _Run, /, *, out: str, int8: bool = False, data: str | None = None, json: _Json = False) -> None:
@@ -135,17 +133,6 @@ def convert(data: _Data, /, *, to: _Format, out: str, **settings: Any) -> None:
     findings = api.convert(data, to, out, **settings)
     print_findings(findings, [])
     say(f"Wrote {counted(findings.facts['images'], 'image')} and their labels to {out}")
-
-
-def _applied(model: Any, flags: dict[str, Any]) -> dict[str, Any]:
-    """Set the flags that are attributes of the model, and return those that are arguments."""
-    for name, value in flags.items():
-        if name not in model._flags:
-            flag = "--no-" if value is False else "--"
-            raise UsageError(f"{flag}{name.replace('_', '-')} is not for this run's task. See the command's --help.")
-        if hasattr(model, name):
-            setattr(model, name, value)
-    return {name: value for name, value in flags.items() if not hasattr(model, name)}
 
 
 def _sum_up(run: Run) -> None:

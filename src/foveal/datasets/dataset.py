@@ -23,7 +23,7 @@ _LEAST_DECODED_SIDE = 256
 class LabelOptions:
     """What mask files cannot say about themselves."""
 
-    mask_values: tuple[int, ...] | None = None
+    mask_values: tuple[int, ...] = ()
     """The pixel values of class 0, 1, ... in a mask."""
     ignore: int | None = None
     """The pixel value that means "unlabelled". By default 255, except in masks of just 0 and 255."""

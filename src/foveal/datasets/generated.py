@@ -53,3 +53,14 @@ def write_scenes(folder: Path, images: int = 400, side: int = 96) -> None:
             scenes.append(({"id": number, "file_name": name, "width": side, "height": side}, annotations))
         with replacing(folder / "annotations" / f"instances_{split}.json") as file:
             write_coco(file, categories, scenes)
+
+
+def write_class_folders(folder: Path, images: int = 2400, side: int = 48) -> None:
+    """One shape an image, in a folder for each split and class."""
+    generator = np.random.default_rng(0)
+    for number in range(images):
+        shape = SHAPES[number % len(SHAPES)]
+        image, _ = draw_scene(generator, side, [shape], radii=(0.28, 0.42))
+        path = folder / ("val" if number // len(SHAPES) % 5 == 0 else "train") / shape / f"{number:04d}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        image.save(path)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,7 @@ from foveal.engine.estimate import Metrics, Validation, parts_of, runs_of
 from foveal.engine.hardware import Hardware, with_fewer_on_oom
 from foveal.engine.loading import Loader, Part, length
 from foveal.engine.seeds import Stream, seed_all
-from foveal.engine.task import Counts, Task
+from foveal.engine.task import Counts
 from foveal.engine.world import World, failing_together
 from foveal.report.reporter import Reporter
 
@@ -27,12 +27,27 @@ _WITHOUT_COPIES = "_without_copies"
 """Ends the names of the counts and scores of the samples for which a data set's `is_leaked(index)` is false."""
 
 
+class Scorer(Protocol):
+    """The part of a `Task` that evaluation uses."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def metric(self) -> str: ...
+    @property
+    def lower_is_better(self) -> frozenset[str]: ...
+    def collate(self, samples: list[Any]) -> Any: ...
+    def count(self, model: Any, batch: Any, samples: int, /) -> Counts: ...
+    def score(self, counts: Counts) -> Metrics: ...
+
+
 @dataclass
 class Evaluator:
     """Runs in fp32 whatever training ran in, so that its scores are those of the saved model's predictions."""
 
-    task: Task
-    model: nn.Module
+    task: Scorer
+    model: Any
+    """What the task's `count` takes: a module, or a predictor."""
     hardware: Hardware
     world: World
     reporter: Reporter
@@ -112,7 +127,8 @@ class Evaluator:
         ]
 
     def _count(self, dataset: Dataset[Any], runs: list[list[int]]) -> list[Counts]:
-        self.model.eval()
+        if isinstance(self.model, nn.Module):
+            self.model.eval()
         batch_size = min(self.batch_size, getattr(dataset, "largest_batch", self.batch_size))
         return with_fewer_on_oom(functools.partial(self._count_in_batches, dataset, runs), batch_size)
 

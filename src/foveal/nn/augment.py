@@ -5,7 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-GREY = 114
+from foveal.predict.architectures import GREY
+
 DRAWS = 10
 """Uniform numbers for each image that `cropped` and `erased` use between them."""
 

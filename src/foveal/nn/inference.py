@@ -13,8 +13,11 @@ class TorchNetwork:
 
     module: Any
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.module.parameters(), torch.zeros(0)).device
+
     @torch.no_grad()
     def __call__(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
-        device = next(self.module.parameters(), torch.zeros(0)).device
-        outputs = self.module.infer(*(torch.from_numpy(each).to(device) for each in inputs))
-        return tuple(each.float().cpu().numpy() for each in (outputs if isinstance(outputs, tuple) else [outputs]))
+        outputs = self.module.infer(*(torch.from_numpy(each).to(self.device) for each in inputs))
+        return tuple(each.cpu().numpy() for each in (outputs if isinstance(outputs, tuple) else [outputs]))

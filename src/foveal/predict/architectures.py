@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from foveal.labels.masks import Size
 
+GREY = 114
+"""The value that a network sees outside the image."""
 GRID = 32
 """Every side that a dense network sees is a multiple of it."""
 STRIDES = (16, 8, 4)

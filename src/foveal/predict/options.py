@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from foveal.base.errors import UsageError
 from foveal.base.settings import Settings, setting
 
 SURE_SCORE = 0.3
@@ -36,7 +37,12 @@ class OutlineOptions(Settings):
 @dataclass(frozen=True, kw_only=True)
 class OutlineEvalFlags(OutlineOptions):
     clicks: bool = setting(False, "outline: count the edits of a simulated annotator.")
-    threshold: float = setting(MENDED_IOU, "outline: the IoU that --clicks mends up to.", above=0, at_most=1)
+    threshold: float = setting(MENDED_IOU, "outline: the IoU that --clicks mends up to.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.threshold < 1 or (self.threshold != MENDED_IOU and not self.clicks):
+            raise UsageError(f"--threshold is an IoU between 0 and 1 for --clicks, such as {MENDED_IOU}.")
 
 
 @dataclass(frozen=True, kw_only=True)

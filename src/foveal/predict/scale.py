@@ -8,14 +8,12 @@ how the statistics of edges change with the zoom.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from PIL import Image
 
-from foveal.base.errors import UsageError
-from foveal.labels.masks import Size
-from foveal.predict.architectures import DenseArchitecture, scaled_size
+from foveal.predict.architectures import DenseArchitecture
 from foveal.predict.texture import contrast, is_blank, noisy, textures_of, view_of
 
 GAUGE_IMAGES = 48
@@ -34,7 +32,6 @@ _USUAL_BLANK = 0.01
 # Sides this little outside the training images' are well within the zoom that training adds.
 _SIDE_TOLERANCE = 1.15
 _CLEARLY_ZOOMED = math.log(1.5)
-_MOST_SCALE = 16
 
 
 @dataclass(frozen=True)
@@ -104,21 +101,6 @@ class Resizer:
     """None for a model of format 1, which resizes every image as it did in training."""
     scale: float | None = None
     """The user's own factor, or 0 to resize each image to the typical working size."""
-
-    def __post_init__(self) -> None:
-        if self.scale is not None and not 0 <= self.scale <= _MOST_SCALE:
-            raise UsageError(f"--scale is a number from 0 to {_MOST_SCALE}, not {self.scale}.")
-
-    @classmethod
-    def described(
-        cls, architecture: DenseArchitecture, description: dict[str, Any], scale: float | None = None
-    ) -> Self:
-        """The resizer of the model that `description`, its `model.json`, is of."""
-        stored = description.get("scale_gauge")
-        return cls(architecture, ScaleGauge(**stored) if stored else None, scale)
-
-    def working_size(self, image: Image.Image) -> Size:
-        return scaled_size(image.size, self.factor(image))
 
     def remark(self, image: Image.Image, factor: float) -> str:
         """How an image of an unfamiliar size is taken, given its `factor`. Empty for any other."""

@@ -6,6 +6,7 @@ from foveal.datasets import Need
 from foveal.datasets.check import CheckedSet, TimeLimit, check_labelled
 from foveal.datasets.dataset import ImageCache, LabelledSet, LabelOptions
 from foveal.datasets.history import History
+from foveal.engine.config import TrainConfig
 from foveal.recipe.config import CHECK_SHARE, ImageConfig, LabelledConfig
 
 if TYPE_CHECKING:  # `foveal check` needs `label_options`, and no torch
@@ -14,9 +15,9 @@ if TYPE_CHECKING:  # `foveal check` needs `label_options`, and no torch
 C = TypeVar("C", bound=ImageConfig)
 
 
-def label_options(config: ImageConfig) -> LabelOptions:
+def label_options(config: TrainConfig) -> LabelOptions:
     if isinstance(config, LabelledConfig):
-        return LabelOptions(config.mask_values or None, config.ignore)
+        return LabelOptions(config.mask_values, config.ignore)
     return LabelOptions()
 
 

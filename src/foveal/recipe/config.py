@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from foveal.base.settings import setting
 from foveal.engine.config import TrainConfig
@@ -33,8 +32,3 @@ class LabelledConfig(ImageConfig):
     mask_values: tuple[int, ...] = setting((), "The pixel values of class 0, 1, ... in masks.", reads_labels=True)
     ignore: int | None = setting(None, "The pixel value that means unlabelled.", reads_labels=True)
     views: int | None = setting(None, "Augmented copies to cache frozen features of; 0 caches none.", at_least=0)
-
-    @property
-    def label_reading(self) -> dict[str, Any]:
-        """For `model.json`, so that `eval` reads labels as the run did."""
-        return {"mask_values": self.mask_values, "ignore": self.ignore}

@@ -1,83 +1,96 @@
-"""The built-in tasks, by name. Their parts are imported when asked for, so that `--help` needs no torch."""
-
-from dataclasses import dataclass
-from pkgutil import resolve_name
-from typing import Any
+"""The built-in tasks: a folder and a row for each."""
 
 from foveal.base.errors import UsageError, nearest
-from foveal.base.settings import Settings
 from foveal.datasets import Need
-from foveal.predict import options
-from foveal.tasks.register.config import RegisterEvalFlags, RegisterPredictFlags
+from foveal.predict.options import DenseOptions, InstancesOptions, OutlineEvalFlags, OutlinePredictFlags
+from foveal.recipe.dense.config import DenseConfig, InstancesConfig
+from foveal.recipe.spec import Lazy, TaskSpec
+from foveal.tasks.classify.config import ClassifyConfig
+from foveal.tasks.outline.config import OutlineConfig
+from foveal.tasks.register.config import RegisterConfig, RegisterEvalFlags, RegisterPredictFlags
+
+_QUICK_DEMO = {"pretrained": False, "minutes": 0.9}
+"""A demo downloads nothing, and ends within a minute."""
+
+_SPECS = (
+    TaskSpec(
+        name="classify",
+        summary="image to class",
+        config=ClassifyConfig,
+        need=Need.CLASSES,
+        network=Lazy("foveal.tasks.classify.model:Classifier"),
+        task=Lazy("foveal.tasks.classify.task:ClassifyTask"),
+        predictor=Lazy("foveal.predict.classify:ClassifyPredictor"),
+        scoring=Lazy("foveal.tasks.classify.scoring:ClassifyScoring"),
+        demo_data=Lazy("foveal.datasets.generated:write_class_folders"),
+        demo_settings=_QUICK_DEMO | {"size": 48, "crop": 0.8},
+    ),
+    TaskSpec(
+        name="segment",
+        summary="image to the class of each pixel",
+        config=DenseConfig,
+        need=Need.PIXELS,
+        network=Lazy("foveal.recipe.dense.network:DenseNetwork"),
+        task=Lazy("foveal.tasks.segment.task:SegmentTask"),
+        predictor=Lazy("foveal.predict.dense:SegmentPredictor"),
+        scoring=Lazy("foveal.tasks.segment.scoring:SegmentScoring"),
+        demo_data=Lazy("foveal.datasets.generated:write_scenes"),
+        demo_settings=_QUICK_DEMO | {"model": "resnet10t"},
+        eval_flags=DenseOptions,
+        predict_flags=DenseOptions,
+    ),
+    TaskSpec(
+        name="instances",
+        summary="image to a mask, class and score for each object",
+        config=InstancesConfig,
+        need=Need.MASKS,
+        network=Lazy("foveal.tasks.instances.model:InstanceNetwork"),
+        task=Lazy("foveal.tasks.instances.task:InstancesTask"),
+        predictor=Lazy("foveal.predict.dense:InstancesPredictor"),
+        scoring=Lazy("foveal.tasks.instances.scoring:InstancesScoring"),
+        demo_data=Lazy("foveal.datasets.generated:write_scenes"),
+        demo_settings=_QUICK_DEMO | {"model": "resnet10t"},
+        eval_flags=DenseOptions,
+        predict_flags=InstancesOptions,
+    ),
+    TaskSpec(
+        name="outline",
+        summary="image and box to an editable polygon",
+        config=OutlineConfig,
+        need=Need.MASKS,
+        has_classes=False,
+        network=Lazy("foveal.tasks.outline.network:build_network"),
+        task=Lazy("foveal.tasks.outline.task:OutlineTask"),
+        predictor=Lazy("foveal.predict.outline:OutlinePredictor"),
+        scoring=Lazy("foveal.tasks.outline.scoring:OutlineScoring"),
+        demo_data=Lazy("foveal.datasets.generated:write_scenes"),
+        demo_settings=_QUICK_DEMO,
+        eval_flags=OutlineEvalFlags,
+        predict_flags=OutlinePredictFlags,
+        inputs="YOUR_IMAGES --boxes BOXES.json",
+    ),
+    TaskSpec(
+        name="register",
+        summary="two point clouds to the rigid transform between them",
+        config=RegisterConfig,
+        need=None,
+        has_classes=False,
+        check=Lazy("foveal.tasks.register.check:check"),
+        network=Lazy("foveal.tasks.register.network:OverlapNetwork"),
+        task=Lazy("foveal.tasks.register.task:RegisterTask"),
+        predictor=Lazy("foveal.tasks.register.predict:RegisterPredictor"),
+        scoring=Lazy("foveal.tasks.register.scoring:RegisterScoring"),
+        demo_data=Lazy("foveal.tasks.register.demo:write_data"),
+        demo_settings={"minutes": 0.9, "cells": 1200, "width": 16},
+        eval_flags=RegisterEvalFlags,
+        predict_flags=RegisterPredictFlags,
+        inputs="SOURCE TARGET",
+    ),
+)
+TASKS = {spec.name: spec for spec in _SPECS}
 
 
-@dataclass(frozen=True)
-class Entry:
-    name: str
-    summary: str
-    eval_flags: type[Settings] = Settings
-    predict_flags: type[Settings] = Settings
-    inputs: str = "YOUR_IMAGES"
-    """What `foveal predict` takes."""
-    need: Need | None = None
-    """What an image task needs of the labels."""
-    by_class: bool = True
-    """Whether its model tells classes apart."""
-
-    def part(self, module: str, attribute: str) -> Any:
-        return resolve_name(f"foveal.tasks.{self.name}.{module}:{attribute}")
-
-    @property
-    def config(self) -> Any:
-        """Its subclass of `TrainConfig`."""
-        return self.part("config", f"{self.name.title()}Config")
-
-    @property
-    def task(self) -> Any:
-        """Its `Task`, made from the path of the data."""
-        return self.part("task", f"{self.name.title()}Task")
-
-    @property
-    def model(self) -> Any:
-        """Its subclass of `Model`."""
-        return self.part("predict", f"{self.name.title()}Model")
-
-
-TASKS = {
-    entry.name: entry
-    for entry in (
-        Entry("classify", "image to class", need=Need.CLASSES),
-        Entry(
-            "segment", "image to the class of each pixel", options.DenseOptions, options.DenseOptions, need=Need.PIXELS
-        ),
-        Entry(
-            "instances",
-            "image to a mask, class and score for each object",
-            options.DenseOptions,
-            options.InstancesOptions,
-            need=Need.MASKS,
-        ),
-        Entry(
-            "outline",
-            "image and box to an editable polygon",
-            options.OutlineEvalFlags,
-            options.OutlinePredictFlags,
-            "YOUR_IMAGES --boxes BOXES.json",
-            need=Need.MASKS,
-            by_class=False,
-        ),
-        Entry(
-            "register",
-            "two point clouds to the rigid transform between them",
-            RegisterEvalFlags,
-            RegisterPredictFlags,
-            "SOURCE TARGET",
-        ),
-    )
-}
-
-
-def task_named(name: str) -> Entry:
+def task_named(name: str) -> TaskSpec:
     if name not in TASKS:
         raise UsageError(f"There is no task {name!r}. The tasks are {', '.join(TASKS)}.{nearest(name, TASKS)}")
     return TASKS[name]

@@ -5,7 +5,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -25,15 +25,17 @@ from foveal.engine.hardware import Hardware
 from foveal.engine.thumbnails import read_history, write_thumbnails
 from foveal.engine.weights import write_weights
 from foveal.engine.world import World
+from foveal.nn.inference import TorchNetwork
+from foveal.predict.outline import OutlinePredictor
 from foveal.report.panels import Panel, Plot, Scores
 from foveal.report.reporter import Reporter
-from foveal.tasks.outline import metrics, replay
+from foveal.tasks.outline import replay
 from foveal.tasks.outline.config import SMALLEST_AREA, AdaptConfig, OutlineConfig
 from foveal.tasks.outline.data import Case, Cases
 from foveal.tasks.outline.online import Learner, twin_of
-from foveal.tasks.outline.outliner import Outliner
-from foveal.tasks.outline.predict import OutlineModel, load_outliner
-from foveal.tasks.outline.task import OutlineTask
+from foveal.tasks.outline.outliner import outliner
+from foveal.tasks.outline.scoring import OutlineScoring
+from foveal.workflows.model import predictor_of_run
 
 _VAL_OBJECTS = 100
 _CHECKPOINT_SECONDS = 20
@@ -51,7 +53,7 @@ def adapt(data: Path, asked: AdaptConfig) -> Run:
             require_unchanged(folder, data, stored, lambda _: _reading(data, folder, asked))
             reporter.note(f"The run in {folder.quoted} is finished. To go on, adapt that run into a new --out.")
             return run
-        model = load_outliner(Path(asked.init or ""), asked.device)
+        model = predictor_of_run(Path(asked.init or ""), asked.device, "outline")
         is_resumed = bool(stored and folder.recorded_data())
         history = read_history(folder if is_resumed else RunFolder(Path(asked.init or "")), reporter.warn, is_resumed)
         checked = _checked(data, model, history)
@@ -70,21 +72,21 @@ def adapt(data: Path, asked: AdaptConfig) -> Run:
         return adaptation.run()
 
 
-def _checked(data: Path, model: OutlineModel, history: History) -> CheckedSet:
-    labelled = read_labelled(data, model._label_options, need=Need.MASKS)
+def _checked(data: Path, model: OutlinePredictor, history: History) -> CheckedSet:
+    labelled = read_labelled(data, model.description.labels, need=Need.MASKS)
     return check_labelled(labelled, Need.MASKS, by_class=False, splits=("train", "val"), history=history)
 
 
 def _reading(data: Path, finished: RunFolder, config: AdaptConfig) -> Reading:
     """By the finished run's own model, since the one that it began from may be gone."""
     history = History.of(finished.recorded_data(), is_resumed=True)
-    return Reading(_checked(data, load_outliner(finished.path, config.device), history).fingerprint(), {})
+    return Reading(_checked(data, predictor_of_run(finished.path, config.device), history).fingerprint(), {})
 
 
 class _Adaptation:
     def __init__(
         self,
-        model: OutlineModel,
+        model: OutlinePredictor,
         checked: CheckedSet,
         config: AdaptConfig,
         hardware: Hardware,
@@ -92,7 +94,7 @@ class _Adaptation:
         reporter: Reporter,
     ) -> None:
         self.config, self.hardware, self.folder, self.reporter, self.clock = config, hardware, folder, reporter, Clock()
-        side = model.module.architecture.size
+        side, network = model.architecture.size, cast(TorchNetwork, model.network).module
         self.train = Cases.of(checked, checked.splits["train"], side).first(config.objects, 2048)
         self.val = Cases.of(checked, checked.splits["val"], side).first(_VAL_OBJECTS, 256)
         if len(self.train) < 3:
@@ -101,8 +103,8 @@ class _Adaptation:
         self.replay = replay.read_replay(Path(config.init or ""))
         if not self.replay and config.replay_share:
             reporter.warn(f"{config.init} has no {replay.FILE}, so the model may forget what it knew.")
-        self.learner = Learner(model.module, self.replay, config, hardware)
-        self.frozen = twin_of(model.module)
+        self.learner = Learner(network, self.replay, config, hardware)
+        self.frozen = twin_of(network)
         self.ious: dict[str, list[float]] = {"adapted": [], "frozen": []}
         self.seen: list[str] = []
         """The names of the objects that were taken in. The learner knows each by its place here."""
@@ -169,8 +171,8 @@ class _Adaptation:
         del self.queue[: len(cases)]
         tokens, record = learner.tokens(list(numbers)), dict[str, Any]()
         for name, network in (("adapted", learner.network), ("frozen", self.frozen)):
-            rings = Outliner(network)([case.example for case in cases], tokens=tokens)
-            self.ious[name] += map(metrics.iou_of, cases, rings)
+            counts = OutlineScoring(self.train).count(outliner(network, tokens), cases, len(cases))
+            self.ious[name] += [iou for iou, _ in counts["ranks"]]
             record["iou" if name == "adapted" else "frozen_iou"] = float(np.mean(self.ious[name][numbers.start :]))
 
         outcomes = [
@@ -198,12 +200,11 @@ class _Adaptation:
         panels: list[Panel] = [Plot(title, f"mean of the last {_WINDOW}", lines)]
         scores, intervals = dict[str, Any](), dict[str, list[float]]()
         if len(self.val):
-            task = OutlineTask(Path())
-            task.val = self.val
-            evaluator = Evaluator(task, network, self.hardware, World(), self.reporter, 16)
+            scoring, predictor = OutlineScoring(self.val), outliner(network.eval())
+            evaluator = Evaluator(scoring, predictor, self.hardware, World(), self.reporter, 16)
             counts, scores, by_part = evaluator.validate(self.val)
             intervals = Contest([by_part]).estimate().intervals if by_part else {}
-            panels += task.panels(network, counts)
+            panels += scoring.panels(predictor, counts)
             self.reporter.record({"step": steps, "stage": "online", "val": scores})
         last = ", ".join(f"{line[-1][1]:.3f} {name}" for name, line in lines.items())
         self.reporter.note(f"IoU of the last {min(_WINDOW, len(self.train))} objects before they were learned: {last}.")

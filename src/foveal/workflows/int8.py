@@ -25,7 +25,7 @@ Group = list[NodeProto]
 
 
 class Quantiser:
-    def __init__(self, graph: onnx.ModelProto, batches: list[list[Tensor]]) -> None:
+    def __init__(self, graph: onnx.ModelProto, batches: list[list[np.ndarray]]) -> None:
         """It calibrates on `batches` of the graph's inputs."""
         self._graph, self._batches = graph, batches
         self._constants = {each.name: each for each in graph.graph.initializer}
@@ -84,7 +84,9 @@ class Quantiser:
                 probe.graph.output.append(helper.make_empty_tensor_value_info(name))
         probe.graph.initializer.append(numpy_helper.from_array(np.array([0]), "int8.rows"))
         network = OnnxNetwork(probe.SerializeToString())
-        seen = [torch.stack(each) for each in zip(*(network.infer(*batch) for batch in self._batches), strict=True)]
+        seen = [
+            torch.tensor(np.stack(each)) for each in zip(*(network(*batch) for batch in self._batches), strict=True)
+        ]
         return {
             layer.name: Coding.of(self._weight(layer), lows.amin(0), highs.amax(0), means.mean(0))
             for layer, lows, highs, means in zip(layers, seen[::3], seen[1::3], seen[2::3], strict=True)
@@ -162,8 +164,8 @@ def _of_the_backbone(graph: onnx.ModelProto) -> list[NodeProto]:
 
 
 class _Feeds(quantization.CalibrationDataReader):
-    def __init__(self, names: list[str], batches: list[list[Tensor]]) -> None:
-        self._feeds = ({name: each.numpy() for name, each in zip(names, batch, strict=True)} for batch in batches)
+    def __init__(self, names: list[str], batches: list[list[np.ndarray]]) -> None:
+        self._feeds = (dict(zip(names, batch, strict=True)) for batch in batches)
 
     def get_next(self) -> dict[str, np.ndarray] | None:
         return next(self._feeds, None)

@@ -11,7 +11,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from foveal.predict.signature import Signature
+from foveal.predict.network import Signature
 
 OPSET = 20
 
@@ -27,7 +27,7 @@ class _Inference(nn.Module):
 
 def traced(network: nn.Module, signature: Signature) -> onnx.ModelProto:
     """Raises `torch.onnx.OnnxExporterError` for a network that ONNX cannot express."""
-    example = tuple(signature.noise(2, height=224, width=288))
+    example = tuple(map(torch.from_numpy, signature.noise(2, height=224, width=288)))
     axes = tuple(
         {axis: side for axis, side in enumerate(("batch", *shape)) if isinstance(side, str)}
         for shape in signature.inputs.values()

@@ -1,5 +1,6 @@
 """Objects across tile borders, and crowded images, with a network that sees every object exactly."""
 
+import dataclasses
 import json
 
 import cv2
@@ -12,6 +13,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 import foveal
+from foveal.nn.inference import TorchNetwork
 from foveal.predict.architectures import DenseArchitecture
 from foveal.tasks import TASKS
 
@@ -45,7 +47,7 @@ class Oracle(torch.nn.Module):
 @pytest.fixture
 def model(stored_model):
     model = foveal.load(stored_model("instances")[0], "cpu")
-    model.module = Oracle(len(model.classes))
+    model.predictor = dataclasses.replace(model.predictor, network=TorchNetwork(Oracle(len(model.classes))))
     return model
 
 
@@ -76,7 +78,7 @@ def test_mask_ap_counts_every_object_of_a_crowded_image(model, tmp_path):
 
 
 def test_joined_crops_keep_each_label_on_its_pixels_and_each_object_its_own(shapes, tmp_path):
-    task = TASKS["instances"].task(shapes)
+    task = TASKS["instances"].task_on(shapes)
     settings = {"model": "test_resnet", "pretrained": False, "steps": 1, "val_samples": 1, "size": 128, "zoom": 1}
     foveal.Trainer(task, TASKS["instances"].config(out=tmp_path, mosaic=1, flip=False, **settings)).fit()
     crops, plain = task.train_data(), task.train_data().unvaried()

@@ -14,8 +14,8 @@ import foveal
 from foveal.datasets.reader import read_labelled
 from foveal.labels import masks, polygons
 from foveal.labels.objects import Object, Region
-from foveal.tasks.outline.clicks import Truth
-from foveal.tasks.outline.crops import Example, Frame, polygon_of
+from foveal.metrics.clicks import Truth
+from foveal.predict.crops import Example, Frame, polygon_of
 
 
 @pytest.fixture(scope="module")
@@ -146,7 +146,7 @@ def test_detail_trades_vertices_for_fit(outline_run, shapes):
 
 def test_a_model_that_finds_nothing_gives_the_box_and_scores_zero(outline_run, shapes, photo):
     model = foveal.load(outline_run)
-    model.module.head.output.bias.fill_(-1000)
+    model.predictor.network.module.head.output.bias.fill_(-1000)
     assert model.outline(photo, (10, 20, 30, 40)) == foveal.Outline(((10, 20), (40, 20), (40, 60), (10, 60)), True)
     metrics = model.evaluate(shapes)
     assert (metrics["iou"], metrics["degenerate"]) == (0, metrics["samples"])
@@ -217,8 +217,10 @@ def test_a_frozen_dinov2_trains_on_cached_views_and_stays_as_it_was(shapes, tmp_
     assert (whole / "last.safetensors").read_bytes() == (resumed / "last.safetensors").read_bytes()
     assert not (whole / "replay.crops").exists()
 
-    adapted = foveal.load(foveal.adapt(whole, shapes, out=tmp_path / "adapted", objects=8).folder).module
-    for name, tensor in foveal.load(whole).module.backbone.state_dict().items():
+    adapted = foveal.load(
+        foveal.adapt(whole, shapes, out=tmp_path / "adapted", objects=8).folder
+    ).predictor.network.module
+    for name, tensor in foveal.load(whole).predictor.network.module.backbone.state_dict().items():
         assert tensor.equal(adapted.backbone.state_dict()[name])
 
 

@@ -112,6 +112,6 @@ def test_it_adapts_by_reward_or_from_polygons(reward, terms, taught, shapes, tmp
 def test_the_published_size_takes_a_step(shapes, tmp_path):
     settings = {"preset": "published", "steps": 1, "batch_size": 2, "val_samples": 1, "stages": "teacher", "replay": 0}
     run = foveal.train("outline", shapes, out=tmp_path, model="recurrent", pretrained=False, **settings)
-    network = foveal.load(run.folder).module
+    network = foveal.load(run.folder).predictor.network.module
     assert network(torch.zeros(1, 3, 224, 224)).features.shape == (1, 128 + 2, 28, 28)
     assert (network.decoder.lower.hidden, network.decoder.upper.hidden) == (64, 16)

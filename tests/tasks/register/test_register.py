@@ -73,7 +73,9 @@ def test_the_invariant_kernel_gives_the_same_descriptors_after_a_turn(model, pai
     """A quarter turn keeps the grid of cells, so nothing but the coordinates changes."""
     source, target = (geometry.voxel_means((each - each.mean(axis=0)) / 0.2, 1.0) for each in pair[:2])
     turned = source @ Rotation.from_euler("zx", [90, 90], degrees=True).as_matrix().round()
-    before, after = (model.module(levels_of(each, target))[0].descriptors for each in (source, turned))
+    before, after = (
+        model.predictor.network.module(levels_of(each, target))[0].descriptors for each in (source, turned)
+    )
     assert torch.cosine_similarity(before, after).median() > 0.999
 
 

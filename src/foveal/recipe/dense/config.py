@@ -17,3 +17,8 @@ class DenseConfig(LabelledConfig):
     zoom: float = setting(1.4, "Training images are scaled by up to this, either way.", at_least=1, at_most=4)
     colour: float = setting(0.2, "The strength of colour augmentation.", at_least=0, at_most=1)
     mosaic: float = setting(0.0, "The chance that a training crop is two, joined at a seam.", at_least=0, at_most=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InstancesConfig(DenseConfig):
+    mosaic: float = setting(0.5, "The chance that a training crop is two, joined at a seam.", at_least=0, at_most=1)

@@ -1,8 +1,8 @@
-"""Labelled images as training crops, and whole for validation."""
+"""Labelled images as training crops."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -15,7 +15,7 @@ from torch.utils.data import Dataset
 from foveal.base.cache import ArrayCache
 from foveal.datasets.dataset import LabelledImage
 from foveal.labels import masks
-from foveal.labels.labels import VOID, Labels
+from foveal.labels.labels import VOID
 from foveal.labels.masks import Size
 from foveal.labels.objects import largest_first
 from foveal.nn.augment import GREY, colour_matrix
@@ -202,31 +202,3 @@ def _square_of(tokens: Tensor, left: int, top: int, side: int) -> Tensor:
     """Of a map [H, W, C], padded."""
     part = tokens[top : top + side, left : left + side]
     return part if part.shape[:2] == (side, side) else F.pad(part, (0, 0, 0, side - part.shape[1], 0, side - len(part)))
-
-
-@dataclass(frozen=True)
-class Whole:
-    """A validation image at its own size."""
-
-    index: int
-    image: Image.Image
-    labels: Labels
-
-
-@dataclass
-class WholeImages(Dataset[Whole]):
-    images: list[LabelledImage]
-    renumber: Any = None
-    """Maps labels onto a model's classes, for data that numbers them otherwise."""
-    largest_batch = 1
-    """They are predicted one by one anyway, and workers would hold hundreds."""
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def __getitem__(self, index: int) -> Whole:
-        image, labels = self.images[index].read()
-        return Whole(index, image, self.renumber(labels) if self.renumber else labels)
-
-    def is_leaked(self, index: int) -> bool:
-        return self.images[index].is_leaked

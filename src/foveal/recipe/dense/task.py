@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from abc import abstractmethod
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import Dataset, default_collate
 
 from foveal.base.cache import ArrayCache
 from foveal.base.errors import counted
@@ -19,41 +18,32 @@ from foveal.datasets.dataset import LabelledImage
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.splits import interleave
 from foveal.engine.context import Context
-from foveal.engine.evaluation import add_counts, spread
+from foveal.engine.evaluation import spread
 from foveal.engine.folder import RunFolder
-from foveal.engine.task import Counts, Objective, Stage, Task
+from foveal.engine.task import Objective, Stage
 from foveal.nn.augment import recoloured
 from foveal.nn.frozen import quickened
 from foveal.nn.pyramid import TOKEN_STEPS, as_bytes, token_maps
 from foveal.predict.architectures import DenseArchitecture
-from foveal.predict.scale import GAUGE_IMAGES, Resizer, ScaleGauge
+from foveal.predict.description import Description
+from foveal.predict.scale import GAUGE_IMAGES, ScaleGauge
 from foveal.recipe.checking import check_for_training, label_options
 from foveal.recipe.dense import semantic
 from foveal.recipe.dense.config import DenseConfig
-from foveal.recipe.dense.data import Crops, Tiles, Views, Whole, WholeImages
+from foveal.recipe.dense.data import Crops, Tiles, Views
 from foveal.recipe.dense.network import DenseNetwork
 from foveal.recipe.dense.plan import FROM_SCRATCH, Facts, plan
 from foveal.recipe.dense.regions import region_thumbnails
 from foveal.recipe.mirroring import may_mirror
 from foveal.recipe.origin import Origin
+from foveal.recipe.scoring import ImageScoring, ScoredImage, ScoredTask
 from foveal.recipe.tokens import cached_tokens, megabytes_for_images, token_bytes
 from foveal.recipe.tuning import compilable_parts, default_backbone, layer_rates, rate_below_a_decoder
 from foveal.recipe.weighting import class_weights
-from foveal.report import drawing
-from foveal.report.panels import Confusion, Gallery, Panel, jpeg, per_class_table
-
-_WORST_SHOWN = 8
 
 
-class DenseTask(Task):
+class DenseTask(ScoredTask):
     finds_objects = False
-    resizer: Resizer
-
-    def __init__(self, data: Path) -> None:
-        self.data = data
-        self.names: list[str] = []
-        """The model's classes, and after them any that only the data under evaluation has."""
-        self.category_ids: dict[int, int] = {}
 
     @property
     def need(self) -> Need:
@@ -88,22 +78,32 @@ class DenseTask(Task):
             regions = region_thumbnails(self.tiles, np.array([summary.pixels for summary in summaries]))
             config = config.filled(flip=may_mirror(regions, self.names, context, needs_proof=False))
         self.config = config
-        self.resizer = self._resizer(facts)
-        self.val = WholeImages(val[: config.val_samples])
+        self.description = Description(
+            task=self.name,
+            architecture=self.architecture,
+            classes=self.names,
+            category_ids=sorted(self.category_ids.items()),
+            scale_gauge=self._scale_gauge(facts),
+            labels=label_options(config),
+            preprocessing=Origin.normalisation(backbone.name),
+        )
+        scoring = cast(type[ImageScoring], self.spec.scoring.load())
+        self.scoring = scoring(self.description, self.checked.data, val[: config.val_samples])
         pixels = torch.from_numpy(sum(summary.pixels for summary in summaries))
         self.class_weights = class_weights(pixels, config.class_weights).to(context.hardware.device)
 
         how = "frozen" if not config.tune_layers else "trained with the decoder"
         how += f", on {counted(config.views, 'view')} of each image" if config.views else ""
         context.note(f"Plan: {backbone.name}, {how}; a typical image has a mean side of {size} px.")
-        context.note_validation(len(self.val), len(val), "image")
+        context.note_validation(len(val[: config.val_samples]), len(val), "image")
         return config
 
-    def _resizer(self, facts: Facts) -> Resizer:
+    def _scale_gauge(self, facts: Facts) -> ScaleGauge | None:
         if self.context.resuming:
-            return Resizer.described(self.architecture, RunFolder(Path(self.config.out)).read_description())
+            stored = RunFolder(Path(self.config.out)).read_description().get("scale_gauge")
+            return stored and ScaleGauge(**stored)
         sample = [Image.fromarray(self.tiles[at].image) for at in spread(len(self.tiles), GAUGE_IMAGES)]
-        return Resizer(self.architecture, ScaleGauge.fit(sample, facts.sides, self.architecture.size))
+        return ScaleGauge.fit(sample, facts.sides, self.architecture.size)
 
     def build_model(self) -> DenseNetwork:
         return DenseNetwork(self.architecture, len(self.names), self.weights)
@@ -114,15 +114,12 @@ class DenseTask(Task):
     def train_data(self) -> Crops:
         return Crops(self.tiles, self.config, self.config.crop_size or 256)
 
-    def val_data(self) -> WholeImages:
-        return self.val
-
     def units(self, batch: dict[str, Tensor]) -> dict[str, float]:
         return {"semantic": semantic.labelled_pixels(batch["classes"]).item()}
 
     @staticmethod
     def collate(samples: list[Any]) -> Any:
-        return samples if isinstance(samples[0], Whole) else default_collate(samples)
+        return samples if isinstance(samples[0], ScoredImage) else default_collate(samples)
 
     def stages(self, model: DenseNetwork) -> list[Stage]:
         config, backbone = self.config, model.pyramid.backbone
@@ -131,55 +128,21 @@ class DenseTask(Task):
         compilable = [*compilable_parts(backbone), model.pyramid.decoder]
         return [Stage("train", [Objective(self.loss, rates)], data=data, on_device=recoloured, compilable=compilable)]
 
-    def _cached_data(self, model: DenseNetwork) -> tuple[Crops, WholeImages]:
+    def _cached_data(self, model: DenseNetwork) -> tuple[Crops, Dataset[Any]]:
         context, pyramid, crops = self.context, model.pyramid, self.train_data()
         calibration = torch.stack([crops[at * len(crops) // 6]["image"] for at in range(6)]).to(context.hardware.device)
         maps = quickened(pyramid.backbone, token_maps, context.hardware.precision, pyramid.normalise(calibration))
         views = Views(self.tiles, self.config)
         tokens = cached_tokens(context, views, lambda each: as_bytes(maps(pyramid.normalise(each)).movedim(1, 3)), 1)
         context.warn_of_short_budget(len(tokens), len(self.tiles), "tile")
-        return dataclasses.replace(crops, tokens=tokens), self.val
+        return dataclasses.replace(crops, tokens=tokens), self.val_data()
 
     def levels(self, model: DenseNetwork, batch: dict[str, Tensor]) -> list[Tensor]:
         tokens = batch["tokens"].permute(0, 3, 1, 2) / TOKEN_STEPS if "tokens" in batch else None
         return model.pyramid(batch["image"], tokens)
 
-    def count(self, model: DenseNetwork, batch: list[Whole], samples: int) -> Counts:
-        return add_counts(self.count_image(model, each) for each in batch)
-
-    @abstractmethod
-    def count_image(self, model: Any, sample: Whole) -> Counts:
-        """Its counts, with `ranks`: [(how good its prediction is, its index)]."""
-
-    @abstractmethod
-    def pictures(self, model: Any, sample: Whole) -> list[Image.Image]:
-        """What the report shows beside the image."""
-
-    def worst_images(self, model: Any, counts: Counts, title: str, measure: str) -> Gallery:
-        pictures = []
-        # Each is predicted again, which must stay cheap beside the validation itself.
-        for quality, index in sorted(counts["ranks"])[: min(_WORST_SHOWN, 2 + len(self.val) // 8)]:
-            sample = self.val[index]
-            strip = drawing.side_by_side([drawing.fitted(sample.image, drawing.PANE), *self.pictures(model, sample)])
-            pictures.append((jpeg(strip), f"{self.val.images[index].name}: {measure} {quality:.2f}"))
-        return Gallery(title, pictures, drawing.legend(self.names))
-
-    def class_panels(self, counts: Counts) -> list[Panel]:
-        confusion = Confusion("Confusion matrix, in pixels", self.names, counts["confusion"].tolist())
-        return [per_class_table(self.score(counts)["per_class"]), confusion]
-
     def fingerprint(self) -> dict[str, str]:
         return self.checked.fingerprint()
-
-    def describe(self) -> dict[str, Any]:
-        return {
-            "architecture": dataclasses.asdict(self.architecture),
-            "classes": self.names,
-            "category_ids": sorted(self.category_ids.items()),
-            "scale_gauge": self.resizer.gauge and dataclasses.asdict(self.resizer.gauge),
-            "labels": self.config.label_reading,
-            "preprocessing": Origin.normalisation(self.architecture.backbone),
-        }
 
 
 def _shuffled(images: list[LabelledImage]) -> list[LabelledImage]:

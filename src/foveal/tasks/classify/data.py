@@ -18,6 +18,7 @@ from foveal.datasets.dataset import ImageCache, LabelledImage
 from foveal.datasets.splits import interleave
 from foveal.engine.hardware import Hardware
 from foveal.nn import augment
+from foveal.predict.classify import squashed
 from foveal.recipe.mirroring import MOST_THUMBNAILS, SIDE, Thumbnail
 from foveal.tasks.classify.config import ClassifyConfig
 
@@ -26,8 +27,8 @@ _HELD_SHARE = 0.25
 
 
 def as_input(image: Image.Image, size: int) -> Tensor:
-    """Bytes [3, size, size]. The image is squashed, since a crop could cut off what tells its class."""
-    return v2.functional.pil_to_tensor(image.resize((size, size), Image.Resampling.BICUBIC))
+    """Bytes [3, size, size]. They are as the predictor makes them."""
+    return v2.functional.pil_to_tensor(squashed(image, size))
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """`classify` as the engine sees it: a head fitted on frozen features, then fine-tuning."""
 
-import dataclasses
 import functools
 import statistics
 from pathlib import Path
@@ -17,36 +16,33 @@ from foveal.datasets.history import FingerprintEntry
 from foveal.datasets.reader import read_labelled
 from foveal.engine.context import Context
 from foveal.engine.folder import read_recipe
-from foveal.engine.task import Counts, Losses, Objective, Stage, Task
+from foveal.engine.task import Counts, Losses, Objective, Stage
+from foveal.labels.labels import Labels
 from foveal.predict.architectures import Architecture
+from foveal.predict.classify import softmax
+from foveal.predict.description import Description
 from foveal.recipe.checking import check_for_training
 from foveal.recipe.config import ALL_LAYERS
 from foveal.recipe.mirroring import may_mirror
 from foveal.recipe.origin import Origin
+from foveal.recipe.scoring import ScoredImage, ScoredTask
 from foveal.recipe.tuning import compilable_parts, default_backbone, layer_rates
 from foveal.recipe.weighting import class_weights
-from foveal.report.panels import Panel
-from foveal.tasks.classify import metrics
 from foveal.tasks.classify.config import ClassifyConfig
 from foveal.tasks.classify.data import Augment, Canvases, Images
 from foveal.tasks.classify.frozen import FrozenStage, feature_megabytes
 from foveal.tasks.classify.loss import label_loss, mix, teacher_loss
 from foveal.tasks.classify.model import Classifier
 from foveal.tasks.classify.plan import FROM_SCRATCH, Facts, largest_size, plan
+from foveal.tasks.classify.scoring import ClassifyScoring
 from foveal.tasks.classify.teacher import Teacher
 
 _FEATURE_DROPOUT = 0.5
 _MOST_IMAGES = 0.8
 
 
-class ClassifyTask(Task):
-    name = "classify"
-    metric = "top1"
-
-    def __init__(self, data: Path) -> None:
-        self.data = data
-        self.names: list[str] = []
-        """The classes, and after them the labels that only validation has."""
+class ClassifyTask(ScoredTask):
+    scoring: ClassifyScoring
 
     def prepare(self, context: Context) -> ClassifyConfig:
         self.context = context
@@ -60,7 +56,6 @@ class ClassifyTask(Task):
         cache = ImageCache(side, max(0, config.cache_mb - feature_megabytes(backbone, images)))
         config, self.checked = check_for_training(data, Need.CLASSES, config, context, origin.history(), cache=cache)
         self.classes = self.checked.classes
-        self.names = list(self.classes)
         self.weights = origin.weights(config)
         origin.tell_of_classes(self.classes)
 
@@ -77,11 +72,16 @@ class ClassifyTask(Task):
         # Predictions decode for the final size, and training must see the same.
         if decoded_side(size) != side and any(min(each.size) > decoded_side(None) for each in summaries.values()):
             cache = ImageCache(decoded_side(size))
+        steps = {"short_side": decoded_side(size), "squash_to": size, **Origin.normalisation(backbone.name)}
+        self.description = Description(
+            task=self.name, architecture=self.architecture, classes=self.classes, preprocessing=steps
+        )
+        self.scoring = ClassifyScoring(self.description, self.checked.data, val[: config.val_samples], cache)
         self.train = self.images(train, size, cache)
         self.val = self.images(val[: config.val_samples], size, cache)
         if config.flip is None:
             is_used = not config.stays_frozen
-            flip = is_used and may_mirror(self.train.thumbnails(), self.names, context, needs_proof=True)
+            flip = is_used and may_mirror(self.train.thumbnails(), self.classes, context, needs_proof=True)
             config = config.filled(flip=flip)
         self.config = config
         counts = torch.tensor(self.train.labels).bincount()
@@ -102,10 +102,8 @@ class ClassifyTask(Task):
         return not found or statistics.fmean(found) < _MOST_IMAGES
 
     def images(self, samples: list[LabelledImage], size: int, cache: ImageCache) -> Images:
-        labels = [str(sample.label) for sample in samples]
-        self.names += sorted(set(labels) - set(self.names))
-        index = {name: number for number, name in enumerate(self.names)}
-        return Images(samples, [index[label] for label in labels], size, cache)
+        index = {name: number for number, name in enumerate(self.scoring.names)}
+        return Images(samples, [index[str(sample.label)] for sample in samples], size, cache)
 
     def _say_plan(self, val_images: int) -> None:
         config, model = self.config, self.architecture
@@ -117,7 +115,7 @@ class ClassifyTask(Task):
 
     @staticmethod
     def collate(samples: list[Any]) -> Any:
-        return default_collate(samples)
+        return samples if isinstance(samples[0], ScoredImage) else default_collate(samples)
 
     def build_model(self) -> Classifier:
         return Classifier(self.architecture, len(self.classes), self.weights)
@@ -127,9 +125,6 @@ class ClassifyTask(Task):
 
     def train_data(self) -> Canvases:
         return self.augment.data()
-
-    def val_data(self) -> Images:
-        return self.val
 
     def stages(self, model: Classifier) -> list[Stage]:
         config = self.config
@@ -160,27 +155,14 @@ class ClassifyTask(Task):
             "teacher": config.distill_weight * taught,
         }
 
-    def count(self, model: Classifier, batch: dict[str, Tensor], samples: int) -> Counts:
-        logits = model.head_logits(batch["features"]).mean(1) if "features" in batch else model.infer(batch["image"])
-        return metrics.count(logits, batch["label"], batch["index"])
-
-    def score(self, counts: Counts) -> dict[str, Any]:
-        return metrics.score(counts, self.names)
-
-    def panels(self, model: Classifier, counts: Counts) -> list[Panel]:
-        return metrics.panels(counts, self.names, self.val)
+    def count(self, model: Classifier, batch: Any, samples: int) -> Counts:
+        """Cached features are exact, so the head alone gives what the predictor would."""
+        if not isinstance(batch, dict):
+            return super().count(model, batch, samples)
+        size, indices = (self.architecture.size,) * 2, batch["index"].tolist()
+        probabilities = softmax(model.head_logits(batch["features"]).mean(1).cpu().numpy())
+        truths = (self.scoring.data.labels_of(index, size) for index in indices)
+        return self.scoring.counts_of(indices, truths, (Labels(size, classes=row) for row in probabilities))
 
     def fingerprint(self) -> dict[str, str]:
         return self.checked.fingerprint()
-
-    def describe(self) -> dict[str, Any]:
-        size = self.architecture.size
-        return {
-            "architecture": dataclasses.asdict(self.architecture),
-            "classes": self.classes,
-            "preprocessing": {
-                "short_side": decoded_side(size),
-                "squash_to": size,
-                **Origin.normalisation(self.architecture.backbone),
-            },
-        }

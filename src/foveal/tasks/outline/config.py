@@ -10,7 +10,6 @@ from foveal.recipe.config import LabelledConfig
 
 RECURRENT = "recurrent"
 STAGES = ("teacher", "joint", "self-critical")
-DETAIL = 0.5
 SMALLEST_AREA = 100
 """Objects of fewer pixels are neither trained on nor scored."""
 

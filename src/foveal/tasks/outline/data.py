@@ -16,12 +16,12 @@ from foveal.datasets.check import CheckedSet
 from foveal.datasets.dataset import LabelledImage
 from foveal.datasets.splits import interleave
 from foveal.labels import masks, polygons
+from foveal.labels.objects import Object
 from foveal.nn.augment import colour_matrix
 from foveal.predict.architectures import OutlineArchitecture
+from foveal.predict.crops import MOST_VERTICES, Example, Frame
 from foveal.tasks.outline import recurrent, recurrent_loss
 from foveal.tasks.outline.config import SMALLEST_AREA
-from foveal.tasks.outline.crops import MOST_VERTICES, Example, Frame
-from foveal.tasks.outline.head import STRIDE
 
 # Mirrored first, then the quarter turns: with few views, most stay upright.
 _TURNS = (0, 1, 5, 6, 2, 4, 3, 7)
@@ -33,14 +33,14 @@ class Case:
     """An object with all that it takes to score an outline of it."""
 
     index: int
-    label: str
+    item: Object
     frame: Frame
-    rle: masks.Rle
     example: Example
 
     @property
     def size(self) -> masks.Size:
-        return self.rle["size"][1], self.rle["size"][0]
+        height, width = self.item.rle["size"]
+        return width, height
 
     @property
     def nbytes(self) -> int:
@@ -90,7 +90,7 @@ class Cases(Dataset[Case]):
         def cut(at: int) -> Case:
             item = objects[self.places[at][1]]
             frame = Frame.around(masks.box_xywh(item.rle), image.size)
-            return Case(at, self.classes[item.class_id], frame, item.rle, Example.of(image, frame, self.side, item))
+            return Case(at, item, frame, Example.of(image, frame, self.side, item))
 
         # While the image is decoded, its other objects cost little.
         for sibling in self._by_image[self.places[index][0]]:
@@ -120,13 +120,7 @@ class Augmentation:
 
 def inputs_of(view: Example, fixed: np.ndarray) -> dict[str, Tensor]:
     """What a network reads of a crop without its border. `fixed` [K, 2] are in unit coordinates."""
-    side = view.side // STRIDE
-    x, y = np.exp(-np.square(np.arange(side) + 0.5 - side * fixed.T[..., None]) / 4.5).astype(np.float32)
-    return {
-        "image": torch.from_numpy(np.ascontiguousarray(view.pixels[..., :3].transpose(2, 0, 1))),
-        "layout": torch.from_numpy(view.layout),
-        "hints": torch.from_numpy(y.T @ x).clamp_(max=1)[None],
-    }
+    return dict(zip(("image", "layout", "hints"), map(torch.from_numpy, view.inputs(fixed)), strict=True))
 
 
 def training_sample(view: Example, architecture: OutlineArchitecture) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.labels import polygons
-from foveal.tasks.outline.crops import MOST_VERTICES
+from foveal.predict.crops import MOST_VERTICES
 from foveal.tasks.outline.recurrent import RecurrentNetwork, Seen, Trail, VertexDecoder
 
 _NEVER = -1e4
@@ -116,3 +116,15 @@ def outline(network: RecurrentNetwork, seen: Seen, fixed: np.ndarray, beam: int)
         else:
             passed_by.append(row)
     return polygons.with_inserted(points, sources, fixed, passed_by)
+
+
+class DrawingNetwork(RecurrentNetwork):
+    """The recurrent model with its search, which the predictor calls."""
+
+    def infer(self, images: Tensor, fixed: Tensor, beam: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The vertices of all crops, each one's row in `fixed` or -1, and how many of them each crop has."""
+        seen = self(images)
+        crops = (Seen(*(part[at : at + 1] for part in seen)) for at in range(len(images)))
+        points, sources = zip(*(outline(self, each, fixed.cpu().numpy(), int(beam)) for each in crops), strict=True)
+        counts = torch.tensor([len(each) for each in points])
+        return torch.from_numpy(np.concatenate(points)), torch.from_numpy(np.concatenate(sources)), counts

@@ -5,9 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foveal.nn.pyramid import conv
-from foveal.tasks.outline.crops import MARGIN
+from foveal.predict.crops import MARGIN, MASK_STRIDE
 
-STRIDE = 4
 _WIDTHS = (96, 48, 24)
 _PLACES = 8
 _SHARPNESS = 10.0
@@ -29,7 +28,7 @@ class MaskHead(nn.Module):
         self.local = nn.ModuleList(conv(coarse, coarse) for _ in range(2))
         self.attend = nn.ModuleList(Attention(coarse) for _ in range(3))
         self.guess = nn.Conv2d(coarse, 1, 1)
-        self.edges = nn.ModuleList([conv(3 * STRIDE**2 + _PLACES + 1, fine), conv(fine, middle, stride=2)])
+        self.edges = nn.ModuleList([conv(3 * MASK_STRIDE**2 + _PLACES + 1, fine), conv(fine, middle, stride=2)])
         self.lift = conv(middle, coarse, stride=2)
         self.narrow = nn.ModuleList([nn.Conv2d(coarse, middle, 1), nn.Conv2d(middle, fine, 1)])
         self.refine = nn.ModuleList([conv(middle, middle), conv(fine, fine)])
@@ -45,7 +44,7 @@ class MaskHead(nn.Module):
         side = tokens.shape[1]
         places = torch.cat([_places(layout, hints.shape[-1]), 4 * hints], dim=1).to(tokens.dtype)
         images = images if images.dtype == torch.uint8 else images * 255
-        patches = (F.pixel_unshuffle(images, STRIDE).to(tokens.dtype) - 114) / 58
+        patches = (F.pixel_unshuffle(images, MASK_STRIDE).to(tokens.dtype) - 114) / 58
         fine = self.edges[0](torch.cat([patches, places], dim=1).contiguous(memory_format=torch.channels_last))
         middle = self.edges[1](fine)
 

@@ -22,6 +22,7 @@ from foveal.nn.pyramid import (
     token_maps,
 )
 from foveal.predict.architectures import OutlineArchitecture
+from foveal.tasks.outline.decoding import DrawingNetwork
 from foveal.tasks.outline.head import MaskHead
 from foveal.tasks.outline.recurrent import RecurrentNetwork
 
@@ -74,7 +75,7 @@ Network = MaskNetwork | RecurrentNetwork
 
 
 def build_network(architecture: OutlineArchitecture, weights: Path | None = None) -> Network:
-    return (RecurrentNetwork if architecture.preset else MaskNetwork)(architecture, weights)
+    return (DrawingNetwork if architecture.preset else MaskNetwork)(architecture, weights)
 
 
 def mask_loss(network: MaskNetwork, batch: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -21,12 +21,13 @@ from foveal.engine.step import Stepper
 from foveal.engine.task import Objective, Stage
 from foveal.engine.world import World, even_parts
 from foveal.nn.augment import recoloured
+from foveal.predict.crops import Example
+from foveal.predict.outline import NO_VERTICES
 from foveal.tasks.outline import recurrent_loss
 from foveal.tasks.outline.config import AdaptConfig, OutlineConfig
-from foveal.tasks.outline.crops import Example
 from foveal.tasks.outline.data import Augmentation, inputs_of, training_sample
 from foveal.tasks.outline.network import MaskNetwork, Network, mask_loss
-from foveal.tasks.outline.outliner import NO_VERTICES, Outliner
+from foveal.tasks.outline.outliner import outliner
 
 _ASIDE_EVERY = 5
 _MOST_ASIDE = 16
@@ -166,7 +167,7 @@ class Learner:
         examples, tokens = [self.examples[number] for number in aside], self.tokens(aside)
 
         def iou(network: Network) -> float:
-            rings = Outliner(network.eval())(examples, tokens=tokens)
+            rings = outliner(network.eval(), tokens).rings(examples)
             ious = [example.iou(ring.points) for example, ring in zip(examples, rings, strict=True)]
             return float(np.minimum(ious, [_ECHO_IOU if number in self._echoes else 1 for number in aside]).mean())
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.engine.task import Objective
-from foveal.tasks.outline.crops import filled_iou
+from foveal.predict.crops import filled_iou
 from foveal.tasks.outline.decoding import Drawn, choose, draw, forced_logits, shifted
 from foveal.tasks.outline.recurrent import FINE, REACH, SHIFTS, RecurrentNetwork, Seen, as_xy
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from foveal.base.errors import UsageError
 from foveal.engine.checkpoints import Damaged, read_sealed
-from foveal.tasks.outline.crops import Example
+from foveal.predict.crops import Example
 
 FILE = "replay.crops"
 

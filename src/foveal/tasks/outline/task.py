@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -13,37 +12,25 @@ from foveal.base.errors import UsageError, counted
 from foveal.datasets import Need
 from foveal.datasets.reader import read_labelled
 from foveal.engine.context import Context
-from foveal.engine.task import Counts, Objective, Stage, Task
+from foveal.engine.task import Objective, Stage
 from foveal.nn.augment import recoloured
 from foveal.predict.architectures import OutlineArchitecture
 from foveal.recipe.checking import check_for_training, label_options
 from foveal.recipe.origin import Origin
+from foveal.recipe.scoring import ScoredTask
 from foveal.recipe.tokens import cached_tokens, megabytes_for_images, token_bytes
 from foveal.recipe.tuning import compilable_parts, layer_rates, rate_below_a_decoder
-from foveal.report.panels import Panel, per_class_table
-from foveal.tasks.outline import metrics, recurrent_loss, replay
-from foveal.tasks.outline.config import DETAIL, SMALLEST_AREA, STAGES, OutlineConfig
+from foveal.tasks.outline import recurrent_loss, replay
+from foveal.tasks.outline.config import SMALLEST_AREA, STAGES, OutlineConfig
 from foveal.tasks.outline.data import Augmentation, Case, Cases, Samples, Views
 from foveal.tasks.outline.network import TAPS, MaskNetwork, Network, build_network, mask_loss
-from foveal.tasks.outline.outliner import Outliner
+from foveal.tasks.outline.outliner import describe
 from foveal.tasks.outline.plan import architecture_of, plan
 from foveal.tasks.outline.recurrent import RecurrentNetwork
+from foveal.tasks.outline.scoring import OutlineScoring
 
 
-class OutlineTask(Task):
-    metric = "iou"
-    lower_is_better = frozenset({"loss", "vertices", "degenerate"})
-    detail, beam = DETAIL, 1
-    threshold: float | None = None
-    """With one, validation also runs the simulated annotator."""
-
-    def __init__(self, data: Path) -> None:
-        self.data = data
-
-    @property
-    def name(self) -> str:
-        return "outline"
-
+class OutlineTask(ScoredTask):
     def prepare(self, context: Context) -> OutlineConfig:
         self.context, config, origin = context, cast(OutlineConfig, context.config), Origin.of(context, self.name)
         earlier = OutlineArchitecture(**origin.earlier["architecture"]) if origin.earlier else None
@@ -64,6 +51,8 @@ class OutlineTask(Task):
         self.config = config = config if context.settled else plan(config, architecture, objects, context)
         megabytes = megabytes_for_images(config, objects * token_bytes(architecture.backbone, architecture.size, TAPS))
         self.train, self.val = train.first(objects, megabytes), val.first(config.val_samples, config.cache_mb // 8)
+        self.description = describe(architecture).model_copy(update={"labels": label_options(config)})
+        self.scoring = OutlineScoring(self.val)
         if context.hardware.workers:
             self.train.cache.fill(self.train.__getitem__, objects)
         self.augmentation = Augmentation((8 if config.turn else 2) if config.flip else 1, config.looseness, config.seed)
@@ -127,23 +116,5 @@ class OutlineTask(Task):
         context.warn_of_short_budget(len(tokens), len(self.train), "object")
         return dataclasses.replace(self.train_data(), tokens=tokens), self.val_data()
 
-    def count(self, model: Network, batch: list[Case], samples: int) -> Counts:
-        return metrics.count(Outliner(model, self.detail, self.beam), batch, self.threshold)
-
-    def score(self, counts: Counts) -> dict[str, Any]:
-        return metrics.score(counts)
-
-    def panels(self, model: Network, counts: Counts) -> list[Panel]:
-        return [*metrics.galleries(Outliner(model), self.val, counts), per_class_table(self.score(counts)["per_class"])]
-
     def fingerprint(self) -> dict[str, str]:
         return self.checked.fingerprint()
-
-    def describe(self) -> dict[str, Any]:
-        return describe(self.architecture) | {"labels": self.config.label_reading}
-
-
-def describe(architecture: OutlineArchitecture) -> dict[str, Any]:
-    """The model knows no classes."""
-    preprocessing = Origin.normalisation(architecture.backbone)
-    return {"architecture": dataclasses.asdict(architecture), "classes": [], "preprocessing": preprocessing}

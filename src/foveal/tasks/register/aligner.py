@@ -6,10 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from foveal.base.errors import UsageError
 from foveal.clouds import geometry, icp
 from foveal.engine.hardware import Hardware, device_of
-from foveal.tasks.register.config import ESTIMATORS, SAMPLINGS
 from foveal.tasks.register.levels import Level, levels_of
 from foveal.tasks.register.network import Described, OverlapNetwork
 from foveal.tasks.register.pose import Pose, Side, estimate
@@ -34,12 +32,8 @@ class Alignment(NamedTuple):
 @dataclass(frozen=True)
 class Aligner:
     network: OverlapNetwork
-    estimator: str = ESTIMATORS[0]
-    sampling: str = SAMPLINGS[0]
-
-    def __post_init__(self) -> None:
-        if self.estimator not in ESTIMATORS or self.sampling not in SAMPLINGS:
-            raise UsageError(f"The estimator is {' or '.join(ESTIMATORS)}, and the sampling {' or '.join(SAMPLINGS)}.")
+    estimator: str
+    sampling: str
 
     @torch.no_grad()
     def __call__(self, source: Scan, target: Scan) -> Alignment:

@@ -7,9 +7,6 @@ from typing import Literal
 from foveal.base.settings import Settings, setting
 from foveal.engine.config import PrecisionName, TrainConfig
 
-ESTIMATORS = ("consistency", "ransac")
-SAMPLINGS = ("scores", "random")
-
 
 @dataclass(frozen=True, kw_only=True)
 class RegisterConfig(TrainConfig):

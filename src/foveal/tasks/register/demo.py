@@ -9,8 +9,6 @@ from foveal.base.files import write_text
 from foveal.clouds import rigid
 from foveal.clouds.files import write_ply
 
-SETTINGS = {"minutes": 0.9, "cells": 1200, "width": 16}
-
 
 def write_data(folder: Path, rooms: int = 8, scans: int = 5, points: int = 5000) -> None:
     generator = np.random.default_rng(0)

@@ -1,9 +1,9 @@
-"""A trained registration model."""
+"""The predictor of the transform between two clouds."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -11,24 +11,18 @@ from foveal.base.errors import UsageError, counted
 from foveal.base.files import as_json, encoded
 from foveal.clouds.files import CloudSource, as_ply, read_cloud
 from foveal.clouds.rigid import moved
-from foveal.datasets.findings import Findings
-from foveal.datasets.history import History
+from foveal.nn.inference import TorchNetwork
 from foveal.predict.inputs import Inputs
 from foveal.predict.output_folder import Input, Layout, distinct, write_list, writing_to
+from foveal.predict.predictor import Predictor
 from foveal.report.panels import jpeg
 from foveal.report.reporter import Reporter
 from foveal.tasks.register import pictures
 from foveal.tasks.register.aligner import Aligner
-from foveal.tasks.register.check import check_scenes
-from foveal.tasks.register.config import ESTIMATORS, SAMPLINGS
-from foveal.tasks.register.data import Cases
-from foveal.tasks.register.network import Architecture, OverlapNetwork
+from foveal.tasks.register.config import RegisterOptions, RegisterPredictFlags
+from foveal.tasks.register.network import Architecture
 from foveal.tasks.register.pair_list import read_pair_list
 from foveal.tasks.register.scans import Scan
-from foveal.tasks.register.scenes import Library, find_scenes
-from foveal.tasks.register.seen import scenes_to_score
-from foveal.tasks.register.task import RegisterTask
-from foveal.tasks.saved import Model
 
 _PICTURE = 640
 _TRANSFORM = "transform.json"
@@ -47,43 +41,37 @@ class Registration:
     """Why the confidence is low, if it is."""
 
 
-class RegisterModel(Model[Registration]):
-    module: OverlapNetwork
-    voxel_size: float | None = None
-    """A cell's side in the clouds' units. None: it follows from each pair."""
-    poses = True
-    """Whether `evaluate` uses the data's poses. Without, it scores pairs that are cut from single scans."""
-    estimator, sampling = ESTIMATORS[0], SAMPLINGS[0]
-    _architecture, _batch_size, _input, _rotates = Architecture, 1, "pair", False
-    _flags = ("pairs", "voxel_size", "estimator", "sampling", "rotate", "poses")
+class RegisterPredictor(Predictor[Architecture, RegisterOptions]):
+    network: TorchNetwork
+    architecture_type = Architecture
+    options_type = RegisterOptions
+    batch_size = 1
+    input_noun = "pair"
 
-    def register(self, source: CloudSource, target: CloudSource) -> Registration:
-        """Each cloud is a path, or an array [N, 3]."""
-        return self._registered(source, target, lambda _: None)[0]
+    @property
+    def aligner(self) -> Aligner:
+        return Aligner(self.network.module, self.options.estimator, self.options.sampling)
 
-    def predict(self, pairs: Iterable[tuple[CloudSource, CloudSource]]) -> list[Registration]:
+    @property
+    def voxel_size(self) -> float | None:
+        """A cell's side in the clouds' units: the option, or else the run's. With None, it follows from each pair."""
+        own = self.options.voxel_size
+        return self.description.preprocessing.get("voxel_size") if own is None else own or None
+
+    def results(self, pairs: Iterable[tuple[CloudSource, CloudSource]]) -> list[Registration]:
         """One result for each pair of a source and a target."""
         pairs = list(pairs)
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
             raise UsageError("predict takes a list of pairs, as in [(source, target)]. For one pair there is register.")
-        return [self.register(*pair) for pair in pairs]
+        return [self._registered(source, target, lambda _: None)[0] for source, target in pairs]
 
-    def evaluate(
-        self, data: str | Path, split: str | None = None, batch_size: int | None = None, rotate: bool = False
-    ) -> dict[str, Any]:
-        """With `rotate`, each source is first turned by a uniformly random rotation."""
-        self._rotates = rotate
-        return self._measured(data, split, batch_size, estimator=self.estimator, sampling=self.sampling)
-
-    def write_predictions(
-        self, inputs: Inputs, out: str | Path, draw: bool = False, pairs: str | Path | None = None
-    ) -> int:
+    def write(self, inputs: Inputs, out: Path, draw: bool, flags: RegisterPredictFlags) -> int:
         """Align the two `inputs`, or each line of the file `pairs`, into the folder `out`. Returns how many pairs."""
-        out, given = Path(out), [inputs] if isinstance(inputs, str | Path) else list(inputs)
+        pairs = flags.pairs
+        given = [inputs] if isinstance(inputs, str | Path) else list(inputs)
         if len(given) != (0 if pairs else 2):
             raise UsageError("A register model takes two clouds, SOURCE and TARGET, or else --pairs FILE.")
         listed = read_pair_list(Path(pairs)) if pairs else [(Path(given[0]), Path(given[1]))]
-        self._checked_voxel_size()  # now, or each pair would be blamed
         work = distinct(Input(pair, f"{number:04d}") for number, pair in enumerate(listed, 1))
         drawn = (_DRAWN_IN_LIST if pairs else _DRAWN) if draw else ()
         layout = Layout(drawn, {"transforms.json": write_list}) if pairs else Layout([_TRANSFORM, *drawn])
@@ -120,9 +108,9 @@ class RegisterModel(Model[Registration]):
             cloud = read_cloud(each)
             if cloud.dropped:
                 note(f"Dropped {counted(cloud.dropped, 'point')} with NaN or infinity from {each}.")
-            scans.append(Scan.of(cloud.points, self.module.architecture.cells, self._checked_voxel_size()))
+            scans.append(Scan.of(cloud.points, self.architecture.cells, self.voxel_size))
             points.append(cloud.points if draw and not points else None)
-        alignment = Aligner(self.module, self.estimator, self.sampling)(scans[0], scans[1])
+        alignment = self.aligner(scans[0], scans[1])
         if points[0] is not None:
             before = scans[1].to_cells(alignment.cell) @ np.linalg.inv(scans[0].to_cells(alignment.cell))
             picture = pictures.before_and_after(alignment, before, _PICTURE)
@@ -130,26 +118,8 @@ class RegisterModel(Model[Registration]):
         transform = tuple(map(tuple, alignment.transform.tolist()))
         return Registration(transform, alignment.pose.confidence, alignment.pose.doubt), contents
 
-    def _checked_voxel_size(self) -> float | None:
-        if self.voxel_size is not None and not 0 <= self.voxel_size < np.inf:
-            raise UsageError(f"--voxel-size is a length, or 0 to let foveal choose, not {self.voxel_size}.")
-        return self.voxel_size or None
-
-    def _build(self, architecture: Architecture) -> OverlapNetwork:
-        self.voxel_size = self._description["preprocessing"]["voxel_size"]
-        return OverlapNetwork(architecture)
-
-    def _signature(self) -> NoReturn:
+    def signature(self) -> NoReturn:
         raise UsageError(
             "A register model cannot be exported: its neighbour searches and its pose estimation run outside the "
             "network. Use the run through foveal.load; model.json and model.safetensors are all that it needs."
         )
-
-    def _labelled(self, data: Path, split: str | None, limit: int | None) -> tuple[RegisterTask, Cases, Findings]:
-        scenes, findings = find_scenes(data, self.poses), Findings()
-        library = Library(data, self.module.architecture.cells, self._checked_voxel_size())
-        history = History.of(self._folder.recorded_data())
-        split, scenes = scenes_to_score(scenes, split, history, library, findings)
-        checked, task = check_scenes(scenes, library, (split,), history), RegisterTask(data)
-        checked.findings.notes += findings.notes
-        return task, Cases.of(checked.splits[split], library, limit, self._rotates), checked.findings

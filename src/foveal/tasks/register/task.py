@@ -5,29 +5,25 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from foveal.base.errors import counted
 from foveal.datasets.history import History
 from foveal.engine.context import Context
-from foveal.engine.evaluation import add_counts
 from foveal.engine.folder import RunFolder
-from foveal.engine.hardware import Hardware
-from foveal.engine.task import Counts, Task, total_of
+from foveal.predict.description import Description
 from foveal.recipe.config import CHECK_SHARE
 from foveal.recipe.origin import Origin
-from foveal.report.panels import Panel
-from foveal.tasks.register import metrics, pictures
-from foveal.tasks.register.aligner import Aligner
+from foveal.recipe.scoring import ScoredTask
 from foveal.tasks.register.check import affordable_scans, check_scenes
-from foveal.tasks.register.config import ESTIMATORS, SAMPLINGS, RegisterConfig
-from foveal.tasks.register.data import Case, Cases, Samples, labelled
+from foveal.tasks.register.config import RegisterConfig
+from foveal.tasks.register.data import Cases, Samples
 from foveal.tasks.register.loss import Sample, losses
 from foveal.tasks.register.network import Architecture, OverlapNetwork
 from foveal.tasks.register.scans import CELLS
 from foveal.tasks.register.scenes import Library, find_scenes
+from foveal.tasks.register.scoring import RegisterScoring
 from foveal.tasks.register.seen import lacks_sides
 
 _VALIDATION_SHARE = 0.006
@@ -38,18 +34,8 @@ _STEPS_FOR_A_VAL_PAIR = 40
 """On a CPU, scoring a pair costs about two steps, so validation takes 5% of the time."""
 
 
-class RegisterTask(Task):
-    metric = "inlier_ratio"
-    """It picks the best weights, since recall on a few dozen pairs is mostly luck."""
-    lower_is_better = frozenset({"loss", "rre_degrees", "rte"})
-    estimator, sampling = ESTIMATORS[0], SAMPLINGS[0]
-
-    def __init__(self, data: Path) -> None:
-        self.data, self.learns_saliency = data, False
-
-    @property
-    def name(self) -> str:
-        return "register"
+class RegisterTask(ScoredTask):
+    learns_saliency = False
 
     def prepare(self, context: Context) -> RegisterConfig:
         self.context, config, is_light = context, cast(RegisterConfig, context.config), context.hardware.is_light
@@ -81,6 +67,11 @@ class RegisterTask(Task):
             weight_decay=0.05 if config.optimizer == "adamw" else 1e-6,
         )
         self.val = Cases.of(self.checked.splits["val"], library, config.val_samples)
+        self.scoring = RegisterScoring(self.val)
+        reading = {"voxel_size": config.voxel_size}
+        self.description = Description(
+            task=self.name, architecture=self.architecture, classes=[], preprocessing=reading
+        )
         self.config = config = config.filled(val_every=self._steps_between_validations(config))
         self.learns_saliency = not len(self.val)  # with no validation to switch it on
         context.note(
@@ -100,9 +91,6 @@ class RegisterTask(Task):
 
     def train_data(self) -> Samples:
         return self.train
-
-    def val_data(self) -> Cases:
-        return self.val
 
     @staticmethod
     def collate(samples: list[Any]) -> Any:
@@ -127,30 +115,5 @@ class RegisterTask(Task):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.learns_saliency = state["learns_saliency"]
 
-    def count(self, model: OverlapNetwork, batch: list[Case], samples: int) -> Counts:
-        return add_counts(self._count(Aligner(model, self.estimator, self.sampling), case) for case in batch)
-
-    def _count(self, aligner: Aligner, case: Case) -> Counts:
-        alignment = aligner(case.source, case.target)
-        points = [side.points for side in alignment.sides]
-        truth, generator = metrics.truth_in_cells(case, alignment.cell), np.random.default_rng(case.index)
-        sample = labelled(alignment.levels, points[0], points[1], truth, generator)
-        terms = losses(Hardware(alignment.levels[0].points.device).place(sample), alignment.described)
-        logged = {name[1:]: float(value) for name, value in terms.items() if name[0] == "_"}
-        return {"results": [metrics.result_of(case, alignment)], "loss": float(total_of(terms)), **logged}
-
-    def score(self, counts: Counts) -> dict[str, Any]:
-        means = {
-            name: total / counts["samples"] for name, total in counts.items() if name not in ("results", "samples")
-        }
-        return metrics.score(counts["results"]) | means
-
-    def panels(self, model: OverlapNetwork, counts: Counts) -> list[Panel]:
-        return pictures.panels(Aligner(model), self.val, counts["results"])
-
     def fingerprint(self) -> dict[str, str]:
         return self.checked.fingerprint(self._records_sides)
-
-    def describe(self) -> dict[str, Any]:
-        reading = {"voxel_size": self.config.voxel_size}
-        return {"architecture": dataclasses.asdict(self.architecture), "classes": [], "preprocessing": reading}

@@ -13,11 +13,15 @@ from foveal.base.errors import UsageError
 from foveal.labels import masks, polygons
 from foveal.labels.masks import Size
 from foveal.labels.objects import Object
-from foveal.nn.augment import GREY
+from foveal.predict.architectures import GREY
 
 MARGIN = 0.1
 """The share of the crop on each side of the box, which so grows by an eighth a side."""
 MOST_VERTICES = 70
+MASK_STRIDE = 4
+"""The network's hints and its mask have a cell for this many pixels of a crop's side."""
+_HINT_VARIANCE = 2.25
+"""A fixed vertex is shown to the network as a Gaussian bump of this variance, in cells."""
 
 cv2.setNumThreads(0)  # its thread pool does not survive the fork of a data worker
 
@@ -115,6 +119,14 @@ class Example:
     def layout(self) -> np.ndarray:
         """`reach` and `extent` as one row. An object that the image's edge cuts off has a straight side there."""
         return np.concatenate([self.reach.ravel(), self.extent]).astype(np.float32)
+
+    def inputs(self, fixed: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The network's image, layout and hints, for a crop without its border and `fixed` [K, 2] unit coordinates."""
+        side = self.side // MASK_STRIDE
+        distances = np.arange(side) + 0.5 - side * fixed.T[..., None]
+        x, y = np.exp(-np.square(distances) / (2 * _HINT_VARIANCE)).astype(np.float32)
+        image = np.ascontiguousarray(self.pixels[..., :3].transpose(2, 0, 1))
+        return image, self.layout, np.minimum(y.T @ x, 1)[None]
 
     def iou(self, polygon: np.ndarray) -> float:
         """Of a polygon in unit coordinates with the object, in the crop's pixels."""

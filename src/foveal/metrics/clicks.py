@@ -8,7 +8,6 @@ import numpy as np
 
 from foveal.labels import masks, polygons
 
-THRESHOLD = 0.8
 BOX_CLICKS = 2
 _MOST_EDITS = 30
 _MOST_TARGETS = 32

@@ -1,0 +1,59 @@
+"""The predictor of an image's class."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from foveal.base.images import ImageSource, read_image
+from foveal.base.settings import Settings
+from foveal.datasets.dataset import decoded_side
+from foveal.labels.labels import Labels
+from foveal.predict.architectures import Architecture
+from foveal.predict.network import Signature
+from foveal.predict.predictor import ImagePredictor
+from foveal.predict.writers import ClassWriter, ranked_classes
+
+
+@dataclass(frozen=True)
+class Classification:
+    label: str
+    confidence: float
+    probabilities: dict[str, float]
+    """The probability of every class, likeliest first."""
+
+
+class ClassifyPredictor(ImagePredictor[Architecture, Settings]):
+    architecture_type = Architecture
+
+    def read(self, source: ImageSource) -> Image.Image:
+        size = self.architecture.size
+        return squashed(read_image(source, decoded_side(size)), size)
+
+    def __call__(self, images: Sequence[Image.Image], warn: Callable[[str], None] | None = None) -> list[Labels]:
+        (logits,) = self.network(np.stack([np.asarray(image) for image in images]).transpose(0, 3, 1, 2))
+        return [Labels(image.size, classes=row) for image, row in zip(images, softmax(logits), strict=True)]
+
+    def result(self, labels: Labels) -> Classification:
+        ranked = ranked_classes(labels, self.description.classes)
+        return Classification(*ranked[0], dict(ranked))
+
+    def writer(self) -> ClassWriter:
+        return ClassWriter(self.description.classes)
+
+    def signature(self) -> Signature:
+        size = self.architecture.size
+        steps = {"short_side": decoded_side(size), "squash_to": size, "resample": "bicubic"}
+        return Signature({"image": (3, size, size)}, ("logits",), steps)
+
+
+def squashed(image: Image.Image, size: int) -> Image.Image:
+    """The image as a square. A crop could cut off what tells its class."""
+    return image.resize((size, size), Image.Resampling.BICUBIC)
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    """The probabilities [B, classes], in double precision."""
+    odds = np.exp(np.subtract(logits, logits.max(axis=1, keepdims=True), dtype=float))
+    return odds / odds.sum(axis=1, keepdims=True)

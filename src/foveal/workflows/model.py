@@ -1,0 +1,155 @@
+"""A trained model, as `foveal.load` returns it. An exported file loads and predicts without PyTorch."""
+
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pydantic
+
+from foveal.base.errors import UsageError
+from foveal.base.settings import Settings
+from foveal.engine.folder import RunFolder
+from foveal.predict.description import Description
+from foveal.predict.inputs import Inputs
+from foveal.predict.predictor import Predictor
+from foveal.recipe.spec import TaskSpec
+from foveal.tasks import TASKS
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+    from foveal.base.images import ImageSource
+    from foveal.clouds.files import CloudSource
+    from foveal.predict.outline import Outline, OutlinePredictor
+    from foveal.tasks.register.predict import RegisterPredictor, Registration
+
+
+class Model:
+    """Its task's options, such as `min_score`, are its attributes. Setting one gives it a new `predictor`."""
+
+    def __init__(self, path: Path, predictor: Predictor[Any, Any]) -> None:
+        self.path = path
+        self.predictor = predictor
+
+    @property
+    def classes(self) -> list[str]:
+        return self.predictor.description.classes
+
+    def predict(self, *inputs: Any, **named: Any) -> list[Any]:
+        """One result for each image: a path, a PIL image or an array. `outline` and `register` take other inputs."""
+        return self.predictor.results(*inputs, **named)
+
+    def evaluate(
+        self, data: str | Path, split: str | None = None, batch_size: int | None = None, **flags: Any
+    ) -> dict[str, Any]:
+        """The metrics of a whole split: `val` by default, or all of a folder that has no splits."""
+        from foveal.workflows.evaluate import evaluate
+
+        predictor, checked = self._under(self._spec.eval_flags, flags)
+        return evaluate(predictor, self.path, Path(data), split, batch_size, checked)
+
+    def write_predictions(self, inputs: Inputs, out: str | Path, draw: bool = False, **flags: Any) -> int:
+        """Do what `foveal predict` does with these flags. Returns for how many inputs."""
+        predictor, checked = self._under(self._spec.predict_flags, flags)
+        return predictor.write(inputs, Path(out), draw, checked)
+
+    @property
+    def _spec(self) -> TaskSpec:
+        return TASKS[self.predictor.description.task]
+
+    def _under(self, allowed: type[Settings], flags: dict[str, Any]) -> tuple[Predictor[Any, Any], Settings]:
+        """The predictor with those of a command's `flags` that are its options, and all of them once checked."""
+        for name, value in flags.items():
+            if name not in allowed.declared():
+                flag = ("--no-" if value is False else "--") + name.replace("_", "-")
+                raise UsageError(f"{flag} is not for this run's task. See the command's --help.")
+        options = {name: flags[name] for name in flags.keys() & self.predictor.options.declared()}
+        return self.predictor.with_options(**options), allowed(**flags)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "predictor" or name not in self.predictor.options.declared():
+            raise AttributeError(f"This model has no attribute {name!r}.")
+        return getattr(self.predictor.options, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "predictor" in vars(self) and name in self.predictor.options.declared():
+            name, value = "predictor", self.predictor.with_options(**{name: value})
+        super().__setattr__(name, value)
+
+
+class OutlineModel(Model):
+    predictor: "OutlinePredictor"
+
+    def outline(self, image: "ImageSource", box_xywh: "ArrayLike", fixed: "ArrayLike" = ()) -> "Outline":
+        """The polygon of the object in a box. It keeps the vertices `fixed` [K, 2] and redraws the rest."""
+        return self.predictor.outlines(image, [box_xywh], fixed)[0]
+
+
+class RegisterModel(Model):
+    predictor: "RegisterPredictor"
+
+    def register(self, source: "CloudSource", target: "CloudSource") -> "Registration":
+        """Each cloud is a path, or an array [N, 3]."""
+        return self.predictor.results([(source, target)])[0]
+
+
+def load(path: Path, device: str) -> Model:
+    is_exported = path.suffix.lower() == ".onnx" and not path.is_dir()
+    predictor = _of_file(path, device) if is_exported else predictor_of_run(path, device)
+    return {"outline": OutlineModel, "register": RegisterModel}.get(predictor.description.task, Model)(path, predictor)
+
+
+def predictor_of_run(run: Path, device: str, task: str | None = None) -> Any:
+    """From just `model.json` and `model.safetensors`. With `task`, a run of any other is refused."""
+    from foveal.engine.hardware import Hardware
+    from foveal.engine.weights import read_weights
+    from foveal.nn.inference import TorchNetwork
+
+    folder = RunFolder(run)
+    stored = folder.read_description()
+    if task and stored.get("task") != task:
+        raise UsageError(f"{run} holds a model for {stored.get('task')}. Name a run of foveal train {task}.")
+    spec = _spec_of(run, stored)
+    try:
+        description = _described(spec, stored)
+        classes = [len(description.classes)] if spec.has_classes else []
+        module = spec.network.load()(description.architecture, *classes)
+        module.load_state_dict(read_weights(folder.best))
+    except (pydantic.ValidationError, KeyError, RuntimeError) as error:
+        raise UsageError(
+            f"{folder.description} does not describe {folder.best}: {str(error)[:200]}\nCopy both files from one run."
+        ) from error
+    module.to(Hardware.for_inference(device).device).eval().requires_grad_(False)
+    return spec.predictor.load().of(TorchNetwork(module), description)
+
+
+def _of_file(path: Path, device: str) -> Predictor[Any, Any]:
+    if not path.exists():
+        raise UsageError(f"{path} does not exist. Name a run, or a file that foveal export wrote.")
+    require_packages("onnxruntime")
+    from foveal.predict.onnx import OnnxFile
+
+    file = OnnxFile(path, device)
+    spec = _spec_of(path, file.metadata)
+    try:
+        return spec.predictor.load().of(file, _described(spec, file.metadata))
+    except pydantic.ValidationError as error:
+        raise UsageError(f"The metadata of {path} is incomplete: {str(error)[:200]}\nExport it again.") from error
+
+
+def _spec_of(path: Path, stored: dict[str, Any]) -> TaskSpec:
+    if stored.get("task") not in TASKS:
+        raise UsageError(
+            f"{path} trains {stored.get('task')}, which is not built in. Build its model, "
+            f"and load {path / 'model.safetensors'} into it with safetensors."
+        )
+    return TASKS[stored["task"]]
+
+
+def _described(spec: TaskSpec, stored: dict[str, Any]) -> Description[Any]:
+    return Description[spec.predictor.load().architecture_type].model_validate(stored)  # type: ignore[misc]
+
+
+def require_packages(*packages: str) -> None:
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
+        raise UsageError(f"ONNX files need {' and '.join(missing)}. Install them: pip install 'foveal[export]'")
