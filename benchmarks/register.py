@@ -19,7 +19,7 @@ from foveal.tasks.register import metrics
 from foveal.tasks.register.check import check_scenes
 from foveal.tasks.register.data import Cases
 from foveal.tasks.register.scans import CELLS
-from foveal.tasks.register.scenes import Library, find_scenes
+from foveal.tasks.register.scenes import ScanReader, find_scenes
 
 Method = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, float]]
 """From a source and a target to a transform and a confidence."""
@@ -97,8 +97,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.ablations:
         return ablations(arguments.data, arguments.run)
-    checked = check_scenes(find_scenes(arguments.data, True), Library(arguments.data, CELLS, None), ("val",))
-    chosen = Cases.of(checked.splits["val"], checked.library, arguments.pairs)
+    checked = check_scenes(find_scenes(arguments.data, True), ScanReader(arguments.data, CELLS, None), ("val",))
+    chosen = Cases.of(checked.splits["val"], checked.reader, arguments.pairs)
     cases, unit = [chosen[at] for at in range(len(chosen))], chosen[0].unit
     clouds = [[scan.points + scan.centre for scan in (case.source, case.target)] for case in cases]
     print(f"{machine.describe()}\n{len(cases)} pairs")

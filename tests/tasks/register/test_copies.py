@@ -9,7 +9,7 @@ from foveal.clouds import rigid
 from foveal.clouds.files import read_cloud, write_ply
 from foveal.tasks.register.check import check_scenes
 from foveal.tasks.register.demo import write_data
-from foveal.tasks.register.scenes import Library, find_scenes
+from foveal.tasks.register.scenes import ScanReader, find_scenes
 
 TINY = {"cells": 300, "width": 8, "device": "cpu", "steps": 1}
 CHANGES = {
@@ -34,7 +34,7 @@ def scans(rooms):
 
 
 def checked(data):
-    return check_scenes(find_scenes(data, True), Library(data, 300, None), ("train", "val"))
+    return check_scenes(find_scenes(data, True), ScanReader(data, 300, None), ("train", "val"))
 
 
 def stems(data):

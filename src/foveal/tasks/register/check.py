@@ -19,7 +19,7 @@ from foveal.report.panels import Panel, Table
 from foveal.tasks.register.config import RegisterConfig
 from foveal.tasks.register.copies import Originals
 from foveal.tasks.register.scans import CELLS
-from foveal.tasks.register.scenes import Library, Pair, Scene, find_scenes, read_pairs
+from foveal.tasks.register.scenes import Pair, ScanReader, Scene, find_scenes, read_pairs
 from foveal.tasks.register.seen import sides_in
 
 _FEWEST_SCANS = 8
@@ -37,7 +37,7 @@ _PRINT_OPTIONS: dict[str, Any] = {
 
 @dataclass
 class CheckedScans:
-    library: Library
+    reader: ScanReader
     splits: dict[str, list[Pair]]
     findings: Findings
     split_of: dict[Path, str] = field(default_factory=dict)
@@ -55,24 +55,24 @@ class CheckedScans:
         items = {}
         for path, split in self.split_of.items():
             labels = short_digest(pairs[path].encode())
-            entry = FingerprintEntry(self.library.facts[path].digest, split if with_sides else None, labels)
-            items[self.library.name(path)] = str(entry)
+            entry = FingerprintEntry(self.reader.facts[path].digest, split if with_sides else None, labels)
+            items[self.reader.name(path)] = str(entry)
         return items
 
 
 def check(data: Path, config: RegisterConfig) -> tuple[Findings, list[Panel]]:
-    library = Library(data, config.cells or CELLS, config.voxel_size)
-    checked = check_scenes(find_scenes(data, config.poses), library, SPLITS)
+    reader = ScanReader(data, config.cells or CELLS, config.voxel_size)
+    checked = check_scenes(find_scenes(data, config.poses), reader, SPLITS)
     rows = checked.findings.facts["scenes"]
     return checked.findings, [Table("Scenes", list(rows[0]), [list(row.values()) for row in rows])] if rows else []
 
 
-def affordable_scans(scenes: list[Scene], library: Library, seconds: float) -> int:
+def affordable_scans(scenes: list[Scene], reader: ScanReader, seconds: float) -> int:
     """How many scans of each scene can be read in that time, going by the quickest of a few."""
     times = []
     for path in [path for scene in scenes for path in scene.scans[:3]][:3]:
         start = time.monotonic()
-        library.digest(path)
+        reader.digest(path)
         times.append(time.monotonic() - start)
     affordable = seconds / (2 * min(times) + 1e-6)  # with half of the time to spare
     counts = np.array([len(scene.scans) for scene in scenes])
@@ -81,28 +81,28 @@ def affordable_scans(scenes: list[Scene], library: Library, seconds: float) -> i
 
 
 def check_scenes(
-    scenes: list[Scene], library: Library, wanted: Sequence[str], history: History = NO_HISTORY
+    scenes: list[Scene], reader: ScanReader, wanted: Sequence[str], history: History = NO_HISTORY
 ) -> CheckedScans:
     """Reads the scenes of the splits that are `wanted`, and of the others only what it takes to choose a val split.
 
     `history` has the scans that the weights have seen already.
     """
     findings = Findings(facts={"scenes": [], "unreadable": []})
-    checked = CheckedScans(library, {split: [] for split in wanted}, findings)
+    checked = CheckedScans(reader, {split: [] for split in wanted}, findings)
     needs_val = bool({"train", "val"} & set(wanted)) and all(scene.split != "val" for scene in scenes)
     pool = [scene for scene in scenes if scene.split in ("train", None)]
-    held, divided = _held_out(pool, library, history) if needs_val else ([], None)
+    held, divided = _held_out(pool, reader, history) if needs_val else ([], None)
     if held:
         findings.notes.append(f"There is no val split, so these scenes are held out: {some(s.name for s in held)}.")
     for scene in scenes:
         split = "val" if scene in held else scene.split or "train"
         is_divided = scene is divided
         if split in wanted or is_divided:
-            pairs = read_pairs(scene, library, findings)
-            checked.split_of |= {path: split for path in scene.used if path in library.facts}
+            pairs = read_pairs(scene, reader, findings)
+            checked.split_of |= {path: split for path in scene.used if path in reader.facts}
             for name, members in (_divided(scene, pairs, checked) if is_divided else {split: pairs}).items():
                 checked.splits.get(name, []).extend(members)
-            findings.facts["scenes"].append(_row(scene, "train, val" if is_divided else split, pairs, library))
+            findings.facts["scenes"].append(_row(scene, "train, val" if is_divided else split, pairs, reader))
     checked.listed = dict(checked.splits)
     if needs_val:
         _leave_out_copies(checked, scenes)
@@ -111,19 +111,19 @@ def check_scenes(
     return checked
 
 
-def _held_out(pool: list[Scene], library: Library, history: History) -> tuple[list[Scene], Scene | None]:
+def _held_out(pool: list[Scene], reader: ScanReader, history: History) -> tuple[list[Scene], Scene | None]:
     """The scenes to validate on, or else the one to divide, where the rest have nothing but copies of its scans."""
     names = [scene.name for scene in pool]
     settled = {}
     for scene in pool:
-        if sides := set(sides_in(scene, library, history).values()) - {None}:
+        if sides := set(sides_in(scene, reader, history).values()) - {None}:
             settled[scene.name] = "val" if "val" in sides and "train" not in sides else "train"
     places = hold_out(names, settled=settled)
     held = [pool[at] for at in sorted(places if 0 < len(places) < len(pool) else hold_out(names))]
     if not held:
         return [], next(iter(pool), None)
-    originals = Originals((path for scene in held for path in scene.used if library.digest(path)), library)
-    rest = (path for scene in pool if scene not in held for path in scene.used if library.digest(path))
+    originals = Originals((path for scene in held for path in scene.used if reader.digest(path)), reader)
+    rest = (path for scene in pool if scene not in held for path in scene.used if reader.digest(path))
     return ([], held[0]) if all(map(originals.of, rest)) else (held, None)
 
 
@@ -134,7 +134,7 @@ def _divided(scene: Scene, pairs: list[Pair], checked: CheckedScans) -> dict[str
     held = set(scene.used[-count:])
     train = [pair for pair in pairs if not {pair.source, pair.target} & held]
     val = [pair for pair in pairs if {pair.source, pair.target} <= held]
-    original_of = functools.cache(Originals(_scans_in(val), checked.library).of)
+    original_of = functools.cache(Originals(_scans_in(val), checked.reader).of)
     if not val or all(original_of(pair.source) or original_of(pair.target) for pair in train):
         findings.warnings.append(
             "There are too few scans that differ to hold some out, so there is nothing to validate on."
@@ -153,7 +153,7 @@ def _copies(checked: CheckedScans, split: str, other: str) -> dict[Path, Path]:
     """Each scan of `split` that is a copy or a near copy of one in `other`, with that one."""
     if not (checked.splits.get(split) and checked.splits.get(other)):
         return {}
-    originals = Originals(_scans_in(checked.splits[other]), checked.library)
+    originals = Originals(_scans_in(checked.splits[other]), checked.reader)
     return {path: original for path in _scans_in(checked.splits[split]) if (original := originals.of(path))}
 
 
@@ -165,7 +165,7 @@ def _leave_out_copies(checked: CheckedScans, scenes: list[Scene]) -> None:
         pair for pair in checked.splits["train"] if not {pair.source, pair.target} & copies.keys()
     ]
     checked.split_of |= dict.fromkeys(copies, UNUSED)
-    names = checked.findings.facts["left_out"] = [checked.library.name(path) for path in copies]
+    names = checked.findings.facts["left_out"] = [checked.reader.name(path) for path in copies]
     checked.findings.notes.append(
         f"Left {counted(len(names), 'copy or near copy', 'copies or near copies')} of held-out scans out of training: "
         f"{some(names)}."
@@ -177,16 +177,16 @@ def _leave_out_copies(checked: CheckedScans, scenes: list[Scene]) -> None:
 
 def _report_copies(checked: CheckedScans, known: dict[Path, str], is_val_own: bool) -> None:
     """Names the scans to score that training has seen, and marks their pairs. Those that are `known` are among them."""
-    library, findings = checked.library, checked.findings
+    reader, findings = checked.reader, checked.findings
     in_train = (_copies(checked, "val", "train") if is_val_own else {}) | _copies(checked, "test", "train")
-    originals = known | {path: library.name(original) for path, original in in_train.items()}
+    originals = known | {path: reader.name(original) for path, original in in_train.items()}
     for split in checked.splits.keys() - {"train"}:
         checked.splits[split] = [
             dataclasses.replace(pair, is_leaked=pair.source in originals or pair.target in originals)
             for pair in checked.splits[split]
         ]
-    in_val = {path: library.name(original) for path, original in _copies(checked, "test", "val").items()}
-    leaks = [[original, library.name(path)] for path, original in (in_val | originals).items()]
+    in_val = {path: reader.name(original) for path, original in _copies(checked, "test", "val").items()}
+    leaks = [[original, reader.name(path)] for path, original in (in_val | originals).items()]
     findings.facts["near_copies"] = leaks
     if leaks:
         listed = some(name if name == original else f"{name} ≈ {original}" for original, name in leaks)
@@ -201,22 +201,22 @@ def _trained_on_before(checked: CheckedScans, scenes: list[Scene], history: Hist
 
     A run keeps only digests, so a near copy is found where the data has the scan itself too.
     """
-    library = checked.library
+    reader = checked.reader
     names = {entry.digest: name for name, entry in history.by_name.items() if entry.split == "train"}
     if not names:
         return {}
     scans = [path for scene in scenes for path in scene.used]
     former_names = set(names.values())
-    for path in [path for path in scans if library.name(path) in former_names] or scans:  # all, if they were renamed
-        library.digest(path)
-    trained = {path: names[facts.digest] for path, facts in library.facts.items() if facts.digest in names}
+    for path in [path for path in scans if reader.name(path) in former_names] or scans:  # all, if they were renamed
+        reader.digest(path)
+    trained = {path: names[facts.digest] for path, facts in reader.facts.items() if facts.digest in names}
     scored = [path for split, pairs in checked.splits.items() if split != "train" for path in _scans_in(pairs)]
-    originals = Originals(trained, library)
+    originals = Originals(trained, reader)
     return {path: trained[original] for path in scored if (original := originals.of(path))}
 
 
-def _row(scene: Scene, split: str, pairs: list[Pair], library: Library) -> dict[str, object]:
-    read = [library.facts[path] for path in scene.scans if path in library.facts]
+def _row(scene: Scene, split: str, pairs: list[Pair], reader: ScanReader) -> dict[str, object]:
+    read = [reader.facts[path] for path in scene.scans if path in reader.facts]
     points, cell = np.median([(facts.points, facts.cell) for facts in read] or [(0, 0)], axis=0)
     poses = {"poses": scene.poses.name, "pairs": len(pairs)} if scene.poses else {"poses": "none", "pairs": None}
     return {
@@ -230,11 +230,11 @@ def _row(scene: Scene, split: str, pairs: list[Pair], library: Library) -> dict[
 
 
 def _report(checked: CheckedScans, wanted: Sequence[str]) -> None:
-    findings, library = checked.findings, checked.library
+    findings, reader = checked.findings, checked.reader
     if unreadable := findings.facts["unreadable"]:
         names = some(each["path"] for each in unreadable)
         findings.warnings.append(f"Skipped {counted(len(unreadable), 'file')}: {names}. {unreadable[0]['cause']}")
-    dropped = {library.name(path): facts.dropped for path, facts in library.facts.items() if facts.dropped}
+    dropped = {reader.name(path): facts.dropped for path, facts in reader.facts.items() if facts.dropped}
     findings.facts["dropped_points"] = dropped
     if dropped:
         findings.notes.append(
@@ -245,5 +245,5 @@ def _report(checked: CheckedScans, wanted: Sequence[str]) -> None:
     findings.facts["splits"] = {split: {"pairs": len(pairs)} for split, pairs in checked.splits.items() if pairs}
     if not checked.splits[wanted[0]]:
         findings.errors.append(
-            f"{library.root} has no usable scans in the {wanted[0]} split. Add some, or name another split."
+            f"{reader.root} has no usable scans in the {wanted[0]} split. Add some, or name another split."
         )

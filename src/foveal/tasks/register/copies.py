@@ -9,7 +9,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from foveal.clouds import geometry, rigid
-from foveal.tasks.register.scenes import Library
+from foveal.tasks.register.scenes import ScanReader
 
 _CELLS_IN_A_RADIUS = 30
 """A scan is compared at this detail, whatever the run's cells, so that its dense parts count no more than the rest."""
@@ -58,16 +58,16 @@ class _Thinned:
 class Originals:
     """Readable scans, among which to look for the one that another is a copy of."""
 
-    def __init__(self, paths: Iterable[Path], library: Library) -> None:
+    def __init__(self, paths: Iterable[Path], reader: ScanReader) -> None:
         self._paths = list(paths)
-        self._library = library
-        self._by_digest = {library.digest(path): path for path in self._paths}
+        self._reader = reader
+        self._by_digest = {reader.digest(path): path for path in self._paths}
         self._thinned = functools.lru_cache(256)(self._thin)
         self._signatures = np.array([self._thinned(path).signature for path in self._paths])
 
     def of(self, path: Path) -> Path | None:
         """The original of the scan at `path`, if it has one here. Only the few of the most similar shape are tried."""
-        if original := self._by_digest.get(self._library.digest(path)):
+        if original := self._by_digest.get(self._reader.digest(path)):
             return original
         if not self._paths:
             return None
@@ -77,7 +77,7 @@ class Originals:
         return next((other for other in alike if _coincide(own, self._thinned(other))), None)
 
     def _thin(self, path: Path) -> _Thinned:
-        scan = self._library[path]
+        scan = self._reader[path]
         points = geometry.voxel_means(scan.points, _radius(scan.points) / _CELLS_IN_A_RADIUS)
         return _Thinned(points - points.mean(axis=0), scan.centre + points.mean(axis=0))
 

@@ -12,7 +12,7 @@ from foveal.datasets.splits import interleave
 from foveal.tasks.register.levels import Level, levels_of
 from foveal.tasks.register.loss import POSITIVE, Sample
 from foveal.tasks.register.scans import Scan, common_cell
-from foveal.tasks.register.scenes import Library, Pair
+from foveal.tasks.register.scenes import Pair, ScanReader
 
 # Augmentation. Lengths are in cells.
 _ZOOM = (0.95, 1.3)
@@ -47,11 +47,11 @@ class Case:
         return _ROOM_CELL if _ROOM_CELL / 2 <= cell <= 2.5 * _ROOM_CELL else cell
 
 
-def scans_of(pair: Pair, library: Library, generator: np.random.Generator) -> tuple[Scan, Scan, np.ndarray]:
+def scans_of(pair: Pair, reader: ScanReader, generator: np.random.Generator) -> tuple[Scan, Scan, np.ndarray]:
     """The source, the target, and the true transform between them."""
-    source = library[pair.source]
+    source = reader[pair.source]
     if pair.transform is not None:
-        return source, library[pair.target], pair.transform
+        return source, reader[pair.target], pair.transform
     # Two parts that share a slab. Each has its own points and noise, or the network would match those.
     heights = source.points @ rigid.random_rotation(generator)[0]
     shared = generator.uniform(*_SHARED_SLAB)
@@ -87,7 +87,7 @@ class Samples(Dataset[Sample]):
     """The training data. An epoch has each scan once, with a random partner."""
 
     pairs: list[Pair]
-    library: Library
+    reader: ScanReader
     suits_any_threads = True
 
     def __post_init__(self) -> None:
@@ -100,7 +100,7 @@ class Samples(Dataset[Sample]):
     def __getitem__(self, index: int) -> Sample:
         generator = np.random.default_rng(np.random.randint(2**31))
         _, pair = self._by_scan[index][generator.integers(len(self._by_scan[index]))]
-        source, target, truth = scans_of(pair, self.library, generator)
+        source, target, truth = scans_of(pair, self.reader, generator)
         cell = common_cell([source, target]) * np.exp(generator.uniform(*np.log(_ZOOM)))
         own = rigid.moved(source.points, target.to_cells(cell) @ truth @ rigid.compose(np.eye(3), source.centre))
         own, other = _around_the_overlap(own, target.points / cell, generator)
@@ -116,7 +116,7 @@ class Samples(Dataset[Sample]):
         return labelled(levels_of(own, other), own, other, truth, generator)
 
     def name_of(self, index: int) -> str:
-        return self.library.name(self._by_scan[index][0][0])
+        return self.reader.name(self._by_scan[index][0][0])
 
 
 def _around_the_overlap(own: np.ndarray, other: np.ndarray, generator: np.random.Generator) -> list[np.ndarray]:
@@ -135,16 +135,16 @@ def _around_the_overlap(own: np.ndarray, other: np.ndarray, generator: np.random
 @dataclass
 class Cases(Dataset[Case]):
     pairs: list[Pair]
-    library: Library
+    reader: ScanReader
     rotates: bool = False
 
     @classmethod
-    def of(cls, pairs: list[Pair], library: Library, limit: int | None = None, rotates: bool = False) -> "Cases":
+    def of(cls, pairs: list[Pair], reader: ScanReader, limit: int | None = None, rotates: bool = False) -> "Cases":
         """The pairs that are not neighbours, if there are any, in an order of which each prefix is a fair sample."""
         pairs = [pair for pair in pairs if not pair.are_neighbours] or pairs
         pairs = [pair for pair in pairs for _ in range(_CUTS_TO_SCORE if pair.transform is None else 1)]
-        order = interleave([f"{library.name(pair.source)} {pair.target.name} {at}" for at, pair in enumerate(pairs)])
-        return cls([pairs[at] for at in order[:limit]], library, rotates)
+        order = interleave([f"{reader.name(pair.source)} {pair.target.name} {at}" for at, pair in enumerate(pairs)])
+        return cls([pairs[at] for at in order[:limit]], reader, rotates)
 
     def __len__(self) -> int:
         return len(self.pairs)
@@ -152,7 +152,7 @@ class Cases(Dataset[Case]):
     def __getitem__(self, index: int) -> Case:
         pair = self.pairs[index]
         generator = np.random.default_rng(index)
-        source, target, truth = scans_of(pair, self.library, generator)
+        source, target, truth = scans_of(pair, self.reader, generator)
         if self.rotates or pair.transform is None:
             rotation = rigid.random_rotation(generator)
             source = Scan(source.points @ rotation.T, rotation @ source.centre, source.cell)
@@ -164,4 +164,4 @@ class Cases(Dataset[Case]):
 
     def name_of(self, index: int) -> str:
         pair = self.pairs[index]
-        return f"{self.library.name(pair.source)} to {pair.target.name}"
+        return f"{self.reader.name(pair.source)} to {pair.target.name}"

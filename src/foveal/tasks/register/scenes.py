@@ -74,7 +74,7 @@ class ScanFacts(NamedTuple):
 
 
 @dataclass
-class Library:
+class ScanReader:
     """Reads scans, and keeps as many as fit."""
 
     root: Path
@@ -154,15 +154,15 @@ def _without_notes(files: list[Path]) -> list[Path]:
     return [path for path in files if not is_note(path)]
 
 
-def read_pairs(scene: Scene, library: Library, findings: Findings) -> list[Pair]:
+def read_pairs(scene: Scene, reader: ScanReader, findings: Findings) -> list[Pair]:
     """Reads every scan that is used. Those that cannot be read are named, and are in no pair."""
     readable = []
     for path in scene.used:
         try:
-            library[path]
+            reader[path]
             readable.append(path)
         except UnreadableCloud as error:
-            findings.facts["unreadable"].append({"path": library.name(path), "cause": str(error)})
+            findings.facts["unreadable"].append({"path": reader.name(path), "cause": str(error)})
     if scene.poses is None:
         return [Pair(path, path, None) for path in readable]
     if scene.poses.name.lower() == "gt.log":
@@ -172,7 +172,7 @@ def read_pairs(scene: Scene, library: Library, findings: Findings) -> list[Pair]
         findings.warnings.append(
             f"{scene.name} has no calib.txt, so its poses are taken as the scanner's. KITTI's own are the camera's."
         )
-    pairs = _overlapping_pairs(readable, poses, library)
+    pairs = _overlapping_pairs(readable, poses, reader)
     if not pairs:
         findings.warnings.append(
             f"No two scans of {scene.name} overlap under {scene.poses.name}. Each pose must lead from its scan into "
@@ -217,19 +217,19 @@ def _listed_overlaps(path: Path) -> dict[tuple[int, int], float]:
     return overlaps
 
 
-def _overlapping_pairs(scans: list[Path], poses: dict[Path, np.ndarray], library: Library) -> list[Pair]:
+def _overlapping_pairs(scans: list[Path], poses: dict[Path, np.ndarray], reader: ScanReader) -> list[Pair]:
     """Each scan is tried with the few whose middles are nearest, on a sample of its points."""
     if len(scans) < 2:
         return []
     probes = [
-        moved(geometry.at_most(library[path].points, _PROBES) + library[path].centre, poses[path]) for path in scans
+        moved(geometry.at_most(reader[path].points, _PROBES) + reader[path].centre, poses[path]) for path in scans
     ]
     middles = np.array([each.mean(axis=0) for each in probes])
     nearest = geometry.tree_of(middles).query(middles, min(len(scans), _CANDIDATES + 1))[1]
     tried = {(min(i, j), max(i, j)) for i, row in enumerate(nearest.tolist()) for j in row if i != j}
     pairs = []
     for j, group in grouped(sorted(tried), lambda key: key[1]).items():
-        scan = library[scans[j]]
+        scan = reader[scans[j]]
         into_source = np.linalg.inv(poses[scans[j]])
         tree = geometry.tree_of(scan.points)
         for i, _ in group:

@@ -17,7 +17,7 @@ from foveal.tasks.register.check import check_scenes
 from foveal.tasks.register.data import Case, Cases, labelled
 from foveal.tasks.register.loss import losses
 from foveal.tasks.register.predict import RegisterPredictor
-from foveal.tasks.register.scenes import Library, find_scenes
+from foveal.tasks.register.scenes import ScanReader, find_scenes
 from foveal.tasks.register.seen import scenes_to_score
 
 
@@ -35,11 +35,11 @@ class RegisterScoring(Scoring):
         predictor, findings = request.predictor, Findings()
         assert isinstance(predictor, RegisterPredictor)
         scenes = find_scenes(request.data, request.flags.poses)
-        library = Library(request.data, predictor.architecture.cells, predictor.voxel_size)
-        split, scenes = scenes_to_score(scenes, request.split, request.history, library, findings)
-        checked = check_scenes(scenes, library, (split,), request.history)
+        reader = ScanReader(request.data, predictor.architecture.cells, predictor.voxel_size)
+        split, scenes = scenes_to_score(scenes, request.split, request.history, reader, findings)
+        checked = check_scenes(scenes, reader, (split,), request.history)
         checked.findings.notes += findings.notes
-        return cls(Cases.of(checked.splits[split], library, request.limit, request.flags.rotate)), checked.findings
+        return cls(Cases.of(checked.splits[split], reader, request.limit, request.flags.rotate)), checked.findings
 
     def count(self, predictor: RegisterPredictor, batch: list[Case], samples: int) -> Counts:
         return add_counts(_count(predictor.aligner, case) for case in batch)

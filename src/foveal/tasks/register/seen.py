@@ -8,7 +8,7 @@ from foveal.base.errors import counted
 from foveal.datasets.findings import Findings
 from foveal.datasets.history import History
 from foveal.datasets.scoring import ALL, SCORING_EVERYTHING, is_given, split_to_score
-from foveal.tasks.register.scenes import Library, Scene
+from foveal.tasks.register.scenes import ScanReader, Scene
 
 
 def lacks_sides(history: History) -> bool:
@@ -16,15 +16,15 @@ def lacks_sides(history: History) -> bool:
     return any(entry.split is None for entry in history.by_name.values())
 
 
-def sides_in(scene: Scene, library: Library, history: History) -> dict[Path, str | None]:
+def sides_in(scene: Scene, reader: ScanReader, history: History) -> dict[Path, str | None]:
     """The side that each scan had in the run, by its content."""
     if not history.by_digest:
         return dict.fromkeys(scene.used)
-    return {path: history.split_of(library.name(path), library.digest(path)) for path in scene.used}
+    return {path: history.split_of(reader.name(path), reader.digest(path)) for path in scene.used}
 
 
 def scenes_to_score(
-    scenes: list[Scene], asked: str | None, history: History, library: Library, findings: Findings
+    scenes: list[Scene], asked: str | None, history: History, reader: ScanReader, findings: Findings
 ) -> tuple[str, list[Scene]]:
     """The split to score, and the scenes to find it in. Where the data has no val split, the run's own sides hold."""
     named = {scene.split for scene in scenes}
@@ -35,14 +35,14 @@ def scenes_to_score(
         return split, scenes
 
     pool = [scene for scene in scenes if scene.split != "test"]
-    sides = {path: side for scene in pool for path, side in sides_in(scene, library, history).items()}
+    sides = {path: side for scene in pool for path, side in sides_in(scene, reader, history).items()}
     trained = {path for path, side in sides.items() if side == "train"}
     if trained and split == "train":
         return "test", _only(trained, pool)
     if trained and (unseen := _unseen(pool, sides)):
         findings.notes.append(f"Left out {counted(len(trained), 'scan')} that the run trained on.")
         return "test", _only(unseen, pool)
-    if lacks_sides(history) and _has_any(pool, library, {entry.digest for entry in history.by_name.values()}):
+    if lacks_sides(history) and _has_any(pool, reader, {entry.digest for entry in history.by_name.values()}):
         return split, scenes  # such a run held scenes out by their names, as the check does again
     if asked is None and "train" not in named:
         findings.notes.append(SCORING_EVERYTHING)
@@ -59,8 +59,8 @@ def _unseen(pool: list[Scene], sides: Mapping[Path, str | None]) -> set[Path]:
     return held_out | new.intersection(path for scene in new_scenes for path in scene.used) or new
 
 
-def _has_any(pool: list[Scene], library: Library, digests: Collection[str]) -> bool:
-    return any(library.digest(path) in digests for scene in pool for path in scene.used)
+def _has_any(pool: list[Scene], reader: ScanReader, digests: Collection[str]) -> bool:
+    return any(reader.digest(path) in digests for scene in pool for path in scene.used)
 
 
 def _only(scans: Collection[Path], pool: list[Scene]) -> list[Scene]:

@@ -22,7 +22,7 @@ from foveal.tasks.register.data import Cases, Samples
 from foveal.tasks.register.loss import Sample, losses
 from foveal.tasks.register.network import Architecture, OverlapNetwork
 from foveal.tasks.register.scans import CELLS
-from foveal.tasks.register.scenes import Library, find_scenes
+from foveal.tasks.register.scenes import ScanReader, find_scenes
 from foveal.tasks.register.scoring import RegisterScoring
 from foveal.tasks.register.seen import lacks_sides
 
@@ -44,10 +44,10 @@ class RegisterTask(ScoredTask):
             config = config.filled(model=earlier["kernel"], width=earlier["width"], cells=earlier["cells"])
         config = config.filled(model="invariant", width=32 if is_light else 64, cells=CELLS)
         self.architecture = Architecture(config.model or "", config.width or 0, config.cells or 0)
-        library = Library(self.data, self.architecture.cells, config.voxel_size)
+        reader = ScanReader(self.data, self.architecture.cells, config.voxel_size)
         scenes = [scene for scene in find_scenes(self.data, config.poses) if scene.split != "test"]
         if (seconds := context.seconds_left()) is not None and scenes and not (context.settled or config.max_scans):
-            limit = context.agreed(affordable_scans(scenes, library, CHECK_SHARE * seconds))
+            limit = context.agreed(affordable_scans(scenes, reader, CHECK_SHARE * seconds))
             counts = [len(scene.scans) for scene in scenes]
             context.warn_of_short_budget(sum(min(limit, count) for count in counts), sum(counts), "scan")
             config = config.filled(max_scans=limit if limit < max(counts) else None)
@@ -55,9 +55,9 @@ class RegisterTask(ScoredTask):
         own = context.agreed(RunFolder(Path(config.out)).recorded_data() if context.settled else {})
         self._records_sides = not lacks_sides(History.of(own))  # or an older run would take all its scans for changed
         history = History.of(own or (origin.folder.recorded_data() if origin.earlier else {}))
-        self.checked = check_scenes(scenes, library, ("train", "val"), history)
+        self.checked = check_scenes(scenes, reader, ("train", "val"), history)
         context.accept(self.checked.findings)
-        self.train = Samples(self.checked.splits["train"], library)
+        self.train = Samples(self.checked.splits["train"], reader)
 
         affordable = _VALIDATION_SHARE * (config.minutes or 30) * 60 / _SECONDS_FOR_A_PAIR
         config = (config if config.budget else config.filled(steps=_STEPS)).filled(
@@ -66,7 +66,7 @@ class RegisterTask(ScoredTask):
             lr=0.005 if config.optimizer in ("sgd", "nesterov") else 2e-3,
             weight_decay=0.05 if config.optimizer == "adamw" else 1e-6,
         )
-        self.val = Cases.of(self.checked.splits["val"], library, config.val_samples)
+        self.val = Cases.of(self.checked.splits["val"], reader, config.val_samples)
         self.scoring = RegisterScoring(self.val)
         reading = {"voxel_size": config.voxel_size}
         self.description = Description(
@@ -77,7 +77,7 @@ class RegisterTask(ScoredTask):
         context.note(
             f"Plan: {counted(len(self.train), 'scan')}, of up to about {config.cells:,} cells; {config.model} kernel."
         )
-        context.note_validation(len(self.val), len(Cases.of(self.checked.splits["val"], library)), "pair")
+        context.note_validation(len(self.val), len(Cases.of(self.checked.splits["val"], reader)), "pair")
         return config
 
     def _steps_between_validations(self, config: RegisterConfig) -> int | None:
