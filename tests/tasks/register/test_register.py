@@ -51,6 +51,13 @@ def rmse(points, a, b):
     return np.sqrt(np.square(rigid.moved(points, np.array(a)) - rigid.moved(points, np.array(b))).sum(axis=1).mean())
 
 
+def test_training_doubles_the_right_matches_of_an_untrained_network(run):
+    """Recall would not tell: the search aligns these rooms even with random weights, which score 0.08 and 0.09."""
+    scores = json.loads((run / "result.json").read_text())["best_validation"]
+    assert scores["inlier_ratio"] > 2 * 0.08
+    assert scores["matching_recall"] > 2 * 0.09
+
+
 @pytest.mark.parametrize("estimator", ["consistency", "ransac"])
 def test_predict_writes_the_transform_and_the_aligned_cloud(estimator, run, rooms, pair, tmp_path, capsys):
     scans = [rooms / f"val/room-3/scan-{at}.ply" for at in (2, 0)]
@@ -230,8 +237,8 @@ def test_scans_without_poses_train_kpconv_and_a_broken_one_is_skipped(rooms, tmp
         write_ply(tmp_path / f"scans/{number}.ply", read_cloud(path).points)
     (tmp_path / "scans/0-broken.pcd").write_text("VERSION .7")
     run = foveal.train("register", tmp_path / "scans", out=tmp_path / "run", steps=30, model="kpconv", **TINY)
-    losses = [record["terms"]["contrast"] for record in records(run.folder)]
-    assert np.mean(losses[-10:]) < np.mean(losses[:5])
+    losses = [record["terms"]["circle"] for record in records(run.folder)]
+    assert np.mean(losses[-10:]) < 0.9 * np.mean(losses[:5])  # without learning, they are within 1%
     said = capsys.readouterr().err
     assert "0-broken.pcd" in said and "cut from single scans" in said and "held out" in said
 
