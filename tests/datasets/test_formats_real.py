@@ -26,7 +26,7 @@ from foveal.datasets.reader import read_labelled
     ],
 )
 def test_real_exports_pass_the_check(real_data, folder, format, images, objects):
-    findings = check_labelled(read_labelled(real_data("label-formats") / folder), Need.MASKS).findings
+    findings = check_labelled(read_labelled(real_data("label-formats") / folder, need=Need.MASKS), Need.MASKS).findings
     splits = findings.facts["splits"].values()
     assert (findings.ok, findings.facts["format"]) == (True, format)
     assert (sum(each["images"] for each in splits), sum(each["objects"] for each in splits)) == (
@@ -37,7 +37,7 @@ def test_real_exports_pass_the_check(real_data, folder, format, images, objects)
 
 def test_a_real_export_of_boxes_says_so(real_data):
     with pytest.raises(UsageError, match="boxes and no masks"):
-        read_labelled(real_data("label-formats") / "coco-roboflow-boxes-only")
+        read_labelled(real_data("label-formats") / "coco-roboflow-boxes-only", need=Need.MASKS)
 
 
 def test_real_coco_masks_equal_pycocotools(real_data):

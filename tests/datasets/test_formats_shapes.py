@@ -1,5 +1,6 @@
 import base64
 import copy
+import functools
 import io
 import json
 import pickle
@@ -24,9 +25,10 @@ from label_files import (
 from PIL import Image
 
 from foveal.base.errors import UsageError
-from foveal.datasets.reader import read_labelled
+from foveal.datasets import Need, reader
 from foveal.labels.labels import VOID
 
+read_labelled = functools.partial(reader.read_labelled, need=Need.MASKS)
 BOX = (3, 2, 9, 6)
 RING = block(1, 1, 8, 7) & ~block(3, 3, 5, 5)
 YOLO_BOX = "0.25 0.25 0.75 0.25 0.75 0.75 0.25 0.75"
@@ -353,6 +355,7 @@ def places(value, path=()):
 
 
 DOCUMENTS = [
+    coco(["a.png"], [{"image_id": 1, "category_id": 1, "bbox": [1, 1, 4, 4], "keypoints": [2, 2, 2], "score": 1}]),
     coco(["a.png"], [annotation(BOX), annotation(RING)]),
     labelme("a.png", shape("cat", corners(*BOX)), shape("dog", [[1, 1], [3, 3]], "circle")),
     via((VIA_BOX, {"class": "cat"}), ({"name": "circle", "cx": 4, "cy": 4, "r": 2}, {})),
@@ -363,13 +366,14 @@ DOCUMENTS = [
 @given(
     st.sampled_from([(document, path) for document in DOCUMENTS for path in places(document) if path]),
     st.sampled_from([None, "", "x", -1, 0.5, float("nan"), float("inf"), True, [], [[]], [None], {}, {"a": 1}]),
+    st.sampled_from([None, Need.MASKS]),
 )
-def test_json_of_any_shape_is_read_or_refused_with_a_message(tmp_path, place, value):
+def test_json_of_any_shape_is_read_or_refused_with_a_message(tmp_path, place, value, need):
     document = parent = copy.deepcopy(place[0])
     for key in place[1][:-1]:
         parent = parent[key]
     parent[place[1][-1]] = value
     try:
-        read_labelled(build(tmp_path, {"a.png": None, "a.json": document})).images[0].read_labels()
+        read_labelled(build(tmp_path, {"a.png": None, "a.json": document}), need=need).images[0].read_labels()
     except UsageError as error:
         assert str(tmp_path) in str(error)

@@ -13,13 +13,14 @@ from foveal.annotate.image_folder import ImageFolder
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.folders import FileFinder
 from foveal.base.images import read_file
+from foveal.datasets import Need
 from foveal.datasets.convert import upright
 from foveal.datasets.dataset import LabelledImage, LabelledSet
 from foveal.datasets.export import covered
 from foveal.datasets.formats import coco, labelme
 from foveal.datasets.formats.annotated import UNLABELLED
 from foveal.datasets.originals import Header, Original
-from foveal.datasets.parsing.shapes import Drawing
+from foveal.datasets.parsing.drawings import Drawing
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.store import Store, StoredLabels
 from foveal.labels import masks, polygons
@@ -41,7 +42,7 @@ class _Found:
 
 
 def read_for(photos: ImageFolder, source: Path) -> LabelledSet:
-    return read_labelled(source, images=[photos.root / name for name in photos.names])
+    return read_labelled(source, images=[photos.root / name for name in photos.names], need=Need.MASKS)
 
 
 def import_labels(labelled: LabelledSet, photos: ImageFolder, store: Store, review: bool, reporter: Reporter) -> None:

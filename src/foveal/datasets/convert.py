@@ -15,11 +15,12 @@ from PIL import ExifTags, ImageOps
 from foveal.base.errors import UsageError, counted, nearest, some
 from foveal.base.folders import folded
 from foveal.base.images import decode, opened
+from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledImage, LabelledSet, LabelOptions, UnknownValue
 from foveal.datasets.export import Export, Item
 from foveal.datasets.findings import Findings
 from foveal.datasets.formats import annotated, coco_writer, labelme_writer, masks, yolo
-from foveal.datasets.parsing.shapes import Drawing
+from foveal.datasets.parsing.drawings import Drawing
 from foveal.datasets.reader import read_labelled
 
 WRITERS = {"coco": coco_writer.write, "labelme": labelme_writer.write, "yolo": yolo.write, "masks": masks.write}
@@ -41,7 +42,7 @@ def convert(data: Path, to: str, out: Path, options: LabelOptions = _NO_OPTIONS)
         raise UsageError(f"--to {to} is not one of {some(WRITERS)}.{nearest(to, WRITERS)}")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists and is not an empty folder. Nothing is overwritten: choose another --out.")
-    labelled = read_labelled(data, options)
+    labelled = read_labelled(data, options, need=Need.MASKS if to == "masks" else None)
     if out.resolve().is_relative_to(labelled.root.resolve()):
         raise UsageError(f"{out} is inside the data folder {labelled.root}, which is only read. Choose another --out.")
     if labelled.format == annotated.FORMAT:
@@ -73,13 +74,14 @@ def _items(data: LabelledSet, findings: Findings) -> Iterator[Item]:
     has_splits = any(image.split for image in data.images)
     splits = [image.split or "train" if has_splits else "" for image in data.images]
     stems = _unique_stems(data.images, splits, findings)
-    failures, turned = {}, 0
+    failures = {}
+    turned = 0
     for image, split, stem in zip(data.images, splits, stems, strict=True):
         try:
             content = image.read_bytes()
             with opened(image.files[0], content) as stored:
                 suffix = f".{stored.format}".lower() if image.extract else image.files[0].suffix
-                labels = image.labels_for(decode(stored).size)
+                labels = image.labels_for(decode(stored).size).without_empty_masks()
             saved_again = upright(image.files[0], content)
         except UnknownValue:
             raise

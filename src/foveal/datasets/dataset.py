@@ -1,7 +1,7 @@
 """A data set of labelled images, whichever format it came in."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from foveal.base.errors import UsageError
 from foveal.datasets.findings import Findings
 from foveal.labels.labels import Labels, is_background
 from foveal.labels.masks import Size
+from foveal.labels.objects import Skeleton
 
 _LEAST_DECODED_SIDE = 256
 """Images are decoded before the model's size is planned. This side serves all the usual sizes."""
@@ -119,6 +120,10 @@ class LabelledSet:
     images: list[LabelledImage]
     findings: Findings
     """What reading assumed and skipped."""
+    has_masks: bool = True
+    """False if all objects are only boxes or keypoints."""
+    skeletons: dict[int, Skeleton] = field(default_factory=dict)
+    """The keypoints of each class that has any, by its index."""
 
     @property
     def object_ids(self) -> dict[int, int]:

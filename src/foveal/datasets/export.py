@@ -23,7 +23,7 @@ class Item:
     stem: str
     suffix: str
     split: str
-    """Empty if the data has no splits, so that it can be joined to a path either way."""
+    """The split is empty if the data has none, so that it can be joined to a path either way."""
     content: bytes
     """The image file, whose pixels are stored upright."""
     labels: Labels
@@ -49,14 +49,21 @@ class Item:
 class Export:
     data: LabelledSet
     items: Iterable[Item]
-    """Read one at a time, so it can be gone through only once."""
+    """The images are read one at a time, so this can be gone through only once."""
     out: Path
     losses: Counter[str] = field(default_factory=Counter)
     """What the target cannot hold, and the number of images that had it."""
 
     def lose(self, what: str, happened: object = True) -> None:
+        """Count one more image that loses `what`."""
         if happened:
             self.losses[what] += 1
+
+    def lose_scores(self, objects: Sequence[Object]) -> None:
+        self.lose("Scores are not written", any(each.score is not None for each in objects))
+
+    def lose_keypoints(self, objects: Sequence[Object]) -> None:
+        self.lose("Keypoints are not written", any(each.keypoints is not None for each in objects))
 
     @property
     def category_ids(self) -> dict[int, int]:
@@ -65,7 +72,8 @@ class Export:
 
     def objects(self, item: Item) -> list[Object]:
         """The labels of an image for a format that holds nothing but objects."""
-        semantic, wanted = item.labels.class_map, self.category_ids
+        semantic = item.labels.class_map
+        wanted = self.category_ids
         if not self.data.category_ids:
             self.lose("The source does not tell objects apart, so all of a class in an image is one object")
             return [Object.of_rle(index, rle) for index, rle in masks.from_ids(semantic).items() if index in wanted]
@@ -81,5 +89,6 @@ def same_polygons(some: Sequence[np.ndarray], others: Sequence[np.ndarray]) -> b
 
 
 def covered(objects: Sequence[Object], size: Size) -> np.ndarray:
-    """The pixels [H, W] that belong to any of `objects`."""
-    return masks.paint([each.rle for each in objects], [1] * len(objects), size) > 0
+    """The pixels [H, W] that lie in the region of any of `objects`."""
+    rles = [each.rle for each in objects if each.region]
+    return masks.paint(rles, [1] * len(rles), size) > 0

@@ -1,8 +1,10 @@
 """Labels as people have them. Each format's module has `find`, which lists its label files, and `read`."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 from foveal.base.errors import UsageError, counted
 from foveal.base.folders import walk
@@ -20,11 +22,12 @@ from foveal.datasets.formats import (
     masks,
     via,
     voc,
+    voc_xml,
     yolo,
 )
 from foveal.datasets.parsing import layout
 from foveal.datasets.parsing.documents import mentions
-from foveal.datasets.parsing.source import BoxesOnly, Source
+from foveal.datasets.parsing.source import Source
 from foveal.datasets.store import FILE as STORE
 from foveal.datasets.store import is_store
 
@@ -44,7 +47,8 @@ def read_labelled(
 ) -> LabelledSet:
     """Find the format, classes and splits of a folder, or of one COCO, CVAT, VIA or data.yaml file.
 
-    The labels may also be of `images` that lie elsewhere. `need` says which of the labels a task will use.
+    The labels may also be of `images` that lie elsewhere. `need` says which of the labels a task will use: it picks
+    among formats that lie side by side, and leaves out what the task cannot use. Without it, all is read.
     """
     if need is Need.CLASSES:
         return class_folders.read(Path(data))
@@ -59,29 +63,52 @@ def read_labelled(
     except OSError as error:
         raise UsageError(f"{error.filename} cannot be read: {error.strerror}.") from error
 
-    source = Source(root, files, options, chosen)
-    found = [(module, paths) for module in _FORMATS if (paths := module.find(source))]
-    if found and found[0][0] in _PARTICULAR:
-        found = [(module, paths) for module, paths in found if module is not masks]
+    source = Source(root, files, options, chosen, need)
+    found = _formats_in(source)
     # No format recognises its files in UTF-16, which shows by its zero bytes.
     undecodable = [not_utf8(path) for path in source.label_files(_DOCUMENTS) if mentions(path, r"\x00")]
-    refusals = undecodable.copy()
-    for module, paths in found:
-        try:
-            result: LabelledSet = module.read(Source(root, files, options, chosen), paths)
-        except BoxesOnly as error:  # masks may lie beside the boxes, in another format
-            refusals.append(error)
-            continue
-        if others := [source.name(paths[0]) for other, paths in found if other is not module]:
-            result.findings.notes.append(
-                f"The {result.format} labels are read, and not those in another format, such as {others[0]}. "
-                "To use those, pass their file as the data, or move the other labels away."
-            )
-        if options != _NO_OPTIONS and module not in (masks, voc):
-            result.findings.warnings.append(f"--mask-values and --ignore are not needed for {result.format} labels.")
-        result.findings.warnings += [f"If it holds labels, they are not read: {error}" for error in undecodable[:1]]
-        return result
-    raise refusals[0] if refusals else _nothing_found(source)
+    if not found:
+        raise undecodable[0] if undecodable else _nothing_found(source)
+    module, labelled = _read_best(source, found)
+    findings = labelled.findings
+    if others := [source.name(paths[0]) for other, paths in found.items() if other is not module]:
+        findings.notes.append(
+            f"The {labelled.format} labels are read, and not those in another format, such as {others[0]}. "
+            "To use those, pass their file as the data, or move the other labels away."
+        )
+    if options != _NO_OPTIONS and module not in (masks, voc):
+        findings.warnings.append(f"--mask-values and --ignore are not needed for {labelled.format} labels.")
+    findings.warnings += [f"A file that may hold labels is skipped. {error}" for error in undecodable[:1]]
+    return labelled
+
+
+def _formats_in(source: Source) -> dict[ModuleType, list[Path]]:
+    """The label files of each format that the folder holds, in the order of preference."""
+    found = {module: paths for module in _FORMATS if (paths := module.find(source))}
+    if found.keys() & _PARTICULAR:
+        found.pop(masks, None)
+    # Pascal VOC has boxes for many more images than it has masks for.
+    if (source.need is Need.BOXES or not found) and (paths := voc_xml.find(source)):
+        return {voc_xml: paths, **found}
+    return found
+
+
+def _read_best(source: Source, found: dict[ModuleType, list[Path]]) -> tuple[ModuleType, LabelledSet]:
+    """Read the first format that has what is needed: objects for `Need.BOXES`, and otherwise masks."""
+    lacking = []
+    for module, paths in found.items():
+        reading = dataclasses.replace(source)  # each format has findings of its own
+        labelled: LabelledSet = module.read(reading, paths)
+        if labelled.category_ids if source.need is Need.BOXES else labelled.has_masks:
+            return module, reading.require_images(labelled)
+        lacking.append((module, reading, labelled))
+    module, reading, labelled = lacking[0]
+    if source.needs_masks:
+        raise UsageError(
+            f"{reading.box_file} has boxes and no masks. Segmentation learns from polygons or masks: "
+            "draw them, or export the labels again in a segmentation format."
+        )
+    return module, reading.require_images(labelled)
 
 
 def _locate(data: Path) -> tuple[Path, Path | None]:
@@ -98,8 +125,6 @@ def _locate(data: Path) -> tuple[Path, Path | None]:
 
 
 def _nothing_found(source: Source) -> UsageError:
-    if boxes := [path for path in source.label_files({".xml"}) if mentions(path, "<bndbox>")]:
-        return BoxesOnly(boxes[0])
     if empty := [path for path in source.label_files({".json", ".xml"}) if not mentions(path, r"\S")]:
         return UsageError(f"{empty[0]} is empty. Export the labels again.")
     if source.chosen:

@@ -2,7 +2,8 @@
 
 import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -42,6 +43,11 @@ class Labels:
         rles = [each.rle for each in ordered] + [each.rle for each in self.void]
         values = [VOID if each.crowd else each.class_id for each in ordered] + [VOID] * len(self.void)
         return masks.paint(rles, values, self.size).astype(np.int16)
+
+    def without_empty_masks(self) -> Self:
+        """These labels without the objects whose regions cover no pixel. It fills every polygon."""
+        kept = Objects.of(each for each in self.objects if not each.region or masks.area(each.rle))
+        return replace(self, objects=kept, empty_objects=self.empty_objects + len(self.objects) - len(kept))
 
 
 def is_background(name: str) -> bool:

@@ -36,6 +36,20 @@ class Region:
         return np.array([left, top, left + width, top + height], float)
 
 
+@dataclass(frozen=True)
+class Skeleton:
+    """The keypoints that the objects of a class have."""
+
+    names: tuple[str, ...]
+    edges: tuple[tuple[int, int], ...] = ()
+    """The pairs of keypoints that a line joins, as indices into `names`."""
+
+    @classmethod
+    def numbered(cls, count: int) -> Self:
+        """Keypoints that their file does not name are called 1, 2 and so on."""
+        return cls(tuple(map(str, range(1, count + 1))))
+
+
 @dataclass(frozen=True, eq=False)
 class Object:
     """One row of `Objects`."""
@@ -82,7 +96,10 @@ class Objects:
     """[N, 4, 2] of a rotated box."""
     regions: Sequence[Region | None] | None = None
     keypoints: np.ndarray | None = None
-    """[N, K, 3] of x, y and COCO's visibility: 0 for not labelled, 1 for hidden and 2 for visible."""
+    """[N, K, 3] of x, y and COCO's visibility: 0 for not labelled, 1 for hidden and 2 for visible.
+
+    K is the length of the longest skeleton. A class with a shorter one ends in keypoints that are not labelled.
+    """
     score: np.ndarray | None = None
     """[N] from 0 to 1. Only predictions have it."""
     crowd: np.ndarray | None = None

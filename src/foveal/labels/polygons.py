@@ -12,12 +12,22 @@ def rectangle(corner: np.ndarray, opposite: np.ndarray) -> np.ndarray:
     return np.array([[x0, y0], [x1, y0], [x1, y1], [x0, y1]], float)
 
 
+def extent(points: np.ndarray) -> np.ndarray:
+    """The top left and bottom right corners [2, 2] of the smallest upright box around `points` [N, 2]."""
+    return np.array([points.min(axis=0), points.max(axis=0)])
+
+
+def turned(points: np.ndarray, radians: float) -> np.ndarray:
+    """Points [N, 2] turned clockwise on the screen, about the origin."""
+    moved = (points[:, 0] + 1j * points[:, 1]) * np.exp(1j * radians)
+    return np.column_stack([moved.real, moved.imag])
+
+
 def ellipse(centre: np.ndarray, radius_x: float, radius_y: float, radians: float = 0.0) -> np.ndarray:
     """An ellipse turned clockwise on the screen, with enough vertices to stay within 0.05 px of the curve."""
     count = max(16, int(10 * np.sqrt(max(abs(radius_x), abs(radius_y)))) + 1)
     angles = np.linspace(0, 2 * np.pi, count, endpoint=False)
-    points = (radius_x * np.cos(angles) + 1j * radius_y * np.sin(angles)) * np.exp(1j * radians)
-    return np.column_stack([points.real, points.imag]) + centre
+    return turned(np.column_stack([radius_x * np.cos(angles), radius_y * np.sin(angles)]), radians) + centre
 
 
 def stroke(path: np.ndarray, width: float) -> list[np.ndarray]:
@@ -61,6 +71,20 @@ def bridge(rings: list[np.ndarray]) -> np.ndarray:
         nearest = int(np.square(joined - ring[0]).sum(axis=1).argmin())
         joined = np.concatenate([joined[: nearest + 1], ring, ring[:1], joined[nearest:]])
     return joined
+
+
+def clipped(rings: Iterable[np.ndarray], size: tuple[int, int]) -> list[np.ndarray]:
+    """The pieces of polygons that lie in an image of `size`."""
+    pieces = []
+    for ring in rings:
+        if np.array_equal(ring, ring.clip(0, size)):
+            pieces.append(ring)
+            continue
+        inside = shapely.make_valid(shapely.Polygon(ring)).intersection(shapely.box(0, 0, *size))
+        for piece in shapely.get_parts(inside):
+            if piece.area:
+                pieces.append(bridge([np.array(each.coords[:-1]) for each in shapely.get_rings(piece)]))
+    return pieces
 
 
 def signed_area(polygon: np.ndarray) -> float:

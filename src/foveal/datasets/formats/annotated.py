@@ -7,11 +7,14 @@ import numpy as np
 
 from foveal.base.errors import UsageError, counted
 from foveal.datasets.dataset import LabelledImage, LabelledSet, LabelOptions
+from foveal.datasets.parsing.drawings import Categories, Drawing
 from foveal.datasets.parsing.pairing import NO_IMAGE
-from foveal.datasets.parsing.shapes import IGNORE, Categories, Drawing, Shape, clipped
+from foveal.datasets.parsing.shapes import IGNORE, Shape
 from foveal.datasets.parsing.source import Source
 from foveal.datasets.store import Store, StoredLabels
 from foveal.labels.masks import Size
+from foveal.labels.objects import Objects
+from foveal.labels.polygons import clipped
 
 FORMAT = "foveal"
 UNLABELLED = -1
@@ -45,9 +48,9 @@ def read(store: Store, only_done: bool = True, to: str | None = None) -> Labelle
     for name, stored in sorted(by_name.items()):
         if (path := source.root / name).is_file():
             accepted = [each for each in stored.objects if each["accepted"]]
-            shapes = [shape_of(each, names.get(each["class"], IGNORE), stored.size) for each in accepted]
+            shapes = [_shape_of(each, names.get(each["class"], IGNORE), stored.size) for each in accepted]
             size = stored.size if stored.revision else None
-            drawing = Drawing(store.path, shapes, categories.indices, size, original=originals.get(name))
+            drawing = Drawing(store.path, shapes, size, categories=categories, fills=True, original=originals.get(name))
             images.append(LabelledImage(name, splits.get(name) or source.split(path), (path, store.path), drawing))
         else:
             source.warn(NO_IMAGE, str(path))
@@ -55,7 +58,7 @@ def read(store: Store, only_done: bool = True, to: str | None = None) -> Labelle
         source.note(f"Left out, as not marked done: {counted(waiting, 'image')} with accepted objects.")
     if pending := sum(not each["accepted"] for stored in by_name.values() for each in stored.objects):
         source.note(f"Left out, as not accepted: {counted(pending, 'suggested object')}.")
-    return source.finish(FORMAT, categories.classes, categories.ids, images)
+    return source.require_images(source.finish(FORMAT, categories.classes, categories.ids, images))
 
 
 def read_file(path: Path, to: str | None = None) -> LabelledSet:
@@ -66,7 +69,14 @@ def read_file(path: Path, to: str | None = None) -> LabelledSet:
         store.close()
 
 
-def shape_of(item: dict[str, Any], label: str, size: Size) -> Shape:
+def objects_of(store: Store, item: dict[str, Any], labelled: Size, displayed: Size) -> Objects:
+    """One stored object, whatever its class, or none if it covers no pixel. The image must have kept its size."""
+    shapes = [_shape_of(item, "object", labelled)]
+    drawing = Drawing(store.path, shapes, labelled, categories=Categories.numbered(["object"]), fills=True)
+    return drawing(displayed).objects
+
+
+def _shape_of(item: dict[str, Any], label: str, size: Size) -> Shape:
     """What was imported stands as it came until its outline is edited. Any other outline ends at the image's edge."""
     rings = [] if "mask" in item else [np.array(part, float) for part in item["parts"]]
     if item.get("source") != "import" or item.get("edits"):

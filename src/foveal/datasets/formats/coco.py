@@ -1,4 +1,4 @@
-"""COCO JSON: polygons, RLE and crowds, in COCO's own layout or Roboflow's."""
+"""COCO JSON: polygons, RLE, boxes, keypoints and crowds, in COCO's own layout or Roboflow's."""
 
 import math
 import re
@@ -11,26 +11,19 @@ import numpy as np
 
 from foveal.base.errors import UsageError
 from foveal.base.grouping import grouped
-from foveal.datasets.dataset import LabelledImage, LabelledSet
+from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.originals import Header, Original
 from foveal.datasets.parsing import layout
 from foveal.datasets.parsing.class_table import class_name
 from foveal.datasets.parsing.documents import expecting, mentions, read_json, stated_size, whole
-from foveal.datasets.parsing.pairing import ImageFinder
-from foveal.datasets.parsing.shapes import (
-    BOX_SKIPPED,
-    IGNORE,
-    Categories,
-    Drawing,
-    Shape,
-    closed,
-    points,
-)
-from foveal.datasets.parsing.source import BoxesOnly, Source
+from foveal.datasets.parsing.drawings import Categories, Drawing, labels_in, narrowed, pair_with_images
+from foveal.datasets.parsing.shapes import IGNORE, Shape, closed, points, reading_box
+from foveal.datasets.parsing.source import Source
 from foveal.datasets.splits import SPLITS
 from foveal.labels import masks
 from foveal.labels.labels import is_background
-from foveal.labels.masks import Rle, Size
+from foveal.labels.masks import Rle
+from foveal.labels.objects import Skeleton
 
 # COCO has no way to say "unlabelled". Other tools pass over this key of an image.
 VOID_KEY = "unlabelled"
@@ -45,9 +38,7 @@ class _File:
     """The category id of each class name."""
     parents: set[str]
     """The names that are the supercategory of another."""
-    images: list[tuple[str, str, Size | None, list[Shape]]]
-    """The id, file name, size and shapes of each."""
-    boxes: int
+    drawings: list[Drawing]
 
 
 def find(source: Source) -> list[Path]:
@@ -62,30 +53,18 @@ def find(source: Source) -> list[Path]:
 
 
 def read(source: Source, paths: list[Path]) -> LabelledSet:
-    files = [_read_file(source, path) for path in paths]
+    skeletons: dict[str, Skeleton] = {}
+    files = [_read_file(source, path, skeletons) for path in paths]
     files.sort(key=lambda file: SPLITS.index(file.split or "train"))
-    used = {shape.label for file in files for *_, shapes in file.images for shape in shapes}
-    if not used and (boxed := [file.path for file in files if file.boxes]):
-        raise BoxesOnly(boxed[0])
+    drawings = narrowed(source, [drawing for file in files for drawing in file.drawings])
+    used = labels_in(drawings)
     if any(map(is_background, used)):
         source.note("Annotations of the category background are not objects.")
-    categories = _merge_categories(source, files, used)
-
-    finder = ImageFinder(source)
-    images = []
-    for file in files:
-        if file.boxes and not any(shapes for *_, shapes in file.images):
-            source.warn("Files with boxes and no masks are skipped", file.path)
-            continue
-        for key, written, size, shapes in file.images:
-            if photo := finder.find(written, file.path, file.split):
-                drawing = Drawing(file.path, shapes, categories.indices, size, key=key)
-                split = file.split or source.split(photo)
-                images.append(LabelledImage(source.name(photo), split, (photo, file.path), drawing))
-    return source.finish("coco", categories.classes, categories.ids, images)
+    return pair_with_images(source, "coco", drawings, Categories(_merged_ids(source, files, used), skeletons))
 
 
-def _read_file(source: Source, path: Path) -> _File:
+def _read_file(source: Source, path: Path, skeletons: dict[str, Skeleton]) -> _File:
+    """`skeletons` gains those of the classes that no earlier file had."""
     content = read_json(path)
     if not isinstance(content, dict) or not {"images", "categories"} <= content.keys():
         raise UsageError(
@@ -95,6 +74,10 @@ def _read_file(source: Source, path: Path) -> _File:
     with expecting(path, "the list of categories"):
         names = category_names(content["categories"])
         parents = {row.get("supercategory") for row in content["categories"]}
+        for row in () if source.needs_masks else content["categories"]:
+            own = _skeleton(row)
+            if own.names and skeletons.setdefault(names[whole(row["id"])], own).names != own.names:
+                raise ValueError(f"the keypoints of {row['name']} are not those of another file")
     with expecting(path, "the list of images"):
         entries = {image_key(entry["id"]): entry for entry in content["images"]}
         if len(entries) < len(content["images"]):
@@ -107,7 +90,7 @@ def _read_file(source: Source, path: Path) -> _File:
         entries = {}
 
     shapes: dict[str, list[Shape]] = defaultdict(list)
-    boxes, seen = 0, Counter[str]()
+    seen = Counter[str]()
     for position, annotation in enumerate(annotations, 1):
         with expecting(path, f"annotation {position} of {len(annotations)}"):
             where = f"annotation {annotation.get('id', position)} of {source.name(path)}"
@@ -116,23 +99,29 @@ def _read_file(source: Source, path: Path) -> _File:
                 raise UsageError(f"{path} holds panoptic labels, which are not read. Use the instances file.")
             if image not in entries:
                 source.warn('Annotations of an image that is not in "images" are skipped', where)
-            elif not annotation.get("segmentation") or annotation["segmentation"] == [[]]:
-                source.warn(BOX_SKIPPED, where)
-                boxes += 1
-            elif (shape := _shape(source, annotation, names, where)).has_parts:
-                shape.entries = (seen[image],)
-                shapes[image].append(shape)
+                continue
+            shape = Shape(entries=(seen[image],))
             seen[image] += 1
+            if is_drawn := (annotation.get("segmentation") or [[]]) != [[]]:
+                _read_class(shape, annotation, names)
+                _read_segmentation(source, shape, annotation["segmentation"], where)
+            if not source.needs_masks:  # a large file is read sooner without what no mask needs
+                with reading_box(source, where):
+                    _read_class(shape, annotation, names)
+                    _read_box(shape, annotation, skeletons)
+            if shape.has_place or not is_drawn:
+                shape.where = "" if shape.has_region else where
+                shapes[image].append(shape)
 
-    images = []
+    split = source.split_of_labels(path)
+    drawings = []
     for key, entry in entries.items():
         with expecting(path, f"the image with the id {key}"):
             if VOID_KEY in entry:
                 shapes[key].append(Shape(IGNORE, rle=_rle(entry[VOID_KEY])))
             size = stated_size(entry.get("width"), entry.get("height"))
-            images.append((key, entry["file_name"].strip(), size, shapes[key]))
-    ids = {name: number for number, name in names.items()}
-    return _File(path, source.split_of_labels(path), ids, parents, images, boxes)
+            drawings.append(Drawing(path, shapes[key], size, entry["file_name"].strip(), split, key))
+    return _File(path, split, {name: number for number, name in names.items()}, parents, drawings)
 
 
 def originals(path: Path) -> dict[str, Original]:
@@ -147,7 +136,7 @@ def originals(path: Path) -> dict[str, Original]:
 
 
 def image_key(image_id: Any) -> str:
-    """Scripts write the same id as 7, 7.0 and "7"."""
+    """An id as text that is the same whether a script wrote 7, 7.0 or "7"."""
     return str(image_id).strip().removesuffix(".0")
 
 
@@ -166,20 +155,42 @@ def category_names(rows: list[dict[str, Any]]) -> dict[int, str]:
     }
 
 
-def _shape(source: Source, annotation: dict[str, Any], names: dict[int, str], where: str) -> Shape:
-    number, segmentation = whole(annotation["category_id"]), annotation["segmentation"]
-    if number not in names:
+def _skeleton(category: dict[str, Any]) -> Skeleton:
+    edges = [(whole(first) - 1, whole(second) - 1) for first, second in category.get("skeleton") or []]
+    return Skeleton(tuple(map(str, category.get("keypoints") or [])), tuple(edges))
+
+
+def _read_class(shape: Shape, annotation: dict[str, Any], names: dict[int, str]) -> None:
+    if (number := whole(annotation["category_id"])) not in names:
         raise ValueError(f'its category {number} is not in "categories"')
-    shape = Shape(names[number], crowd=bool(whole(annotation.get("iscrowd") or 0)))
+    shape.label = names[number]
+    shape.crowd = bool(whole(annotation.get("iscrowd") or 0))
     if isinstance(score := annotation.get("score"), int | float) and math.isfinite(score):
         shape.score = float(score)
+
+
+def _read_segmentation(source: Source, shape: Shape, segmentation: Any, where: str) -> None:
     if isinstance(segmentation, dict):
         shape.rle = _rle(segmentation)
-    elif not isinstance(segmentation, list):
-        raise TypeError("its segmentation is neither polygons nor RLE")
-    else:
+    elif isinstance(segmentation, list):
         shape.polygons = closed(source, _rings(segmentation), where)
-    return shape
+    else:
+        raise TypeError("its segmentation is neither polygons nor RLE")
+
+
+def _read_box(shape: Shape, annotation: dict[str, Any], skeletons: dict[str, Skeleton]) -> None:
+    """Read the box, a rotated box's `corners` as foveal writes them, and the keypoints."""
+    if annotation.get("bbox"):
+        corner, sides = points(annotation["bbox"])
+        shape.box = np.array([corner, corner + sides])
+    if annotation.get("corners"):
+        shape.corners = points(annotation["corners"]).reshape(4, 2)
+    if listed := annotation.get("keypoints"):
+        skeleton = skeletons.setdefault(shape.label, Skeleton.numbered(len(listed) // 3))
+        values = np.array(listed, float).reshape(len(skeleton.names), 3)
+        shape.keypoints = np.where(np.isfinite(values).all(axis=1, keepdims=True), values, 0)
+    if not shape.has_place:
+        raise ValueError("it has no box")
 
 
 def _rings(segmentation: list[Any]) -> list[np.ndarray]:
@@ -201,8 +212,8 @@ def _rle(stored: dict[str, Any]) -> Rle:
     return masks.from_runs(lengths, (width, height))
 
 
-def _merge_categories(source: Source, files: list[_File], used: set[str]) -> Categories:
-    """Classes are matched by name, since each export of a split may number them anew."""
+def _merged_ids(source: Source, files: list[_File], used: set[str]) -> dict[str, int]:
+    """The id of each class. Classes are matched by name, since each export of a split may number them anew."""
     ids: dict[str, int] = {}
     for file in files:
         for name, number in file.ids.items():
@@ -216,4 +227,4 @@ def _merge_categories(source: Source, files: list[_File], used: set[str]) -> Cat
                     f"Categories with other ids than in {source.name(files[0].path)} are matched by name",
                     f"{name} in {source.name(file.path)}",
                 )
-    return Categories(ids)
+    return ids

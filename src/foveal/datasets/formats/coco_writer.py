@@ -3,8 +3,10 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
+
+import numpy as np
 
 from foveal.base.files import as_json, encoded, json_list, replacing
 from foveal.datasets.export import Export, Item, covered, same_polygons
@@ -15,14 +17,20 @@ from foveal.labels import masks
 from foveal.labels.labels import VOID
 from foveal.labels.objects import Object
 
+_DIGITS = 6
+"""Coordinates are rounded to this many places, so that 0.1 + 0.2 is written as 0.3."""
+
 
 def annotation_of(item: Object, category_id: int) -> Entry:
     """An object as a COCO annotation without ids. The `area` and `bbox` of one that has a mask are that mask's."""
     annotation = {"category_id": category_id, **_geometry(item)}
+    if item.corners is not None:
+        annotation["corners"] = item.corners.ravel().round(_DIGITS).tolist()
     if item.score is not None:
         annotation["score"] = item.score
     if item.keypoints is not None:
-        annotation["keypoints"] = [value for x, y, seen in item.keypoints.tolist() for value in (x, y, int(seen))]
+        rows = item.keypoints.round(_DIGITS).tolist()
+        annotation["keypoints"] = [value for x, y, seen in rows for value in (x, y, int(seen))]
         annotation["num_keypoints"] = int((item.keypoints[:, 2] > 0).sum())
     return annotation
 
@@ -89,6 +97,9 @@ class _Categories:
     def __init__(self, export: Export) -> None:
         classes = export.data.classes
         self.rows = {number: {"id": number, "name": classes[index]} for index, number in export.category_ids.items()}
+        for index, skeleton in export.data.skeletons.items():
+            edges = [[first + 1, second + 1] for first, second in skeleton.edges]
+            self.rows[export.category_ids[index]] |= {"keypoints": skeleton.names, "skeleton": edges}
         self._adopted: set[Header] = set()
 
     def adopt(self, header: Header) -> None:
@@ -119,7 +130,8 @@ class _Categories:
 
 
 def write(export: Export) -> None:
-    files, categories = defaultdict[str, _File](_File), _Categories(export)
+    files = defaultdict[str, _File](_File)
+    categories = _Categories(export)
     used_ids = []  # those of deleted annotations too, which no new one may take
     for item in export.items:
         objects = export.objects(item)
@@ -185,9 +197,12 @@ def _image_entry(export: Export, item: Item, objects: list[Object]) -> Entry:
 
 
 def _annotations(export: Export, item: Item, objects: list[Object], categories: _Categories) -> list[Entry]:
-    """Those that were imported in their old order, and then the new ones."""
-    old, new = dict[int, Entry](), []
+    """The annotations of an image: those that were imported in their old order, and then the new ones."""
+    old: dict[int, Entry] = {}
+    new = []
     for each, entries in zip(objects, item.entries_of(objects), strict=True):
+        if each.keypoints is not None:
+            each = replace(each, keypoints=each.keypoints[: len(export.data.skeletons[each.class_id].names)])
         category = {"category_id": export.category_ids[each.class_id]}
         annotation = {"id": None, "image_id": None, **annotation_of(each, category["category_id"])}
         for at, entry in entries.items():
@@ -206,10 +221,9 @@ def _annotations(export: Export, item: Item, objects: list[Object], categories: 
 
 def _geometry(item: Object) -> Entry:
     if not item.region:
-        left, top, right, bottom = item.xyxy.tolist()
-        width = right - left
-        height = bottom - top
-        return {"area": width * height, "bbox": [left, top, width, height], "iscrowd": int(item.crowd)}
+        corner, opposite = item.xyxy.reshape(2, 2)
+        left, top, width, height = np.concatenate([corner, opposite - corner]).round(_DIGITS).tolist()
+        return {"area": round(width * height, _DIGITS), "bbox": [left, top, width, height], "iscrowd": int(item.crowd)}
     segmentation: Any = item.rle
     if item.crowd:  # by COCO's custom, uncompressed
         segmentation = {"size": item.rle["size"], "counts": masks.runs(item.rle).tolist()}

@@ -1,4 +1,4 @@
-"""CVAT for images 1.1: one XML file of polygons, masks and ellipses."""
+"""CVAT for images 1.1: one XML file of polygons, masks, ellipses, boxes and skeletons."""
 
 import re
 from pathlib import Path
@@ -8,23 +8,15 @@ import numpy as np
 
 from foveal.base.errors import UsageError
 from foveal.base.folders import natural_key
-from foveal.datasets.dataset import LabelledImage, LabelledSet
+from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.parsing import layout
 from foveal.datasets.parsing.class_table import class_name
 from foveal.datasets.parsing.documents import expecting, mentions, read_xml, stated_size, whole
-from foveal.datasets.parsing.pairing import ImageFinder
-from foveal.datasets.parsing.shapes import (
-    BOX_SKIPPED,
-    Categories,
-    Drawing,
-    Patch,
-    Shape,
-    closed,
-    merge_groups,
-    points,
-)
-from foveal.datasets.parsing.source import BoxesOnly, Source
+from foveal.datasets.parsing.drawings import Categories, Drawing, labels_in, narrowed, pair_with_images
+from foveal.datasets.parsing.shapes import Shape, closed, merge_groups, points, reading_box
+from foveal.datasets.parsing.source import Source
 from foveal.labels import masks, polygons
+from foveal.labels.objects import Skeleton
 
 _AREAS = ("polygon", "mask", "ellipse")
 
@@ -34,55 +26,76 @@ def find(source: Source) -> list[Path]:
 
 
 def read(source: Source, paths: list[Path]) -> LabelledSet:
-    documents = {path: read_xml(path) for path in paths}
-    for path, document in documents.items():
+    declared: list[str] = []
+    skeletons: dict[str, Skeleton] = {}
+    drawings = []
+    for path in paths:
+        document = read_xml(path)
         if document.find("track") is not None:
             raise UsageError(f'{path} is "CVAT for video". Export it as "CVAT for images 1.1".')
-    entries = [(path, entry) for path, document in documents.items() for entry in document.findall("image")]
-    drawn = [_shapes(source, path, entry) for path, entry in entries]
-    if not any(drawn) and (boxed := [path for path, entry in entries if entry.find("box") is not None]):
-        raise BoxesOnly(boxed[0])
-
-    declared = [name for path, document in documents.items() for name in _declared_classes(path, document)]
-    used = sorted({shape.label for shapes in drawn for shape in shapes}, key=natural_key)
-    categories = Categories.numbered([*declared, *used])
-    finder = ImageFinder(source)
-    images = []
-    for (path, entry), shapes in zip(entries, drawn, strict=True):
-        with expecting(path, f"the image with the id {entry.get('id')}"):
-            written, size = entry.attrib["name"], stated_size(entry.get("width"), entry.get("height"))
-        split = layout.split_in(entry.get("subset", "")) or source.split_of_labels(path)
-        if photo := finder.find(written, path, split):
-            drawing = Drawing(path, shapes, categories.indices, size)
-            images.append(LabelledImage(source.name(photo), split or source.split(photo), (photo, path), drawing))
-    return source.finish("cvat", categories.classes, categories.ids, images)
+        declared += _declared_classes(source, path, document)
+        drawings += [_drawing(source, path, image, skeletons) for image in document.findall("image")]
+    drawings = narrowed(source, drawings)
+    categories = Categories.numbered([*declared, *sorted(labels_in(drawings), key=natural_key)], skeletons)
+    return pair_with_images(source, "cvat", drawings, categories)
 
 
-def _declared_classes(path: Path, document: Element) -> list[str]:
-    """The labels of the project that can be drawn as areas: not its tags, boxes or skeletons."""
+def _declared_classes(source: Source, path: Path, document: Element) -> list[str]:
+    """The labels of the project that can be drawn as the task needs them. Its tags are none."""
     labels = document.findall("meta//labels/label")
+    types = ("any", *_AREAS) if source.needs_masks else ("any", *_AREAS, "rectangle", "skeleton")
     with expecting(path, "the list of labels"):
         return [
-            class_name(label.findtext("name"))
-            for label in labels
-            if label.findtext("type", "any").strip() in ("any", *_AREAS)
+            class_name(label.findtext("name")) for label in labels if label.findtext("type", "any").strip() in types
         ]
 
 
-def _shapes(source: Source, path: Path, image: Element) -> list[Shape]:
-    name = image.get("name", "an image")
-    shapes = []
+def _drawing(source: Source, path: Path, image: Element, skeletons: dict[str, Skeleton]) -> Drawing:
+    with expecting(path, f"the image with the id {image.get('id')}"):
+        name = image.attrib["name"]
+        size = stated_size(image.get("width"), image.get("height"))
+    areas, boxes = [], []
     for element in image:
+        where = f"{element.get('label')} in {name}"
         if element.tag in _AREAS:
             with expecting(path, f"a {element.tag} of {name}"):
-                shapes.append((_shape(source, element, name), whole(element.get("group_id") or 0) or None))
+                areas.append((_area(source, element, name), whole(element.get("group_id") or 0) or None))
+        elif element.tag in ("box", "skeleton"):
+            boxes.append(shape := Shape(where=where))
+            with reading_box(source, where):
+                shape.label = class_name(element.attrib["label"])
+                if element.tag == "box":
+                    _read_box(shape, element)
+                else:
+                    _read_keypoints(shape, element, skeletons)
         elif element.tag != "tag":
-            concern = BOX_SKIPPED if element.tag == "box" else f"Shapes of the type {element.tag} are skipped"
-            source.warn(concern, f"{element.get('label')} in {name}")
-    return merge_groups(shapes)
+            source.warn(f"Shapes of the type {element.tag} are skipped", where)
+    split = layout.split_in(image.get("subset", "")) or source.split_of_labels(path)
+    return Drawing(path, merge_groups(areas) + boxes, size, name, split)
 
 
-def _shape(source: Source, element: Element, image: str) -> Shape:
+def _read_box(shape: Shape, element: Element) -> None:
+    """CVAT gives a rotated box as it is before it is turned about its centre."""
+    box = points([element.attrib[key] for key in ("xtl", "ytl", "xbr", "ybr")])
+    if degrees := float(element.get("rotation", 0)):
+        centre = box.mean(axis=0)
+        shape.corners = points(polygons.turned(polygons.rectangle(*box) - centre, np.radians(degrees)) + centre)
+        box = polygons.extent(shape.corners)
+    shape.box = box
+
+
+def _read_keypoints(shape: Shape, element: Element, skeletons: dict[str, Skeleton]) -> None:
+    """The first skeleton of a class gives the order of its points."""
+    named = {}
+    for point in element.findall("points"):
+        [(x, y)] = points(point.attrib["points"].split(","))
+        visibility = 0 if point.get("outside") == "1" else 1 if point.get("occluded") == "1" else 2
+        named[point.attrib["label"]] = (x, y, visibility)
+    skeleton = skeletons.setdefault(shape.label, Skeleton(tuple(named)))
+    shape.keypoints = np.array([named.get(name, (0, 0, 0)) for name in skeleton.names], float).reshape(-1, 3)
+
+
+def _area(source: Source, element: Element, image: str) -> Shape:
     fields = element.attrib
     shape = Shape(class_name(fields["label"]))
     if element.tag == "polygon":
@@ -94,5 +107,5 @@ def _shape(source: Source, element: Element, image: str) -> Shape:
         left, top, width, height = (whole(fields[key]) for key in ("left", "top", "width", "height"))
         # CVAT's runs go along rows, so they are COCO's runs of the transposed patch.
         transposed = masks.from_runs([int(length) for length in fields["rle"].split(",")], (height, width))
-        shape.patches = [Patch(masks.encode(masks.decode(transposed).T), left, top)]
+        shape.patches = [(masks.encode(masks.decode(transposed).T), left, top)]
     return shape

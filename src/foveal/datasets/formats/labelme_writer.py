@@ -14,23 +14,29 @@ from foveal.datasets.export import Export, Item, same_polygons
 from foveal.datasets.formats import labelme
 from foveal.datasets.originals import Entry
 from foveal.datasets.parsing.class_table import class_name
-from foveal.datasets.parsing.shapes import IGNORE, Drawing, Shape, clipped
+from foveal.datasets.parsing.drawings import Drawing
+from foveal.datasets.parsing.shapes import IGNORE, Shape
 from foveal.datasets.parsing.source import Source
 from foveal.labels import masks
 from foveal.labels.labels import VOID, is_background
 from foveal.labels.masks import Rle, Size
 from foveal.labels.objects import Object
+from foveal.labels.polygons import clipped
 
 
 def write(export: Export) -> None:
-    classes, ids = export.data.classes, export.category_ids
-    names = [IGNORE, "_background_", *(classes[index] for index in ids)]
+    ids = export.category_ids
+    names = [IGNORE, "_background_", *(export.data.classes[index] for index in ids)]
     write_text(export.out / "labels.txt", "".join(f"{name}\n" for name in names))
     for item in export.items:
         objects = export.objects(item)
         export.lose("Crowds are not written as objects", any(each.crowd for each in objects))
         renumbered = export.data.category_ids and list(ids.values()) != list(range(1, len(ids) + 1))
         export.lose("Category ids become the order of labels.txt", renumbered)
+        is_mixed = export.data.has_masks and not all(each.region for each in objects)
+        export.lose("Boxes become rectangles, which are filled like the masks beside them", is_mixed)
+        export.lose_scores(objects)
+        export.lose_keypoints(objects)
         image = item.write_image(export.out / item.split)
         content = {
             "version": "5.4.1",
@@ -44,7 +50,7 @@ def write(export: Export) -> None:
 
 
 def _shapes(export: Export, item: Item, objects: list[Object]) -> list[Entry]:
-    """Those that were imported in their old order, and then the new ones."""
+    """The shapes of an image: those that were imported in their old order, and then the new ones."""
     entries = item.original.entries if item.original else []
     source = Source(export.out, [], LabelOptions())  # its remarks were made at the import
     parsed = [labelme.shape_of(source, export.out, entry) for entry in entries]
@@ -63,9 +69,9 @@ def _shapes(export: Export, item: Item, objects: list[Object]) -> list[Entry]:
             place = old.setdefault(at, []) if at is not None and at > last_hole else new
             place.append({"label": label} | part | fields)
 
-    ignored = {at: shape for at, shape in enumerate(parsed) if shape.label == IGNORE and shape.has_parts}
+    ignored = {at: shape for at, shape in enumerate(parsed) if shape.label == IGNORE and shape.has_region}
     void = item.labels.class_map == VOID
-    if not np.array_equal(void, Drawing(export.out, list(ignored.values()), {})(item.size).class_map == VOID):
+    if not np.array_equal(void, Drawing(export.out, list(ignored.values()))(item.size).class_map == VOID):
         old = {at: parts for at, parts in old.items() if at not in ignored}
         new += [{"label": IGNORE, **_mask_part(masks.encode(void))}] if void.any() else []
     return [part for at in sorted(old) for part in old[at]] + new
@@ -75,6 +81,8 @@ def _parts(
     item: Object, own: dict[int, Entry], parsed: list[Shape], size: Size
 ) -> tuple[list[int], list[tuple[int | None, Entry]]]:
     """The positions of an object's entries that still hold, and its other parts with the position each replaces."""
+    if not item.region:
+        return [], [(None, _box_part(item))]
     if not item.polygons:  # an imported mask stays one only until it is edited
         return list(own), [] if own else [(None, _mask_part(item.rle))]
     kept, rest = [], list(item.polygons)
@@ -113,10 +121,17 @@ class _Groups:
         return fields | ({"group_id": next(self._fresh)} if needs_group else {})
 
 
+def _box_part(item: Object) -> Entry:
+    kind = "rectangle" if item.corners is None else "oriented_rectangle"
+    corners = item.xyxy.reshape(2, 2) if item.corners is None else item.corners
+    return {"points": corners.tolist(), "group_id": None, "shape_type": kind, "flags": {}}
+
+
 def _mask_part(rle: Rle) -> Entry:
-    x, y, width, height = masks.box_xywh(rle)
+    patch, x, y = masks.patch(rle)
+    height, width = patch.shape
     content = io.BytesIO()
-    Image.fromarray(masks.decode(rle)[y : y + height, x : x + width]).convert("L").save(content, "PNG")
+    Image.fromarray(patch).convert("L").save(content, "PNG")
     return {
         "points": [[x, y], [x + width - 1, y + height - 1]],
         "group_id": None,

@@ -154,6 +154,7 @@ def _one_class(source: Source, table: ClassTable | None) -> list[str]:
 
 
 def write(export: Export) -> None:
+    """Write labels that were read with `Need.MASKS`, which has left out and named any boxes."""
     classes = export.data.classes
     write_text(export.out / "classes.txt", "".join(f"{name}\n" for name in classes))
     for item in export.items:
@@ -169,6 +170,7 @@ def write(export: Export) -> None:
 def _object_ids(export: Export, item: Item) -> np.ndarray:
     objects = [each for each in item.labels.objects if not each.crowd]
     export.lose("Crowds are not written as objects", len(objects) < len(item.labels.objects))
+    export.lose_scores(objects)
     numbers = {each: at + (at >= 255) for at, each in enumerate(objects, 1)}  # 255 would read as void
     ordered = largest_first(objects)
     ids = masks.paint([each.rle for each in ordered], [numbers[each] for each in ordered], item.size)

@@ -3,35 +3,22 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from foveal.base.errors import some
 from foveal.base.folders import natural_key
-from foveal.datasets.dataset import LabelledImage, LabelledSet
+from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.parsing import layout
 from foveal.datasets.parsing.class_table import class_name
 from foveal.datasets.parsing.documents import expecting, mentions, read_json
-from foveal.datasets.parsing.pairing import ImageFinder
-from foveal.datasets.parsing.shapes import Categories, Drawing, Shape, closed, points
+from foveal.datasets.parsing.drawings import Categories, Drawing, narrowed, pair_with_images
+from foveal.datasets.parsing.shapes import Shape, closed, points
 from foveal.datasets.parsing.source import Source
 from foveal.labels import polygons
 
 # VIA has no field for the class: people add an attribute. These are its likely names, the likeliest first.
-_CLASS_WORDS = (
-    "class",
-    "classes",
-    "category",
-    "label",
-    "labels",
-    "type",
-    "object",
-    "objects",
-    "name",
-    "names",
-)
+_CLASS_WORDS = ("class", "classes", "category", "label", "labels", "type", "object", "objects", "name", "names")
 
-Region = tuple[list[np.ndarray], dict[str, str]]
-"""The polygon of a region, and those of its attributes that are filled in."""
+Attributes = dict[str, str]
+"""Those attributes of a region that are filled in."""
 
 
 def find(source: Source) -> list[Path]:
@@ -45,62 +32,57 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
     names = sorted({attributes[key] for attributes in filled_in if key in attributes}, key=natural_key)
     categories = Categories.numbered(names or ["object"])
     # With one class there is no doubt about a region that was left blank.
-    default = (names or ["object"])[0] if len(names) < 2 else None
+    default = (names or ["object"])[0] if len(names) < 2 else ""
 
-    finder = ImageFinder(source)
-    images = []
+    drawings = []
     for path, written, regions in entries:
-        shapes = []
-        for outline, attributes in regions:
-            if label := attributes.get(key, default):
-                shapes.append(Shape(label, outline))
-            else:
+        for shape, attributes in regions:
+            shape.label = attributes.get(key, default)
+            if not shape.label:
                 source.warn(f'Regions with no "{key}" are skipped', written)
-        split = source.split_of_labels(path)
-        if photo := finder.find(written, path, split):
-            drawing = Drawing(path, shapes, categories.indices)
-            images.append(LabelledImage(source.name(photo), split or source.split(photo), (photo, path), drawing))
-    return source.finish("via", categories.classes, categories.ids, images)
+        shapes = [shape for shape, _ in regions if shape.label]
+        drawings.append(Drawing(path, shapes, image_name=written, split=source.split_of_labels(path)))
+    return pair_with_images(source, "via", narrowed(source, drawings), categories)
 
 
-def _read_file(source: Source, path: Path) -> list[tuple[str, list[Region]]]:
+def _read_file(source: Source, path: Path) -> list[tuple[str, list[tuple[Shape, Attributes]]]]:
+    """The name and the regions of each image. Their shapes have no labels yet."""
     content = read_json(path)
     with expecting(path, "the list of images"):
         entries = _values(content.get("_via_img_metadata", content) if isinstance(content, dict) else content)
         images = [(entry["filename"].strip(), _values(entry["regions"])) for entry in entries]
     result = []
-    kinds: set[str] = set()
     for name, stored in images:
         with expecting(path, f"a region of {name}"):
-            kinds.update(region["shape_attributes"]["name"] for region in stored)
-            regions = [(_outline(source, each["shape_attributes"], name), _attributes(each)) for each in stored]
-        result.append((name, [region for region in regions if region[0]]))
-    if kinds == {"rect"}:
-        source.warn("Files with boxes and no masks have each rectangle filled as it is", path)
+            regions = [(_shape(source, each["shape_attributes"], name), _attributes(each)) for each in stored]
+        result.append((name, [(shape, attributes) for shape, attributes in regions if shape.has_region]))
     return result
 
 
 def _values(collection: Any) -> list[Any]:
-    """VIA 1 numbers the keys of an object where VIA 2 has a list."""
+    """The items of a list. VIA 1 has an object with numbered keys where VIA 2 has a list."""
     return list(collection.values() if isinstance(collection, dict) else collection)
 
 
-def _outline(source: Source, shape: dict[str, Any], image: str) -> list[np.ndarray]:
-    kind = shape["name"]
+def _shape(source: Source, fields: dict[str, Any], image: str) -> Shape:
+    kind = fields["name"]
+    shape = Shape(is_rectangle=kind == "rect")
     if kind in ("polygon", "polyline"):  # a polyline is nearly always a polygon that was left open
-        return closed(source, [points(list(zip(shape["all_points_x"], shape["all_points_y"], strict=True)))], image)
-    if kind == "rect":
-        corner, extent = points([shape[key] for key in ("x", "y", "width", "height")])
-        return [polygons.rectangle(corner, corner + extent)]
-    if kind in ("circle", "ellipse"):
+        vertices = points(list(zip(fields["all_points_x"], fields["all_points_y"], strict=True)))
+        shape.polygons = closed(source, [vertices], image)
+    elif kind == "rect":
+        corner, sides = points([fields[key] for key in ("x", "y", "width", "height")])
+        shape.polygons = [polygons.rectangle(corner, corner + sides)]
+    elif kind in ("circle", "ellipse"):
         keys = ("cx", "cy", "r", "r") if kind == "circle" else ("cx", "cy", "rx", "ry")
-        centre, radii = points([shape[key] for key in keys])
-        return [polygons.ellipse(centre, radii[0], radii[1], float(shape.get("theta", 0)))]
-    source.warn(f"Regions of the type {kind} are skipped", image)
-    return []
+        centre, radii = points([fields[key] for key in keys])
+        shape.polygons = [polygons.ellipse(centre, radii[0], radii[1], float(fields.get("theta", 0)))]
+    else:
+        source.warn(f"Regions of the type {kind} are skipped", image)
+    return shape
 
 
-def _attributes(region: dict[str, Any]) -> dict[str, str]:
+def _attributes(region: dict[str, Any]) -> Attributes:
     filled_in = {}
     for key, value in (region.get("region_attributes") or {}).items():
         # Check boxes are saved as an object of the options.
@@ -110,7 +92,7 @@ def _attributes(region: dict[str, Any]) -> dict[str, str]:
     return filled_in
 
 
-def _class_attribute(source: Source, regions: list[dict[str, str]]) -> str:
+def _class_attribute(source: Source, regions: list[Attributes]) -> str:
     """Of the attributes that most regions have, the one whose name is likeliest to mean the class."""
 
     def rank(key: str) -> tuple[bool, int, int, str]:

@@ -1,13 +1,14 @@
-"""YOLO segmentation: a text file for each image, with a class and a polygon on each line."""
+"""YOLO: a text file for each image. A line has a class, and then a polygon, a box, or a box and its keypoints."""
 
+import functools
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import yaml
 
-from foveal.base.errors import UsageError
 from foveal.base.files import write_text
 from foveal.base.folders import find_images, folded, path_parts, walk
 from foveal.base.text import read_text
@@ -15,19 +16,22 @@ from foveal.datasets.dataset import LabelledImage, LabelledSet
 from foveal.datasets.export import Export
 from foveal.datasets.parsing.class_table import class_name, find_table, is_class_file
 from foveal.datasets.parsing.documents import expecting, mentions, read_yaml, whole
+from foveal.datasets.parsing.drawings import Categories, Drawing, labels_in, narrowed
 from foveal.datasets.parsing.layout import Role, role_of
 from foveal.datasets.parsing.pairing import ImageFinder, pair_by_name, splits_of
-from foveal.datasets.parsing.shapes import BOX_SKIPPED, Categories, Drawing, Shape, closed, points
-from foveal.datasets.parsing.source import BoxesOnly, Source
+from foveal.datasets.parsing.shapes import Shape, closed, points
+from foveal.datasets.parsing.source import Source
 from foveal.datasets.splits import SPLITS, split_named
 from foveal.labels import masks, polygons
 from foveal.labels.labels import VOID
 from foveal.labels.masks import Size
-from foveal.labels.objects import Object
+from foveal.labels.objects import Object, Skeleton
 
 _YAML = {".yaml", ".yml"}
 # Exports overshoot the image a little; coordinates in pixels overshoot it by far.
 _LARGEST_COORDINATE = 2.0
+# Exports round to about six digits, so the diagonals of a rotated box miss each other's middles by less than this.
+_ROUNDING = 1e-4
 
 
 def find(source: Source) -> list[Path]:
@@ -59,8 +63,7 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
     config = paths[0] if paths[0].suffix.lower() in _YAML else None
     content = read_yaml(config) if config else {}
     with expecting(paths[0], "the description of the data"):
-        if "kpt_shape" in content:
-            raise UsageError(f"{config} describes keypoints, not masks. Export the labels for segmentation.")
+        keypoint_shape = _keypoint_shape(content)
         names = _class_names(source, content)
         listed = _listed_images(source, config, content) if config else {}
     source.add(_outside_files(source, listed))
@@ -77,19 +80,42 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
     negatives = source.unmentioned(p for p in photos if p not in label_files and p.parent in labelled_folders)
     source.warn("Images with no label file are taken to have no object, as YOLO takes them", *negatives)
 
-    shapes: dict[Path, list[Shape]] = {photo: [] for photo in negatives}
-    shapes |= _read_all(source, label_files, names)
+    read_file = functools.partial(_read_file, names=names, keypoint_shape=keypoint_shape)
+    shapes = source.read_each(label_files.values(), read_file)
+    shapes |= {photo: [] for photo in negatives}
+    _mark_rotated_boxes([shape for found in shapes.values() for shape in found])
+    drawings = narrowed(source, [Drawing(path, found, relative=True) for path, found in shapes.items()])
     if not names:
         source.note("No data.yaml or classes.txt names the classes, so they are named after their numbers.")
-        used = {int(shape.label.removeprefix("class_")) for found in shapes.values() for shape in found}
-        names = {number: f"class_{number}" for number in sorted(used)}
-    categories = Categories({name: number for number, name in names.items()})
+        used = sorted(int(label.removeprefix("class_")) for label in labels_in(drawings))
+        names = {number: f"class_{number}" for number in used}
+    with expecting(paths[0], "`kpt_names`"):
+        skeletons = _skeletons(content, names, keypoint_shape[0]) if keypoint_shape else {}
+    categories = Categories({name: number for number, name in names.items()}, skeletons)
+    by_file = {drawing.path: replace(drawing, categories=categories) for drawing in drawings}
     images = []
-    for photo in filter(shapes.__contains__, photos):
+    for photo in photos:
         files = (photo, label_files[photo]) if photo in label_files else (photo,)
-        drawing = Drawing(files[-1], shapes[photo], categories.indices, relative=True)
-        images.append(LabelledImage(source.name(photo), splits[photo], files, drawing))
-    return source.finish("yolo", categories.classes, categories.ids, images)
+        if drawing := by_file.get(files[-1]):
+            images.append(LabelledImage(source.name(photo), splits[photo], files, drawing))
+    return source.finish("yolo", categories.classes, categories.ids, images, skeletons=categories.skeletons)
+
+
+def _keypoint_shape(content: dict[str, Any]) -> tuple[int, int] | None:
+    """How many keypoints a line has, and how many numbers each of them has."""
+    if "kpt_shape" not in content:
+        return None
+    count, numbers = map(whole, content["kpt_shape"])
+    if count < 1 or numbers not in (2, 3):
+        raise ValueError("`kpt_shape` should be the number of keypoints, and then 2 or 3")
+    return count, numbers
+
+
+def _skeletons(content: dict[str, Any], names: dict[int, str], count: int) -> dict[str, Skeleton]:
+    named = {whole(number): tuple(map(str, own)) for number, own in (content.get("kpt_names") or {}).items()}
+    if any(len(own) != count for own in named.values()):
+        raise ValueError(f"it should have {count} names for a class, as `kpt_shape` says")
+    return {name: Skeleton(named[at]) if at in named else Skeleton.numbered(count) for at, name in names.items()}
 
 
 def _class_names(source: Source, content: dict[str, Any]) -> dict[int, str]:
@@ -158,64 +184,98 @@ def _outside_files(source: Source, images: dict[Path, str]) -> list[Path]:
     return files
 
 
-def _read_all(source: Source, label_files: dict[Path, Path], names: dict[int, str]) -> dict[Path, list[Shape]]:
-    shapes: dict[Path, list[Shape]] = {}
-    failures, boxed = [], []
-    for photo, path in label_files.items():
-        try:
-            shapes[photo], boxes = _read_file(source, path, names)
-            boxed += [path] * boxes
-        except UsageError as error:
-            failures.append(error)
-            source.warn("Label files that cannot be read are skipped", str(error).rstrip("."))
-    if not any(shapes.values()) and (boxed or failures):
-        raise BoxesOnly(boxed[0]) if boxed else failures[0]
-    source.warn(BOX_SKIPPED, *boxed)
-    return shapes
-
-
-def _read_file(source: Source, path: Path, names: dict[int, str]) -> tuple[list[Shape], int]:
-    """The polygons of a file, and how many boxes it has."""
-    shapes, boxes = [], 0
+def _read_file(
+    source: Source, path: Path, names: dict[int, str], keypoint_shape: tuple[int, int] | None
+) -> list[Shape]:
+    shapes = []
     for row, line in enumerate(read_text(path).split("\n"), 1):
         # Between spaces, a comma is a decimal comma.
         fields = line.partition("#")[0].replace(",", ".").split()
         if not fields:
             continue
         with expecting(path, f"line {row}"):
-            number, vertices = whole(fields[0]), points(fields[1:])
+            number = whole(fields[0])
             if number < 0 or (names and number not in names):
                 raise ValueError(f"no class has the number {number}")
-            if np.abs(vertices).max(initial=0) > _LARGEST_COORDINATE:
-                raise ValueError("its coordinates should be fractions of the width and height, not pixels")
-        if len(vertices) == 2:
-            boxes += 1
-        elif outline := closed(source, [vertices], path):
-            shapes.append(Shape(names.get(number, f"class_{number}"), outline))
-    return shapes, boxes
+            shape = Shape(names.get(number, f"class_{number}"))
+            if keypoint_shape or len(fields) == 5:
+                centre, sides = _fractions(fields[1:5])
+                shape.box = np.array([centre - sides / 2, centre + sides / 2])
+                shape.keypoints = _keypoints(fields[5:], keypoint_shape) if keypoint_shape and fields[5:] else None
+                shape.where = source.name(path)
+            else:
+                shape.polygons = closed(source, [_fractions(fields[1:])], path)
+        if shape.has_place:
+            shapes.append(shape)
+    return shapes
+
+
+def _fractions(fields: list[str]) -> np.ndarray:
+    pairs = points(fields)
+    if np.abs(pairs).max(initial=0) > _LARGEST_COORDINATE:
+        raise ValueError("its coordinates should be fractions of the width and height, not pixels")
+    return pairs
+
+
+def _keypoints(fields: list[str], keypoint_shape: tuple[int, int]) -> np.ndarray:
+    """Keypoints [K, 3]. Where a line gives no visibilities, a point at or before the origin is not labelled."""
+    if len(fields) != np.prod(keypoint_shape):
+        raise ValueError(f"it should have a box and {keypoint_shape[0]} keypoints, as `kpt_shape` says")
+    values = np.array(fields, float).reshape(keypoint_shape)
+    visibility = values[:, 2] if keypoint_shape[1] == 3 else 2 * (values > 0).any(axis=1)
+    return np.column_stack([points(values[:, :2]), visibility])
+
+
+def _mark_rotated_boxes(shapes: list[Shape]) -> None:
+    """A rotated box is written as a polygon is, so only a data set of nothing but parallelograms has them."""
+    if shapes and all(shape.polygons and len(shape.polygons[0]) == 4 for shape in shapes):
+        corners = np.array([shape.polygons[0] for shape in shapes])
+        if np.allclose(corners[:, 0] + corners[:, 2], corners[:, 1] + corners[:, 3], rtol=0, atol=_ROUNDING):
+            for shape in shapes:
+                shape.corners = shape.polygons[0]
 
 
 def write(export: Export) -> None:
     ids = export.category_ids
     numbers = {index: number for number, index in enumerate(ids)}
+    # A line has a polygon or keypoints, and never both.
+    skeletons = {} if export.data.has_masks else export.data.skeletons
+    keypoint_count = max((len(skeleton.names) for skeleton in skeletons.values()), default=0)
     splits = set()
     for item in export.items:
         objects = export.objects(item)
         export.lose("Crowds are not written as objects", any(each.crowd for each in objects))
         export.lose("Void becomes background", (item.labels.class_map == VOID).any())
         export.lose("Category ids are numbered again from 0", export.data.category_ids and numbers != ids)
-        lines = [f"{numbers[each.class_id]} {_outline(each, item.size)}\n" for each in objects if not each.crowd]
+        export.lose_scores(objects)
+        if not skeletons:
+            export.lose_keypoints(objects)
+        objects = [each for each in objects if not each.crowd]
+        boxes = [each for each in objects if not each.region]
+        export.lose("Boxes lie among polygons, though a trainer may take one kind", export.data.has_masks and boxes)
+        export.lose("Rotated boxes become upright boxes around them", any(each.corners is not None for each in boxes))
+        lines = [f"{numbers[each.class_id]} {_line(each, item.size, keypoint_count)}\n" for each in objects]
         item.write_image(export.out / "images" / item.split)
         write_text(export.out / "labels" / item.split / f"{item.stem}.txt", "".join(lines))
         splits.add(item.split)
     folders = {split: f"images/{split}" for split in SPLITS if split in splits} or {"train": "images"}
     if "train" in folders:
         folders.setdefault("val", folders["train"])  # YOLO insists on both
-    names = {number: export.data.classes[index] for index, number in numbers.items()}
-    write_text(
-        export.out / "data.yaml",
-        yaml.safe_dump(folders | {"names": names}, sort_keys=False, allow_unicode=True),
-    )
+    content: dict[str, Any] = {**folders, "names": {at: export.data.classes[index] for index, at in numbers.items()}}
+    if skeletons:
+        unnamed = Skeleton.numbered(keypoint_count).names
+        content["kpt_shape"] = [keypoint_count, 3]
+        content["kpt_names"] = {numbers[at]: [*own.names, *unnamed[len(own.names) :]] for at, own in skeletons.items()}
+    write_text(export.out / "data.yaml", yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
+
+
+def _line(item: Object, size: Size, keypoint_count: int) -> str:
+    """What follows an object's class: its polygon, or else its box within the image and any keypoints."""
+    if item.region:
+        return _outline(item, size)
+    box = (item.xyxy.reshape(2, 2) / size).clip(0, 1)
+    keypoints = np.zeros((keypoint_count, 3)) if item.keypoints is None else item.keypoints[:keypoint_count]
+    return _numbers(np.concatenate([box.mean(axis=0), box[1] - box[0], (keypoints / (*size, 1)).ravel()]))
 
 
 def _outline(item: Object, size: Size) -> str:
@@ -224,10 +284,9 @@ def _outline(item: Object, size: Size) -> str:
         own = (item.polygons[0] / size).clip(0, 1).round(8)
         if masks.from_polygons([own * size], size) == item.rle:
             return _numbers(own)
-    x, y, width, height = masks.box_xywh(item.rle)
-    rings = polygons.trace(masks.decode(item.rle)[y : y + height, x : x + width])
-    return _numbers((polygons.bridge(rings) + np.array([x, y])) / size)
+    patch, left, top = masks.patch(item.rle)
+    return _numbers((polygons.bridge(polygons.trace(patch)) + np.array([left, top])) / size)
 
 
-def _numbers(polygon: np.ndarray) -> str:
-    return " ".join(np.format_float_positional(value, 8, trim="-") for value in polygon.ravel())
+def _numbers(values: np.ndarray) -> str:
+    return " ".join(np.format_float_positional(value, 8, trim="-") for value in values.ravel())

@@ -13,6 +13,8 @@ import yaml
 from foveal.base.errors import UsageError
 from foveal.base.text import read_text
 
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
+"""What Python raises where a file lacks a key or has a value of the wrong kind."""
 _HEAD_BYTES = 65536
 
 
@@ -65,13 +67,13 @@ def expecting(path: Path, part: str) -> Iterator[None]:
         yield
     except UsageError:
         raise
-    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+    except MALFORMED as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
         raise UsageError(f"{path}: {part} is malformed ({cause}). Mend it, or export it again.") from error
 
 
 def whole(value: Any) -> int:
-    """3 from 3, 3.0 or "3"."""
+    """A whole number, whether it was written as 3, 3.0 or "3"."""
     number = value if isinstance(value, int) else float(value)
     if number != int(number):
         raise ValueError(f"{value!r} is not a whole number")

@@ -143,14 +143,14 @@ class ImageFinder:
         return [outside] if os.path.isfile(outside) else []  # noqa: PTH113, as it never raises
 
 
-def splits_of(source: Source, images: Iterable[Path]) -> dict[Path, str | None]:
+def splits_of(source: Source, images: Iterable[Path], challenge: str = "segmentation") -> dict[Path, str | None]:
     """The split of each image: that of its folder, or of the list, such as `val.txt`, that names it."""
     splits = {image: source.split(image) for image in images}
     if any(splits.values()):
         return splits
     lists = [path for path in source.files if path.suffix.lower() == ".txt" and split_named(path.stem)]
-    # Pascal VOC has such lists for each of its challenges.
-    lists = [path for path in lists if folded(path.parent.name) == "segmentation"] or lists
+    # Pascal VOC has such lists in a folder for each of its challenges.
+    lists = [path for path in lists if folded(path.parent.name) == challenge] or lists
     finder = ImageFinder(source)
     for path in sorted(lists, key=lambda path: SPLITS.index(split_named(path.stem) or "")):
         split = split_named(path.stem)

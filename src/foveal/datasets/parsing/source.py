@@ -3,27 +3,22 @@
 import functools
 import os
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from foveal.base.errors import UsageError, some
 from foveal.base.folders import IMAGE_SUFFIXES, shared_start
+from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledImage, LabelledSet, LabelOptions
 from foveal.datasets.findings import Findings
 from foveal.datasets.parsing import layout
 from foveal.datasets.parsing.layout import Role
 from foveal.datasets.splits import SPLITS
+from foveal.labels.objects import Skeleton
 
-
-class BoxesOnly(UsageError):
-    """Labels for detection, from which no mask can be made."""
-
-    def __init__(self, where: Path) -> None:
-        super().__init__(
-            f"{where} has boxes and no masks. Segmentation learns from polygons or masks: "
-            "draw them, or export the labels again in a segmentation format."
-        )
+Parsed = TypeVar("Parsed")
 
 
 @dataclass
@@ -33,12 +28,19 @@ class Source:
     options: LabelOptions
     chosen: Path | None = None
     """The label file that the user named, in place of a folder."""
+    need: Need | None = None
+    box_file: Path | None = None
+    """The first file of labels that turned out to have boxes and no masks at all."""
 
     def __post_init__(self) -> None:
         self.findings = Findings()
         self._concerns: dict[str, list[str]] = defaultdict(list)
         self._folders = functools.cache(lambda folder: Path(os.path.relpath(folder, self.root)).parts)
         self._split = functools.cache(layout.split_of)
+
+    @property
+    def needs_masks(self) -> bool:
+        return self.need in (Need.PIXELS, Need.MASKS)
 
     def name(self, path: Path) -> str:
         return "/".join([*self.folders(path), path.name])
@@ -94,6 +96,19 @@ class Source:
         """Files with the same concern are counted and named in one warning."""
         self._concerns[concern] += [self.name(item) if isinstance(item, Path) else item for item in subjects]
 
+    def read_each(self, paths: Iterable[Path], read: Callable[["Source", Path], Parsed]) -> dict[Path, Parsed]:
+        """Read label files of one image each. Those that fail are skipped, unless that leaves nothing."""
+        results, failures = {}, []
+        for path in paths:
+            try:
+                results[path] = read(self, path)
+            except UsageError as error:
+                failures.append(error)
+                self.warn("Label files that cannot be read are skipped", str(error).rstrip("."))
+        if failures and not any(results.values()):
+            raise failures[0]
+        return results
+
     def finish(
         self,
         format: str,
@@ -101,6 +116,7 @@ class Source:
         category_ids: dict[int, int],
         images: list[LabelledImage],
         photos: Iterable[Path] | None = None,
+        skeletons: dict[int, Skeleton] | None = None,
     ) -> LabelledSet:
         """The result of reading, with a warning for those of `photos` that nothing has accounted for."""
         images = self._once_each(images)
@@ -116,11 +132,15 @@ class Source:
         self.findings.facts["skipped"] = concerns
         for concern, names in concerns.items():
             self.findings.warnings.append(f"{concern} ({len(names):,}): {some(dict.fromkeys(names))}.")
-        if not images:
-            summary = f"{self.chosen or self.root} has {format} labels, but no image that they can be paired with."
+        has_masks = self.box_file is None
+        return LabelledSet(self.root, format, classes, category_ids, images, self.findings, has_masks, skeletons or {})
+
+    def require_images(self, labelled: LabelledSet) -> LabelledSet:
+        if not labelled.images:
+            summary = f"{self.chosen or self.root} has {labelled.format} labels, but no image to pair them with."
             fix = "Pass the folder that holds both the images and their labels, under matching names."
             raise UsageError("\n".join([summary, *self.findings.warnings, fix]))
-        return LabelledSet(self.root, format, classes, category_ids, images, self.findings)
+        return labelled
 
     def _once_each(self, images: list[LabelledImage]) -> list[LabelledImage]:
         claims: dict[str, list[LabelledImage]] = defaultdict(list)

@@ -1,0 +1,51 @@
+"""Pascal VOC's boxes: an XML file for each image. Coordinates are taken as they are written."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from foveal.base.folders import natural_key
+from foveal.datasets.dataset import LabelledImage, LabelledSet
+from foveal.datasets.parsing.class_table import class_name, find_table
+from foveal.datasets.parsing.documents import expecting, mentions, read_xml, stated_size
+from foveal.datasets.parsing.drawings import Categories, Drawing, labels_in, narrowed
+from foveal.datasets.parsing.pairing import ImageFinder, splits_of
+from foveal.datasets.parsing.shapes import Shape, points, reading_box
+from foveal.datasets.parsing.source import Source
+
+
+def find(source: Source) -> list[Path]:
+    paths = [path for path in source.label_files({".xml"}) if mentions(path, r"<annotation[\s>]")]
+    return paths if any(mentions(path, "<bndbox>") for path in paths) else []
+
+
+def read(source: Source, paths: list[Path]) -> LabelledSet:
+    drawings = narrowed(source, list(source.read_each(paths, _read_file).values()))
+    table = find_table(source)
+    categories = Categories.numbered([*(table.names if table else []), *sorted(labels_in(drawings), key=natural_key)])
+    finder = ImageFinder(source)
+    pairs = []
+    for drawing in drawings:
+        path, split = drawing.path, drawing.split
+        # Renaming an image together with its label file leaves the old name inside.
+        is_renamed = finder.files.with_stem(path.stem) and Path(drawing.image_name).stem != path.stem
+        if photo := finder.find(path.stem if is_renamed else drawing.image_name, path, split):
+            pairs.append((photo, replace(drawing, categories=categories)))
+    splits = splits_of(source, [photo for photo, _ in pairs], challenge="main")
+    images = [
+        LabelledImage(source.name(photo), drawing.split or splits[photo], (photo, drawing.path), drawing)
+        for photo, drawing in pairs
+    ]
+    return source.finish("voc", categories.classes, categories.ids, images)
+
+
+def _read_file(source: Source, path: Path) -> Drawing:
+    document = read_xml(path)
+    shapes = []
+    for element in document.findall("object"):
+        shapes.append(shape := Shape(where=source.name(path)))
+        with reading_box(source, shape.where):
+            shape.label = class_name(element.findtext("name"))
+            shape.box = points([element.findtext(f"bndbox/{key}") for key in ("xmin", "ymin", "xmax", "ymax")])
+    with expecting(path, "the size of the image"):
+        size = stated_size(document.findtext("size/width"), document.findtext("size/height"))
+    return Drawing(path, shapes, size, document.findtext("filename") or path.stem, source.split(path))
