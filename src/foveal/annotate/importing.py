@@ -20,7 +20,7 @@ from foveal.datasets.export import covered
 from foveal.datasets.formats import coco, labelme
 from foveal.datasets.formats.annotated import UNLABELLED
 from foveal.datasets.originals import Header, Original
-from foveal.datasets.parsing.drawings import Drawing
+from foveal.datasets.parsing.shapes import Drawing
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.store import Store, StoredLabels
 from foveal.labels import masks, polygons
@@ -33,7 +33,7 @@ _ORIGINALS = {"coco": coco.originals, "labelme": labelme.originals}
 
 
 @dataclasses.dataclass(frozen=True)
-class _Found:
+class _Imported:
     """The labels of an image of the folder. The class of each object is still an index of the labelled set."""
 
     image: LabelledImage
@@ -46,11 +46,13 @@ def read_for(photos: ImageFolder, source: Path) -> LabelledSet:
 
 
 def import_labels(labelled: LabelledSet, photos: ImageFolder, store: Store, review: bool, reporter: Reporter) -> None:
-    """All or nothing. What someone has worked on is never replaced."""
+    """Put the labels into the store, in one transaction. What someone has worked on is never replaced."""
     reporter.tell(labelled.findings)
     names = {photos.root / name: name for name in photos.names}
     finder = FileFinder(list(names))
-    found, strangers, failures = {}, [], {}
+    found = {}
+    unmatched = []
+    failures = {}
     with reporter.activity("importing", len(labelled.images)) as advance:
         for image in labelled.images:
             try:
@@ -59,15 +61,15 @@ def import_labels(labelled: LabelledSet, photos: ImageFolder, store: Store, revi
                 if len(own) == 1:
                     name = names[own[0]]
                     size = photos.size(name)
-                    found[name] = _Found(image, size, _objects(labelled, image.labels_for(size)))
+                    found[name] = _Imported(image, size, _objects(labelled, image.labels_for(size)))
                 else:
-                    strangers.append(image.name)
+                    unmatched.append(image.name)
             except UsageError as error:
                 failures[image.name] = error
             advance(1)
-    if len(strangers) == len(labelled.images):
+    if len(unmatched) == len(labelled.images):
         raise UsageError(
-            f"The labels in {labelled.root} are of other images than {photos.root} has: {some(strangers)}."
+            f"The labels in {labelled.root} are of other images than {photos.root} has: {some(unmatched)}."
         )
 
     is_predicted = any("score" in each for new in found.values() for each in new.objects)
@@ -92,17 +94,18 @@ def import_labels(labelled: LabelledSet, photos: ImageFolder, store: Store, revi
                     store.put_split(name, new.image.split)
             for name in () if review else _backgrounds(found, originals, reporter):
                 store.put_background(name)
-    if strangers:
-        reporter.warn(f"Labels of images that are not in {photos.root} are skipped: {some(strangers)}.")
+    if unmatched:
+        reporter.warn(f"Labels of images that are not in {photos.root} are skipped: {some(unmatched)}.")
     if failures:
         reporter.warn(f"The labels of {some(failures)} are skipped. {next(iter(failures.values()))}")
-    count, how = sum(len(new.objects) for new in fresh.values()), "to accept" if review else "marked done"
+    count = sum(len(new.objects) for new in fresh.values())
+    how = "to accept" if review else "marked done"
     kept = len(found) - len(untouched)
     spared = f" {counted(kept, 'image')} with labels here already stay as they are." if kept else ""
     reporter.note(f"Imported {counted(count, 'object')} in {counted(len(fresh), 'image')}, {how}.{spared}")
 
 
-def _backgrounds(found: dict[str, _Found], originals: dict[str, Original], reporter: Reporter) -> list[str]:
+def _backgrounds(found: dict[str, _Imported], originals: dict[str, Original], reporter: Reporter) -> list[str]:
     """The images that the labels show to have no object. They train as they would from the label files.
 
     Tools list an image that nobody has labelled yet in the same way, so labels that leave most images empty are
@@ -128,7 +131,8 @@ def _class_ids(labelled: LabelledSet, store: Store, used: set[int]) -> dict[int,
 
     A class is known by its former names too, since a model predicts the names that it was trained with.
     """
-    ids, is_first = {}, not store.classes()
+    ids = {}
+    is_first = not store.classes()
     for index, own in labelled.object_ids.items():
         name = labelled.classes[index]
         if known := store.classes_once_named(name):
@@ -139,7 +143,7 @@ def _class_ids(labelled: LabelledSet, store: Store, used: set[int]) -> dict[int,
     return ids
 
 
-def _originals(labelled: LabelledSet, found: dict[str, _Found], ids: dict[int, int]) -> dict[str, Original]:
+def _originals(labelled: LabelledSet, found: dict[str, _Imported], ids: dict[int, int]) -> dict[str, Original]:
     """What the label files say of each image, if their format has more than the annotator edits."""
     if labelled.format not in _ORIGINALS:
         return {}
@@ -163,7 +167,8 @@ def _originals(labelled: LabelledSet, found: dict[str, _Found], ids: dict[int, i
 
 
 def _objects(labelled: LabelledSet, labels: Labels) -> list[dict[str, Any]]:
-    size, objects = labels.size, list(labels.objects)
+    size = labels.size
+    objects = list(labels.objects)
     # What is left: regions of a class, and void ones, which may lie over an object. A crowd is void by itself.
     crowded = covered([each for each in objects if each.crowd], size)
     is_taken = np.where(labels.class_map == VOID, crowded, covered(objects, size))

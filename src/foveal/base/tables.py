@@ -3,7 +3,7 @@
 import codecs
 import csv
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -97,8 +97,3 @@ def write_table(file: BinaryIO, header: Sequence[str], rows: Iterable[Sequence[s
 
 def _unescaped(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and cell[1:].startswith(_FORMULA_STARTS) else cell
-
-
-def readings(path: Path) -> Iterator[list[Row]]:
-    """All rows of a table, with any header."""
-    yield read_table(path, {}, {"no header"}).rows

@@ -16,7 +16,7 @@ _FIRST_LINES = 200
 
 
 def number_rows(path: Path) -> Iterator[tuple[int, list[float]]]:
-    """Each line's number and its values, without blank lines and comments. For small files."""
+    """Yield the number and the values of each line that is no comment. This is too slow for a cloud."""
     for number, line in enumerate(read_text(path).splitlines(), 1):
         words = re.split(r"[\s,;]+", line.partition("#")[0].strip(" \t,;"))
         if words != [""]:
@@ -26,7 +26,7 @@ def number_rows(path: Path) -> Iterator[tuple[int, list[float]]]:
 
 
 def read_points(path: Path) -> np.ndarray:
-    """[N, 3] from the columns that a header calls x, y and z, or else from the first three."""
+    """Points [N, 3] from the columns that a header calls x, y and z, or else from the first three."""
     text = read_text(path)
     has_quoted_commas = '"' in text and re.search(r'"[-+]?[\d.]+,[\d.,]+"', text)
     text = text.replace('"', "").replace("−", "-")
@@ -38,7 +38,8 @@ def read_points(path: Path) -> np.ndarray:
         text, first = text.replace(",", "."), [line.replace(",", ".") for line in first]
     rows = [[cell.strip() for cell in line.split(delimiter)] for line in first]
 
-    columns, start = [0, 1, 2], None
+    columns = [0, 1, 2]
+    start = None
     for at, cells in enumerate(rows):
         if named := _named_columns(cells):
             columns = named
@@ -66,7 +67,7 @@ def _splits(lines: list[str], mark: str) -> bool:
 
 
 def _named_columns(cells: list[str]) -> list[int] | None:
-    """`X`, `//X`, `x (m)` and `Easting` all name the first axis."""
+    """The columns of x, y and z, if this is a header. `X`, `//X`, `x (m)` and `Easting` all name the first."""
     cells = cells[1:] if cells[:1] in (["#"], ["//"]) else cells
     words = [re.sub(r"^\W*|\s*[(\[_].*", "", cell).lower() for cell in cells if not re.fullmatch(r"[(\[].*", cell)]
     places = {_AXES[word]: at for at, word in reversed(list(enumerate(words))) if word in _AXES}
@@ -76,7 +77,7 @@ def _named_columns(cells: list[str]) -> list[int] | None:
 def _first_fault(text: str, start: int, delimiter: str | None, columns: list[int]) -> str | None:
     for number, line in enumerate(io.StringIO(text), 1):
         cells = line.partition("#")[0].split(delimiter)
-        is_sound = len(cells) > max(columns) and all(_NUMBER.fullmatch(cells[at].strip()) for at in columns)
-        if number > start and "".join(cells).strip() and not is_sound:
+        is_point = len(cells) > max(columns) and all(_NUMBER.fullmatch(cells[at].strip()) for at in columns)
+        if number > start and "".join(cells).strip() and not is_point:
             return f"line {number}: {line.strip()[:60]!r} has no x, y and z"
     return None

@@ -12,11 +12,13 @@ from foveal.clouds.point_text import number_rows
 from foveal.clouds.rigid import compose
 
 _SECONDS_APART = 0.05
+"""A pose belongs to a scan if their times are at most this far apart: half a turn of a scanner at 10 Hz."""
 
 
 def read_log(path: Path, side: int) -> dict[tuple[int, int], np.ndarray]:
     """The matrix [side, side] under each line `i j n`."""
-    rows, matrices = number_rows(path), {}
+    rows = number_rows(path)
+    matrices = {}
     for line, heading in rows:
         block = [values for _, values in itertools.islice(rows, side)]
         if len(heading) != 3 or [len(values) for values in block] != [side] * side:
@@ -61,13 +63,13 @@ def _by_time(times: np.ndarray, scans: list[Path]) -> list[int] | None:
 
 
 def calibration_of(poses: Path, scans: list[Path]) -> Path | None:
-    """KITTI keeps `calib.txt` above the scans, and SemanticKITTI beside the poses."""
+    """The `calib.txt`, if any. KITTI keeps it above the scans, and SemanticKITTI beside the poses."""
     places = (poses.parent, scans[0].parent, scans[0].parent.parent)
     return next((path for place in places if (path := place / "calib.txt").is_file()), None)
 
 
 def _calibration(path: Path | None) -> np.ndarray:
-    """KITTI's poses are the camera's, and its line `Tr` leads there from the scanner."""
+    """The transform from the scanner to the camera, whose poses KITTI gives. It is the line `Tr`."""
     if path is None:
         return np.eye(4)
     for number, line in enumerate(read_text(path).splitlines(), 1):

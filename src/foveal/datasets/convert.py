@@ -19,11 +19,11 @@ from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledImage, LabelledSet, LabelOptions, UnknownValue
 from foveal.datasets.export import Export, Item
 from foveal.datasets.findings import Findings
-from foveal.datasets.formats import annotated, coco_writer, labelme_writer, masks, yolo
-from foveal.datasets.parsing.drawings import Drawing
+from foveal.datasets.formats import annotated, coco_writer, labelme, masks, yolo
+from foveal.datasets.parsing.shapes import Drawing
 from foveal.datasets.reader import read_labelled
 
-WRITERS = {"coco": coco_writer.write, "labelme": labelme_writer.write, "yolo": yolo.write, "masks": masks.write}
+WRITERS = {"coco": coco_writer.write, "labelme": labelme.write, "yolo": yolo.write, "masks": masks.write}
 _NO_OPTIONS = LabelOptions()
 _TURNS = range(2, 9)
 """The EXIF orientations under which an image is displayed otherwise than it is stored."""
@@ -51,6 +51,7 @@ def convert(data: Path, to: str, out: Path, options: LabelOptions = _NO_OPTIONS)
 
 
 def write_as(labelled: LabelledSet, to: str, out: Path) -> Findings:
+    """Write a data set into `out`. The findings say what the format `to` cannot hold."""
     findings = copy.deepcopy(labelled.findings)
     findings.facts |= {"format": labelled.format, "to": to, "classes": labelled.classes, "images": 0}
     # Written beside `out` and moved there when whole, so that a failure leaves nothing to clear away.
@@ -70,7 +71,7 @@ def write_as(labelled: LabelledSet, to: str, out: Path) -> Findings:
 
 
 def _items(data: LabelledSet, findings: Findings) -> Iterator[Item]:
-    """Each usable image in turn; the others are named in `findings`."""
+    """Yield each usable image, and name the others in `findings`."""
     has_splits = any(image.split for image in data.images)
     splits = [image.split or "train" if has_splits else "" for image in data.images]
     stems = _unique_stems(data.images, splits, findings)
@@ -109,14 +110,15 @@ def upright(path: Path, content: bytes) -> bytes | None:
         if stored.getexif().get(ExifTags.Base.Orientation) not in _TURNS:
             return None
         kind = "JPEG" if stored.format == "MPO" else stored.format  # phones add a second picture to their JPEGs
-        image, saved = ImageOps.exif_transpose(stored), io.BytesIO()
+        image = ImageOps.exif_transpose(stored)
+        saved = io.BytesIO()
         metadata = {key: image.info[key] for key in ("exif", "icc_profile", "dpi") if key in image.info}
         image.save(saved, kind, **metadata, **_FAITHFUL.get(kind, {}))
     return saved.getvalue()
 
 
 def _unique_stems(images: list[LabelledImage], splits: list[str], findings: Findings) -> list[str]:
-    """Each image's stem; where several of a split share one, their folders and extensions are added."""
+    """The stem of each image. Where several of a split share one, their folders and extensions are added."""
     paths = [PurePosixPath(image.name) for image in images]
     taken = Counter((split, folded(path.stem)) for path, split in zip(paths, splits, strict=True))
     stems, renamed = [], []

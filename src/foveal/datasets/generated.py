@@ -21,7 +21,8 @@ def draw_scene(
 ) -> tuple[Image.Image, list[np.ndarray]]:
     """An image, and the visible mask [side, side] of each shape. `radii` are shares of the side."""
     blotches = Image.fromarray(generator.integers(0, 110, (4, 4, 3), dtype=np.uint8))
-    image, owners = blotches.resize((side, side), Image.Resampling.BICUBIC), Image.new("L", (side, side))
+    image = blotches.resize((side, side), Image.Resampling.BICUBIC)
+    owners = Image.new("L", (side, side))
     for number, shape in enumerate(shapes, start=1):
         radius = generator.uniform(*radii) * side
         centre = generator.uniform(radius, side - radius, 2)

@@ -60,7 +60,7 @@ class StoredLabels:
     """The labels of one image."""
 
     objects: list[dict[str, Any]] = field(default_factory=list)
-    """Each has `id`, `class`, `parts` and `accepted`; docs/annotate.md lists the other keys."""
+    """Each object has `id`, `class`, `parts` and `accepted`; docs/annotate.md lists the other keys."""
     done: bool = False
     size: tuple[int, int] = (0, 0)
     revision: int = 0
@@ -91,14 +91,15 @@ def is_store(path: Path) -> bool:
 
 
 class Store:
-    """Safe to share between threads, and between processes that each open it."""
+    """An open labels.sqlite. Threads may share one, and several processes may each open the file."""
 
     def __init__(self, path: Path, images: Path | None = None) -> None:
         """With `images`, a file that does not exist is made for that folder, and one of format 1 is upgraded.
 
         Without, a file of format 1 stays as it is, and a copy in memory is read.
         """
-        self.path, self._lock = path, threading.RLock()
+        self.path = path
+        self._lock = threading.RLock()
         try:
             self._db = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
             # EXTRA also syncs the folder once the journal is gone, which is the moment of the commit.
@@ -283,10 +284,10 @@ class Store:
         return old.revision + 1
 
     def _update_accepted(self, image: str, before: list[dict[str, Any]], after: list[dict[str, Any]]) -> None:
-        def teaching(objects: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        def trainable(objects: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:
             return {each["id"]: each for each in objects if each["accepted"] and not each.get("crowd")}
 
-        old, new = teaching(before), teaching(after)
+        old, new = trainable(before), trainable(after)
         same = {name for name in old.keys() & new.keys() if old[name]["parts"] == new[name]["parts"]}
         for name in old.keys() - same:
             self._rows("DELETE FROM lessons WHERE image = ? AND object = ?", image, name)
@@ -306,7 +307,7 @@ def _pending(labels: StoredLabels) -> set[str]:
 
 
 def _first_iou(item: dict[str, Any]) -> float | None:
-    """Of the polygon that was first proposed with the object as it is now."""
+    """The IoU of the polygon that was first proposed with the object as it is."""
     if "first" not in item:
         return None
     first, *parts = (shapely.make_valid(shapely.Polygon(ring)) for ring in (item["first"], *item["parts"]))

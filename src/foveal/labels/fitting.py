@@ -12,8 +12,9 @@ import numpy as np
 from foveal.labels.polygons import cross, signed_area, untangled
 
 _CANDIDATES = 56
+"""The least number of a contour's points to choose among. The time of choosing grows with its square."""
 _SAMPLES = 8
-"""Along each edge. The field that is sampled is smooth, so few are enough."""
+"""The number of samples along each edge. The field is smooth, so few are enough."""
 _PADDING = 8
 _MOVES = np.array([(x, y) for x in (0, -1, 1) for y in (0, -1, 1)], np.float32)
 _PASSES = ((2.0, 1.0), (1.0, 0.4))
@@ -33,7 +34,8 @@ def fit_polygon(
     contour = _contour(gain)
     if contour is None:
         return None
-    edges, cost = _EdgeGains(gain), vertex_cost * np.count_nonzero(gain > 0)
+    edges = _EdgeGains(gain)
+    cost = vertex_cost * np.count_nonzero(gain > 0)
     points, sources = _with_fixed(_thinned(contour, _CANDIDATES + int(0.02 / max(vertex_cost, 2e-4))), fixed)
     for strides in _PASSES:  # a vertex that has moved into a corner may make its neighbour idle
         chosen = _best_cycle(edges, points, sources >= 0, cost)
@@ -57,7 +59,7 @@ class _EdgeGains:
         self._field = np.ascontiguousarray(field.transpose(1, 2, 0), np.float32)
 
     def __call__(self, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """For segments [..., 2] of a polygon that runs clockwise on the screen."""
+        """The gain of each segment [..., 2] of a polygon that runs clockwise on the screen."""
         starts, ends = np.broadcast_arrays(starts, ends)
         a, b = starts.reshape(-1, 2), ends.reshape(-1, 2)
         shares = (np.arange(_SAMPLES, dtype=np.float32) + 0.5) / _SAMPLES
@@ -103,7 +105,7 @@ def _thinned(contour: np.ndarray, count: int) -> np.ndarray:
 
 
 def _with_fixed(points: np.ndarray, fixed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each fixed vertex where it lengthens the ring the least."""
+    """Insert each fixed vertex where it lengthens the ring least. Each vertex's row in `fixed`, or -1, comes too."""
     sources = np.full(len(points), -1)
     for row, vertex in enumerate(fixed):
         reach = np.linalg.norm(points - vertex, axis=1)
@@ -125,7 +127,9 @@ def _best_cycle(edges: _EdgeGains, points: np.ndarray, is_fixed: np.ndarray, cos
     gains = np.full((count + 1, count + 1), -np.inf)
     gains[starts, ends] = edges(points[order[starts]], points[order[ends]])
 
-    totals, parents, best, best_total = gains[0], [], 0, -np.inf
+    totals = gains[0]
+    parents = []
+    best, best_total = 0, -np.inf
     for vertices in range(2, count + 1):
         paths = totals[:, None] + gains
         parents.append(paths.argmax(axis=0))
@@ -186,7 +190,8 @@ def _kept_simple(points: np.ndarray, moved: np.ndarray) -> np.ndarray:
 def _crossing(points: np.ndarray) -> np.ndarray:
     """Which edges meet one that is not their neighbour."""
     ring = np.concatenate([points, points[:1]])
-    along, offsets = np.diff(ring, axis=0)[:, None], ring - points[:, None]
+    along = np.diff(ring, axis=0)[:, None]
+    offsets = ring - points[:, None]
     sides = along[..., 0] * offsets[..., 1] - along[..., 1] * offsets[..., 0]
     straddles = (sides[:, :-1] * sides[:, 1:] <= 0) & (sides[:, :-1] != sides[:, 1:])
     gaps = np.subtract.outer(*[np.arange(len(points))] * 2) % len(points)
@@ -202,7 +207,8 @@ def _moved(
     starts, ends = options[:, :, None], np.roll(options, -1, axis=0)[:, None]
     # The pull of length keeps the two sides of a thin bridge from passing each other for a sliver of gain.
     gains = edges(starts, ends) - 0.02 * np.linalg.norm(ends - starts, axis=-1)
-    totals, parents = gains[0], []  # by the first vertex's move, and the latest one's
+    totals = gains[0]  # by the first vertex's move, and the latest one's
+    parents = []
     for gain in gains[1:]:
         paths = totals[:, :, None] + gain
         parents.append(paths.argmax(axis=1))

@@ -120,7 +120,7 @@ def patch(rle: Rle) -> tuple[np.ndarray, int, int]:
 
 
 def iou(rles: Sequence[Rle], other: Rle) -> np.ndarray:
-    """Of each of `rles` with `other`."""
+    """The intersection over union [N] of each of `rles` with `other`."""
     return np.asarray(coco.iou(list(rles), [other], [0])).reshape(len(rles))
 
 

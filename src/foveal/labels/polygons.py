@@ -88,7 +88,7 @@ def clipped(rings: Iterable[np.ndarray], size: tuple[int, int]) -> list[np.ndarr
 
 
 def signed_area(polygon: np.ndarray) -> float:
-    """Positive if the polygon runs clockwise on the screen."""
+    """The area, which is positive if the polygon runs clockwise on the screen."""
     return float(cross(polygon - polygon[0], np.roll(polygon, -1, axis=0) - polygon[0]).sum() / 2)
 
 

@@ -84,9 +84,10 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
 
 
 def _read_benchmark(source: Source, path: Path) -> LabelledSet:
-    """Its table has the columns Idx, Ratio, Train, Val and Name, and 0 in its masks is unlabelled."""
+    """Read the benchmark. Its table has the columns Idx, Ratio, Train, Val and Name. 0 in a mask is unlabelled."""
     with expecting(path, "the table of classes"):
         rows = [line.split(None, 4) for line in read_text(path).strip().split("\n")[1:] if line.strip()]
-        names, values = [class_name(row[4]) for row in rows], [whole(row[0]) for row in rows]
+        names = [class_name(row[4]) for row in rows]
+        values = [whole(row[0]) for row in rows]
     files = MaskFiles(source.images_of(Role.PHOTOS), source.images_of(Role.MASKS), [])
     return read_files(source, "ade20k", files, ClassTable(path, ["unlabelled", *names], [0, *values]))

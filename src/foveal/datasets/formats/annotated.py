@@ -7,9 +7,8 @@ import numpy as np
 
 from foveal.base.errors import UsageError, counted
 from foveal.datasets.dataset import LabelledImage, LabelledSet, LabelOptions
-from foveal.datasets.parsing.drawings import Categories, Drawing
 from foveal.datasets.parsing.pairing import NO_IMAGE
-from foveal.datasets.parsing.shapes import IGNORE, Shape
+from foveal.datasets.parsing.shapes import IGNORE, Categories, Drawing, Shape
 from foveal.datasets.parsing.source import Source
 from foveal.datasets.store import Store, StoredLabels
 from foveal.labels.masks import Size
@@ -22,8 +21,9 @@ UNLABELLED = -1
 
 
 def read(store: Store, only_done: bool = True, to: str | None = None) -> LabelledSet:
-    """For an export in the format `to`, labels that were imported from that format bring their originals."""
-    by_name, source = store.all_labels(only_done), Source(store.images, [], LabelOptions())
+    """Read the store. For an export in the format `to`, labels imported from that format bring their originals."""
+    by_name = store.all_labels(only_done)
+    source = Source(store.images, [], LabelOptions())
     if not by_name:
         wanted = "that is marked done. Mark each finished one with M" if only_done else "with an accepted object"
         raise UsageError(f"{store.path} has no image {wanted} in foveal annotate.")
@@ -44,7 +44,8 @@ def read(store: Store, only_done: bool = True, to: str | None = None) -> Labelle
     used = {each["class"] for stored in by_name.values() for each in stored.objects}
     # The class that a new folder starts with is left out unless someone used it.
     categories = Categories({name: at for at, name in names.items() if at in used or name != "object" or not used})
-    images, splits = [], store.splits()
+    images = []
+    splits = store.splits()
     for name, stored in sorted(by_name.items()):
         if (path := source.root / name).is_file():
             accepted = [each for each in stored.objects if each["accepted"]]
@@ -77,7 +78,7 @@ def objects_of(store: Store, item: dict[str, Any], labelled: Size, displayed: Si
 
 
 def _shape_of(item: dict[str, Any], label: str, size: Size) -> Shape:
-    """What was imported stands as it came until its outline is edited. Any other outline ends at the image's edge."""
+    """Parse a stored object. Its outline ends at the image's edge, unless it was imported and never edited."""
     rings = [] if "mask" in item else [np.array(part, float) for part in item["parts"]]
     if item.get("source") != "import" or item.get("edits"):
         rings = clipped(rings, size) or rings

@@ -18,7 +18,7 @@ from foveal.datasets.parsing.source import Source
 from foveal.labels import masks
 from foveal.labels.labels import VOID, Labels
 from foveal.labels.masks import Size
-from foveal.labels.objects import NO_OBJECTS, Object, Objects
+from foveal.labels.objects import Object, Objects
 
 # The label id of each class, in the order of the train ids.
 _LABEL_IDS = {
@@ -39,26 +39,22 @@ _LABEL_FILE = re.compile(r"(.+)_gt(fine|coarse)_(labelids|labeltrainids|instance
 @dataclass(frozen=True)
 class _Reader:
     files: dict[str, Path]
-    """By the last word of their names."""
+    """The label files of the image, by the last word of their names."""
 
     def __call__(self, size: Size) -> Labels:
+        labels = Labels(size)
         if "instanceids" in self.files:
             labels = _from_instance_ids(rasters.read_values(self.files["instanceids"], size))
         elif "polygons" in self.files:
             labels = _from_instance_ids(_draw(self.files["polygons"], size))
-        else:
-            labels = None
         for kind, legend in _LEGENDS.items():
             if kind in self.files:
-                return Labels(
-                    size, objects=labels.objects if labels else NO_OBJECTS, pixels=legend.read(self.files[kind], size)
-                )
-        assert labels, "an image has at least one of the four files"
+                return Labels(size, objects=labels.objects, pixels=legend.read(self.files[kind], size))
         return labels
 
 
 def _from_instance_ids(ids: np.ndarray) -> Labels:
-    """An object's id is 1000 times its label id plus its number. A bare label id of a thing is a crowd."""
+    """Read ids [H, W], each 1000 times a label id plus an object's number. A bare label id of a thing is a crowd."""
     regions = masks.from_ids(ids)
     indices = [_INDEX.get(value // 1000 or value, VOID) for value in regions]
     objects = [
@@ -79,7 +75,8 @@ def _draw(path: Path, size: Size) -> np.ndarray:
     with expecting(path, "the list of polygons"):
         require_size(path, stated_size(content.get("imgWidth"), content.get("imgHeight")) or size, size)
         for entry in content["objects"]:
-            name, polygon = entry["label"], points(entry["polygon"])
+            name = entry["label"]
+            polygon = points(entry["polygon"])
             if entry.get("deleted") or name == "license plate" or len(polygon) < 3:  # a plate is part of its car
                 continue
             label_id = _LABEL_IDS.get(name, 0)

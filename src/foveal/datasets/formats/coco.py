@@ -16,8 +16,18 @@ from foveal.datasets.originals import Header, Original
 from foveal.datasets.parsing import layout
 from foveal.datasets.parsing.class_table import class_name
 from foveal.datasets.parsing.documents import expecting, mentions, read_json, stated_size, whole
-from foveal.datasets.parsing.drawings import Categories, Drawing, labels_in, narrowed, pair_with_images
-from foveal.datasets.parsing.shapes import IGNORE, Shape, closed, points, reading_box
+from foveal.datasets.parsing.shapes import (
+    IGNORE,
+    Categories,
+    Drawing,
+    Shape,
+    closed,
+    labels_in,
+    narrowed,
+    pair_with_images,
+    points,
+    reading_box,
+)
 from foveal.datasets.parsing.source import Source
 from foveal.datasets.splits import SPLITS
 from foveal.labels import masks

@@ -160,7 +160,7 @@ def write(export: Export) -> None:
 
 
 def _in_order(rows: Iterable[Entry], ids: list[Any]) -> list[Entry]:
-    """Those of `rows` that have one of `ids` in that order, and then the others."""
+    """The rows in the order of `ids`, followed by those whose id is not among them."""
     places = {coco.image_key(each): at for at, each in enumerate(ids)}
     return sorted(rows, key=lambda row: places.get(coco.image_key(row["id"]), len(ids)))
 

@@ -12,8 +12,18 @@ from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.parsing import layout
 from foveal.datasets.parsing.class_table import class_name
 from foveal.datasets.parsing.documents import expecting, mentions, read_xml, stated_size, whole
-from foveal.datasets.parsing.drawings import Categories, Drawing, labels_in, narrowed, pair_with_images
-from foveal.datasets.parsing.shapes import Shape, closed, merge_groups, points, reading_box
+from foveal.datasets.parsing.shapes import (
+    Categories,
+    Drawing,
+    Shape,
+    closed,
+    labels_in,
+    merge_groups,
+    narrowed,
+    pair_with_images,
+    points,
+    reading_box,
+)
 from foveal.datasets.parsing.source import Source
 from foveal.labels import masks, polygons
 from foveal.labels.objects import Skeleton

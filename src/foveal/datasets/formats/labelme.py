@@ -1,23 +1,45 @@
-"""LabelMe: a JSON file of shapes for each image, which may hold the image too."""
+"""LabelMe: a JSON file of shapes for each image, which may hold the image too.
+
+Labels that came from LabelMe are written with their shape types and every field that no edit has outdated.
+"""
 
 import base64
+import io
+import itertools
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
+from foveal.base.files import write_json, write_text
 from foveal.base.folders import folded, natural_key, path_parts
 from foveal.base.images import opened
-from foveal.datasets.dataset import LabelledImage, LabelledSet
-from foveal.datasets.originals import Header, Original
+from foveal.datasets.dataset import LabelledImage, LabelledSet, LabelOptions
+from foveal.datasets.export import Export, Item, same_polygons
+from foveal.datasets.originals import Entry, Header, Original
 from foveal.datasets.parsing.class_table import class_name, find_table
 from foveal.datasets.parsing.documents import expecting, mentions, read_json, stated_size
-from foveal.datasets.parsing.drawings import Categories, Drawing, labels_in, narrowed
 from foveal.datasets.parsing.pairing import NO_IMAGE, ImageFinder, splits_of
-from foveal.datasets.parsing.shapes import Shape, closed, merge_groups, points
+from foveal.datasets.parsing.shapes import (
+    IGNORE,
+    Categories,
+    Drawing,
+    Shape,
+    closed,
+    labels_in,
+    merge_groups,
+    narrowed,
+    points,
+)
 from foveal.datasets.parsing.source import Source
 from foveal.labels import masks, polygons
+from foveal.labels.labels import VOID, is_background
+from foveal.labels.masks import Rle, Size
+from foveal.labels.objects import Object
+from foveal.labels.polygons import clipped
 
 # LabelMe draws lines and points in these sizes when it exports masks.
 _LINE_WIDTH = 10
@@ -88,7 +110,7 @@ def _read_file(source: Source, path: Path) -> tuple[Drawing, bool]:
     shapes = []
     for position, entry in enumerate(entries, 1):
         with expecting(path, f"shape {position}"):
-            shapes.append((shape_of(source, path, entry), entry.get("group_id")))
+            shapes.append((_shape_of(source, path, entry), entry.get("group_id")))
     drawing = Drawing(path, merge_groups(shapes), size, image_path, source.split(path), erases=True)
     return drawing, bool(content.get("imageData"))
 
@@ -99,7 +121,7 @@ def originals(path: Path) -> dict[str, Original]:
     return {"": Original(_HEADER, fields | {"shapes": [], "imageData": None}, list(fields["shapes"]))}
 
 
-def shape_of(source: Source, path: Path, entry: dict[str, Any]) -> Shape:
+def _shape_of(source: Source, path: Path, entry: dict[str, Any]) -> Shape:
     shape = Shape(class_name(entry["label"]))
     vertices = points(entry["points"])
     kind = entry.get("shape_type") or "polygon"
@@ -128,3 +150,121 @@ def shape_of(source: Source, path: Path, entry: dict[str, Any]) -> Shape:
     else:
         source.warn(f"Shapes of the unknown type {kind} are skipped", path)
     return shape
+
+
+def write(export: Export) -> None:
+    ids = export.category_ids
+    names = [IGNORE, "_background_", *(export.data.classes[index] for index in ids)]
+    write_text(export.out / "labels.txt", "".join(f"{name}\n" for name in names))
+    for item in export.items:
+        objects = export.objects(item)
+        export.lose("Crowds are not written as objects", any(each.crowd for each in objects))
+        renumbered = export.data.category_ids and list(ids.values()) != list(range(1, len(ids) + 1))
+        export.lose("Category ids become the order of labels.txt", renumbered)
+        is_mixed = export.data.has_masks and not all(each.region for each in objects)
+        export.lose("Boxes become rectangles, which are filled like the masks beside them", is_mixed)
+        export.lose_scores(objects)
+        export.lose_keypoints(objects)
+        image = item.write_image(export.out / item.split)
+        content = {
+            "version": "5.4.1",
+            "flags": {},
+            **(item.original.image if item.original else {}),
+            "shapes": _shapes(export, item, [each for each in objects if not each.crowd]),
+            "imagePath": image.name,
+            "imageData": None,
+        }
+        write_json(image.with_suffix(".json"), content | {"imageHeight": item.size[1], "imageWidth": item.size[0]})
+
+
+def _shapes(export: Export, item: Item, objects: list[Object]) -> list[Entry]:
+    """The shapes of an image: those that were imported in their old order, and then the new ones."""
+    entries = item.original.entries if item.original else []
+    source = Source(export.out, [], LabelOptions())  # its remarks were made at the import
+    parsed = [_shape_of(source, export.out, entry) for entry in entries]
+    old = {at: [entry] for at, entry in item.original.carried.items()} if item.original else {}
+    new: list[Entry] = []
+    # A background shape cuts a hole in those before it, which an outline that was edited has already.
+    last_hole = max((at for at, shape in enumerate(parsed) if is_background(shape.label)), default=-1)
+    groups = _Groups(entries)
+
+    for each, own in zip(objects, item.entries_of(objects), strict=True):
+        label = export.data.classes[each.class_id]
+        kept, redrawn = _parts(each, own, parsed, item.size)
+        fields = groups.fields(label, list(own.values()), len(kept) + len(redrawn))
+        old |= {at: [own[at] | fields] for at in kept}
+        for at, part in redrawn:
+            place = old.setdefault(at, []) if at is not None and at > last_hole else new
+            place.append({"label": label} | part | fields)
+
+    ignored = {at: shape for at, shape in enumerate(parsed) if shape.label == IGNORE and shape.has_region}
+    void = item.labels.class_map == VOID
+    if not np.array_equal(void, Drawing(export.out, list(ignored.values()))(item.size).class_map == VOID):
+        old = {at: parts for at, parts in old.items() if at not in ignored}
+        new += [{"label": IGNORE, **_mask_part(masks.encode(void))}] if void.any() else []
+    return [part for at in sorted(old) for part in old[at]] + new
+
+
+def _parts(
+    item: Object, own: dict[int, Entry], parsed: list[Shape], size: Size
+) -> tuple[list[int], list[tuple[int | None, Entry]]]:
+    """The positions of an object's entries that still hold, and its other parts with the position each replaces."""
+    if not item.region:
+        return [], [(None, _box_part(item))]
+    if not item.polygons:  # an imported mask stays one only until it is edited
+        return list(own), [] if own else [(None, _mask_part(item.rle))]
+    kept = []
+    rest = list(item.polygons)
+    for at in own:
+        # An edit to one part of an object clips the others too.
+        for rings in (parsed[at].polygons, clipped(parsed[at].polygons, size)):
+            others = [ring for ring in rest if not any(same_polygons([ring], [each]) for each in rings)]
+            if not parsed[at].patches and len(rest) - len(others) == len(rings):
+                kept.append(at)
+                rest = others
+                break
+    changed = [at for at in own if at not in kept]
+    redrawn = []
+    for ring, place in zip(rest, itertools.chain(changed, itertools.repeat(max(own, default=None))), strict=False):
+        before = {"group_id": None, "flags": {}} if place is None else own[place]
+        outline = {"points": ring.tolist(), "shape_type": "polygon"} | ({"mask": None} if "mask" in before else {})
+        redrawn.append((place, before | outline))
+    return kept, redrawn
+
+
+class _Groups:
+    """Shapes with one label and one group id are one object, so no two objects of an image may share both."""
+
+    def __init__(self, entries: list[Entry]) -> None:
+        self._taken = {(class_name(entry["label"]), str(entry.get("group_id"))) for entry in entries}
+        used = {group for _, group in self._taken}
+        self._fresh: Iterator[int] = (number for number in itertools.count(1) if str(number) not in used)
+
+    def fields(self, label: str, own: list[Entry], parts: int) -> Entry:
+        """The label and the group id of an object's shapes, where they differ from those of its `own` entries."""
+        group = own[0].get("group_id") if own else None
+        is_relabelled = not own or class_name(own[0]["label"]) != label
+        needs_group = parts > 1 if group is None else is_relabelled and (label, str(group)) in self._taken
+        self._taken.add((label, str(group)))
+        fields: Entry = {"label": label} if is_relabelled else {}
+        return fields | ({"group_id": next(self._fresh)} if needs_group else {})
+
+
+def _box_part(item: Object) -> Entry:
+    kind = "rectangle" if item.corners is None else "oriented_rectangle"
+    corners = item.xyxy.reshape(2, 2) if item.corners is None else item.corners
+    return {"points": corners.tolist(), "group_id": None, "shape_type": kind, "flags": {}}
+
+
+def _mask_part(rle: Rle) -> Entry:
+    patch, x, y = masks.patch(rle)
+    height, width = patch.shape
+    content = io.BytesIO()
+    Image.fromarray(patch).convert("L").save(content, "PNG")
+    return {
+        "points": [[x, y], [x + width - 1, y + height - 1]],
+        "group_id": None,
+        "shape_type": "mask",
+        "flags": {},
+        "mask": base64.b64encode(content.getvalue()).decode("ascii"),
+    }

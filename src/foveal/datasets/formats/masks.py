@@ -17,8 +17,8 @@ from foveal.datasets.parsing.class_table import ClassTable, find_table
 from foveal.datasets.parsing.layout import Role
 from foveal.datasets.parsing.legend import Legend, infer_legend
 from foveal.datasets.parsing.pairing import pair_by_name, splits_of
+from foveal.datasets.parsing.rasters import WHITES, survey
 from foveal.datasets.parsing.source import Source
-from foveal.datasets.parsing.survey import WHITES, survey
 from foveal.datasets.splits import stable_rank
 from foveal.labels import masks
 from foveal.labels.labels import BACKGROUND, VOID, Labels, is_background
@@ -78,7 +78,7 @@ def read(source: Source, _: list[Path]) -> LabelledSet:
 
 
 def _sort_files(source: Source) -> MaskFiles:
-    """Masks are in folders named for them or, failing that, have such a word at one end of their names."""
+    """Tell photos from masks, by the names of their folders or else by a word at one end of their own."""
     files = MaskFiles(*(source.images_of(role) for role in (Role.PHOTOS, Role.MASKS, Role.INSTANCES)))
     if files.semantic or files.instances:
         return files

@@ -9,8 +9,7 @@ from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.parsing import layout
 from foveal.datasets.parsing.class_table import class_name
 from foveal.datasets.parsing.documents import expecting, mentions, read_json
-from foveal.datasets.parsing.drawings import Categories, Drawing, narrowed, pair_with_images
-from foveal.datasets.parsing.shapes import Shape, closed, points
+from foveal.datasets.parsing.shapes import Categories, Drawing, Shape, closed, narrowed, pair_with_images, points
 from foveal.datasets.parsing.source import Source
 from foveal.labels import polygons
 
@@ -18,7 +17,7 @@ from foveal.labels import polygons
 _CLASS_WORDS = ("class", "classes", "category", "label", "labels", "type", "object", "objects", "name", "names")
 
 Attributes = dict[str, str]
-"""Those attributes of a region that are filled in."""
+"""The attributes of a region that are filled in."""
 
 
 def find(source: Source) -> list[Path]:
@@ -93,7 +92,7 @@ def _attributes(region: dict[str, Any]) -> Attributes:
 
 
 def _class_attribute(source: Source, regions: list[Attributes]) -> str:
-    """Of the attributes that most regions have, the one whose name is likeliest to mean the class."""
+    """The attribute whose name is likeliest to mean the class, among those that most regions have."""
 
     def rank(key: str) -> tuple[bool, int, int, str]:
         values = [attributes[key] for attributes in regions if key in attributes]

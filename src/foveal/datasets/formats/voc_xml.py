@@ -7,9 +7,8 @@ from foveal.base.folders import natural_key
 from foveal.datasets.dataset import LabelledImage, LabelledSet
 from foveal.datasets.parsing.class_table import class_name, find_table
 from foveal.datasets.parsing.documents import expecting, mentions, read_xml, stated_size
-from foveal.datasets.parsing.drawings import Categories, Drawing, labels_in, narrowed
 from foveal.datasets.parsing.pairing import ImageFinder, splits_of
-from foveal.datasets.parsing.shapes import Shape, points, reading_box
+from foveal.datasets.parsing.shapes import Categories, Drawing, Shape, labels_in, narrowed, points, reading_box
 from foveal.datasets.parsing.source import Source
 
 
@@ -25,10 +24,10 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
     finder = ImageFinder(source)
     pairs = []
     for drawing in drawings:
-        path, split = drawing.path, drawing.split
+        path = drawing.path
         # Renaming an image together with its label file leaves the old name inside.
         is_renamed = finder.files.with_stem(path.stem) and Path(drawing.image_name).stem != path.stem
-        if photo := finder.find(path.stem if is_renamed else drawing.image_name, path, split):
+        if photo := finder.find(path.stem if is_renamed else drawing.image_name, path, drawing.split):
             pairs.append((photo, replace(drawing, categories=categories)))
     splits = splits_of(source, [photo for photo, _ in pairs], challenge="main")
     images = [

@@ -16,10 +16,9 @@ from foveal.datasets.dataset import LabelledImage, LabelledSet
 from foveal.datasets.export import Export
 from foveal.datasets.parsing.class_table import class_name, find_table, is_class_file
 from foveal.datasets.parsing.documents import expecting, mentions, read_yaml, whole
-from foveal.datasets.parsing.drawings import Categories, Drawing, labels_in, narrowed
 from foveal.datasets.parsing.layout import Role, role_of
 from foveal.datasets.parsing.pairing import ImageFinder, pair_by_name, splits_of
-from foveal.datasets.parsing.shapes import Shape, closed, points
+from foveal.datasets.parsing.shapes import Categories, Drawing, Shape, closed, labels_in, narrowed, points
 from foveal.datasets.parsing.source import Source
 from foveal.datasets.splits import SPLITS, split_named
 from foveal.labels import masks, polygons
@@ -146,7 +145,8 @@ def _listed_images(source: Source, config: Path, content: dict[str, Any]) -> dic
             elif place.is_dir():
                 members[split] += find_images(place)
             else:
-                finder, lines = ImageFinder(source), filter(str.strip, read_text(place).splitlines())
+                finder = ImageFinder(source)
+                lines = filter(str.strip, read_text(place).splitlines())
                 members[split] += filter(None, (finder.find(line, place, split) for line in lines))
     if members["val"] == members["train"]:  # the way to satisfy YOLO when there is no val split
         return {image: "test" for image in members["test"] if image not in set(members["train"])}

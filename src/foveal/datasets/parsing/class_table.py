@@ -121,7 +121,8 @@ def _parse(path: Path, rows: list[str]) -> ClassTable:
             [_colour(path, field["colour"]) for field in fields] if "colour" in fields[0] else None,
         )
     if len(fields) > len(rows) / 2:
-        odd, usual = rows[best.index(None)], next(filter(None, best)).string
+        odd = rows[best.index(None)]
+        usual = next(filter(None, best)).string
         raise UsageError(f'{path} has the line "{odd}" among lines like "{usual}". Write them all one way.')
     names = re.split("[,;]", rows[0]) if len(rows) == 1 else rows
     return ClassTable(path, [class_name(name) for name in names if name.strip()])
@@ -141,6 +142,10 @@ def _text_rows(path: Path) -> list[str]:
     else:
         table = read_table(path, _HEADINGS, {"name"}, comment=_COMMENT)
     columns = [at for field, at in table.columns.items() if field != "colour" or "red" not in table.columns]
+    channels = [table.columns[name] for name in ("red", "green", "blue") if name in table.columns]
+    for row in table.rows:
+        if not all(row.cell(at).removesuffix(".0").isdecimal() for at in channels):
+            raise UsageError(f"{path}, line {row.line}: red, green and blue should each be a number from 0 to 255.")
     if len(columns) > is_plain:  # in a plain list, "label" alone may be a class
         lines = [", ".join(row.cell(at).removesuffix(".0") for at in columns) for row in table.rows]
     else:

@@ -8,7 +8,7 @@ from foveal.datasets.splits import split_named
 
 
 class Role(enum.Enum):
-    """In order of precedence: `instance_masks` holds instances, and `mask_images` holds masks."""
+    """What a folder of images holds, with the words that say so. The first wins: `mask_images` holds masks."""
 
     PREVIEW = "overlay overlays preview previews vis viz visualisation visualization visualizations"
     INSTANCES = "inst instance instances"
@@ -25,7 +25,7 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+?(?=annot)|[A-Z]?[a-z]+|\d+|[^\
 
 
 def words(name: str) -> list[str]:
-    """`JPEGImages` is jpeg, images; `val2017_masks` is val, 2017, masks; `trainannot` is train, annot."""
+    """The words of a name, in lower case: `JPEGImages` is jpeg, images, and `val2017_masks` is val, 2017, masks."""
     return [word.casefold() for word in _WORD.findall(name)]
 
 

@@ -10,8 +10,8 @@ from foveal.base.errors import UsageError, counted, some
 from foveal.datasets.dataset import UnknownValue
 from foveal.datasets.parsing import rasters
 from foveal.datasets.parsing.class_table import ClassTable, is_void
+from foveal.datasets.parsing.rasters import WHITES, Survey, survey, white_of
 from foveal.datasets.parsing.source import Source
-from foveal.datasets.parsing.survey import WHITES, Survey, survey, white_of
 from foveal.labels.labels import BACKGROUND, VOID, is_background
 from foveal.labels.masks import Size
 

@@ -54,7 +54,7 @@ Matches = list[tuple[list[Path], list[Path]]]
 
 
 def _match_stems(source: Source, images: list[Path], labels: list[Path], place: Key) -> Matches:
-    """`0007.jpg` with `0007.png`, or with `0007_mask.png` if that is how the labels are named."""
+    """Match `0007.jpg` with `0007.png`, or with `0007_mask.png` if that is how the labels are named."""
     by_stem = grouped(images, lambda path: (place(path), folded(path.stem)))
     endings: Counter[str] = Counter()
     for path in labels:
@@ -78,7 +78,7 @@ def _match_stems(source: Source, images: list[Path], labels: list[Path], place: 
 
 
 def _match_words(source: Source, images: list[Path], labels: list[Path], place: Key) -> Matches:
-    """`image_7.jpg` with `mask_7.png`, and `7_sat.jpg` with `7_mask.png`."""
+    """Match `image_7.jpg` with `mask_7.png`, and `7_sat.jpg` with `7_mask.png`."""
 
     def key(path: Path) -> Hashable:
         return place(path), layout.own_words(path.stem)

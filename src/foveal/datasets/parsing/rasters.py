@@ -1,6 +1,9 @@
-"""The values in a mask file, exactly as they were saved."""
+"""The values in mask files, exactly as they were saved, and a survey of which of them a data set uses."""
 
 import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +16,11 @@ from foveal.labels.masks import Size
 from foveal.labels.palette import MASK_COLOURS
 from foveal.labels.palette import palette as class_colours
 
+WHITES = (255, 65535)
 _COLOURED = 1 << 24
+"""The bit that tells the code of a colour from a grey level or an index."""
+_FIRST_MASKS = 64
+"""A survey looks at this many masks before it decides whether it needs the rest."""
 
 
 def colour_code(red: int, green: int, blue: int) -> int:
@@ -48,7 +55,7 @@ def is_colour(value: int) -> bool:
 
 
 def channels(code: int) -> tuple[int, ...]:
-    """Red, green and blue."""
+    """The red, green and blue that a code stands for."""
     return tuple(code.to_bytes(4)[1:]) if is_colour(code) else (code, code, code)
 
 
@@ -66,7 +73,7 @@ def read_values(path: Path, size: Size, by_colour: bool = False) -> np.ndarray:
     return palette[values] if by_colour and palette is not None else values
 
 
-def inspect(path: Path) -> tuple[list[int], list[int] | None]:
+def _inspect(path: Path) -> tuple[list[int], list[int] | None]:
     """The distinct values in a mask and, if it has a palette, the colour of each."""
     values, palette = _read(path)
     flat = values.ravel()
@@ -114,3 +121,54 @@ def _from_channels(rgba: np.ndarray) -> np.ndarray:
     # Painted on a clear layer: what is clear is 0, and black paint shows in the alpha channel alone.
     codes[alpha == 0] = 0
     return codes if codes.any() else alpha
+
+
+@dataclass
+class Survey:
+    contents: dict[Path, set[int]] = field(default_factory=dict)
+    """The values in each mask that was looked at."""
+    colours: set[int] = field(default_factory=set)
+    """The values as they look: with each palette index replaced by its colour."""
+    palette: set[tuple[int, int]] = field(default_factory=set)
+    """The pairs of an index that is in use and a colour that some file gives it."""
+
+    @property
+    def values(self) -> set[int]:
+        return set().union(*self.contents.values())
+
+    @property
+    def palettes_differ(self) -> bool:
+        """Whether files give one index different colours. Image optimisers number each file's anew."""
+        return len(self.palette) > len(dict(self.palette))
+
+    def example(self, value: int) -> Path:
+        return next((path for path, values in self.contents.items() if value in values), next(iter(self.contents)))
+
+
+def white_of(values: set[int]) -> int | None:
+    """255 or 65535 if these are the values of a black and white mask."""
+    return next((white for white in WHITES if values - {0} == {white}), None)
+
+
+def survey(paths: Sequence[Path], settled: Callable[[Survey], bool]) -> Survey:
+    """Look at the first masks, and at the rest unless those have `settled` the matter.
+
+    A mask that cannot be read is passed over here, since reading its labels raises the same error.
+    """
+    result = Survey()
+    failures: list[BaseException] = []
+    with ThreadPoolExecutor(4) as pool:
+        for batch in (paths[:_FIRST_MASKS], paths[_FIRST_MASKS:]):
+            for path, job in [(path, pool.submit(_inspect, path)) for path in batch]:
+                if isinstance(error := job.exception(), UsageError):
+                    failures.append(error)
+                    continue
+                values, colours = job.result()
+                result.contents[path] = set(values)
+                result.colours.update(colours or values)
+                result.palette.update(zip(values, colours or (), strict=False))
+            if not result.contents or settled(result):
+                break
+    if not result.contents:
+        raise failures[0]
+    return result

@@ -93,7 +93,7 @@ class Source:
             self.findings.notes.append(sentence)
 
     def warn(self, concern: str, *subjects: Path | str) -> None:
-        """Files with the same concern are counted and named in one warning."""
+        """Raise a concern about files. All files with the same concern are counted and named in one warning."""
         self._concerns[concern] += [self.name(item) if isinstance(item, Path) else item for item in subjects]
 
     def read_each(self, paths: Iterable[Path], read: Callable[["Source", Path], Parsed]) -> dict[Path, Parsed]:
