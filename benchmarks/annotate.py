@@ -16,6 +16,7 @@ import machine
 import numpy as np
 
 import foveal
+from foveal.datasets import Need
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.splits import interleave
 from foveal.labels import masks
@@ -67,7 +68,7 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     parser.add_argument("--objects", type=int, default=300)
     arguments = parser.parse_args()
-    train = [image for image in read_labelled(arguments.data).images if image.split == "train"]
+    train = [image for image in read_labelled(arguments.data, need=Need.MASKS).images if image.split == "train"]
     with tempfile.TemporaryDirectory() as scratch:
         images, work = Path(scratch) / "images", []
         images.mkdir()

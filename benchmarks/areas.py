@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import foveal
-from foveal.datasets.dataset import LabelOptions
+from foveal.datasets import Need
 from foveal.datasets.reader import read_labelled
 from foveal.labels.labels import VOID
 
@@ -19,7 +19,7 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     parser.add_argument("data", type=Path)
     arguments = parser.parse_args()
-    model, labelled = foveal.load(arguments.run), read_labelled(arguments.data, LabelOptions(None, None))
+    model, labelled = foveal.load(arguments.run), read_labelled(arguments.data, need=Need.MASKS)
     predicted, true = np.zeros((2, len(model.classes)))
     for image, labels in (each.read() for each in labelled.images if each.split == "val"):
         known = labels.class_map != VOID

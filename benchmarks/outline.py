@@ -15,6 +15,7 @@ from PIL import Image
 from pycocotools import mask as coco
 
 import foveal
+from foveal.datasets import Need
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.splits import interleave
 from foveal.labels import polygons
@@ -68,7 +69,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, help="a fixed sample of val, since SAM takes seconds for each")
     parser.add_argument("--no-sam", action="store_true")
     arguments = parser.parse_args()
-    val = [image for image in read_labelled(arguments.data).images if image.split == "val"]
+    val = [image for image in read_labelled(arguments.data, need=Need.MASKS).images if image.split == "val"]
     scenes = []
     for at in interleave([image.name for image in val])[: arguments.images]:
         image, labels = val[at].read()

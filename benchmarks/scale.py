@@ -17,16 +17,18 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 import foveal
-from foveal.datasets.dataset import LabelOptions
+from foveal.datasets import Need
+from foveal.datasets.formats.coco_writer import annotation_of
 from foveal.datasets.reader import read_labelled
 from foveal.labels import masks
+from foveal.labels.objects import Object
 
 Scene = tuple[Image.Image, list[tuple[str, np.ndarray]]]
 """An image, and the class and mask of each object."""
 
 
 def zoomed(data: Path, zoom: float) -> Iterator[Scene]:
-    labelled = read_labelled(data, LabelOptions(None, None))
+    labelled = read_labelled(data, need=Need.MASKS)
     for image, labels in (each.read() for each in labelled.images if each.split == "val"):
         size = round(image.width * zoom), round(image.height * zoom)
         objects = [
@@ -60,8 +62,9 @@ def write_coco(scenes: Iterable[Scene], folder: Path) -> None:
         image.save(folder / f"{number}.png", compress_level=1)
         images.append({"id": number, "file_name": f"{number}.png", "width": image.width, "height": image.height})
         for name, mask in objects:
-            place = {"id": len(annotations) + 1, "image_id": number, "category_id": ids.setdefault(name, len(ids) + 1)}
-            annotations.append(place | masks.as_annotation(masks.encode(mask)))
+            place = {"id": len(annotations) + 1, "image_id": number}
+            category_id = ids.setdefault(name, len(ids) + 1)
+            annotations.append(place | annotation_of(Object.of_rle(category_id, masks.encode(mask)), category_id))
     categories = [{"id": number, "name": name} for name, number in ids.items()]
     coco = {"images": images, "annotations": annotations, "categories": categories}
     (folder / "annotations.json").write_text(json.dumps(coco))

@@ -18,6 +18,8 @@ import torch
 import torch.nn.functional as F
 from torchvision.transforms import v2
 
+from foveal.datasets import Need
+from foveal.datasets.formats.coco_writer import annotation_of
 from foveal.datasets.reader import read_labelled
 from foveal.labels import masks
 
@@ -26,7 +28,7 @@ BACKBONE = "resnet18.a1_in1k"
 
 def read(data: Path) -> tuple[list, list, int]:
     """Train and val as pairs of an image [3, H, W] from 0 to 1 and its labels, and the number of classes."""
-    labelled = read_labelled(data)
+    labelled = read_labelled(data, need=Need.MASKS)
     splits = [[each.read() for each in labelled.images if each.split == split] for split in ("train", "val")]
     train, val = ([(v2.functional.pil_to_tensor(image) / 255, labels) for image, labels in each] for each in splits)
     return train, val, len(labelled.classes)
@@ -126,8 +128,8 @@ def mask_rcnn(data: Path, seconds: float) -> dict:
     truths, predictions = [], []
     for number, (image, labels) in enumerate(val):
         for each in labels.objects:
-            place = {"id": len(truths) + 1, "image_id": number, "category_id": each.class_id}
-            truths.append(place | masks.as_annotation(each.rle) | {"iscrowd": int(each.crowd)})
+            place = {"id": len(truths) + 1, "image_id": number}
+            truths.append(place | annotation_of(each, each.class_id))
         (found,) = model([image])
         for mask, label, score in zip(found["masks"], found["labels"].tolist(), found["scores"].tolist(), strict=True):
             rle = masks.encode((mask[0] > 0.5).numpy())

@@ -42,7 +42,7 @@ def test_counts_of_pixels(tmp_path):
 
 def test_counts_of_objects_leave_out_crowds_and_empty_ones(tmp_path):
     drawn = [annotation((0, 0, 3, 2)), annotation((4, 4, 6, 6), iscrowd=1), annotation((20, 20, 30, 30))]
-    data = read_labelled(build(tmp_path, {"a.png": None, "labels.json": coco(["a.png"], drawn)}))
+    data = read_labelled(build(tmp_path, {"a.png": None, "labels.json": coco(["a.png"], drawn)}), need=Need.MASKS)
     checked = check_labelled(data, Need.MASKS)
     assert checked.findings.ok
     assert checked.summaries["a.png"].objects == [(1, 6)]

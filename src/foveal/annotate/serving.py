@@ -21,6 +21,7 @@ from foveal.annotate.routes import Routes
 from foveal.annotate.version_index import is_untrained
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.folders import children
+from foveal.datasets import Need
 from foveal.datasets import store as stores
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.reader import NoLabels, read_labelled
@@ -120,7 +121,7 @@ def _labels_among(photos: ImageFolder, reporter: Reporter) -> LabelledSet | None
     if not photos.may_hold_labels:
         return None
     try:
-        return read_labelled(photos.root)
+        return read_labelled(photos.root, need=Need.MASKS)
     except NoLabels:
         return None
     except UsageError as error:

@@ -14,8 +14,7 @@ from foveal.annotate.trainer_process import Message
 from foveal.annotate.versions import Versions
 from foveal.base.errors import RunFailed, UsageError
 from foveal.base.images import read_image
-from foveal.datasets.formats.annotated import shape_of
-from foveal.datasets.parsing.shapes import Drawing
+from foveal.datasets.formats.annotated import objects_of
 from foveal.datasets.store import AcceptedObject, Store
 from foveal.engine.checkpoints import Checkpoints
 from foveal.engine.config import TrainConfig
@@ -151,9 +150,7 @@ class OnlineTrainer:
         items = {each["id"]: each for each in labels.objects}
         examples = []
         for accepted in (each for each in batch if each.object in items):
-            shape = shape_of(items[accepted.object], "object", labels.size)
-            drawing = Drawing(self.store.path, [shape], {"object": 1}, labels.size)
-            for item in drawing(image.size).objects:
+            for item in objects_of(self.store, items[accepted.object], labels.size, image.size):
                 frame = _frame(masks.box_xywh(item.rle), items[accepted.object].get("box"), image.size)
                 examples.append((accepted, Example.of(image, frame, self.learner.network.architecture.size, item)))
         return examples

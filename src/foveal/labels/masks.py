@@ -124,11 +124,6 @@ def iou(rles: Sequence[Rle], other: Rle) -> np.ndarray:
     return np.asarray(coco.iou(list(rles), [other], [0])).reshape(len(rles))
 
 
-def as_annotation(rle: Rle) -> dict[str, Any]:
-    """The keys of a COCO annotation that follow from its mask."""
-    return {"segmentation": rle, "area": area(rle), "bbox": list(box_xywh(rle)), "iscrowd": 0}
-
-
 def paint(rles: Sequence[Rle], values: Sequence[int], size: Size, background: int = 0) -> np.ndarray:
     """A map [H, W] of int32 with each mask's value on its pixels; later masks cover earlier ones."""
     width, height = size

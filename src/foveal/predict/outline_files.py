@@ -1,21 +1,33 @@
 """`foveal predict` for an outline model: the user's boxes, written back with a polygon for each."""
 
+import io
+import itertools
+import json
+import os
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, Self
 
 import numpy as np
 from PIL import Image
 
-from foveal.base.errors import UsageError
+from foveal.base.errors import UsageError, counted, some
+from foveal.base.files import as_json, encoded
+from foveal.base.folders import FileFinder
 from foveal.base.images import UnreadableImage, read_image
+from foveal.datasets import Need
 from foveal.datasets.dataset import SizeMismatch, require_size
-from foveal.labels import masks
+from foveal.datasets.formats.coco import image_key
+from foveal.datasets.formats.coco_writer import annotation_of, categories_of, write_coco
+from foveal.datasets.parsing.documents import expecting, mentions, read_json, stated_size, whole
+from foveal.datasets.reader import read_labelled
 from foveal.labels.labels import Labels
-from foveal.predict.boxes import Boxed, BoxFile
+from foveal.labels.masks import Size
 from foveal.predict.crops import Frame
 from foveal.predict.inputs import Inputs, images_in
-from foveal.predict.output_folder import OVERLAY, Input, Layout, distinct, writing_to
+from foveal.predict.output_folder import OVERLAY, Input, Layout, Rows, distinct, writing_to
 from foveal.report import drawing
 from foveal.report.panels import jpeg
 from foveal.report.reporter import Reporter
@@ -23,14 +35,120 @@ from foveal.report.reporter import Reporter
 Outliner = Callable[[Image.Image, list[Frame]], Labels]
 
 
+@dataclass(frozen=True)
+class ImageBoxes:
+    """An image of the file, with those of its annotations that are no crowds."""
+
+    name: str
+    size: Size | None
+    annotations: dict[int, dict[str, Any]]
+    """The annotations by their places in the file's list."""
+
+
+@dataclass(frozen=True)
+class BoxFile:
+    """The boxes to outline, as a COCO data set that keeps every field of the user's own."""
+
+    path: Path
+    content: dict[str, Any]
+    images: list[ImageBoxes]
+    orphans: list[dict[str, Any]]
+    """The annotations of images that the file does not list."""
+
+    @classmethod
+    def read(cls, path: Path, inputs: list[Path], reporter: Reporter) -> Self:
+        """Read a file or a folder of labels in any format. Their images may be among the `inputs`."""
+        content = read_json(path) if path.is_file() and mentions(path, r"^\W*\{") else {}
+        if not (isinstance(content, dict) and {"images", "annotations"} <= content.keys()):
+            content = _as_coco(path, inputs, reporter)
+        by_image = defaultdict[str, dict[int, Any]](dict)
+        with expecting(path, "the list of annotations"):
+            for place, annotation in enumerate(content["annotations"]):
+                if not whole(annotation.get("iscrowd") or 0):
+                    by_image[image_key(annotation["image_id"])][place] = annotation
+        with expecting(path, "the list of images"):
+            entries = {image_key(entry["id"]): entry for entry in content["images"]}
+            if len(entries) < len(content["images"]):
+                raise ValueError("several images have the same id")
+            images = [
+                ImageBoxes(
+                    entry["file_name"].strip(), stated_size(entry.get("width"), entry.get("height")), by_image.pop(key)
+                )
+                for key, entry in entries.items()
+                if key in by_image
+            ]
+        return cls(path, content, images, [each for left in by_image.values() for each in left.values()])
+
+    def write(self, file: BinaryIO, rows: Rows) -> None:
+        """Write the file with more fields for its annotations. A row has pairs of a place and the fields for it."""
+        added = dict(itertools.chain.from_iterable(rows()))
+        annotations = [each | added.get(place, {}) for place, each in enumerate(self.content["annotations"])]
+        file.write(encoded(as_json(self.content | {"annotations": annotations}) + "\n"))
+
+    def paired(self, paths: list[Path], warn: Callable[[str], None]) -> list[tuple[Path, ImageBoxes]]:
+        """Pair each image with the one of `paths` that has its name, and the most of its folders."""
+        finder = FileFinder(paths)
+        pairs = []
+        unpaired = defaultdict(list)
+        for image in self.images:
+            if len(best := finder.find(image.name)) == 1:
+                pairs.append((best[0], image))
+            else:
+                unpaired["matches several inputs" if best else "is not among the inputs"].append(image.name)
+        if self.images and not pairs:
+            cause, names = next(iter(unpaired.items()))
+            raise UsageError(
+                f"No image of {self.path} can be outlined: {names[0]} {cause}. Pass the folder of its images."
+            )
+        for cause, names in unpaired.items():
+            warn(
+                f"The boxes of {counted(len(names), 'image')} are left as they are, since each {cause}: {some(names)}."
+            )
+        if self.orphans:
+            ids = some(each.get("id") for each in self.orphans)
+            warn(f'Annotations of an image that is not in "images" are left as they are: {ids}.')
+        return pairs
+
+
+def _as_coco(path: Path, inputs: list[Path], reporter: Reporter) -> dict[str, Any]:
+    """The boxes of labels in another format. They have no `area` yet, since that is to be the polygon's."""
+    absolute = dict.fromkeys(Path(os.path.abspath(each)) for each in inputs)  # noqa: PTH100, as the reader has them
+    labelled = read_labelled(path, images=list(absolute), need=Need.BOXES)
+    reporter.tell(labelled.findings)
+    ids = labelled.category_ids
+    if not ids:
+        raise UsageError(f"--boxes {path} gives the class of each pixel, and has no objects. Pass labels with boxes.")
+    images = []
+    # If the inputs are copies of the labels' own images, they are paired by name.
+    for image in [each for each in labelled.images if each.files[0] in absolute] or labelled.images:
+        try:
+            labels = image.read_labels()
+        except UsageError as error:
+            reporter.warn(f"The boxes of {image.name} are left out. {error}")
+            continue
+        annotations = []
+        for each in labels.objects:
+            box = each if each.crowd else replace(each, region=None)
+            annotations.append(annotation_of(box, ids[each.class_id], labelled.skeletons.get(each.class_id)))
+            if not each.crowd:
+                del annotations[-1]["area"]
+        width, height = labels.size
+        images.append(({"file_name": image.files[0].as_posix(), "width": width, "height": height}, annotations))
+    write_coco(content := io.BytesIO(), categories_of(labelled), images)
+    return json.loads(content.getvalue())
+
+
 def write_polygons(outliner: Outliner, inputs: Inputs, boxes: Path, out: Path, draw: bool) -> int:
     """Write the labels in `boxes` into `out`, with a polygon for each box. Returns how many images were read."""
-    file = BoxFile.read(boxes)
-    if file.path.resolve() == (out / "annotations.json").resolve():
+    if boxes.resolve() == (out / "annotations.json").resolve():
         raise UsageError(f"--out {out} would replace --boxes {boxes}. Name another folder.")
-    layout = Layout([OVERLAY] if draw else [], {"annotations.json": file.write}, file.content, Input((file.path,)))
+    if out.resolve().is_relative_to(boxes.resolve()):
+        raise UsageError(f"--out {out} is inside --boxes {boxes}, which is only ever read. Name a folder outside it.")
+    paths = images_in(inputs, out)
     with Reporter() as reporter:
-        pairs = file.paired(images_in(inputs, out), reporter.warn)
+        file = BoxFile.read(boxes, paths, reporter)
+        layout = Layout([OVERLAY] if draw else [], {"annotations.json": file.write}, file.content, Input((boxes,)))
+        pairs = file.paired(paths, reporter.warn)
         work = distinct(Input((path, file.path), path.stem) for path, _ in pairs)
         with writing_to(out, layout, work, reporter) as folder, reporter.activity("outlining", len(work)) as advance:
             for input, (path, boxed) in zip(work, pairs, strict=True):
@@ -50,10 +168,11 @@ def write_polygons(outliner: Outliner, inputs: Inputs, boxes: Path, out: Path, d
 
 
 def _fields_for(
-    outliner: Outliner, image: Image.Image, boxed: Boxed, warn: Callable[[str], None]
+    outliner: Outliner, image: Image.Image, boxed: ImageBoxes, warn: Callable[[str], None]
 ) -> tuple[dict[int, dict[str, Any]], list[np.ndarray]]:
     """The fields that each annotation gets, by its place in the file, and the polygons among them."""
-    frames, fields = {}, dict[int, dict[str, Any]]()
+    frames = {}
+    fields: dict[int, dict[str, Any]] = {}
     for place, annotation in boxed.annotations.items():
         try:
             frames[place] = Frame.around(annotation.get("bbox"), image.size)
@@ -62,9 +181,9 @@ def _fields_for(
             fields[place] = {"segmentation": []}
     objects = outliner(image, [*frames.values()]).objects
     for place, each in zip(frames, objects, strict=True):
-        fields[place] = {"segmentation": [each.polygons[0].ravel().tolist()]}
-        if "area" not in boxed.annotations[place]:
-            fields[place]["area"] = masks.area(each.rle)
+        drawn = annotation_of(each, each.class_id)
+        keys = ["segmentation"] if "area" in boxed.annotations[place] else ["segmentation", "area"]
+        fields[place] = {key: drawn[key] for key in keys}
     return fields, [each.polygons[0] for each in objects]
 
 

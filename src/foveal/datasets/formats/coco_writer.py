@@ -3,36 +3,49 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from foveal.base.files import as_json, encoded, json_list, replacing
+from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.export import Export, Item, covered, same_polygons
 from foveal.datasets.formats import coco
 from foveal.datasets.originals import Entry, Header
 from foveal.datasets.parsing.documents import whole
 from foveal.labels import masks
 from foveal.labels.labels import VOID
-from foveal.labels.objects import Object
+from foveal.labels.objects import Object, Skeleton
 
 _DIGITS = 6
 """Coordinates are rounded to this many places, so that 0.1 + 0.2 is written as 0.3."""
 
 
-def annotation_of(item: Object, category_id: int) -> Entry:
-    """An object as a COCO annotation without ids. The `area` and `bbox` of one that has a mask are that mask's."""
+def annotation_of(item: Object, category_id: int, skeleton: Skeleton | None = None) -> Entry:
+    """An object as a COCO annotation without ids. The `area` and `bbox` of one that has a mask are that mask's.
+
+    With its class's `skeleton`, the keypoints end where that does.
+    """
     annotation = {"category_id": category_id, **_geometry(item)}
     if item.corners is not None:
         annotation["corners"] = item.corners.ravel().round(_DIGITS).tolist()
     if item.score is not None:
         annotation["score"] = item.score
     if item.keypoints is not None:
-        rows = item.keypoints.round(_DIGITS).tolist()
+        rows = item.keypoints[: len(skeleton.names) if skeleton else None].round(_DIGITS).tolist()
         annotation["keypoints"] = [value for x, y, seen in rows for value in (x, y, int(seen))]
         annotation["num_keypoints"] = int((item.keypoints[:, 2] > 0).sum())
     return annotation
+
+
+def categories_of(data: LabelledSet) -> list[Entry]:
+    """The classes of a data set's objects as COCO categories, each with any skeleton."""
+    rows: dict[int, Entry] = {at: {"id": number, "name": data.classes[at]} for at, number in data.object_ids.items()}
+    for at, skeleton in data.skeletons.items():
+        edges = [[first + 1, second + 1] for first, second in skeleton.edges]
+        rows[at] |= {"keypoints": list(skeleton.names), "skeleton": edges}
+    return list(rows.values())
 
 
 def write_coco(
@@ -95,11 +108,7 @@ class _Categories:
     """The classes of the export, and those categories of imported files that are no class."""
 
     def __init__(self, export: Export) -> None:
-        classes = export.data.classes
-        self.rows = {number: {"id": number, "name": classes[index]} for index, number in export.category_ids.items()}
-        for index, skeleton in export.data.skeletons.items():
-            edges = [[first + 1, second + 1] for first, second in skeleton.edges]
-            self.rows[export.category_ids[index]] |= {"keypoints": skeleton.names, "skeleton": edges}
+        self.rows = {row["id"]: row for row in categories_of(export.data)}
         self._adopted: set[Header] = set()
 
     def adopt(self, header: Header) -> None:
@@ -201,10 +210,9 @@ def _annotations(export: Export, item: Item, objects: list[Object], categories: 
     old: dict[int, Entry] = {}
     new = []
     for each, entries in zip(objects, item.entries_of(objects), strict=True):
-        if each.keypoints is not None:
-            each = replace(each, keypoints=each.keypoints[: len(export.data.skeletons[each.class_id].names)])
         category = {"category_id": export.category_ids[each.class_id]}
-        annotation = {"id": None, "image_id": None, **annotation_of(each, category["category_id"])}
+        skeleton = export.data.skeletons.get(each.class_id)
+        annotation = {"id": None, "image_id": None, **annotation_of(each, category["category_id"], skeleton)}
         for at, entry in entries.items():
             # An object that has a mask and no polygons has not been edited.
             is_unchanged = not each.polygons or same_polygons(each.polygons, coco.outlines(entry["segmentation"]))

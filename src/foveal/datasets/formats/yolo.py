@@ -175,7 +175,7 @@ def _is_list(path: Path) -> bool:
 
 def _outside_files(source: Source, images: dict[Path, str]) -> list[Path]:
     """The images that a data.yaml names outside its own folder, and their label files."""
-    outside = [image for image in images if source.folders(image)[:1] == ("..",)]
+    outside = list(filter(source.is_outside, images))
     files = list(outside)
     for folder in dict.fromkeys(image.parent for image in outside):
         before, found, after = f"{folder.as_posix()}/".rpartition("/images/")

@@ -40,6 +40,7 @@ def pair_by_name(source: Source, images: Sequence[Path], labels: Sequence[Path])
                 if len({source.split(photos[0]), source.split(files[0])} - {None}) > 1:
                     continue
                 matched.update(photos, files)
+                photos = [photo for photo in photos if not source.is_outside(photo)] or photos  # an export's own copy
                 if len(photos) > 1:
                     source.warn(SHARED_STEM, *photos)
                 elif len(files) > 1:
@@ -134,7 +135,7 @@ class ImageFinder:
                 path.parent == label_file.parent,
                 layout.role_of(folders) is layout.Role.PHOTOS,
                 path.name == parts[-1],
-                folders[:1] != ("..",),  # an export's own copy, before the image that it was made from
+                not self.source.is_outside(path),  # an export's own copy, before the image that it was made from
             )
 
         if found := self.files.find(written, fits, rank, any_extension=True):

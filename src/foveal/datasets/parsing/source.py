@@ -49,6 +49,9 @@ class Source:
         """The names of the folders between the root and a file."""
         return self._folders(path.parent)
 
+    def is_outside(self, path: Path) -> bool:
+        return self.folders(path)[:1] == ("..",)
+
     def split(self, path: Path) -> str | None:
         """The split that a file's folders name."""
         return self._split(self.folders(path))
