@@ -4,7 +4,6 @@ import dataclasses
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -99,18 +98,16 @@ class Assistant:
             at = self.photos.names.index(name)
             self._sam.look_ahead(self.photos.names[at : at + _IMAGES_AHEAD])
 
-    def outline(self, name: str, box_xywh: object, fixed: np.ndarray, detail: float) -> dict[str, Any]:
-        image, source = self.photos.pixels(name), self.proposer
+    def outline(self, name: str, box_xywh: object, fixed: np.ndarray, detail: float) -> tuple[np.ndarray, str]:
+        """Propose a polygon for a box, and say who proposed it. If nobody can, it is the box itself."""
+        image = self.photos.pixels(name)
         frame = Frame.given(box_xywh, image.size)
-        points = None
-        if source == "model" and self._network:
+        if self.proposer == "model" and self._network:
             predictor = outliner(self._network).with_options(detail=detail)
-            points = self._models.submit(predictor, image, [frame], fixed).result().objects[0].polygons[0]
-        elif source == "sam" and self._sam:
-            points = self._sam.outline(name, image.size, frame, fixed, detail)
-        if points is None:
-            points, source = polygons.rectangle(*frame.box), "hand"
-        return {"polygon": points.tolist(), "source": source}
+            return self._models.submit(predictor, image, [frame], fixed).result().objects[0].polygons[0], "model"
+        if self._sam and (points := self._sam.outline(name, image.size, frame, fixed, detail)) is not None:
+            return points, "sam"
+        return polygons.rectangle(*frame.box), "hand"
 
     def status(self) -> Message:
         index = self._index
@@ -128,9 +125,9 @@ class Assistant:
         self.store.set("paused", is_paused)
         self.trainer.wake()
 
-    def go_back(self, version: object) -> None:
+    def go_back(self, version: int | None) -> None:
         """Return to an earlier version. Learning pauses too, or it would soon learn again what was taken back."""
-        if type(version) is not int or version not in [each.version for each in self._index.kept]:
+        if version is None or version not in [each.version for each in self._index.kept]:
             raise UsageError(f"There is no version {version!r} to go back to.")
         self.store.set("paused", True)
         self.trainer.wake(version=version)

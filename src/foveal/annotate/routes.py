@@ -109,7 +109,8 @@ class Routes:
         return {"classes": self.store.classes(), "id": number}
 
     def outline(self, request: schemas.Outline) -> Json:
-        return self.assistant.outline(request.name, request.box, fixed_vertices(request.fixed), request.detail)
+        ring, source = self.assistant.outline(request.name, request.box, fixed_vertices(request.fixed), request.detail)
+        return {"polygon": ring.tolist(), "source": source}
 
     def learning(self, _: schemas.Schema) -> Json:
         return self.assistant.status()
