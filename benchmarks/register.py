@@ -15,7 +15,7 @@ import numpy as np
 
 import foveal
 from foveal.clouds.rigid import compose
-from foveal.tasks.register import metrics
+from foveal.tasks.register import scoring
 from foveal.tasks.register.check import check_scenes
 from foveal.tasks.register.data import Cases
 from foveal.tasks.register.scans import CELLS
@@ -103,15 +103,15 @@ def main() -> None:
     clouds = [[scan.points + scan.centre for scan in (case.source, case.target)] for case in cases]
     print(f"{machine.describe()}\n{len(cases)} pairs")
 
-    def scored(name: str, method: Method) -> list[metrics.Result]:
+    def scored(name: str, method: Method) -> list[scoring.Result]:
         start = time.monotonic()
         found = [method(*pair) for pair in clouds]
         seconds = (time.monotonic() - start) / len(cases)
         results = [
-            metrics.judged(case, transform)._replace(confidence=confidence)
+            scoring.judged(case, transform)._replace(confidence=confidence)
             for case, (transform, confidence) in zip(cases, found, strict=True)
         ]
-        scores = metrics.score(results)
+        scores = scoring.score(results)
         recalls = f"high overlap {scores['recall_high_overlap']:.3f}  low overlap {scores['recall_low_overlap']:.3f}"
         print(f"{name:13} {recalls}  {seconds:.2f} s a pair", flush=True)
         return results

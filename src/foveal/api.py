@@ -159,9 +159,9 @@ def _made(folder: Path) -> Path:
 def _fit(spec: TaskSpec, data: Path, config: TrainConfig, clock: Clock) -> Run:
     data = Path(os.path.abspath(data))  # noqa: PTH100 (keeps the user's links)
     _require_outside(Path(config.out), data)
-    from foveal.engine.trainer import fit_on
+    from foveal.engine.trainer import Trainer
 
-    return fit_on(data, spec.task_on(data), config, clock)
+    return Trainer(spec.task_on(data), config, data=data, clock=clock).fit()
 
 
 def _require_outside(out: Path, data: Path) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
+from foveal.base.clock import Clock
 from foveal.base.errors import counted
 from foveal.base.process import return_freed_memory
 from foveal.datasets.findings import Findings
@@ -18,10 +19,12 @@ from foveal.datasets.history import ImageDescriptor
 from foveal.engine.checkpoints import Damaged, read_sealed, write_sealed
 from foveal.engine.config import TrainConfig
 from foveal.engine.evaluation import spread
+from foveal.engine.folder import RunFolder
 from foveal.engine.hardware import Hardware, with_fewer_on_oom
 from foveal.engine.loading import Loader, length
 from foveal.engine.profile import section
-from foveal.engine.runtime import Runtime
+from foveal.engine.world import World
+from foveal.report.reporter import Reporter
 
 T = TypeVar("T")
 _BATCHES_IN_A_CHUNK = 4
@@ -29,6 +32,21 @@ _BATCHES_IN_A_CHUNK = 4
 _CHUNKS_BETWEEN_TRIMS = 16
 _TIMINGS = 4
 """The first call sets kernels up, and any other may be stalled, so the quickest of a few counts."""
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where and when a command runs. None of it is part of the run's state."""
+
+    hardware: Hardware
+    world: World
+    clock: Clock
+    reporter: Reporter
+    folder: RunFolder
+
+    def now(self) -> float:
+        """The seconds spent, by the main process's clock."""
+        return self.world.agree(self.clock.elapsed)
 
 
 @dataclass

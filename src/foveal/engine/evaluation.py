@@ -24,7 +24,7 @@ from foveal.engine.world import World, failing_together
 from foveal.report.reporter import Reporter
 
 _WITHOUT_COPIES = "_without_copies"
-"""Ends the names of the counts and scores of the samples for which a data set's `is_leaked(index)` is false."""
+"""The suffix of the counts and scores of the samples for which a data set's `is_leaked(index)` is false."""
 
 
 class Scorer(Protocol):
@@ -60,11 +60,12 @@ class Evaluator:
         return self._counts_of_runs(dataset, indices, [slice(0, len(indices))])[0]
 
     def validate(self, dataset: Dataset[Any], limit: int | None = None) -> tuple[Counts, Metrics, Validation | None]:
-        """`counts`, their metrics, and those by part. There are none by part if no part can be left out."""
+        """The counts, their metrics, and the metrics by part, which are None if no part can be left out."""
         indices = spread(length(dataset), limit)
         tallies = self._counts_of_runs(dataset, indices, runs_of(len(indices)))
-        counts, parts = add_counts(tallies), parts_of(len(tallies))
+        counts = add_counts(tallies)
         metrics = self.metrics(counts)
+        parts = parts_of(len(tallies))
         rests = ([each for run, each in enumerate(tallies) if run not in part] for part in parts)
         without = [self._metrics_if_any(add_counts(rest)) for rest in rests if rest]
         if not any(without):

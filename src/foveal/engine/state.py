@@ -15,10 +15,10 @@ from foveal.base.errors import RunFailed, UsageError, nearest, some
 from foveal.base.files import write_bytes
 from foveal.engine.checkpoints import Checkpoints, require_storable
 from foveal.engine.config import TrainConfig
+from foveal.engine.context import Runtime
 from foveal.engine.estimate import Contest, Metrics
 from foveal.engine.outcome import Pending
 from foveal.engine.profile import section
-from foveal.engine.runtime import Runtime
 from foveal.engine.schedules import Plateau
 from foveal.engine.step import Stepper
 from foveal.engine.task import Stage, Task

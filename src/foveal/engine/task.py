@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from foveal.engine.context import Context
 
 Losses = Tensor | Mapping[str, Tensor]
-"""Means over the batch. Named terms are added up, unless one is named `loss`: then that is their total.
+"""Each is a mean over the batch. Named terms are added up, unless one is named `loss`: then that is their total.
 
 A term whose name starts with `_` is only logged.
 """
@@ -51,7 +51,7 @@ class Objective:
     """A loss with its own optimiser. What is left as None follows the run's settings."""
 
     loss: Callable[[Any, Any], Losses]
-    """Takes the model and a batch."""
+    """It takes the model and a batch."""
     parameters: Iterable[nn.Parameter] | Mapping[nn.Parameter, float] | None = None
     """What it trains (by default all that require a gradient); a mapping gives each a multiple of the rate."""
     name: str = ""
@@ -59,7 +59,7 @@ class Objective:
     lr: float | None = None
     weight_decay: float | None = None
     units: Callable[[Any], Mapping[str, float]] | None = None
-    """In place of `Task.units`, for this loss."""
+    """It takes the place of `Task.units` for this loss."""
 
 
 @dataclass(frozen=True)
@@ -92,14 +92,14 @@ class Task(ABC):
 
     @abstractmethod
     def build_model(self) -> nn.Module:
-        """Called once, with the random generators seeded."""
+        """Make the model. It is called once, with the random generators seeded."""
 
     @abstractmethod
     def train_data(self) -> Dataset[Any]: ...
 
     @abstractmethod
     def loss(self, model: Any, batch: Any) -> Losses:
-        """The batch is on the model's device. Draw randomness from torch's, NumPy's or Python's global generator."""
+        """The loss of a batch on the device. Draw randomness from torch's, NumPy's or Python's global generator."""
 
     def initial_weights(self, model: Any, stored: dict[str, Tensor]) -> dict[str, Tensor]:
         """The tensors that `init` names, as the model is to start from them: with classes renumbered, say."""
@@ -116,12 +116,13 @@ class Task(ABC):
         return {}
 
     def collate(self, samples: list[Any]) -> Any:
-        """As a static method, it spares workers that are not forked a copy of the whole task."""
+        """Make a batch. As a static method, it spares workers that are not forked a copy of the whole task."""
         return default_collate(samples)
 
     def count(self, model: Any, batch: Any, samples: int) -> Counts:
         """Tally a validation batch. Return sums, never means, so that any batch size gives the same metrics."""
-        terms, units = named(self.loss(model, batch)), self.units(batch)
+        terms = named(self.loss(model, batch))
+        units = self.units(batch)
         self.lower_is_better = frozenset({*self.lower_is_better, *(name for name in terms if name[0] != "_")})
         sizes = Counter({name: float(units.get(name, samples)) for name in terms})
         return {name: float(terms[name]) * size for name, size in sizes.items()} | {_TERM_SIZES: sizes}
@@ -130,7 +131,8 @@ class Task(ABC):
         """Metrics from the counts of a whole split, to which the engine has added `samples`."""
         if _TERM_SIZES not in counts:
             return {name: float(total) / counts["samples"] for name, total in counts.items()}
-        sizes, names = counts[_TERM_SIZES], sorted(counts.keys() - {_TERM_SIZES, "samples"})
+        sizes = counts[_TERM_SIZES]
+        names = sorted(counts.keys() - {_TERM_SIZES, "samples"})
         means = {name: counts[name] / (sizes[name] or (1 if name in sizes else counts["samples"])) for name in names}
         return {"loss": total_of({name: means[name] for name in sizes})} | {k.lstrip("_"): v for k, v in means.items()}
 
@@ -149,7 +151,7 @@ class Task(ABC):
         """Take back what `state_dict` returned."""
 
     def prepare(self, context: "Context") -> TrainConfig:
-        """Called first: read and check the data, and return `context.config` with open settings chosen."""
+        """Before all else, read and check the data, and return `context.config` with open settings chosen."""
         return context.config
 
     def fingerprint(self) -> Mapping[str, str]:

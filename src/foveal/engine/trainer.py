@@ -16,12 +16,11 @@ from foveal.base.images import UnreadableImage
 from foveal.engine.changes import Changes, Reading, digest_of, files_beyond_a_sample, require_unchanged
 from foveal.engine.checkpoints import Checkpoints
 from foveal.engine.config import TrainConfig
-from foveal.engine.context import Context
+from foveal.engine.context import Context, Runtime
 from foveal.engine.folder import Run, RunFolder, read_recipe
 from foveal.engine.hardware import Hardware, only_deterministic_kernels
 from foveal.engine.loop import Loop
 from foveal.engine.profile import profiled, section
-from foveal.engine.runtime import Runtime
 from foveal.engine.seeds import Stream, derive, seed_all
 from foveal.engine.state import State
 from foveal.engine.task import Task
@@ -40,12 +39,15 @@ class Trainer:
     model: nn.Module | None = None
     """The model with the last step's weights, after a `fit` that had training to do."""
 
-    def __init__(self, task: Task, config: TrainConfig) -> None:
+    def __init__(
+        self, task: Task, config: TrainConfig, *, data: Path | None = None, clock: Clock | None = None
+    ) -> None:
+        """A built-in task passes the `data` for its run to record, and a `clock` that started with the command."""
         self.task = task
         self.config = config
         self._folder = RunFolder(Path(config.out))
-        self._clock: Clock | None = None
-        self._data: Path | None = None
+        self._data = data
+        self._clock = clock
 
     def fit(self) -> Run:
         clock = self._clock or Clock()
@@ -174,13 +176,6 @@ def require_resumable(folder: RunFolder, data: Path | None, reading: Reading, wa
         warn(f"The data changed since the run began: {changes}. Going on with the data as it is now.")
         if folder.cache.exists():
             shutil.rmtree(folder.cache)
-
-
-def fit_on(data: Path, task: Task, config: TrainConfig, clock: Clock) -> Run:
-    """Fit a built-in task: its run records where the data is, and its clock started before torch was imported."""
-    trainer = Trainer(task, config)
-    trainer._data, trainer._clock = data, clock
-    return trainer.fit()
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 from collections.abc import Iterator
+from dataclasses import InitVar, dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -15,14 +16,15 @@ from foveal.datasets import Need
 from foveal.datasets.check import CheckedSet, check_labelled
 from foveal.datasets.history import History
 from foveal.datasets.reader import read_labelled
-from foveal.engine.changes import Changes, Reading, require_unchanged
+from foveal.engine.changes import Reading, require_unchanged
 from foveal.engine.checkpoints import Checkpoints, write_sealed
 from foveal.engine.config import TrainConfig
 from foveal.engine.estimate import Contest
 from foveal.engine.evaluation import Evaluator
-from foveal.engine.folder import Run, RunFolder, read_recipe
+from foveal.engine.folder import Run, RunFolder
 from foveal.engine.hardware import Hardware
 from foveal.engine.thumbnails import read_history, write_thumbnails
+from foveal.engine.trainer import require_resumable
 from foveal.engine.weights import write_weights
 from foveal.engine.world import World
 from foveal.nn.inference import TorchNetwork
@@ -38,8 +40,10 @@ from foveal.tasks.outline.scoring import OutlineScoring
 from foveal.workflows.model import predictor_of_run
 
 _VAL_OBJECTS = 100
+_VAL_BATCH = 16
 _CHECKPOINT_SECONDS = 20
 _WINDOW = 50
+"""The report plots the mean IoU of so many objects in a row."""
 
 
 def adapt(data: Path, asked: AdaptConfig) -> Run:
@@ -53,22 +57,19 @@ def adapt(data: Path, asked: AdaptConfig) -> Run:
             require_unchanged(folder, data, stored, lambda _: _reading(data, folder, asked))
             reporter.note(f"The run in {folder.quoted} is finished. To go on, adapt that run into a new --out.")
             return run
-        model = predictor_of_run(Path(asked.init or ""), asked.device, "outline")
+        origin = RunFolder(Path(asked.init or ""))
+        model = predictor_of_run(origin.path, asked.device, "outline")
         is_resumed = bool(stored and folder.recorded_data())
-        history = read_history(folder if is_resumed else RunFolder(Path(asked.init or "")), reporter.warn, is_resumed)
+        history = read_history(folder if is_resumed else origin, reporter.warn, is_resumed)
         checked = _checked(data, model, history)
         reporter.tell(checked.findings)
         adaptation = _Adaptation(model, checked, stored or asked, hardware, folder, reporter)
-        if changes := Changes.between(folder.recorded_data() or checked.fingerprint(), checked.fingerprint()):
-            if (old := read_recipe(folder.config).data) != data:
-                raise UsageError(
-                    f"{folder.path} holds a run on {old}, and {data} is other data: {changes}. Pass a new --out."
-                )
-            reporter.warn(f"The data changed since the run began: {changes}. Going on with the data as it is now.")
+        if stored:
+            require_resumable(folder, data, Reading(checked.fingerprint(), {}), reporter.warn)
         folder.write_recipe("adapt", data, asked, asked)
         write_thumbnails(folder, [*history.trained, *checked.descriptors("train")])
         folder.record_data(checked.fingerprint())
-        folder.describe_model(RunFolder(Path(asked.init or "")).read_description())
+        folder.describe_model(origin.read_description())
         return adaptation.run()
 
 
@@ -78,23 +79,25 @@ def _checked(data: Path, model: OutlinePredictor, history: History) -> CheckedSe
 
 
 def _reading(data: Path, finished: RunFolder, config: AdaptConfig) -> Reading:
-    """By the finished run's own model, since the one that it began from may be gone."""
+    """Read the data as the finished run's own model would, since the one that it began from may be gone."""
     history = History.of(finished.recorded_data(), is_resumed=True)
     return Reading(_checked(data, predictor_of_run(finished.path, config.device), history).fingerprint(), {})
 
 
+@dataclass
 class _Adaptation:
-    def __init__(
-        self,
-        model: OutlinePredictor,
-        checked: CheckedSet,
-        config: AdaptConfig,
-        hardware: Hardware,
-        folder: RunFolder,
-        reporter: Reporter,
-    ) -> None:
-        self.config, self.hardware, self.folder, self.reporter, self.clock = config, hardware, folder, reporter, Clock()
-        side, network = model.architecture.size, cast(TorchNetwork, model.network).module
+    model: InitVar[OutlinePredictor]
+    checked: InitVar[CheckedSet]
+    config: AdaptConfig
+    hardware: Hardware
+    folder: RunFolder
+    reporter: Reporter
+
+    def __post_init__(self, model: OutlinePredictor, checked: CheckedSet) -> None:
+        config = self.config
+        self.clock = Clock()
+        side = model.architecture.size
+        network = cast(TorchNetwork, model.network).module
         self.train = Cases.of(checked, checked.splits["train"], side).first(config.objects, 2048)
         self.val = Cases.of(checked, checked.splits["val"], side).first(_VAL_OBJECTS, 256)
         if len(self.train) < 3:
@@ -102,19 +105,20 @@ class _Adaptation:
             raise UsageError(f"There are just {few}. Adapting takes 3: two to learn from, and one to check with.")
         self.replay = replay.read_replay(Path(config.init or ""))
         if not self.replay and config.replay_share:
-            reporter.warn(f"{config.init} has no {replay.FILE}, so the model may forget what it knew.")
-        self.learner = Learner(network, self.replay, config, hardware)
+            self.reporter.warn(f"{config.init} has no {replay.FILE}, so the model may forget what it knew.")
+        self.learner = Learner(network, self.replay, config, self.hardware)
         self.frozen = twin_of(network)
         self.ious: dict[str, list[float]] = {"adapted": [], "frozen": []}
         self.seen: list[str] = []
         """The names of the objects that were taken in. The learner knows each by its place here."""
         self.queue = list(range(len(self.train)))
         """The objects of `train` that are still to come."""
-        self._checkpoints, self._saved_at = Checkpoints(folder.checkpoints), 0.0
+        self._checkpoints = Checkpoints(self.folder.checkpoints)
+        self._saved_at = 0.0
 
     def run(self) -> Run:
-        stored, stop = self._checkpoints.load_newest(self.reporter.warn), StopRequest()
-        if stored:
+        stop = StopRequest()
+        if stored := self._checkpoints.load_newest(self.reporter.warn):
             self.reporter.open(self.folder.path, stored["journal"], stored["learner"]["steps"])
             self._restore(stored)
         else:
@@ -128,7 +132,7 @@ class _Adaptation:
                 if stop.signal or self.clock.elapsed - self._saved_at > _CHECKPOINT_SECONDS:
                     self._save()
                 if stop.signal:
-                    self.reporter.note(self._way_on)
+                    self.reporter.note(self._how_to_resume)
                     raise Interrupted(stop.signal)
         with self._saved_if_unreadable():
             return self._finish()
@@ -145,10 +149,10 @@ class _Adaptation:
             yield
         except UsageError as error:
             self._save()
-            raise UsageError(f"{error}\n{self._way_on}") from error
+            raise UsageError(f"{error}\n{self._how_to_resume}") from error
 
     @property
-    def _way_on(self) -> str:
+    def _how_to_resume(self) -> str:
         return f"Stopped and saved. To go on, run: foveal resume {self.folder.quoted}"
 
     def _restore(self, stored: dict[str, Any]) -> None:
@@ -164,20 +168,22 @@ class _Adaptation:
         self.reporter.note(f"Resuming after {counted(len(self.seen), 'object')}.")
 
     def _take_round(self, cases: list[Case]) -> None:
-        learner, numbers, begun = self.learner, range(len(self.seen), len(self.seen) + len(cases)), self.clock.elapsed
+        learner = self.learner
+        begun = self.clock.elapsed
+        numbers = range(len(self.seen), len(self.seen) + len(cases))
         for number, case in zip(numbers, cases, strict=True):
             learner.add(number, case.example)
             self.seen.append(self.train.name_of(case.index))
         del self.queue[: len(cases)]
-        tokens, record = learner.tokens(list(numbers)), dict[str, Any]()
+        tokens = learner.tokens(list(numbers))
+        record: dict[str, Any] = {}
         for name, network in (("adapted", learner.network), ("frozen", self.frozen)):
             counts = OutlineScoring(self.train).count(outliner(network, tokens), cases, len(cases))
             self.ious[name] += [iou for iou, _ in counts["ranks"]]
             record["iou" if name == "adapted" else "frozen_iou"] = float(np.mean(self.ious[name][numbers.start :]))
 
-        outcomes = [
-            learner.step() for _ in range(math.ceil(numbers.stop * self.config.steps_per_object) - learner.steps)
-        ]
+        steps_due = math.ceil(numbers.stop * self.config.steps_per_object) - learner.steps
+        outcomes = [learner.step() for _ in range(steps_due)]
         if outcomes:
             record |= outcomes[-1].as_record() | {"loss": float(np.mean([each.loss for each in outcomes]))}
             record |= {"step_seconds": self.clock.elapsed - begun, "data_seconds": 0.0}
@@ -201,7 +207,7 @@ class _Adaptation:
         scores, intervals = dict[str, Any](), dict[str, list[float]]()
         if len(self.val):
             scoring, predictor = OutlineScoring(self.val), outliner(network.eval())
-            evaluator = Evaluator(scoring, predictor, self.hardware, World(), self.reporter, 16)
+            evaluator = Evaluator(scoring, predictor, self.hardware, World(), self.reporter, _VAL_BATCH)
             counts, scores, by_part = evaluator.validate(self.val)
             intervals = Contest([by_part]).estimate().intervals if by_part else {}
             panels += scoring.panels(predictor, counts)
@@ -209,7 +215,8 @@ class _Adaptation:
         last = ", ".join(f"{line[-1][1]:.3f} {name}" for name, line in lines.items())
         self.reporter.note(f"IoU of the last {min(_WINDOW, len(self.train))} objects before they were learned: {last}.")
         self.reporter.write_report("adapt", self.config.as_toml(), Scores(scores, intervals, scores, steps), panels)
-        folder.finish(run := Run(folder.path, steps, scores, intervals, scores))
+        run = Run(folder.path, steps, scores, intervals, scores)
+        folder.finish(run)
         return run
 
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.tasks.register.levels import Level
-from foveal.tasks.register.network import Described
+from foveal.tasks.register.network import PointOutputs
 
 POSITIVE = 1.5
 """Points this near are partners. Those from here to `_NEGATIVE` are too near to push apart, and do not count."""
@@ -33,7 +33,7 @@ class Sample:
     """The indices, for each cloud, of some points that have a partner."""
 
 
-def losses(sample: Sample, described: tuple[Described, Described]) -> dict[str, Tensor]:
+def losses(sample: Sample, outputs: tuple[PointOutputs, PointOutputs]) -> dict[str, Tensor]:
     """The terms of one pair's loss. Those that start with `_` are only logged."""
     sources = sample.levels[0].sources
     places = sample.aligned.tensor_split([sources])
@@ -42,18 +42,18 @@ def losses(sample: Sample, described: tuple[Described, Described]) -> dict[str, 
         for own, other in ((0, 1), (1, 0)):
             anchors = sample.anchors[own]
             apart = torch.cdist(places[own][anchors], places[other])
-            cosines = described[own].descriptors[anchors] @ described[other].descriptors.T
+            cosines = outputs[own].descriptors[anchors] @ outputs[other].descriptors.T
             circles.append(_circle((2 - 2 * cosines).clamp_min(1e-6).sqrt(), apart))
             contrasts.append(_contrast(cosines, apart))
             is_matched.append(apart.gather(1, cosines.argmax(dim=1, keepdim=True))[:, 0] < _RIGHT_MATCH)
-            saliency.append(described[own].saliency[anchors])
+            saliency.append(outputs[own].saliency[anchors])
     matched = torch.cat(is_matched)
     terms = {
         "circle": _DESCRIPTOR_WEIGHT * _mean(torch.cat(circles)),
         "contrast": _DESCRIPTOR_WEIGHT * _mean(torch.cat(contrasts)),
         "_matching_recall": _mean(matched.float()),
     }
-    overlap = torch.cat([each.overlap for each in described])
+    overlap = torch.cat([each.overlap for each in outputs])
     return terms | _balanced("overlap", overlap, sample.overlaps) | _balanced("saliency", torch.cat(saliency), matched)
 
 

@@ -29,7 +29,7 @@ class Architecture:
     """A cloud is thinned to about this many cells."""
 
 
-class Described(NamedTuple):
+class PointOutputs(NamedTuple):
     """The network's output for one cloud, with a row for each point. `overlap` and `saliency` are logits."""
 
     descriptors: Tensor
@@ -61,7 +61,7 @@ class OverlapNetwork(nn.Module):
         self.heads = nn.Linear(outputs[0], DESCRIPTOR + 2)
         nn.init.zeros_(self.heads.weight[-1])  # until saliency is learned, it favours no point
 
-    def forward(self, levels: list[Level]) -> tuple[Described, Described]:
+    def forward(self, levels: list[Level]) -> tuple[PointOutputs, PointOutputs]:
         """Describe the source and the target."""
         influences = [_influence(self.around[at], each, each, each.around, 2**at) for at, each in enumerate(levels)]
         influences[1:] = [each.contiguous() for each in influences[1:]]  # once, for all the layers that use them
@@ -93,7 +93,7 @@ class OverlapNetwork(nn.Module):
             features = convolved(self.decode[at - 1], features, at) if at else features
         outputs = self.heads(features).float()
         halves = outputs[: levels[0].sources], outputs[levels[0].sources :]
-        source, target = (Described(F.normalize(each[:, :-2], dim=1), each[:, -2], each[:, -1]) for each in halves)
+        source, target = (PointOutputs(F.normalize(each[:, :-2], dim=1), each[:, -2], each[:, -1]) for each in halves)
         return source, target
 
 

@@ -1,4 +1,4 @@
-"""The predictor of the transform between two clouds."""
+"""The predictor of the transform between two clouds, and its pictures."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
+from PIL import Image
 
 from foveal.base.errors import UsageError, counted
 from foveal.base.files import as_json, encoded
@@ -15,16 +16,17 @@ from foveal.nn.inference import TorchNetwork
 from foveal.predict.inputs import Inputs
 from foveal.predict.output_folder import Input, Layout, distinct, write_list, writing_to
 from foveal.predict.predictor import Predictor
+from foveal.report import drawing
 from foveal.report.panels import jpeg
 from foveal.report.reporter import Reporter
-from foveal.tasks.register import pictures
-from foveal.tasks.register.aligner import Aligner
+from foveal.tasks.register.aligner import Alignment, align
 from foveal.tasks.register.config import RegisterOptions, RegisterPredictFlags
 from foveal.tasks.register.network import Architecture
 from foveal.tasks.register.pair_list import read_pair_list
 from foveal.tasks.register.scans import Scan
 
-_PICTURE = 640
+COLOURS = {"source": (255, 170, 40), "target": (60, 150, 255)}
+_PICTURE_SIDE = 640
 _TRANSFORM = "transform.json"
 # What --draw writes, the aligned cloud and its picture, for a single pair and for each pair of a list.
 _DRAWN = ("aligned.ply", "before-after.jpg")
@@ -34,9 +36,9 @@ _DRAWN_IN_LIST = ("aligned/{}.ply", "aligned/{}.jpg")
 @dataclass(frozen=True)
 class Registration:
     transform: tuple[tuple[float, ...], ...]
-    """4×4 rows. It maps the source into the target's frame, in their own units."""
+    """The rows of the 4×4 matrix that maps the source into the target's frame, in their own units."""
     confidence: float
-    """From 0 to 1. Do not trust a transform at 0.5 or below."""
+    """A number from 0 to 1. Do not trust a transform at 0.5 or below."""
     warning: str | None
     """Why the confidence is low, if it is."""
 
@@ -48,9 +50,8 @@ class RegisterPredictor(Predictor[Architecture, RegisterOptions]):
     batch_size = 1
     input_noun = "pair"
 
-    @property
-    def aligner(self) -> Aligner:
-        return Aligner(self.network.module, self.options.estimator, self.options.sampling)
+    def align(self, source: Scan, target: Scan) -> Alignment:
+        return align(self.network.module, source, target, self.options)
 
     @property
     def voxel_size(self) -> float | None:
@@ -102,19 +103,18 @@ class RegisterPredictor(Predictor[Architecture, RegisterOptions]):
     def _registered(
         self, source: CloudSource, target: CloudSource, note: Callable[[str], None], draw: bool = False
     ) -> tuple[Registration, list[bytes]]:
-        """With `draw`, it also gives the aligned cloud as PLY and a picture as JPEG."""
-        points, scans, contents = list[np.ndarray | None](), [], []
-        for each in (source, target):
-            cloud = read_cloud(each)
-            if cloud.dropped:
-                note(f"Dropped {counted(cloud.dropped, 'point')} with NaN or infinity from {each}.")
-            scans.append(Scan.of(cloud.points, self.architecture.cells, self.voxel_size))
-            points.append(cloud.points if draw and not points else None)
-        alignment = self.aligner(scans[0], scans[1])
-        if points[0] is not None:
-            before = scans[1].to_cells(alignment.cell) @ np.linalg.inv(scans[0].to_cells(alignment.cell))
-            picture = pictures.before_and_after(alignment, before, _PICTURE)
-            contents = [as_ply(moved(points[0], alignment.transform)), jpeg(picture)]
+        """The result, and with `draw` the aligned cloud as PLY and a picture as JPEG."""
+        points = _points_of(source, note)
+        own = Scan.of(points, self.architecture.cells, self.voxel_size)
+        if not draw:
+            del points  # they may take gigabytes
+        other = Scan.of(_points_of(target, note), self.architecture.cells, self.voxel_size)
+        alignment = self.align(own, other)
+        contents = []
+        if draw:
+            before = other.to_cells(alignment.cell) @ np.linalg.inv(own.to_cells(alignment.cell))
+            picture = before_and_after(alignment, before, _PICTURE_SIDE)
+            contents = [as_ply(moved(points, alignment.transform)), jpeg(picture)]
         transform = tuple(map(tuple, alignment.transform.tolist()))
         return Registration(transform, alignment.pose.confidence, alignment.pose.doubt), contents
 
@@ -123,3 +123,27 @@ class RegisterPredictor(Predictor[Architecture, RegisterOptions]):
             "A register model cannot be exported: its neighbour searches and its pose estimation run outside the "
             "network. Use the run through foveal.load; model.json and model.safetensors are all that it needs."
         )
+
+
+def _points_of(source: CloudSource, note: Callable[[str], None]) -> np.ndarray:
+    cloud = read_cloud(source)
+    if cloud.dropped:
+        note(f"Dropped {counted(cloud.dropped, 'point')} with NaN or infinity from {source}.")
+    return cloud.points
+
+
+def before_and_after(alignment: Alignment, before: np.ndarray, side: int) -> Image.Image:
+    """Two pictures of both clouds. `before` is where the source lies among the target's cells until it is aligned."""
+    colours = np.repeat(list(COLOURS.values()), [len(cloud.points) for cloud in alignment.clouds], axis=0)
+    views = (("before", before), ("after", alignment.pose.transform))
+    panes = [drawing.captioned(picture_of(alignment, own, colours, side), name) for name, own in views]
+    return drawing.side_by_side(panes)
+
+
+def picture_of(alignment: Alignment, transform: np.ndarray, colours: np.ndarray, side: int) -> Image.Image:
+    """Both clouds, with the source moved by `transform`, in the principal axes of the aligned pair."""
+    source, target = alignment.clouds
+    points = np.concatenate([moved(source.points, transform), target.points])
+    normals = np.concatenate([source.surface.normals @ transform[:3, :3].T, target.surface.normals])
+    aligned = np.concatenate([moved(source.points, alignment.pose.transform), target.points])
+    return drawing.cloud(points, normals, colours, np.linalg.eigh(np.cov(aligned.T))[1][:, ::-1], side)
