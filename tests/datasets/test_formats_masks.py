@@ -133,6 +133,12 @@ def test_colour_tables(tmp_path, name, table, palette):
     assert_reads(read_one(build(tmp_path, {name: table}), mask), "sky road car", 2, 0, VOID, 1)
 
 
+@pytest.mark.parametrize(("name", "header"), [("classes.txt", ""), ("classes.csv", "label\n")])
+def test_names_that_could_be_headings_are_classes(tmp_path, name, header):
+    build(tmp_path, {name: f"{header}red label\nlabel"})
+    assert read_one(tmp_path, stripes(0, 1)).classes == ["red label", "label"]
+
+
 def test_a_colour_that_is_no_number_does_not_become_part_of_a_name(tmp_path):
     build(tmp_path, {"classes.csv": "id,name,r,g,b\n0,sky,n/a,0,0\n1,road,90,90,90"})
     with pytest.raises(UsageError, match=r"classes\.csv, line 2: red, green and blue"):

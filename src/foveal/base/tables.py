@@ -56,12 +56,14 @@ def read_table(
         top = rows[: title_rows + 1]
         start = next((at for at, row in enumerate(top) if is_data and any(map(is_data, row.cells))), None)
         named = {at: _columns_named(row.cells, headings) for at, row in enumerate(top[:start])}
-        # One word such as "label" among the rows of a table with no header is data.
-        headers = [at for at, found in named.items() if len(found) > 1 or at in (0, start and start - 1)]
+        # One known word such as "Labels" may be a title, or else data if nothing shows where the data starts.
+        may_have_one = [0] if start is None else [at for at in named if len(rows[at].cells) > 1]
+        headers = [at for at, found in named.items() if len(found) > 1 or at in may_have_one]
         if headers := [at for at in headers if named[at].keys() >= set(needed)]:
             at = max(headers, key=lambda at: (len(named[at]), len(rows[at].cells)))
-            header = rows[at].cells  # files that were joined end to end repeat it
-            return Table(header, named[at], [row for row in rows[at:] if row.cells != header])
+            header = rows[at].cells
+            # Files that were joined end to end repeat their header.
+            return Table(header, named[at], [row for row in rows[at + 1 :] if row.cells != header or len(header) == 1])
         tables.append(Table([], {}, rows[start:]))
         if start is not None:
             return tables[-1]

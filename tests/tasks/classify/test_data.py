@@ -83,6 +83,7 @@ TABLES = {
     "joined end to end": table().replace("images/é b/0", "path,label\nimages/é b/0").encode(),
     "blank rows": table("\npath,label\n,\n", '{0},"{1}"\n\n,\n').encode(),
     "title": table("My photos, 2024\nsep=;\n\npath;label\n", "{0};{1}\n").encode(),
+    "a title that could be a heading": table("Labels\n\n").encode(),
     "no header": table("").encode(),
     "other columns": table("id,label,size,image\n", '7,"{1}",12,{0}\n').encode(),
     "spaces": table(" path , label \n", ' {0} , "{1}" \n').encode(),

@@ -29,6 +29,7 @@ _HEADINGS = {
     "green": ("g", "green"),
     "blue": ("b", "blue"),
 }
+_CHANNELS = ("red", "green", "blue")
 _COMMENT = r"\s*(#(?![0-9a-fA-F]{6}\b)|sep=)"
 
 _GAP = r"[\s,;:=|]+"
@@ -141,8 +142,9 @@ def _text_rows(path: Path) -> list[str]:
         table = read_table(path, _HEADINGS, {"name"}, delimiters=",;\t ", title_rows=0, comment=_COMMENT)
     else:
         table = read_table(path, _HEADINGS, {"name"}, comment=_COMMENT)
-    columns = [at for field, at in table.columns.items() if field != "colour" or "red" not in table.columns]
-    channels = [table.columns[name] for name in ("red", "green", "blue") if name in table.columns]
+    channels = [table.columns[name] for name in _CHANNELS] if table.columns.keys() >= set(_CHANNELS) else []
+    fields = ("value", "name") if channels else ("value", "name", "colour")
+    columns = [table.columns[name] for name in fields if name in table.columns] + channels
     for row in table.rows:
         if not all(row.cell(at).removesuffix(".0").isdecimal() for at in channels):
             raise UsageError(f"{path}, line {row.line}: red, green and blue should each be a number from 0 to 255.")
