@@ -1,5 +1,6 @@
 import contextlib
 import json
+import os
 import tarfile
 from pathlib import Path
 
@@ -13,6 +14,7 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 set_up_own_process()
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # some tests import onnxruntime themselves
 
 
 @pytest.fixture(scope="session")

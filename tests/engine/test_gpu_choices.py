@@ -12,7 +12,8 @@ from toy import Toy, fit
 
 import foveal
 from foveal.engine import hardware
-from foveal.engine.hardware import Hardware
+from foveal.engine.hardware import Hardware, choose_device
+from foveal.nn.inference import TorchNetwork
 from foveal.predict.onnx import OnnxNetwork
 
 BUILT = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100"]
@@ -49,13 +50,13 @@ def gpus(monkeypatch):
 )
 def test_auto_takes_only_a_gpu_that_pytorch_has_kernels_for(gpus, capabilities, built, expected):
     gpus(capabilities, built)
-    assert str(Hardware.for_inference("auto").device) == expected
+    assert str(choose_device("auto")) == expected
 
 
 def test_a_gpu_without_kernels_is_refused_by_name(gpus):
     gpus([(6, 1)])
     with pytest.raises(foveal.UsageError, match=r"sm_61.*sm_75.*--device cpu"):
-        Hardware.for_inference("cuda")
+        choose_device("cuda")
 
 
 def test_fp32_on_cuda_is_not_tf32(gpus, monkeypatch):
@@ -65,6 +66,18 @@ def test_fp32_on_cuda_is_not_tf32(gpus, monkeypatch):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
     monkeypatch.setattr(onnxruntime, "InferenceSession", lambda content, options, providers: dict(providers[:1]))
     assert OnnxNetwork(b"", "auto").session["CUDAExecutionProvider"]["use_tf32"] == 0
+
+
+def test_a_prediction_on_cuda_is_not_tf32_and_leaves_the_program_s_choice(monkeypatch):
+    def precisions():
+        return torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.rnn.fp32_precision
+
+    during = []
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    monkeypatch.setattr(TorchNetwork, "device", torch.device("cuda"))
+    TorchNetwork(types.SimpleNamespace(infer=lambda: during.extend(precisions()) or ()))()
+    assert during == ["ieee", "ieee"]
+    assert precisions() == ("tf32", "tf32") and torch.backends.cudnn.allow_tf32
 
 
 @pytest.mark.parametrize(("gibibytes", "is_large"), [(7.8, False), (10, False), (10.57, True), (10.8, True)])

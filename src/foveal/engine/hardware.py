@@ -25,7 +25,7 @@ _LARGE_GPU_BYTES = 10.25 * 2**30  # an 11 GB card reports less than 11 GiB, and 
 
 @dataclass(frozen=True)
 class Hardware:
-    device: torch.device
+    device: torch.device = torch.device("cpu")
     precision: str = "fp32"
     workers: int = 0
 
@@ -56,10 +56,6 @@ class Hardware:
             _native_precision(device) if config.precision == "auto" else config.precision,
             workers if config.workers is None else config.workers,
         )
-
-    @classmethod
-    def for_inference(cls, device: str) -> Self:
-        return cls(choose_device(device))
 
     @property
     def is_cpu(self) -> bool:

@@ -23,8 +23,6 @@ MASK_STRIDE = 4
 _HINT_VARIANCE = 2.25
 """A fixed vertex is shown to the network as a Gaussian bump of this variance, in cells."""
 
-cv2.setNumThreads(0)  # its thread pool does not survive the fork of a data worker
-
 
 @dataclass(frozen=True, eq=False)
 class Frame:

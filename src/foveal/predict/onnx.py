@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from foveal.base import checksums
 from foveal.base.errors import UsageError
 from foveal.base.files import as_json, require_version
+from foveal.base.process import default_variable
 from foveal.predict.network import as_floats
+
+with default_variable("ORT_DISABLE_TELEMETRY", "1"):  # onnxruntime reads it once, as it is imported
+    import onnxruntime
 
 FORMAT = 2
 _VERSION_KEY = "foveal_format"

@@ -29,7 +29,7 @@ def evaluate(
     if batch_size is not None and batch_size < 1:
         raise UsageError(f"--batch-size must be at least 1, not {batch_size}.")
     network = predictor.network
-    hardware = Hardware(network.device) if isinstance(network, TorchNetwork) else Hardware.for_inference("cpu")
+    hardware = Hardware(network.device) if isinstance(network, TorchNetwork) else Hardware()
     with joined(hardware.device) as world, Reporter(silent=not world.is_main) as reporter:
         scoring, findings = scoring_of(predictor, run, data, split, flags)
         reporter.tell(findings)

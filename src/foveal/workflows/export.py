@@ -139,7 +139,7 @@ class _Sample:
 
     def scores(self, network: Network) -> Scores:
         predictor = dataclasses.replace(self.predictor, network=network)
-        hardware = Hardware.for_inference("cpu")
+        hardware = Hardware()
         evaluator = Evaluator(self.scoring, predictor, hardware, World(), self.reporter, predictor.batch_size)
         return evaluator.metrics(evaluator.counts(self.scoring.data, self._limit))
 

@@ -9,12 +9,14 @@ import numpy as np
 import onnx
 import torch
 from onnx import NodeProto, helper, numpy_helper
-from onnxruntime import quantization
 from torch import Tensor
 
 from foveal.nn.int8 import Coding
 from foveal.predict.onnx import OnnxNetwork
 from foveal.workflows.tracing import quiet
+
+# isort: split
+from onnxruntime import quantization  # after `predict.onnx`, which imports onnxruntime without its telemetry
 
 _GROUPS = 8
 _LARGEST_CODE = 64  # seven bits, which CPUs without VNNI need

@@ -101,7 +101,9 @@ def load(path: Path, device: str) -> Model:
 
 def predictor_of_run(run: Path, device: str, task: str | None = None) -> Any:
     """From just `model.json` and `model.safetensors`. With `task`, a run of any other is refused."""
-    from foveal.engine.hardware import Hardware
+    import torch
+
+    from foveal.engine.hardware import choose_device
     from foveal.engine.weights import read_weights
     from foveal.nn.inference import TorchNetwork
 
@@ -113,13 +115,14 @@ def predictor_of_run(run: Path, device: str, task: str | None = None) -> Any:
     try:
         description = _described(spec, stored)
         classes = [len(description.classes)] if spec.has_classes else []
-        module = spec.network.load()(description.architecture, *classes)
+        with torch.random.fork_rng(devices=[]):  # its first weights are random, and the generator is the program's
+            module = spec.network.load()(description.architecture, *classes)
         module.load_state_dict(read_weights(folder.best))
     except (pydantic.ValidationError, KeyError, RuntimeError) as error:
         raise UsageError(
             f"{folder.description} does not describe {folder.best}: {str(error)[:200]}\nCopy both files from one run."
         ) from error
-    module.to(Hardware.for_inference(device).device).eval().requires_grad_(False)
+    module.to(choose_device(device)).eval().requires_grad_(False)
     return spec.predictor.load().of(TorchNetwork(module), description)
 
 

@@ -23,8 +23,6 @@ from foveal.predict.architectures import DenseArchitecture, on_grid
 from foveal.predict.tiles import Box, tiles_of
 from foveal.recipe.dense.config import DenseConfig
 
-cv2.setNumThreads(0)  # its thread pool does not survive the fork of a data worker
-
 
 class Canvas(NamedTuple):
     """An image [H, W, 3] and its labels [H, W, 2]: each pixel's class, and its object counted from 1."""
