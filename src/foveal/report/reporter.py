@@ -148,8 +148,8 @@ class Reporter:
 
     def show(self, step: int, panels: Sequence[Panel]) -> None:
         """Send a validation's pictures and tables to TensorBoard."""
-        assert self._records
-        self._records.add_panels(step, panels)
+        if self._records:  # only the main process keeps any
+            self._records.add_panels(step, panels)
 
     def write_report(self, task: str, settings: Mapping[str, Any], scores: Scores, panels: Sequence[Panel]) -> None:
         from foveal.report.page import run_page
