@@ -212,7 +212,7 @@ def test_a_file_that_serves_one_input_is_refused_to_another(case, runs, capsys):
 @pytest.mark.parametrize("task", ["classify", "segment", "instances"])
 def test_a_folder_never_holds_rows_of_two_lists_of_classes(task, runs):
     model, other = foveal.load(runs[task]), foveal.load(runs[task])
-    other.classes = [*other.classes[:-1], "another"]
+    other.classes[-1] = "another"
     model.write_predictions(write_inputs(task, "day1"), "out")
     before = contents()
     with pytest.raises(foveal.UsageError, match="other classes"):

@@ -12,6 +12,7 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image
+from pycocotools.coco import COCO
 from toy import launch
 
 import foveal
@@ -66,6 +67,42 @@ def test_the_file_alone_scores_as_its_run_does(task, exported):
     expected = pytest.approx(scores(foveal.load(run).evaluate(data)), abs=2e-3, rel=0.01)
     assert scores(foveal.load(file).evaluate(data, batch_size=5)) == expected
     assert str(Path(foveal.__file__).parent).encode() not in file.read_bytes()
+
+
+WITHOUT_TORCH = """
+import json, sys
+sys.modules.update(dict.fromkeys(["torch", "torchvision", "timm", "tensorboard"]))  # importing one now fails
+import foveal
+from foveal.cli.main import main
+for command in json.loads(sys.argv[1]):
+    assert main(command) == 0
+    assert len(foveal.load(command[1]).predict([command[2]])) == 1
+"""
+
+
+def test_every_file_predicts_as_its_run_does_with_torch_blocked(exported, tmp_path):
+    commands = {}
+    for task in [*RECIPES, "outline"]:
+        run, data, file = exported(task)
+        images = [str(path) for path in sorted(data.rglob("val/**/*.png"))[:3]]
+        boxes = ["--boxes", str(data / "annotations/instances_val.json")] if task == "outline" else []
+        assert main(["predict", str(run), *images, *boxes, "--out", str(tmp_path / task / "run")]) == 0
+        commands[task] = ["predict", str(file), *images, *boxes, "--draw", "--out", str(tmp_path / task / "file")]
+    launch([sys.executable, "-c", WITHOUT_TORCH, json.dumps(list(commands.values()))])
+
+    def both(task, name, read=lambda path: json.loads(path.read_text())):
+        return (read(tmp_path / task / source / name) for source in ("file", "run"))
+
+    own, wanted = both("classify", "predictions.json")
+    assert [each["confidence"] for each in own] == pytest.approx([each["confidence"] for each in wanted], abs=1e-3)
+    own, wanted = both("segment", "masks", lambda folder: np.array([Image.open(p) for p in sorted(folder.iterdir())]))
+    assert len(np.unique(wanted)) > 1 and (own == wanted).mean() > 0.999
+    for task in ("instances", "outline"):
+        own, wanted = (COCO(tmp_path / task / source / "annotations.json") for source in ("file", "run"))
+        assert own.anns.keys() == wanted.anns.keys() != set()
+        for number in own.anns:
+            mine, theirs = (each.annToMask(each.anns[number]) for each in (own, wanted))
+            assert (mine & theirs).sum() > 0.97 * (mine | theirs).sum()
 
 
 @pytest.mark.parametrize("shape", [(1, 32, 32), (3, 64, 160), (1, 640, 608)])

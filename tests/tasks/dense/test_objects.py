@@ -14,14 +14,11 @@ from pycocotools import mask as coco_mask
 
 import foveal
 from foveal.nn.inference import TorchNetwork
-from foveal.predict.architectures import DenseArchitecture
 from foveal.tasks import TASKS
 
 
 class Oracle(torch.nn.Module):
     """Gives the outputs of a perfect `instances` network, for which each red value above 0 is one object."""
-
-    architecture = DenseArchitecture("test_resnet", 64, scale=1.0)
 
     def __init__(self, classes):
         super().__init__()
@@ -47,6 +44,7 @@ class Oracle(torch.nn.Module):
 @pytest.fixture
 def model(stored_model):
     model = foveal.load(stored_model("instances")[0], "cpu")
+    model.scale = 1
     model.predictor = dataclasses.replace(model.predictor, network=TorchNetwork(Oracle(len(model.classes))))
     return model
 
