@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from foveal.nn import augment, dinov2
-from foveal.recipe.dense.data import Canvas, Look
+from foveal.recipe.dense.data import Canvas, Crop, View
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -53,7 +53,8 @@ def test_erasing_covers_one_box_in_the_share_of_images_asked_for():
 def test_recolouring_is_opencvs_transform(seed):
     np.random.seed(seed)
     images, matrices = noise(seed, 3, 9, 7, 3), torch.stack([augment.colour_matrix(0.5) for _ in range(3)])
-    own = augment.recoloured({"image": images.permute(0, 3, 1, 2), "colour": matrices})["image"].permute(0, 2, 3, 1)
+    batch = Crop(images.permute(0, 3, 1, 2), matrices, classes=None, owners=None, tokens=None)
+    own = augment.recoloured(batch).image.permute(0, 2, 3, 1)
     wanted = [cv2.transform(image.numpy(), matrix.numpy()) for image, matrix in zip(images, matrices, strict=True)]
     assert np.abs(own.numpy().astype(int) - wanted).max() <= 1
 
@@ -62,7 +63,7 @@ def test_recolouring_is_opencvs_transform(seed):
 def test_a_window_is_a_crop_of_the_resized_canvas_with_its_labels_in_place(size, is_mirrored, left, top):
     y, x = np.mgrid[:64, :96]
     canvas = Canvas(np.dstack([2 * x, 3 * y, x + y]).astype(np.uint8), np.dstack([x, y]).astype(np.int16))
-    image, labels = canvas.window(Look(size, is_mirrored), (left, top), 64)
+    image, labels = canvas.window(View(size, is_mirrored), (left, top), 64)
     whole = np.asarray(Image.fromarray(canvas.image).resize(size, Image.Resampling.BILINEAR))
     wanted = whole[:, :: -1 if is_mirrored else 1][top : top + 64, left : left + 64]
     inner = np.s_[1 : wanted.shape[0] - 1, 1 : wanted.shape[1] - 1]

@@ -26,7 +26,7 @@ def cached(tmp_path, monkeypatch):
     return put
 
 
-@pytest.mark.parametrize("name", [*dinov2.ARCHITECTURES, *(preset.backbone for preset in PRESETS.values())])
+@pytest.mark.parametrize("name", [*dinov2.VARIANTS, *(preset.backbone for preset in PRESETS.values())])
 def test_a_later_upload_does_not_replace_the_weights(name, cached, monkeypatch):
     backbone, downloads = backbone_named(name), []
 

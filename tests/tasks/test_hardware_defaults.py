@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 import foveal
 from foveal.datasets.generated import write_class_folders
 from foveal.engine.hardware import Hardware
-from foveal.recipe.origin import Origin
+from foveal.nn.backbones import Backbone
 from foveal.tasks import TASKS
 
 
@@ -32,7 +32,7 @@ def test_the_default_model_grows_with_the_gpu(task, small, large, photos, shapes
             raise Planned(self.architecture.backbone, self.architecture.size)
 
         monkeypatch.setattr(Hardware, "gpu_bytes", gigabytes << 30)
-        monkeypatch.setattr(Origin, "weights", lambda *_: None)
+        monkeypatch.setattr(Backbone, "weights", lambda *_: None)
         monkeypatch.setattr(TASKS[task].task.load(), "build_model", build_model)
         with pytest.raises(Planned) as plan:
             foveal.train(task, photos if task == "classify" else shapes, out=tmp_path / "run", device="cpu", **settings)

@@ -21,7 +21,7 @@ from foveal.tasks.outline import replay
 from foveal.tasks.outline.network import Network, build_network
 from foveal.tasks.outline.online import learned_weights
 from foveal.tasks.outline.outliner import describe
-from foveal.tasks.outline.plan import FROM_SCRATCH, PRETRAINED
+from foveal.tasks.outline.recipe import FROM_SCRATCH, PRETRAINED
 from foveal.workflows.model import predictor_of_run
 
 _MOST_KEPT = 12

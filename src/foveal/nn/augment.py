@@ -1,5 +1,7 @@
 """Augmenting a whole batch where it lies, on any device. The random draws are made by the data set, for each sample."""
 
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -8,7 +10,7 @@ from torch import Tensor
 from foveal.predict.architectures import GREY
 
 DRAWS = 10
-"""Uniform numbers for each image that `cropped` and `erased` use between them."""
+"""The number of uniform draws that `cropped` and `erased` need for each image."""
 
 
 def cropped(images: Tensor, draws: Tensor, size: int, least_area: float, flips: bool) -> Tensor:
@@ -49,8 +51,8 @@ def colour_matrix(strength: float) -> Tensor:
     return torch.from_numpy(matrix.astype(np.float32))
 
 
-def recoloured(batch: dict[str, Tensor]) -> dict[str, Tensor]:
-    """`batch` with each `image` of bytes [B, 3, H, W] put through its `colour` matrix."""
-    images, matrices = batch["image"], batch["colour"]
+def recoloured(batch: Any) -> Any:
+    """The named tuple `batch`, with each `image` of bytes [B, 3, H, W] put through its `colour` matrix."""
+    images, matrices = batch.image, batch.colour
     mixed = torch.baddbmm(matrices[..., 3:] + 0.5, matrices[..., :3], images.flatten(2).float())
-    return batch | {"image": mixed.clamp_(0, 255).to(torch.uint8).view(images.shape)}
+    return batch._replace(image=mixed.clamp_(0, 255).to(torch.uint8).view(images.shape))

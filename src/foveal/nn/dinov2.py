@@ -13,13 +13,12 @@ from foveal.nn import int8
 
 PATCH = 14
 SMALL, BASE = "facebook/dinov2-small", "facebook/dinov2-base"
-ARCHITECTURES = {
-    SMALL: "vit_small_patch14_dinov2",
-    BASE: "vit_base_patch14_dinov2",
-    "facebook/dinov2-large": "vit_large_patch14_dinov2",
+VARIANTS = {
+    SMALL: ("vit_small_patch14_dinov2", 12, 384),
+    BASE: ("vit_base_patch14_dinov2", 12, 768),
+    "facebook/dinov2-large": ("vit_large_patch14_dinov2", 24, 1024),
 }
-DEPTHS = dict(zip(ARCHITECTURES, (12, 12, 24), strict=True))
-WIDTHS = dict(zip(ARCHITECTURES, (384, 768, 1024), strict=True))
+"""The name in timm, the depth and the width of each."""
 
 _RENAMES = (
     ("embeddings.cls_token", "cls_token"),
@@ -30,11 +29,6 @@ _RENAMES = (
     ("layer_scale1.lambda1", "ls1.gamma"),
     ("layer_scale2.lambda1", "ls2.gamma"),
 )
-
-
-def work_of(tokens: float) -> float:
-    """What a block costs on an image of so many tokens, in no unit. Attention grows with the square."""
-    return tokens * (1 + tokens / 1200)
 
 
 class _Linear(nn.Linear):
@@ -64,8 +58,9 @@ class Dinov2(nn.Module):
 
     def __init__(self, name: str, blocks: int) -> None:
         super().__init__()
-        vit: Any = timm.create_model(ARCHITECTURES[name], depth=blocks, dynamic_img_size=True, weight_init="skip")
-        self.patch_embed, self.blocks, self.width = vit.patch_embed, vit.blocks, vit.embed_dim
+        vit: Any = timm.create_model(VARIANTS[name][0], depth=blocks, dynamic_img_size=True, weight_init="skip")
+        self.patch_embed = vit.patch_embed
+        self.blocks = vit.blocks
         self.cls_token = vit.cls_token
         for module in self.blocks.modules():
             if type(module) is nn.Linear:
@@ -99,12 +94,9 @@ class Dinov2(nn.Module):
         self._positions = None
         super()._load_from_state_dict(*arguments, **options)
 
-    def layers(self) -> list[list[nn.Parameter]]:
-        """The trainable parameters from the input up."""
-        return [
-            [self.cls_token, *self.patch_embed.parameters()],
-            *(list(b.parameters()) for b in self.blocks),
-        ]
+    def evenly_spaced(self, count: int) -> set[int]:
+        """The numbers of up to `count` blocks to tap, among them the last."""
+        return {max(0, len(self.blocks) * (tap + 1) // count - 1) for tap in range(count)}
 
 
 def _resampled(table: Tensor, rows: int, columns: int) -> Tensor:

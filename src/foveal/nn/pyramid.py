@@ -5,20 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from foveal.base.errors import UsageError
-from foveal.nn import dinov2
-from foveal.nn.backbones import Backbone, Normalise, build_dinov2, build_timm
+from foveal.nn.backbones import resized
+from foveal.nn.encoders import NO_TOKENS, TOKEN_STEPS, TokenEncoder
+from foveal.predict.architectures import STRIDES, Architecture
 
-STRIDES = (16, 8, 4)
 WIDTHS = (128, 64, 32)
-TOKEN_LIMIT = 8.0
-"""Normalised tokens are clamped to this, so that a byte holds one."""
-TOKEN_STEPS = 15.875
-"""A cached token is a byte that holds its value times this."""
+"""The light decoder's channels at each of `STRIDES`."""
 TAPS = 4
+"""The number of a transformer's blocks that the decoder reads."""
 
 
 def conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, dilation: int = 1) -> nn.Sequential:
@@ -27,84 +23,29 @@ def conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, dilation: 
     return nn.Sequential(layer, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
-def resized(maps: Tensor, size: Any) -> Tensor:
-    return maps if maps.shape[-2:] == tuple(size) else F.interpolate(maps, size, mode="bilinear")
-
-
-def token_maps(backbone: dinov2.Dinov2, images: Tensor, count: int = TAPS) -> Tensor:
-    """A few blocks' tokens as one map [B, C, H/16, W/16]. The image is shrunk so that a patch covers 16 px of it."""
-    rows, columns, depth = images.shape[2] // 16, images.shape[3] // 16, len(backbone.blocks)
-    images = F.interpolate(images, (rows * dinov2.PATCH, columns * dinov2.PATCH), mode="bilinear")
-    taps = taps_of(depth, count)
-    tokens = torch.cat([F.layer_norm(each[:, 1:], each.shape[-1:]) for each in backbone(images, taps)], dim=2)
-    return tokens.clamp(-TOKEN_LIMIT, TOKEN_LIMIT).unflatten(1, (rows, columns)).permute(0, 3, 1, 2)
-
-
-def as_bytes(tokens: Tensor) -> Tensor:
-    """For a cache. Dividing by `TOKEN_STEPS` gives them back."""
-    return (tokens * TOKEN_STEPS).round().to(torch.int8).contiguous()
-
-
-def taps_of(depth: int, count: int = TAPS) -> set[int]:
-    return {max(0, depth * (tap + 1) // count - 1) for tap in range(count)}
-
-
-class FeaturePyramid(nn.Module):
+class FeaturePyramid(TokenEncoder):
     """HRNet gets its own head. Any other backbone gets a light top-down decoder."""
 
-    def __init__(self, facts: Backbone, blocks: int | None, weights: Path | None) -> None:
-        super().__init__()
-        self.normalise = Normalise(facts.mean, facts.std)
-        self.backbone: Any
-        if facts.is_dinov2:
-            self.backbone = build_dinov2(facts.name, blocks or 12, weights)
-            shapes = [(self.backbone.width * len(taps_of(len(self.backbone.blocks))), 16)]
-        else:
-            self.backbone = feature_extractor(facts, weights)
-            shapes = list(
-                zip(self.backbone.feature_info.channels(), self.backbone.feature_info.reduction(), strict=True)
-            )
+    def __init__(self, architecture: Architecture, weights: Path | None) -> None:
+        super().__init__(architecture, TAPS, weights)
+        shapes = self.spec.map_shapes(self.backbone, TAPS)
         self._used = [at for at, (_, stride) in enumerate(shapes) if stride >= STRIDES[-1]]
         shapes = [shapes[at] for at in self._used]
-        self.decoder = HrnetHead(shapes) if facts.name.startswith("hrnet") else LightDecoder(shapes)
+        self.decoder = HrnetHead(shapes) if self.spec.name.startswith("hrnet") else LightDecoder(shapes)
         self.widths: tuple[int, ...] = self.decoder.widths
         self.to(memory_format=torch.channels_last)
 
-    def forward(self, images: Tensor, tokens: Tensor | None = None) -> list[Tensor]:
-        """Maps at `STRIDES` for images [B, 3, H, W] with sides that 32 divides. `tokens` stand in for DINOv2."""
+    def forward(self, images: Tensor, cached: Tensor = NO_TOKENS) -> list[Tensor]:
+        """Maps at `STRIDES` of images [B, 3, H, W] whose sides 32 divides. `cached` tokens replace the backbone."""
         images = self.normalise(images)
-        if isinstance(self.backbone, dinov2.Dinov2):
-            return self.decoder(images, [token_maps(self.backbone, images) if tokens is None else tokens])
-        maps = feature_maps(self.backbone, images)
+        if cached.numel():
+            return self.decoder(images, [cached.permute(0, 3, 1, 2) / TOKEN_STEPS])
+        maps = self.spec.maps(self.backbone, images, TAPS)
         return self.decoder(images, [maps[at] for at in self._used])
 
 
-def feature_maps(extractor: nn.Module, images: Tensor) -> list[Tensor]:
-    """[B, C, H, W] at each stride, though some of timm's models put the channels last."""
-    is_channels_last = getattr(extractor, "output_fmt", "NCHW") == "NHWC"
-    return [each.permute(0, 3, 1, 2) if is_channels_last else each for each in extractor(images)]
-
-
-def feature_extractor(facts: Backbone, weights: Path | None) -> nn.Module:
-    options: dict[str, Any] = {"features_only": True}
-    if facts.name.startswith("hrnet"):
-        options["feature_location"] = ""  # the branches themselves, not the classifier's widened copies
-    elif facts.has_fixed_size:
-        options |= (
-            {"strict_img_size": False}
-            if facts.name.startswith("swin")
-            else {"dynamic_img_size": True, "dynamic_img_pad": True}
-        )
-    try:
-        return build_timm(facts.name, weights, **options)
-    except (RuntimeError, TypeError, AssertionError) as error:
-        raise UsageError(
-            f"--model {facts.name} gives no feature maps at any image size ({error}). Try resnet18."
-        ) from error
-
-
 class LightDecoder(nn.Module):
-    """Coarse to fine. Where the backbone has no fine maps, three small convolutions read edges off the image."""
+    """It merges maps from coarse to fine. Where the backbone has no fine ones, three convolutions read the image."""
 
     widths = WIDTHS
 
@@ -141,7 +82,7 @@ class LightDecoder(nn.Module):
 
 
 class HrnetHead(nn.Module):
-    """Every branch at stride 4, joined, through a 1×1 convolution. The second one is the task's classifier."""
+    """It joins every branch at stride 4 with a 1×1 convolution. HRNet's second one is the task's classifier."""
 
     def __init__(self, shapes: list[tuple[int, int]]) -> None:
         super().__init__()

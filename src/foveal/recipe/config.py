@@ -8,7 +8,7 @@ from foveal.engine.config import TrainConfig
 
 ALL_LAYERS = 1000
 CHECK_SHARE = 0.25
-"""Of a budget in minutes, the most that checking the data may take."""
+"""The largest share of a budget in minutes that checking the data may take."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,10 +24,19 @@ class ImageConfig(TrainConfig):
     max_images: int | None = setting(None, "Use only a fixed sample of N images.", at_least=2)
     cache_mb: int = setting(2048, "Memory for decoded images and frozen features.", at_least=0, may_change=True)
 
+    @property
+    def starts_trained(self) -> bool:
+        """Whether the backbone starts from weights that have learnt something."""
+        return self.pretrained or self.init is not None
+
+    @property
+    def uses_sgd(self) -> bool:
+        return self.optimizer in ("sgd", "nesterov")
+
 
 @dataclass(frozen=True, kw_only=True)
 class LabelledConfig(ImageConfig):
-    """For the tasks that learn from masks or polygons."""
+    """The settings of the tasks that learn from masks or polygons."""
 
     mask_values: tuple[int, ...] = setting((), "The pixel values of class 0, 1, ... in masks.", reads_labels=True)
     ignore: int | None = setting(None, "The pixel value that means unlabelled.", reads_labels=True)

@@ -21,15 +21,15 @@ if TYPE_CHECKING:
     from foveal.engine.context import Context
 
 SIDE = 48
-"""Of a thumbnail, in pixels."""
+"""The side of a thumbnail, in pixels."""
 MOST_THUMBNAILS = 600
 _FILTERS = 64
 _FILTER_SIDE = 5
 _FLAT = 10
-"""Grey levels. A patch that varies by less is mostly noise, and matches nothing well."""
+"""A patch that varies by fewer grey levels is mostly noise, and matches nothing well."""
 _FOLDS = 8
 _RIDGE = 0.3
-# A region's place counts for less than its look, so it decides only between classes that look alike.
+# A region's place counts for less than its appearance, so it decides only between classes that look alike.
 _PLACE_WEIGHT = 0.3
 _ERROR_RATE = 0.02
 _FEWEST_OF_A_CLASS = 4
@@ -38,7 +38,7 @@ _FEWEST_OF_A_CLASS = 4
 @dataclass(frozen=True)
 class Thumbnail:
     pixels: np.ndarray
-    """[SIDE, SIDE, 3] bytes: a whole image, or the surroundings of a labelled region."""
+    """The bytes [SIDE, SIDE, 3] of a whole image, or of the surroundings of a labelled region."""
     label: int
     image: int
     """Thumbnails of one image are held out together."""
@@ -68,7 +68,8 @@ def _unsafe_pair(thumbnails: Sequence[Thumbnail], needs_proof: bool) -> tuple[in
         return one, other
     if len(classes) < 2:
         return None
-    members, pairs = labels[:, None] == classes, torch.combinations(torch.arange(len(classes)))
+    members = labels[:, None] == classes
+    pairs = torch.combinations(torch.arange(len(classes)))
     scores = _held_out_scores(thumbnails, members)
     plain, mirrored = (_separation(each, members)[pairs.unbind(1)].nan_to_num(0) for each in scores)
     if needs_proof:
@@ -84,16 +85,18 @@ def _normal_quantile(tail: float) -> float:
 
 
 def _held_out_scores(thumbnails: Sequence[Thumbnail], members: Tensor) -> Tensor:
-    """[2, N, classes]: a cross-validated ridge regression's scores for each thumbnail, as it is and mirrored."""
+    """A cross-validated ridge regression's scores [2, N, classes] for each thumbnail, as it is and mirrored."""
     pixels = torch.from_numpy(np.stack([each.pixels for each in thumbnails])).permute(0, 3, 1, 2).float()
-    filters, places = _filters(pixels), torch.tensor([[each.place] for each in thumbnails])
-    looks = torch.stack([_features(each, filters) for each in (pixels, pixels.flip(-1))])
-    spread = looks.std((0, 1))
-    looks = (looks - looks[0].mean(0)) / (spread + 0.1 * spread.mean() + 1e-8) / looks.shape[-1] ** 0.5
+    filters = _filters(pixels)
+    places = torch.tensor([[each.place] for each in thumbnails])
+    appearance = torch.stack([_features(each, filters) for each in (pixels, pixels.flip(-1))])
+    spread = appearance.std((0, 1))
+    appearance = (appearance - appearance[0].mean(0)) / (spread + 0.1 * spread.mean() + 1e-8) / len(spread) ** 0.5
     places = _PLACE_WEIGHT * places / (places.square().mean().sqrt() + 1e-8)
-    features = torch.cat([looks, torch.stack([places, -places])], dim=-1).double()
+    features = torch.cat([appearance, torch.stack([places, -places])], dim=-1).double()
 
-    kernels, targets = features @ features[0].T, members.double()
+    kernels = features @ features[0].T
+    targets = members.double()
     folds = torch.tensor([each.image for each in thumbnails]).unique(return_inverse=True)[1] % _FOLDS
     scores = targets.new_zeros(2, *targets.shape)
     for fold in folds.unique():
@@ -104,7 +107,7 @@ def _held_out_scores(thumbnails: Sequence[Thumbnail], members: Tensor) -> Tensor
 
 
 def _separation(scores: Tensor, members: Tensor) -> Tensor:
-    """[classes, classes]: Welch's t for how far the difference of two classes' scores tells their members apart."""
+    """Welch's t [classes, classes] for how far the difference of two classes' scores tells their members apart."""
     leads = [scores[own, at, None] - scores[own] for at, own in enumerate(members.T)]
     mean = torch.stack([lead.mean(0) for lead in leads])
     variance = torch.stack([lead.var(0) / len(lead) for lead in leads])
@@ -123,8 +126,9 @@ def _filters(pixels: Tensor) -> Tensor:
 
 
 def _features(pixels: Tensor, filters: Tensor) -> Tensor:
-    """[N, D]: a coarse picture, and how well each filter matches at three scales, anywhere and in each quarter."""
-    grey, features = pixels.mean(1, keepdim=True), [F.adaptive_avg_pool2d(pixels, 6) / 255]
+    """Rows [N, D] of a coarse picture and of each filter's match at three scales, anywhere and in each quarter."""
+    grey = pixels.mean(1, keepdim=True)
+    features = [F.adaptive_avg_pool2d(pixels, 6) / 255]
     for _ in range(3):
         window = torch.ones_like(filters[:1])
         energy = F.conv2d(grey.square(), window) - F.conv2d(grey, window).square() / window.numel()

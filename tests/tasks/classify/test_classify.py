@@ -21,7 +21,7 @@ from toy import last_bytes, records
 
 import foveal
 from foveal.nn.backbones import backbone_named
-from foveal.recipe.weighting import class_weights
+from foveal.recipe.task import class_weights
 from foveal.tasks.classify.loss import label_loss, mix, teacher_loss
 from foveal.tasks.classify.model import Head
 from foveal.tasks.classify.probe import fit_head

@@ -71,7 +71,7 @@ def test_targets_are_smoothed_and_offsets_lead_back_to_the_vertices():
     network = RecurrentNetwork(OutlineArchitecture("test_resnet", 224, preset="published"))
     polygon = np.array([[0.113, 0.2], [0.87, 0.131], [0.5, 0.893]])
     targets = recurrent_loss.targets(polygon, 28, 70, np.random.default_rng(0))
-    points = network.points(*(torch.from_numpy(targets[name][:3]) for name in ("near_cells", "shifts")))
+    points = network.points(*(each[:3] for each in (targets.near_cells, targets.shifts)))
     assert sorted((points * 112).round(6).tolist()) == sorted(np.round(polygon * 112).tolist())
 
 

@@ -19,6 +19,8 @@ from foveal.labels.labels import VOID
 from foveal.labels.masks import Size
 from foveal.labels.objects import largest_first
 from foveal.nn.augment import GREY, colour_matrix
+from foveal.nn.backbones import TOKEN_STRIDE
+from foveal.nn.encoders import NO_TOKENS
 from foveal.predict.architectures import DenseArchitecture, on_grid
 from foveal.predict.tiles import Box, tiles_of
 from foveal.recipe.dense.config import DenseConfig
@@ -44,10 +46,10 @@ class Canvas(NamedTuple):
     def size(self) -> Size:
         return self.image.shape[1], self.image.shape[0]
 
-    def window(self, look: "Look", corner: tuple[int, int], side: int) -> "Canvas":
-        """A square of the canvas as `look` shows it, padded, with the labels of every second pixel."""
-        x, y = np.divide(self.size, look.size) * (-1 if look.is_mirrored else 1, 1)
-        left, top = corner[0] * x + look.is_mirrored * self.size[0], corner[1] * y
+    def window(self, view: "View", corner: tuple[int, int], side: int) -> "Canvas":
+        """A square of the canvas as `view` shows it, padded, with the labels of every second pixel."""
+        x, y = np.divide(self.size, view.size) * (-1 if view.is_mirrored else 1, 1)
+        left, top = corner[0] * x + view.is_mirrored * self.size[0], corner[1] * y
         flags = cv2.WARP_INVERSE_MAP
         pixels = np.array([[x, 0, left + x / 2 - 0.5], [0, y, top + y / 2 - 0.5]])
         image = cv2.warpAffine(self.image, pixels, (side, side), None, flags | cv2.INTER_LINEAR, 0, (GREY,) * 3)
@@ -56,11 +58,26 @@ class Canvas(NamedTuple):
         return Canvas(image, labels)
 
 
-class Look(NamedTuple):
-    """How a tile is varied."""
+class View(NamedTuple):
+    """How a tile is resized and mirrored."""
 
     size: Size
     is_mirrored: bool
+
+
+class Crop(NamedTuple):
+    """A square training crop, or with a first axis more a batch of them."""
+
+    image: Tensor
+    """The bytes [3, S, S], which the matrix `colour` [3, 4] is still to change."""
+    colour: Tensor
+    classes: Tensor
+    owners: Tensor
+    """Each pixel's class and its object counted from 1, as [S/2, S/2] each."""
+    tokens: Tensor
+    """The frozen backbone's cached tokens [S/16, S/16, C], or none."""
+    object_pixels: Sequence[np.ndarray] = ()
+    """In a batch of `instances`, how often each crop has each value of `owners`. Arrays stay on the host."""
 
 
 @dataclass
@@ -111,25 +128,24 @@ class Views(Dataset[Tensor]):
         return len(self.tiles) * (self.config.views or 0)
 
     def __getitem__(self, index: int) -> Tensor:
-        image, look = Image.fromarray((canvas := self.tiles[index % len(self.tiles)]).image), self.look(index, canvas)
-        pixels = np.asarray(image.resize(look.size, Image.Resampling.BILINEAR))
-        pixels = cv2.flip(pixels, 1) if look.is_mirrored else pixels
+        canvas = self.tiles[index % len(self.tiles)]
+        view = self.view(index, canvas)
+        pixels = np.asarray(Image.fromarray(canvas.image).resize(view.size, Image.Resampling.BILINEAR))
+        pixels = cv2.flip(pixels, 1) if view.is_mirrored else pixels
         pixels = cv2.transform(pixels, colour_matrix(self.config.colour * (index >= len(self.tiles))).numpy())
         return torch.from_numpy(pixels).permute(2, 0, 1)
 
-    def look(self, index: int, canvas: Canvas) -> Look:
-        round_, (width, height) = index // len(self.tiles), canvas.size
+    def view(self, index: int, canvas: Canvas) -> View:
+        round_ = index // len(self.tiles)
+        width, height = canvas.size
         is_zoomed = round_ >= 2 or (round_ and not self.config.flip)
         zoom = self.config.zoom ** np.random.default_rng([self.config.seed, index]).uniform(-1, 0.5) if is_zoomed else 1
-        return Look((on_grid(width * zoom), on_grid(height * zoom)), bool(self.config.flip) and round_ % 2 == 1)
+        return View((on_grid(width * zoom), on_grid(height * zoom)), bool(self.config.flip) and round_ % 2 == 1)
 
 
 @dataclass
-class Crops(Dataset[dict[str, Tensor]]):
-    """Random square crops: `image` [3, S, S] with its `colour` matrix, and `classes` and `owners` [S/2, S/2].
-
-    `tokens` are a frozen backbone's maps of the first `Views`. With them, a crop is of a view, and has its tokens.
-    """
+class Crops(Dataset[Crop]):
+    """Random crops. Given the cached `tokens` of the first `Views`, each is cut from one of those."""
 
     tiles: Tiles
     config: DenseConfig
@@ -146,26 +162,31 @@ class Crops(Dataset[dict[str, Tensor]]):
     def __len__(self) -> int:
         return len(self._tile_of)
 
-    def __getitem__(self, index: int) -> dict[str, Tensor]:
+    def __getitem__(self, index: int) -> Crop:
         crop = self._crop(index)
         if self.config.mosaic and np.random.random() < self.config.mosaic:
             return _mosaic(crop, self._crop(np.random.randint(len(self))))
         return crop
 
-    def _crop(self, index: int) -> dict[str, Tensor]:
-        tile, config, sample = self._tile_of[index], self.config, {"colour": colour_matrix(self.config.colour)}
+    def _crop(self, index: int) -> Crop:
+        config = self.config
+        colour = colour_matrix(config.colour)
+        tile = self._tile_of[index]
         canvas = self.tiles[tile]
         if self.tokens:
-            view = tile + len(self.tiles) * np.random.randint(len(range(tile, len(self.tokens), len(self.tiles))))
-            look = Views(self.tiles, config).look(view, canvas)
-            corner = _corner(look.size, self.side, step=16)
-            sample["tokens"] = _square_of(self.tokens[view], corner[0] // 16, corner[1] // 16, self.side // 16)
+            cached = range(tile, len(self.tokens), len(self.tiles))
+            number = cached[np.random.randint(len(cached))]
+            view = Views(self.tiles, config).view(number, canvas)
+            corner = _corner(view.size, self.side, step=TOKEN_STRIDE)
+            tokens = _square_of(self.tokens[number], *(each // TOKEN_STRIDE for each in (*corner, self.side)))
         else:
-            zoom, (width, height) = config.zoom ** np.random.uniform(-1, 1), canvas.size
-            look = Look((round(width * zoom), round(height * zoom)), bool(config.flip) and np.random.random() < 0.5)
-            corner = _corner(look.size, self.side, step=1)
-        image, labels = map(torch.from_numpy, canvas.window(look, corner, self.side))
-        return sample | {"image": image.permute(2, 0, 1), "classes": labels[..., 0].long(), "owners": labels[..., 1]}
+            zoom = config.zoom ** np.random.uniform(-1, 1)
+            width, height = canvas.size
+            view = View((round(width * zoom), round(height * zoom)), bool(config.flip) and np.random.random() < 0.5)
+            corner = _corner(view.size, self.side, step=1)
+            tokens = NO_TOKENS
+        image, labels = map(torch.from_numpy, canvas.window(view, corner, self.side))
+        return Crop(image.permute(2, 0, 1), colour, labels[..., 0].long(), labels[..., 1], tokens)
 
     def name_of(self, index: int) -> str:
         return self.tiles.name_of(self._tile_of[index])
@@ -176,27 +197,32 @@ class Crops(Dataset[dict[str, Tensor]]):
         return replace(self, config=config, tokens=self.tokens[: len(self.tiles)])
 
 
-def _mosaic(one: dict[str, Tensor], other: dict[str, Tensor]) -> dict[str, Tensor]:
+def _mosaic(one: Crop, other: Crop) -> Crop:
     """Two crops that meet at a random seam, as the parts of a stitched image do. The seam lies between tokens."""
-    axis, seam = np.random.randint(2), 16 * np.random.randint(1, one["image"].shape[-1] // 16)
-    owners = other["owners"]
-    other = other | {"owners": torch.where(owners > 0, owners + one["owners"].max().clamp_min(0), owners)}
-    joined = dict(one)
-    for name, dim, stride in (("image", axis + 1, 1), ("classes", axis, 2), ("owners", axis, 2), ("tokens", axis, 16)):
-        if name in one:
-            (before, _), (_, after) = (each[name].tensor_split([seam // stride], dim) for each in (one, other))
-            joined[name] = torch.cat([before, after], dim)
-    return joined
+    axis = np.random.randint(2)
+    seam = TOKEN_STRIDE * np.random.randint(1, one.image.shape[-1] // TOKEN_STRIDE)
+
+    def joined(first: Tensor, second: Tensor, dim: int, stride: int) -> Tensor:
+        (before, _), (_, after) = (each.tensor_split([seam // stride], dim) for each in (first, second))
+        return torch.cat([before, after], dim)
+
+    renumbered = torch.where(other.owners > 0, other.owners + one.owners.max().clamp_min(0), other.owners)
+    return one._replace(
+        image=joined(one.image, other.image, axis + 1, 1),
+        classes=joined(one.classes, other.classes, axis, 2),
+        owners=joined(one.owners, renumbered, axis, 2),
+        tokens=joined(one.tokens, other.tokens, axis, TOKEN_STRIDE) if one.tokens.numel() else NO_TOKENS,
+    )
 
 
 def _corner(size: Size, side: int, step: int) -> tuple[int, int]:
-    """Of a random square. Draws past the edge are moved inside, or the edges would seldom be seen."""
+    """The corner of a random square. Draws past the edge are moved inside, or the edges would seldom be seen."""
     rooms = (max(0, each - side) // step for each in size)
     left, top = (min(room, max(0, np.random.randint(-(room // 4), room + room // 4 + 1))) * step for room in rooms)
     return left, top
 
 
 def _square_of(tokens: Tensor, left: int, top: int, side: int) -> Tensor:
-    """Of a map [H, W, C], padded."""
+    """A square of a map [H, W, C], padded where it reaches past the map."""
     part = tokens[top : top + side, left : left + side]
     return part if part.shape[:2] == (side, side) else F.pad(part, (0, 0, 0, side - part.shape[1], 0, side - len(part)))

@@ -27,12 +27,14 @@ class _Region(NamedTuple):
     left: int
     top: int
     inside: np.ndarray
-    """[H, W] of bool, over its box."""
+    """Which pixels [H, W] of its box belong to it."""
 
 
 def region_thumbnails(tiles: Tiles, pixels: np.ndarray) -> list[Thumbnail]:
-    """Up to an equal share for each class, from the images that hold it. `pixels` [images, classes] counts those."""
-    thumbnails, taken, share = [], Counter[int](), max(12, MOST_THUMBNAILS // pixels.shape[1])
+    """Each class gets up to an equal share of them. `pixels` [images, classes] counts its pixels in each image."""
+    thumbnails = []
+    taken = Counter[int]()
+    share = max(12, MOST_THUMBNAILS // pixels.shape[1])
     tiles_by_image = grouped(range(len(tiles)), lambda index: tiles.boxes[index][0])
     for label in np.argsort(pixels.sum(0), kind="stable").tolist():  # rare ones first, to find their twins
         images = np.flatnonzero(pixels[:, label])[:_IMAGES_OF_A_CLASS].tolist()
@@ -53,11 +55,11 @@ def _some_of(tiles: list[int]) -> list[int]:
 
 
 def _of_tile(canvas: Canvas, label: int, image: int) -> Iterator[Thumbnail]:
-    """Of a class's largest regions. Each is followed by its twin, which may have no label of its own."""
+    """Thumbnails of a class's largest regions. Each is followed by its twin, which may have no label of its own."""
     classes = canvas.labels[..., 0]
-    _, owners, facts, _ = cv2.connectedComponentsWithStats((classes == label).astype(np.uint8))
-    for number in 1 + np.argsort(-facts[1:, cv2.CC_STAT_AREA], kind="stable")[:_REGIONS_OF_A_TILE]:
-        left, top, width, height, area = facts[number].tolist()
+    _, owners, stats, _ = cv2.connectedComponentsWithStats((classes == label).astype(np.uint8))
+    for number in 1 + np.argsort(-stats[1:, cv2.CC_STAT_AREA], kind="stable")[:_REGIONS_OF_A_TILE]:
+        left, top, width, height, area = stats[number].tolist()
         if area >= _LEAST_PIXELS and width <= 0.9 * canvas.size[0]:  # one that spans the image has no side
             region = _Region(left, top, owners[top : top + height, left : left + width] == number)
             yield _thumbnail(canvas, region, label, image)
@@ -85,7 +87,8 @@ def _twin(canvas: Canvas, region: _Region) -> _Region | None:
 
 
 def _thumbnail(canvas: Canvas, region: _Region, label: int, image: int) -> Thumbnail:
-    left, top, (height, width) = region.left, region.top, region.inside.shape
+    left, top = region.left, region.top
+    height, width = region.inside.shape
     across, down = round(_MARGIN * width), round(_MARGIN * height)
     part = canvas.image[max(0, top - down) : top + height + down, max(0, left - across) : left + width + across]
     pixels = cv2.resize(part, (SIDE, SIDE), interpolation=cv2.INTER_AREA)

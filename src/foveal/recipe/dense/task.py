@@ -8,143 +8,116 @@ from typing import Any, cast
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
-from torch.utils.data import Dataset, default_collate
+from torch import nn
+from torch.utils.data import Dataset
 
 from foveal.base.cache import ArrayCache
 from foveal.base.errors import counted
 from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledImage
-from foveal.datasets.reader import read_labelled
 from foveal.datasets.splits import interleave
-from foveal.engine.context import Context
 from foveal.engine.evaluation import spread
 from foveal.engine.folder import RunFolder
 from foveal.engine.task import Objective, Stage
 from foveal.nn.augment import recoloured
-from foveal.nn.frozen import quickened
-from foveal.nn.pyramid import TOKEN_STEPS, as_bytes, token_maps
+from foveal.nn.pyramid import TAPS
 from foveal.predict.architectures import DenseArchitecture
 from foveal.predict.description import Description
 from foveal.predict.scale import GAUGE_IMAGES, ScaleGauge
-from foveal.recipe.checking import check_for_training, label_options
-from foveal.recipe.dense import semantic
+from foveal.recipe.checking import label_options
 from foveal.recipe.dense.config import DenseConfig
-from foveal.recipe.dense.data import Crops, Tiles, Views
-from foveal.recipe.dense.network import DenseNetwork
-from foveal.recipe.dense.plan import FROM_SCRATCH, Facts, plan
+from foveal.recipe.dense.data import Crop, Crops, Tiles, Views
+from foveal.recipe.dense.network import DenseNetwork, labelled_pixels
+from foveal.recipe.dense.recipe import Scales, recipe
 from foveal.recipe.dense.regions import region_thumbnails
+from foveal.recipe.features import megabytes_for_images
 from foveal.recipe.mirroring import may_mirror
-from foveal.recipe.origin import Origin
-from foveal.recipe.scoring import ImageScoring, ScoredImage, ScoredTask
-from foveal.recipe.tokens import cached_tokens, megabytes_for_images, token_bytes
-from foveal.recipe.tuning import compilable_parts, default_backbone, layer_rates, rate_below_a_decoder
-from foveal.recipe.weighting import class_weights
+from foveal.recipe.plan import Recipe
+from foveal.recipe.scoring import ImageScoring
+from foveal.recipe.task import ImageTask, class_weights
+
+_CALIBRATION_CROPS = 6
 
 
-class DenseTask(ScoredTask):
-    finds_objects = False
+class DenseTask(ImageTask[DenseConfig]):
+    scratch_backbone = "hrnet_w18_small"
 
-    @property
-    def need(self) -> Need:
-        return Need.MASKS if self.finds_objects else Need.PIXELS
-
-    def prepare(self, context: Context) -> DenseConfig:
-        self.context = context
-        origin = self.origin = Origin.of(context, self.name)
-        config = origin.inherited(cast(DenseConfig, context.config))
-        config = config.filled(model=default_backbone(config, context.hardware) if config.pretrained else FROM_SCRATCH)
-        backbone = origin.backbone(config)
-        data = read_labelled(self.data, label_options(config), need=self.need)
-        config, self.checked = check_for_training(data, self.need, config, context, origin.history())
-        self.weights = origin.weights(config)
-        self.names, self.category_ids = self.checked.data.classes, self.checked.data.category_ids
-        origin.tell_of_classes(self.names)
-
-        train, val = (_shuffled(self.checked.splits[split]) for split in ("train", "val"))
-        summaries = [self.checked.summaries[image.name] for image in train]
-        areas = [area for summary in summaries for _, area in summary.objects] if self.finds_objects else []
+    @functools.cached_property
+    def scales(self) -> Scales:
+        summaries = [self.checked.usable[image] for image in _shuffled(self.checked.splits["train"])]
+        areas = [area for summary in summaries for _, area in summary.objects] if self.spec.need is Need.MASKS else []
         sides = [(summary.size[0] * summary.size[1]) ** 0.5 for summary in summaries]
-        facts = Facts(sides, len(val), float(np.median(areas)) ** 0.5 if areas else None)
-        config = config if context.settled else plan(config, backbone, facts, context)
-        size = config.size or round(facts.side)
-        self.architecture = DenseArchitecture(backbone.name, size, config.blocks, config.scale or None)
-        sizes = [summary.size for summary in summaries]
-        megabytes = megabytes_for_images(config, len(train) * token_bytes(backbone.name, size))
-        self.tiles = Tiles(train, sizes, self.architecture, self.finds_objects, ArrayCache(megabytes))
-        if context.hardware.workers:
-            self.tiles.cache.fill(self.tiles.__getitem__, len(self.tiles))
-        if config.flip is None:
-            regions = region_thumbnails(self.tiles, np.array([summary.pixels for summary in summaries]))
-            config = config.filled(flip=may_mirror(regions, self.names, context, needs_proof=False))
-        self.config = config
+        return Scales(sides, float(np.median(areas)) ** 0.5 if areas else None)
+
+    def recipe(self) -> Recipe:
+        return recipe(self.config, self.backbone, self.context.hardware, self.scales)
+
+    def set_up(self) -> None:
+        config = self.config
+        train, val = (_shuffled(self.checked.splits[split]) for split in ("train", "val"))
+        size = config.size or round(self.scales.side)
+        self.architecture = DenseArchitecture(self.backbone.name, size, config.blocks, config.scale or None)
+
+        token_bytes = (config.views or 0) * len(train) * self.backbone.token_bytes(size, TAPS)
+        cache = ArrayCache[np.ndarray](megabytes_for_images(config.cache_mb, token_bytes))
+        sizes = [self.checked.usable[image].size for image in train]
+        self.tiles = Tiles(train, sizes, self.architecture, self.spec.need is Need.MASKS, cache)
+        if self.context.hardware.workers:
+            cache.fill(self.tiles.__getitem__, len(self.tiles))
+
+        self.pixels = np.array([self.checked.usable[image].pixels for image in train])
+        weights = class_weights(torch.from_numpy(self.pixels.sum(0)), config.class_weights)
+        self.class_weights = weights.to(self.context.hardware.device)
         self.description = Description(
             task=self.name,
             architecture=self.architecture,
-            classes=self.names,
-            category_ids=sorted(self.category_ids.items()),
-            scale_gauge=self._scale_gauge(facts),
+            classes=self.classes,
+            category_ids=sorted(self.checked.data.category_ids.items()),
+            scale_gauge=self._scale_gauge(),
             labels=label_options(config),
-            preprocessing=Origin.normalisation(backbone.name),
+            preprocessing=self.backbone.normalisation,
         )
         scoring = cast(type[ImageScoring], self.spec.scoring.load())
         self.scoring = scoring(self.description, self.checked.data, val[: config.val_samples])
-        pixels = torch.from_numpy(sum(summary.pixels for summary in summaries))
-        self.class_weights = class_weights(pixels, config.class_weights).to(context.hardware.device)
 
-        how = "frozen" if not config.tune_layers else "trained with the decoder"
-        how += f", on {counted(config.views, 'view')} of each image" if config.views else ""
-        context.note(f"Plan: {backbone.name}, {how}; a typical image has a mean side of {size} px.")
-        context.note_validation(len(val[: config.val_samples]), len(val), "image")
-        return config
-
-    def _scale_gauge(self, facts: Facts) -> ScaleGauge | None:
+    def _scale_gauge(self) -> ScaleGauge | None:
         if self.context.resuming:
             stored = RunFolder(Path(self.config.out)).read_description().get("scale_gauge")
             return stored and ScaleGauge(**stored)
         sample = [Image.fromarray(self.tiles[at].image) for at in spread(len(self.tiles), GAUGE_IMAGES)]
-        return ScaleGauge.fit(sample, facts.sides, self.architecture.size)
+        return ScaleGauge.fit(sample, self.scales.sides, self.architecture.size)
 
-    def build_model(self) -> DenseNetwork:
-        return DenseNetwork(self.architecture, len(self.names), self.weights)
+    def may_mirror(self) -> bool:
+        return may_mirror(region_thumbnails(self.tiles, self.pixels), self.classes, self.context, needs_proof=False)
 
-    def initial_weights(self, model: DenseNetwork, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-        return self.origin.by_class_name(stored, model, [model.coarse_classes, model.fine_classes], self.names)
+    def plan_in_words(self) -> str:
+        how = "trained with the decoder" if self.config.tune_layers else "frozen"
+        how += f", on {counted(self.config.views, 'view')} of each image" if self.config.views else ""
+        return f"{self.backbone.name}, {how}; a typical image has a mean side of {self.architecture.size} px"
+
+    def class_layers(self, model: DenseNetwork) -> list[nn.Module]:
+        return [model.coarse_classes, model.fine_classes]
 
     def train_data(self) -> Crops:
         return Crops(self.tiles, self.config, self.config.crop_size or 256)
 
-    def units(self, batch: dict[str, Tensor]) -> dict[str, float]:
-        return {"semantic": semantic.labelled_pixels(batch["classes"]).item()}
-
-    @staticmethod
-    def collate(samples: list[Any]) -> Any:
-        return samples if isinstance(samples[0], ScoredImage) else default_collate(samples)
+    def units(self, batch: Crop) -> dict[str, float]:
+        return {"semantic": labelled_pixels(batch.classes).item()}
 
     def stages(self, model: DenseNetwork) -> list[Stage]:
-        config, backbone = self.config, model.pyramid.backbone
-        rates = layer_rates(model, backbone, config, rate_below_a_decoder(config, self.architecture.backbone))
-        data = functools.partial(self._cached_data, model) if config.views else None
-        compilable = [*compilable_parts(backbone), model.pyramid.decoder]
-        return [Stage("train", [Objective(self.loss, rates)], data=data, on_device=recoloured, compilable=compilable)]
+        objectives = [Objective(self.loss, self.layer_rates(model, model.pyramid))]
+        data = functools.partial(self._data_with_tokens, model) if self.config.views else None
+        compilable = [*model.pyramid.compilable(), model.pyramid.decoder]
+        return [Stage("train", objectives, data=data, on_device=recoloured, compilable=compilable)]
 
-    def _cached_data(self, model: DenseNetwork) -> tuple[Crops, Dataset[Any]]:
-        context, pyramid, crops = self.context, model.pyramid, self.train_data()
-        calibration = torch.stack([crops[at * len(crops) // 6]["image"] for at in range(6)]).to(context.hardware.device)
-        maps = quickened(pyramid.backbone, token_maps, context.hardware.precision, pyramid.normalise(calibration))
-        views = Views(self.tiles, self.config)
-        tokens = cached_tokens(context, views, lambda each: as_bytes(maps(pyramid.normalise(each)).movedim(1, 3)), 1)
-        context.warn_of_short_budget(len(tokens), len(self.tiles), "tile")
+    def _data_with_tokens(self, model: DenseNetwork) -> tuple[Crops, Dataset[Any]]:
+        crops = self.train_data()
+        calibration = [crops[at * len(crops) // _CALIBRATION_CROPS].image for at in range(_CALIBRATION_CROPS)]
+        tokens = self.cached_tokens(model.pyramid, Views(self.tiles, self.config), calibration, batch_size=1)
+        self.context.warn_of_short_budget(len(tokens), len(self.tiles), "tile")
         return dataclasses.replace(crops, tokens=tokens), self.val_data()
-
-    def levels(self, model: DenseNetwork, batch: dict[str, Tensor]) -> list[Tensor]:
-        tokens = batch["tokens"].permute(0, 3, 1, 2) / TOKEN_STEPS if "tokens" in batch else None
-        return model.pyramid(batch["image"], tokens)
-
-    def fingerprint(self) -> dict[str, str]:
-        return self.checked.fingerprint()
 
 
 def _shuffled(images: list[LabelledImage]) -> list[LabelledImage]:
-    """In a stable order in which every prefix is a fair sample."""
+    """The images in a stable order in which every prefix is a fair sample."""
     return [images[at] for at in interleave([image.name for image in images])]

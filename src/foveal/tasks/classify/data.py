@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,16 +23,31 @@ from foveal.recipe.mirroring import MOST_THUMBNAILS, SIDE, Thumbnail
 from foveal.tasks.classify.config import ClassifyConfig
 
 _HELD_SHARE = 0.25
-"""Of a GPU's free memory, or else of the cache's size."""
+"""The share of a GPU's free memory, or else of the cache, that the whole training set may take."""
 
 
-def as_input(image: Image.Image, size: int) -> Tensor:
-    """Bytes [3, size, size]. They are as the predictor makes them."""
-    return v2.functional.pil_to_tensor(squashed(image, size))
+class ImageBatch(NamedTuple):
+    """Training images, or without the first axis one of them."""
+
+    image: Tensor
+    """The bytes [B, 3, H, W], or none if `Augment` holds them. It makes them [B, 3, size, size], from 0 to 1."""
+    draws: Tensor
+    label: Tensor
+    number: Tensor
+    """Each sample's index in the data set."""
+
+
+class FeatureBatch(NamedTuple):
+    features: Tensor
+    """The frozen backbone's features [B, heads, D]."""
+    label: Tensor
+    number: Tensor
 
 
 @dataclass
-class Images(Dataset[dict[str, Any]]):
+class Images(Dataset[Tensor]):
+    """Each image as the bytes [3, size, size] that the predictor would make of it."""
+
     samples: list[LabelledImage]
     labels: list[int]
     size: int
@@ -41,8 +56,8 @@ class Images(Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return {"image": as_input(self.image(index), self.size), "label": self.labels[index], "index": index}
+    def __getitem__(self, index: int) -> Tensor:
+        return v2.functional.pil_to_tensor(squashed(self.image(index), self.size))
 
     def image(self, index: int) -> Image.Image:
         return self.cache.read(self.samples[index])
@@ -51,7 +66,7 @@ class Images(Dataset[dict[str, Any]]):
         return self.samples[index].name
 
     def thumbnails(self) -> list[Thumbnail]:
-        """Of a stratified sample."""
+        """Thumbnails of a stratified sample."""
         order = interleave([sample.name for sample in self.samples], self.labels)[:MOST_THUMBNAILS]
         small = (self.image(at).resize((SIDE, SIDE), Image.Resampling.BILINEAR) for at in order)
         return [Thumbnail(np.asarray(each), self.labels[order[at]], at) for at, each in enumerate(small)]
@@ -61,7 +76,7 @@ class Images(Dataset[dict[str, Any]]):
 
 
 @dataclass
-class Canvases(Dataset[dict[str, Any]]):
+class Canvases(Dataset[ImageBatch]):
     """Training images a little larger than the model's, each with the draws that `Augment` crops it by."""
 
     images: Images
@@ -77,9 +92,10 @@ class Canvases(Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self.images)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        sample = {"draws": torch.rand(augment.DRAWS), "label": self.images.labels[index], "index": index}
-        return sample if self.are_held else sample | {"image": self.pixels(index)}
+    def __getitem__(self, index: int) -> ImageBatch:
+        draws = torch.rand(augment.DRAWS)
+        image = torch.empty(0) if self.are_held else self.pixels(index)
+        return ImageBatch(image, draws, torch.tensor(self.images.labels[index]), torch.tensor(index))
 
     def pixels(self, index: int) -> Tensor:
         image = self.images.image(index).resize((self.side, self.side), Image.Resampling.BICUBIC)
@@ -95,14 +111,15 @@ class Augment:
     """Crops, mirrors and erases a batch on the device, where it also holds a small data set whole."""
 
     def __init__(self, images: Images, config: ClassifyConfig, hardware: Hardware) -> None:
-        self._canvases, self._config, self._hardware = Canvases(images, config), config, hardware
+        self._canvases = Canvases(images, config)
+        self._device = hardware.device
         self._held: Tensor | None = None
 
     def data(self) -> Canvases:
-        canvases, device = self._canvases, self._hardware.device
+        canvases, device = self._canvases, self._device
         shape = len(canvases), 3, canvases.side, canvases.side
-        room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else self._config.cache_mb << 20
-        if math.prod(shape) > _HELD_SHARE * room or self._config.randaugment:  # which Pillow does, image by image
+        room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else canvases.config.cache_mb << 20
+        if math.prod(shape) > _HELD_SHARE * room or canvases.config.randaugment:  # which Pillow does, one by one
             return canvases
         self._held = torch.empty(shape, dtype=torch.uint8, device=device)
         for index, pixels in enumerate(read_each(canvases.pixels, range(len(canvases)))):
@@ -111,16 +128,15 @@ class Augment:
             self._held[index] = pixels
         return dataclasses.replace(canvases, are_held=True)
 
-    def __call__(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-        """`image` becomes [B, 3, size, size], from 0 to 1."""
-        config, size = self._config, self._canvases.images.size
-        images = batch["image"] if self._held is None else self._held[batch["index"]]
-        images = augment.cropped(images, batch["draws"], size, config.crop or 1.0, bool(config.flip))
-        return batch | {"image": augment.erased(images, batch["draws"], config.erase or 0.0)}
+    def __call__(self, batch: ImageBatch) -> ImageBatch:
+        config = self._canvases.config
+        images = batch.image if self._held is None else self._held[batch.number]
+        images = augment.cropped(images, batch.draws, self._canvases.images.size, config.crop or 1.0, bool(config.flip))
+        return batch._replace(image=augment.erased(images, batch.draws, config.erase or 0.0))
 
 
 @dataclass
-class Features(Dataset[dict[str, Any]]):
+class Features(Dataset[FeatureBatch]):
     """What the frozen backbone made of the first rows of `images`."""
 
     features: list[Tensor]
@@ -130,8 +146,8 @@ class Features(Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self.features)
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return {"features": self.features[index], "label": self.images.labels[index], "index": index}
+    def __getitem__(self, index: int) -> FeatureBatch:
+        return FeatureBatch(self.features[index], torch.tensor(self.images.labels[index]), torch.tensor(index))
 
     def name_of(self, index: int) -> str:
         return self.images.name_of(index)

@@ -26,31 +26,32 @@ class _Fit(NamedTuple):
 
 
 def expected_flops(samples: int, width: int) -> float:
-    """Of `fit_head`: one Gram matrix, and three or four penalties."""
+    """The operations that `fit_head` takes, for one Gram matrix and three or four penalties."""
     side = min(samples, width)
     return 2.0 * samples * width * side + 4.0 * side**3
 
 
 @torch.no_grad()
-def fit_head(head: Head, features: Sequence[Tensor], labels: Tensor, weights: Tensor, goes_on: bool = False) -> None:
+def fit_head(head: Head, features: Sequence[Tensor], labels: Tensor, weights: Tensor, keeps_head: bool = False) -> None:
     """Set `head` from N features [D], labels [N] and a weight for each sample [N], on the labels' device.
 
-    If it `goes_on`, the penalty pulls towards what the head has learnt already, and not towards zero.
+    If it `keeps_head`, the penalty pulls towards what the head has learnt already, and not towards zero.
     """
-    samples, width, device = len(features), len(features[0]), labels.device
+    samples, width = len(features), len(features[0])
     weights = weights / weights.mean()
     is_wide = samples <= width  # solve on whichever side is smaller
     # Many samples are taken a chunk at a time, so that they are never all in memory twice.
     chunks = [slice(None)] if is_wide else [slice(at, at + _CHUNK) for at in range(0, samples, _CHUNK)]
 
     def matrix(chunk: slice) -> Tensor:
-        return torch.stack(list(features[chunk])).to(device, torch.float32)
+        return torch.stack(list(features[chunk])).to(labels.device, torch.float32)
 
     def average(of: Callable[[slice], Tensor]) -> Tensor:
         return torch.stack([of(chunk) for chunk in chunks]).sum(0) / samples
 
     targets = F.one_hot(labels, head.linear.out_features).float()
-    mean, prior = average(lambda chunk: weights[chunk] @ matrix(chunk)), weights @ targets / samples
+    mean = average(lambda chunk: weights[chunk] @ matrix(chunk))
+    prior = weights @ targets / samples
     std = average(lambda chunk: matrix(chunk).sub_(mean).square_().sum(0)).sqrt()
     std = std + 0.02 * std.mean() + 1e-8  # a feature that never fired in training must not explode later
     root = weights.sqrt()[:, None]
@@ -60,10 +61,10 @@ def fit_head(head: Head, features: Sequence[Tensor], labels: Tensor, weights: Te
 
     rows = chunks[0]  # those that are left out in turn
     x, y = standardised(rows)
-    known = _known(head, std * width**0.5, x, y) if goes_on else x.new_zeros(width, y.shape[1])
+    known = _known(head, std * width**0.5, x, y) if keeps_head else x.new_zeros(width, y.shape[1])
 
     def unexplained(x: Tensor, y: Tensor) -> Tensor:
-        return y - x @ known if goes_on else y
+        return y - x @ known if keeps_head else y
 
     y = unexplained(x, y)
     gram, moments = (x @ x.T, y) if is_wide else (x.T @ x, x.T @ y)

@@ -26,8 +26,9 @@ class Truth:
 
     centres: Tensor
     spreads: Tensor
-    """[K, 2] each, as x, y."""
+    """The mean and the standard deviation [K, 2] of each object's pixels, as x, y."""
     sides: np.ndarray
+    """The square root of each object's area."""
     covers: list[Tensor]
     """For each level, the share [K, H, W] of each cell that each object covers."""
     labelled: list[Tensor]
@@ -37,7 +38,7 @@ class Truth:
     def of(cls, owners: Tensor, classes: Tensor, pixels: np.ndarray) -> Self:
         """`pixels` counts each value of `owners` from 1."""
         present = np.flatnonzero(pixels)
-        masks = (owners == _beside(owners, present + 1)[:, None, None]).float()
+        masks = (owners == _to_device(present + 1, owners)[:, None, None]).float()
         positions = cell_centres(owners, _LABEL_STRIDE).flatten(1).T
         areas = masks.sum((1, 2))
         moments = masks.flatten(1) @ torch.cat([positions, positions.square()], dim=1) / areas[:, None]
@@ -54,43 +55,42 @@ class Truth:
         low, high = _SIDES[level]
         return np.flatnonzero((self.sides >= low) & (self.sides < high))
 
-    def bumps(self, level: int) -> tuple[Tensor, Tensor]:
-        """Those objects, and for each a peak of 1 [H, W] on its most central cell."""
-        objects = _beside(self.centres, self.starting(level))
-        cover, stride = self.covers[level][objects], STRIDES[level]
+    def heat_peaks(self, level: int) -> tuple[Tensor, Tensor]:
+        """The objects that may start at a level, and for each a Gaussian [H, W] that is 1 on its most central cell."""
+        objects = _to_device(self.starting(level), self.centres)
+        cover = self.covers[level][objects]
+        stride = STRIDES[level]
         positions = cell_centres(cover, stride)
         widths = (0.6 * self.spreads[objects]).clamp_min(stride / 2)[..., None, None]
         distances = ((positions - self.centres[objects][..., None, None]) / widths).square().sum(1)
-        bumps = cover * (-distances.clamp(max=60) / 2).exp()
-        return objects, bumps / bumps.amax((1, 2), keepdim=True)
+        peaks = cover * (-distances.clamp(max=60) / 2).exp()
+        return objects, peaks / peaks.amax((1, 2), keepdim=True)
 
 
-def _beside(tensor: Tensor, array: np.ndarray) -> Tensor:
-    return Hardware(tensor.device).place(torch.from_numpy(array))
+def _to_device(array: np.ndarray, like: Tensor) -> Tensor:
+    return Hardware(like.device).place(torch.from_numpy(array))
 
 
 def pyramid_losses(network: InstanceNetwork, levels: list[Level], truth: Truth) -> dict[str, Tensor]:
     """An image with no object, or all void, gives finite losses."""
-    sides = _beside(truth.centres, truth.sides.astype(np.float32))
-    starts = [truth.bumps(level) for level in range(len(levels))]
+    sides = _to_device(truth.sides.astype(np.float32), truth.centres)
+    starts = [truth.heat_peaks(level) for level in range(len(levels))]
     terms = dict.fromkeys(_WEIGHTS, levels[0].heat.new_zeros(()))
-    mass = sum(bumps.sum() for _, bumps in starts) + 4
-    for level, (objects, bumps), cover, labelled in zip(levels, starts, truth.covers, truth.labelled, strict=True):
-        target = bumps.amax(0) if len(bumps) else torch.zeros_like(labelled)
+    mass = sum(peaks.sum() for _, peaks in starts) + 4
+    for level, (objects, peaks), cover, labelled in zip(levels, starts, truth.covers, truth.labelled, strict=True):
+        target = peaks.amax(0) if len(peaks) else torch.zeros_like(labelled)
         errors = F.binary_cross_entropy_with_logits(level.heat[0], target, reduction="none")
-        terms["roots"] = (
-            terms["roots"] + 4 * (errors * (level.heat[0].sigmoid() - target).square() * labelled).sum() / mass
-        )
-        if len(bumps):
-            wanted = truth.spreads[objects].log()[bumps.max(0).indices].permute(2, 0, 1)
+        focal = errors * (level.heat[0].sigmoid() - target).square()
+        terms["roots"] = terms["roots"] + 4 * (focal * labelled).sum() / mass
+        if len(peaks):
+            wanted = truth.spreads[objects].log()[peaks.max(0).indices].permute(2, 0, 1)
             terms["spreads"] = terms["spreads"] + ((level.log_spread - wanted).abs() * target).sum() / mass
         if len(cover):
             share, owner = cover.max(0)
             misses = (level.vote.permute(1, 2, 0) - truth.centres[owner]).abs() / (truth.spreads[owner] + 4)
             weight = share * (share > 0.6) / sides[owner]  # between weighing pixels alike and objects alike
-            terms["votes"] = terms["votes"] + (misses.mean(2) * weight).sum() / weight.sum().clamp_min(1e-3) / len(
-                levels
-            )
+            mean_miss = (misses.mean(2) * weight).sum() / weight.sum().clamp_min(1e-3)
+            terms["votes"] = terms["votes"] + mean_miss / len(levels)
     if len(truth.sides):
         terms |= _mask_losses(network, levels, truth, starts)
     return {name: _WEIGHTS[name] * term for name, term in terms.items()}
@@ -105,24 +105,24 @@ def _mask_losses(
         row[truth.starting(level)] = np.random.random(len(truth.starting(level)))
     start_levels = np.where(np.random.permutation(len(truth.sides)) < _MOST_ROOTS, draws.argmax(0), -1)
     roots, grown = [], []
-    for level, (objects, bumps) in enumerate(starts):
-        here = _beside(objects, np.flatnonzero(start_levels[truth.starting(level)] == level))
-        odds = bumps[here].flatten(1).square()
+    for level, (objects, peaks) in enumerate(starts):
+        here = _to_device(np.flatnonzero(start_levels[truth.starting(level)] == level), objects)
+        odds = peaks[here].flatten(1).square()
         roots.append((odds / torch.empty_like(odds).exponential_().clamp_min(1e-12)).argmax(1))  # a draw by the odds
         grown.append(objects[here])
     competition = dice = levels[0].heat.new_zeros(())
     pyramid = grow(levels, roots, network.log_sharpness)
     for logits, cover, labelled, weight in zip(pyramid, truth.covers, truth.labelled, (0.2, 0.3, 0.5), strict=True):
         if len(logits):
-            masks, nobody = cover[torch.cat(grown)[: len(logits)]], labelled - cover.sum(0)
+            masks = cover[torch.cat(grown)[: len(logits)]]
+            background = labelled - cover.sum(0)
             # A softmax over the pyramids and a background logit of 0. Objects that are not grown count for nothing.
             log_total = F.pad(logits, (0, 0, 0, 0, 1, 0)).logsumexp(0)
-            surprise = (log_total * (masks.sum(0) + nobody)).sum() - (logits * masks).sum()
-            competition = competition + weight * surprise / (masks.sum() + 0.25 * nobody.sum() + 1)
+            cross_entropy = (log_total * (masks.sum(0) + background)).sum() - (logits * masks).sum()
+            competition = competition + weight * cross_entropy / (masks.sum() + 0.25 * background.sum() + 1)
             # Each mask must also be right alone, so that roots of one object can be told to be duplicates.
             alone = logits.sigmoid() * labelled
-            overlap = (
-                2 * (alone * masks).sum((1, 2)) / ((alone * alone).sum((1, 2)) + masks.square().sum((1, 2)) + 1e-3)
-            )
+            shared = 2 * (alone * masks).sum((1, 2))
+            overlap = shared / ((alone * alone).sum((1, 2)) + masks.square().sum((1, 2)) + 1e-3)
             dice = dice + weight * (1 - overlap).mean()
     return {"competition": competition, "dice": dice}

@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -18,14 +17,17 @@ from foveal.datasets.splits import interleave
 from foveal.labels import masks, polygons
 from foveal.labels.objects import Object
 from foveal.nn.augment import colour_matrix
+from foveal.nn.encoders import NO_TOKENS
 from foveal.predict.architectures import OutlineArchitecture
 from foveal.predict.crops import MOST_VERTICES, Example, Frame
 from foveal.tasks.outline import recurrent, recurrent_loss
 from foveal.tasks.outline.config import SMALLEST_AREA
+from foveal.tasks.outline.network import Batch, Targets
 
 # Mirrored first, then the quarter turns: with few views, most stay upright.
 _TURNS = (0, 1, 5, 6, 2, 4, 3, 7)
 _HINTED_SHARE = 0.25
+_COLOUR_STRENGTH = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,21 +120,23 @@ class Augmentation:
         return framed.turned(_TURNS[number % self.turns])
 
 
-def inputs_of(view: Example, fixed: np.ndarray) -> dict[str, Tensor]:
-    """What a network reads of a crop without its border. `fixed` [K, 2] are in unit coordinates."""
-    return dict(zip(("image", "layout", "hints"), map(torch.from_numpy, view.inputs(fixed)), strict=True))
+def image_of(view: Example) -> Tensor:
+    """The bytes [3, S, S] of a crop without its border."""
+    return torch.from_numpy(view.inputs(np.zeros((0, 2)))[0])
 
 
-def training_sample(view: Example, architecture: OutlineArchitecture) -> dict[str, Any]:
-    generator, fixed = np.random.default_rng(np.random.randint(2**31)), np.zeros((0, 2))
+def training_sample(view: Example, architecture: OutlineArchitecture, tokens: Tensor = NO_TOKENS) -> Batch:
+    generator = np.random.default_rng(np.random.randint(2**31))
+    fixed = np.zeros((0, 2))
     if generator.random() < _HINTED_SHARE:  # the corners that a person would mend, so that corrections are heeded
         corners = polygons.simplified(view.polygon, 12)
         fixed = generator.permutation(corners)[: generator.geometric(0.4)]
-    sample: dict[str, Any] = inputs_of(view, fixed) | {"mask": np.ascontiguousarray(view.pixels[..., 3])}
-    sample["colour"] = colour_matrix(0.2)
+    image, layout, hints = map(torch.from_numpy, view.inputs(fixed))
+    mask = torch.from_numpy(np.ascontiguousarray(view.pixels[..., 3]))
+    targets: Targets | tuple[()] = ()
     if architecture.preset:
-        sample |= recurrent_loss.targets(view.polygon, view.side // recurrent.CELL, MOST_VERTICES, generator)
-    return sample
+        targets = recurrent_loss.targets(view.polygon, view.side // recurrent.CELL, MOST_VERTICES, generator)
+    return Batch(image, layout, hints, mask, colour_matrix(_COLOUR_STRENGTH), tokens, targets)
 
 
 @dataclass
@@ -148,11 +152,11 @@ class Views(Dataset[Tensor]):
 
     def __getitem__(self, index: int) -> Tensor:
         number, key = divmod(index, len(self.cases))
-        return inputs_of(self.augmentation.view(self.cases[key].example, key, number), np.zeros((0, 2)))["image"]
+        return image_of(self.augmentation.view(self.cases[key].example, key, number))
 
 
 @dataclass
-class Samples(Dataset[dict[str, Any]]):
+class Samples(Dataset[Batch]):
     """Each object in a random view. With the `tokens` of the first `Views`, it is one of those."""
 
     cases: Cases
@@ -164,12 +168,11 @@ class Samples(Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return min(len(self.cases), len(self.tokens) or len(self.cases))
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
+    def __getitem__(self, index: int) -> Batch:
         stored = range(index, len(self.tokens), len(self.cases))
         number = np.random.randint(len(stored) or 2**30)
         view = self.augmentation.view(self.cases[index].example, index, number)
-        sample = training_sample(view, self.architecture)
-        return sample | {"tokens": self.tokens[stored[number]]} if stored else sample
+        return training_sample(view, self.architecture, self.tokens[stored[number]] if stored else NO_TOKENS)
 
     def name_of(self, index: int) -> str:
         return self.cases.name_of(index)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from foveal.labels import polygons
 from foveal.predict.crops import MOST_VERTICES
-from foveal.tasks.outline.recurrent import RecurrentNetwork, Seen, Trail, VertexDecoder
+from foveal.tasks.outline.recurrent import DecoderState, Encoded, RecurrentNetwork, VertexDecoder
 
 _NEVER = -1e4
 # A chosen cell this near a fixed vertex, in cells, is taken to mean that vertex.
@@ -28,27 +28,27 @@ def forced_logits(decoder: VertexDecoder, features: Tensor, cells: Tensor, lengt
     """The logits [N, G·G + 1] after each true vertex, and where [N, 2] in `cells` that vertex is."""
     order = lengths.argsort(descending=True, stable=True)
     live = torch.arange(int(lengths.max()), device=cells.device)[:, None] < lengths[order]
-    trail, cells, logits = decoder.begin(features[order]), cells[order], []
+    state, cells, logits = decoder.begin(features[order]), cells[order], []
     for step, count in enumerate(live.sum(dim=1).tolist()):
-        own, trail = decoder(
-            trail if count == len(trail.steady) else trail.rows(slice(count)), cells[:count, : step + 1]
+        own, state = decoder(
+            state if count == len(state.image_gates) else state.rows(slice(count)), cells[:count, : step + 1]
         )
         logits.append(own)
     when, rank = live.nonzero().unbind(1)
     return torch.cat(logits), torch.stack([order[rank], when], dim=1)
 
 
-def draw(decoder: VertexDecoder, trail: Trail, first: Tensor, temperature: float = 0.0) -> Drawn:
+def draw(decoder: VertexDecoder, state: DecoderState, first: Tensor, temperature: float = 0.0) -> Drawn:
     """Greedily, or by sampling if `temperature` is above 0."""
     cells, total = first[:, None], torch.zeros(len(first), device=first.device)
     active = torch.arange(len(first), device=first.device)
     while len(active) and cells.shape[1] < MOST_VERTICES:
-        logits, trail = decoder(trail, cells[active])
+        logits, state = decoder(state, cells[active])
         choices, log_probability = choose(_allowed(logits, cells[active]), temperature)
         cells = torch.cat([cells, torch.full_like(first, decoder.end).index_put((active,), choices)[:, None]], dim=1)
         total = total.index_add(0, active, log_probability)
         if not (goes_on := choices != decoder.end).all():
-            active, trail = active[goes_on], trail.rows(goes_on)
+            active, state = active[goes_on], state.rows(goes_on)
     return Drawn(cells, (cells != decoder.end).sum(dim=1), total)
 
 
@@ -68,10 +68,10 @@ def _allowed(logits: Tensor, drawn: Tensor) -> Tensor:
 
 def search(decoder: VertexDecoder, features: Tensor, first: Tensor, width: int, fixed: Tensor) -> Tensor:
     """The likeliest cells [T] for one crop that a beam of `width` finds from `first`, drawn through `fixed` [K]."""
-    trail, cells, scores = decoder.begin(features[None]), first.view(1, 1), features.new_zeros(1).float()
+    state, cells, scores = decoder.begin(features[None]), first.view(1, 1), features.new_zeros(1).float()
     finished: list[tuple[float, Tensor]] = []
     while len(cells) and cells.shape[1] < MOST_VERTICES:
-        logits, trail = decoder(trail, cells)
+        logits, state = decoder(state, cells)
         totals = scores[:, None] + F.log_softmax(_allowed(logits, cells), dim=1)
         possible = int((totals > _NEVER / 2).sum())
         scores, best = totals.flatten().topk(min(width - len(finished), possible))
@@ -80,7 +80,7 @@ def search(decoder: VertexDecoder, features: Tensor, first: Tensor, width: int, 
         # By the mean, or the shortest polygon would always win.
         finished += [(float(s) / cells.shape[1], cells[p]) for s, p in zip(scores[ends], parents[ends], strict=True)]
         scores, parents, choices = scores[~ends], parents[~ends], choices[~ends]
-        trail, cells = trail.rows(parents), cells[parents]
+        state, cells = state.rows(parents), cells[parents]
         cells = torch.cat([cells, _snapped(decoder, choices, cells, fixed)[:, None]], dim=1)
     return max(finished, key=lambda each: each[0])[1] if finished else cells[0]
 
@@ -100,14 +100,14 @@ def shifted(network: RecurrentNetwork, drawn: Drawn, shifts: Tensor) -> list[np.
     return [network.points(cells[:length], own[:length]) for cells, own, length in rows]
 
 
-def outline(network: RecurrentNetwork, seen: Seen, fixed: np.ndarray, beam: int) -> tuple[np.ndarray, np.ndarray]:
+def outline(network: RecurrentNetwork, encoded: Encoded, fixed: np.ndarray, beam: int) -> tuple[np.ndarray, np.ndarray]:
     """One crop's polygon in unit coordinates, and each vertex's row in `fixed` [K, 2] or -1."""
-    grid, device = network.grid, seen.features.device
+    grid, device = network.grid, encoded.features.device
     columns, rows = np.clip(fixed * grid, 0, grid - 1).astype(int).T
     fixed_cells = torch.from_numpy(rows * grid + columns).to(device)
-    first = fixed_cells[0] if len(fixed) else seen.vertices.argmax()
-    cells = search(network.decoder, seen.features[0], first, beam, fixed_cells)
-    logits = network.offsets(network.offsets.encode(seen), cells[None], cells.new_tensor([len(cells)]))
+    first = fixed_cells[0] if len(fixed) else encoded.vertices.argmax()
+    cells = search(network.decoder, encoded.features[0], first, beam, fixed_cells)
+    logits = network.offsets(network.offsets.encode(encoded), cells[None], cells.new_tensor([len(cells)]))
     points, sources = network.points(cells, logits[0].argmax(dim=1)), np.full(len(cells), -1)
     passed_by = []
     for row, cell in enumerate(fixed_cells.tolist()):
@@ -123,8 +123,8 @@ class DrawingNetwork(RecurrentNetwork):
 
     def infer(self, images: Tensor, fixed: Tensor, beam: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The vertices of all crops, each one's row in `fixed` or -1, and how many of them each crop has."""
-        seen = self(images)
-        crops = (Seen(*(part[at : at + 1] for part in seen)) for at in range(len(images)))
+        encoded = self(images)
+        crops = (Encoded(*(part[at : at + 1] for part in encoded)) for at in range(len(images)))
         points, sources = zip(*(outline(self, each, fixed.cpu().numpy(), int(beam)) for each in crops), strict=True)
         counts = torch.tensor([len(each) for each in points])
         return torch.from_numpy(np.concatenate(points)), torch.from_numpy(np.concatenate(sources)), counts

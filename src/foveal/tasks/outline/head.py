@@ -16,15 +16,17 @@ _DROPOUT = 0.15
 class MaskHead(nn.Module):
     """It must say which of the things in a box is meant, whatever they are.
 
-    So besides the tokens it reads how like each one is to those inside the box, and later to those of its own
-    first guess. Likeness means the same in every domain, which the tokens themselves do not.
+    So besides the tokens it reads how similar each one is to those inside the box, and later to those of its own
+    first guess. Similarity means the same in every domain, which the tokens themselves do not.
     """
 
     def __init__(self, taps: int, channels: int) -> None:
         super().__init__()
         coarse, middle, fine = _WIDTHS
-        self.project, self.place = nn.Linear(taps * channels, coarse), nn.Conv2d(_PLACES + 1, coarse, 1)
-        self.like_box, self.like_guess = conv(taps * 6, coarse), conv(taps * 4 + 1, coarse)
+        self.project = nn.Linear(taps * channels, coarse)
+        self.place = nn.Conv2d(_PLACES + 1, coarse, 1)
+        self.like_box = conv(taps * 6, coarse)
+        self.like_guess = conv(taps * 4 + 1, coarse)
         self.local = nn.ModuleList(conv(coarse, coarse) for _ in range(2))
         self.attend = nn.ModuleList(Attention(coarse) for _ in range(3))
         self.guess = nn.Conv2d(coarse, 1, 1)
@@ -54,21 +56,23 @@ class MaskHead(nn.Module):
         def by_tap(values: list[Tensor]) -> Tensor:
             return as_map(torch.cat(values, dim=3).transpose(1, 2).flatten(2))
 
-        tokens, places = tokens.flatten(1, 2), F.avg_pool2d(places, 4)
-        likeness = _likeness(tokens)
-        spread = (likeness * _SHARPNESS).softmax(dim=3)
+        tokens = tokens.flatten(1, 2)
+        places = F.avg_pool2d(places, 4)
+        similarity = _cosine_similarity(tokens)
+        spread = (similarity * _SHARPNESS).softmax(dim=3)
         regions = places[:1, :3].flatten(2).mT
         contrasts = (regions - regions.mean(dim=1)) / regions.std(dim=1) * (4 / side**2)
         kept = F.dropout(tokens.new_ones(tokens.shape[0], 1, self.project.in_features), _DROPOUT, self.training)
         maps = as_map(self.project(tokens.flatten(2) * kept)) + self.place(places) + self.lift(middle)
-        maps = maps + self.like_box(by_tap([spread @ regions, likeness @ contrasts]))
+        maps = maps + self.like_box(by_tap([spread @ regions, similarity @ contrasts]))
         maps = self.attend[1](self.attend[0](maps + self.local[0](maps)))
 
         guess = self.guess(maps)
         inside = guess.detach().sigmoid().flatten(1)[:, None, :, None]
-        sides = F.normalize(torch.cat([inside, 1 - inside], dim=3), p=1, dim=2, eps=1e-3).to(likeness.dtype)
+        sides = F.normalize(torch.cat([inside, 1 - inside], dim=3), p=1, dim=2, eps=1e-3).to(similarity.dtype)
         near = spread @ inside
-        maps = maps + self.like_guess(torch.cat([by_tap([near, spread @ near, likeness @ sides]), guess.sigmoid()], 1))
+        to_guess = by_tap([near, spread @ near, similarity @ sides])
+        maps = maps + self.like_guess(torch.cat([to_guess, guess.sigmoid()], dim=1))
         maps = self.attend[2](maps + self.local[1](maps))
         for narrow, refine, edges in zip(self.narrow, self.refine, (middle, fine), strict=True):
             maps = F.interpolate(narrow(maps), scale_factor=2, mode="bilinear") + edges
@@ -76,7 +80,7 @@ class MaskHead(nn.Module):
         return self.output(maps).float(), guess.float()
 
 
-def _likeness(tokens: Tensor) -> Tensor:
+def _cosine_similarity(tokens: Tensor) -> Tensor:
     """Cosines [B, taps, N, N] between tokens [B, N, taps, C], once what the whole crop shares is taken away."""
     centred = (tokens - tokens.mean(dim=1, keepdim=True)).detach().transpose(1, 2).contiguous()
     products = centred @ centred.mT

@@ -1,26 +1,13 @@
 """The default model: a backbone's tokens, and a head that makes a mask of them."""
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from foveal.nn import dinov2
-from foveal.nn.backbones import Normalise, backbone_named, build_dinov2
-from foveal.nn.frozen import quickened
-from foveal.nn.pyramid import (
-    TOKEN_LIMIT,
-    TOKEN_STEPS,
-    as_bytes,
-    feature_extractor,
-    feature_maps,
-    resized,
-    taps_of,
-    token_maps,
-)
+from foveal.nn.encoders import NO_TOKENS, TOKEN_STEPS, TokenEncoder
 from foveal.predict.architectures import OutlineArchitecture
 from foveal.tasks.outline.decoding import DrawingNetwork
 from foveal.tasks.outline.head import MaskHead
@@ -30,45 +17,51 @@ TAPS = 3
 _GUESS_WEIGHT = 0.3
 
 
-class MaskNetwork(nn.Module):
+class Targets(NamedTuple):
+    """What the recurrent model learns of a polygon. Sequences are padded with the end token."""
+
+    cells: Tensor
+    near_cells: Tensor
+    """Cells that may be off by one, from which `shifts` lead to the true vertices."""
+    shifts: Tensor
+    length: Tensor
+    edges: Tensor
+    vertices: Tensor
+    """The maps [G, G] of the cells that edges cross, and of those that hold vertices."""
+
+
+class Batch(NamedTuple):
+    """Training crops, or without the first axis one of them. The first three are as `Example.inputs` gives them."""
+
+    image: Tensor
+    layout: Tensor
+    hints: Tensor
+    mask: Tensor
+    colour: Tensor
+    """The matrices that are still to change `image`."""
+    tokens: Tensor
+    targets: Targets | tuple[()]
+    """Only the recurrent model has any."""
+
+
+class MaskNetwork(TokenEncoder):
     def __init__(self, architecture: OutlineArchitecture, weights: Path | None = None) -> None:
-        super().__init__()
-        self.architecture, facts = architecture, backbone_named(architecture.backbone)
-        self.normalise = Normalise(facts.mean, facts.std)
-        self.backbone: Any
-        if facts.is_dinov2:
-            self.backbone = build_dinov2(facts.name, architecture.blocks or 12, weights)
-            self._shape = len(taps_of(len(self.backbone.blocks), TAPS)), self.backbone.width
-        else:
-            self.backbone = feature_extractor(facts, weights).to(memory_format=torch.channels_last)
-            self._shape = 1, sum(self.backbone.feature_info.channels()[-2:])
+        super().__init__(architecture, TAPS, weights)
+        self.architecture = architecture
+        self._shape = self.spec.token_shape(self.backbone, TAPS)
         self.head = MaskHead(*self._shape)
 
-    def forward(self, batch: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """The head's logits. The batch may bring its `tokens`, as `token_bytes` makes them."""
-        images, kind = batch["image"], batch["image"].device.type
-        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
-        if "tokens" in batch:
-            tokens = batch["tokens"].to(dtype).mul_(1 / TOKEN_STEPS)
-        else:
-            tokens = self._tokens(self.backbone, self.normalise(images)).to(dtype)
-        return self.head(images, tokens.unflatten(3, self._shape), batch["layout"], batch["hints"])
+    def forward(
+        self, images: Tensor, layout: Tensor, hints: Tensor, cached: Tensor = NO_TOKENS
+    ) -> tuple[Tensor, Tensor]:
+        """The head's logits, and those of its first guess. `cached` tokens replace the backbone."""
+        device = images.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else torch.float32
+        tokens = cached.to(dtype).mul_(1 / TOKEN_STEPS) if cached.numel() else self.features(images).to(dtype)
+        return self.head(images, tokens.unflatten(3, self._shape), layout, hints)
 
     def infer(self, images: Tensor, layout: Tensor, hints: Tensor) -> Tensor:
-        return self({"image": images, "layout": layout, "hints": hints})[0]
-
-    def _tokens(self, backbone: Any, images: Tensor) -> Tensor:
-        """[B, S/16, S/16, C]."""
-        if isinstance(backbone, dinov2.Dinov2):
-            return token_maps(backbone, images, TAPS).permute(0, 2, 3, 1)
-        size = [side // 16 for side in images.shape[2:]]
-        rows = [resized(each, size).permute(0, 2, 3, 1) for each in feature_maps(backbone, images)[-2:]]
-        return torch.cat([F.layer_norm(each, each.shape[-1:]) for each in rows], dim=3).clamp(-TOKEN_LIMIT, TOKEN_LIMIT)
-
-    def token_bytes(self, precision: str, calibration: Tensor) -> Callable[[Tensor], Tensor]:
-        """A function from images to their tokens as bytes, for as long as the backbone stays frozen."""
-        tokens = quickened(self.backbone, self._tokens, precision, self.normalise(calibration))
-        return lambda images: as_bytes(tokens(self.normalise(images)))
+        return self(images, layout, hints)[0]
 
 
 Network = MaskNetwork | RecurrentNetwork
@@ -78,9 +71,9 @@ def build_network(architecture: OutlineArchitecture, weights: Path | None = None
     return (DrawingNetwork if architecture.preset else MaskNetwork)(architecture, weights)
 
 
-def mask_loss(network: MaskNetwork, batch: dict[str, Tensor]) -> dict[str, Tensor]:
-    logits, guess = network(batch)
-    truth = F.avg_pool2d(batch["mask"][:, None] / 255, 4)
+def mask_loss(network: MaskNetwork, batch: Batch) -> dict[str, Tensor]:
+    logits, guess = network(batch.image, batch.layout, batch.hints, batch.tokens)
+    truth = F.avg_pool2d(batch.mask[:, None] / 255, 4)
     return {"mask": _overlap_loss(logits, truth), "guess": _GUESS_WEIGHT * _overlap_loss(guess, F.avg_pool2d(truth, 4))}
 
 

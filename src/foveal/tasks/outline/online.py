@@ -1,7 +1,7 @@
 """Learning from objects as they come. `foveal adapt` and the annotator both run this."""
 
 import copy
-from collections.abc import Callable
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from foveal.base.cache import ArrayCache
 from foveal.base.errors import RunFailed, UsageError
 from foveal.engine.config import TrainConfig
 from foveal.engine.hardware import Hardware
@@ -22,10 +21,10 @@ from foveal.engine.task import Objective, Stage
 from foveal.engine.world import World, even_parts
 from foveal.nn.augment import recoloured
 from foveal.predict.crops import Example
-from foveal.predict.outline import NO_VERTICES
+from foveal.recipe.features import FeatureCache
 from foveal.tasks.outline import recurrent_loss
 from foveal.tasks.outline.config import AdaptConfig, OutlineConfig
-from foveal.tasks.outline.data import Augmentation, inputs_of, training_sample
+from foveal.tasks.outline.data import Augmentation, image_of, training_sample
 from foveal.tasks.outline.network import MaskNetwork, Network, mask_loss
 from foveal.tasks.outline.outliner import outliner
 
@@ -58,8 +57,8 @@ class Review:
 
 
 def _keeps_backbone(network: Network) -> bool:
-    """DINOv2 stays frozen online, so its tokens can be cached."""
-    return isinstance(network, MaskNetwork) and network.architecture.blocks is not None
+    """A backbone with strong features stays frozen online, so that its tokens can be cached."""
+    return isinstance(network, MaskNetwork) and network.spec.has_strong_features
 
 
 def twin_of(network: Network) -> Network:
@@ -88,8 +87,6 @@ class Learner:
         self._echoes: set[int] = set()
         self._augmentation = Augmentation(8 if config.turn else 1, OutlineConfig.looseness, config.seed)
         self._caches = _keeps_backbone(network)
-        self._tokens = ArrayCache[Tensor](_TOKEN_MB)
-        self._as_bytes: Callable[[Tensor], Tensor] | None = None
         self._student = twin_of(network)
         self._stepper = self._new_stepper()
 
@@ -146,7 +143,7 @@ class Learner:
 
         samples = [training_sample(self._view(*each), self.network.architecture) for each in wanted]
         if self._caches:
-            samples = [each | {"tokens": own} for each, own in zip(samples, self._tokens_of(wanted), strict=True)]
+            samples = [each._replace(tokens=own) for each, own in zip(samples, self._tokens_of(wanted), strict=True)]
 
         def in_parts(count: int) -> list[Part]:
             if len(parts := even_parts(len(samples), count, smallest=2)) < count:
@@ -191,25 +188,14 @@ class Learner:
     def _view(self, key: Key, view: int) -> Example:
         return self._augmentation.view((self._replay if key[0] == "replay" else self.examples)[key[1]], key[1], view)
 
-    @torch.no_grad()
-    def _tokens_of(self, wanted: list[tuple[Key, int]]) -> list[Tensor]:
+    @functools.cached_property
+    def _features(self) -> FeatureCache:
         assert isinstance(self.network, MaskNetwork)
+        first = [*self._replay[:12], *list(self.examples.values())[:4]]
+        return FeatureCache(self.network, self.hardware, [image_of(each.plain()) for each in first], _TOKEN_MB)
 
-        def images(views: list[Example]) -> Tensor:
-            return torch.stack([inputs_of(view, NO_VERTICES)["image"] for view in views]).to(self.hardware.device)
-
-        found = {each: tokens for each in wanted if (tokens := self._tokens.get(each)) is not None}
-        if missing := [each for each in dict.fromkeys(wanted) if each not in found]:
-            if not self._as_bytes:
-                first = [*self._replay[:12], *list(self.examples.values())[:4]]
-                calibration = images([each.plain() for each in first])
-                self._as_bytes = self.network.token_bytes(self.hardware.precision, calibration)
-            for each, tokens in zip(
-                missing, self._as_bytes(images([self._view(*e) for e in missing])).cpu(), strict=True
-            ):
-                found[each] = tokens
-                self._tokens.put(each, tokens)
-        return [found[each] for each in wanted]
+    def _tokens_of(self, wanted: list[tuple[Key, int]]) -> list[Tensor]:
+        return self._features.look_up(wanted, lambda each: image_of(self._view(*each)))
 
     def state_dict(self) -> dict[str, Any]:
         """All but the examples, which their owner adds again."""

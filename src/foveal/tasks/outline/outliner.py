@@ -4,17 +4,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from foveal.nn.backbones import backbone_named
 from foveal.nn.inference import TorchNetwork
 from foveal.predict.architectures import OutlineArchitecture
 from foveal.predict.description import Description
 from foveal.predict.outline import OutlinePredictor
-from foveal.recipe.origin import Origin
 from foveal.tasks.outline.network import Network
 
 
 def describe(architecture: OutlineArchitecture) -> Description[OutlineArchitecture]:
     """The model knows no classes."""
-    preprocessing = Origin.normalisation(architecture.backbone)
+    preprocessing = backbone_named(architecture.backbone).normalisation
     return Description(task="outline", architecture=architecture, classes=[], preprocessing=preprocessing)
 
 
@@ -25,10 +25,8 @@ def outliner(network: Network, tokens: Tensor | None = None) -> OutlinePredictor
     def from_tokens(*inputs: np.ndarray) -> tuple[np.ndarray, ...]:
         assert tokens is not None
         device = TorchNetwork(network).device
-        image, layout, hints = (torch.from_numpy(each).to(device) for each in inputs)
-        return (
-            network({"image": image, "layout": layout, "hints": hints, "tokens": tokens.to(device)})[0].cpu().numpy(),
-        )
+        logits, _ = network(*(torch.from_numpy(each).to(device) for each in inputs), tokens.to(device))
+        return (logits.cpu().numpy(),)
 
     description = Description(task="outline", architecture=network.architecture, classes=[])
     return OutlinePredictor.of(TorchNetwork(network) if tokens is None else from_tokens, description)

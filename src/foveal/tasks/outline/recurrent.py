@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from foveal.nn.backbones import backbone_named
 from foveal.nn.pyramid import FeaturePyramid, conv, resized
 from foveal.predict.architectures import OutlineArchitecture
 
@@ -20,7 +19,7 @@ FINE = 4
 """Shifts in a cell's side."""
 REACH = 7
 SHIFTS = 2 * REACH + 1
-_CLUES = 17
+_GEOMETRY_CHANNELS = 17
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ PRESETS = {"small": Preset("resnet18", 128, 64, (32, 16), 16), "published": Pres
 Memory = tuple[Tensor, Tensor]
 
 
-class Seen(NamedTuple):
+class Encoded(NamedTuple):
     """What the encoders make of a batch of crops."""
 
     features: Tensor
@@ -52,18 +51,18 @@ class RecurrentNetwork(nn.Module):
         super().__init__()
         self.architecture, preset = architecture, PRESETS[architecture.preset or "small"]
         self.grid = architecture.size // CELL
-        self.pyramid = FeaturePyramid(backbone_named(architecture.backbone), architecture.blocks, weights)
+        self.pyramid = FeaturePyramid(architecture, weights)
         self.neck = nn.Sequential(conv(sum(self.pyramid.widths), preset.channels, 1), conv(*[preset.channels] * 2))
         self.first = nn.Sequential(conv(preset.channels, 16), nn.Conv2d(16, 2, 3, padding=1))
         self.decoder = VertexDecoder(preset.channels + 2, preset.hidden, self.grid)
         self.offsets = OffsetDecoder(preset.channels + 2, preset.offset_channels)
 
-    def forward(self, images: Tensor) -> Seen:
+    def forward(self, images: Tensor) -> Encoded:
         coarse, middle, fine = self.pyramid(images)
         features = self.neck(torch.cat([resized(coarse, middle.shape[-2:]), middle, F.avg_pool2d(fine, 2)], dim=1))
         maps = self.first(features).float()
         features = torch.cat([features, maps.sigmoid().to(features.dtype)], dim=1)
-        return Seen(features, maps[:, 0], maps[:, 1], self.pyramid.normalise(images))
+        return Encoded(features, maps[:, 0], maps[:, 1], self.pyramid.normalise(images))
 
     def points(self, cells: Tensor, shifts: Tensor) -> np.ndarray:
         """Unit coordinates [N, 2] of cells [N] and their shifts [N]."""
@@ -86,27 +85,27 @@ class ConvLstm(nn.Module):
         zeros = like.new_zeros(len(like), *like.shape[2:], self.hidden).permute(0, 3, 1, 2)
         return zeros, zeros
 
-    def forward(self, inputs: Tensor, memory: Memory, steady: Tensor | float = 0.0) -> Memory:
-        """`steady` is the part of the gates that comes from the image, convolved once for all steps."""
-        gates = self.norm(self.gates(torch.cat([inputs.to(memory[0].dtype), memory[0]], dim=1)) + steady)
+    def forward(self, inputs: Tensor, memory: Memory, image_gates: Tensor | float = 0.0) -> Memory:
+        """`image_gates` is the part of the gates that comes from the image, convolved once for all steps."""
+        gates = self.norm(self.gates(torch.cat([inputs.to(memory[0].dtype), memory[0]], dim=1)) + image_gates)
         squashed, fresh = gates.split([3 * self.hidden, self.hidden], dim=1)
         write, keep, read = squashed.sigmoid().chunk(3, dim=1)
         cell = keep * memory[1] + write * fresh.tanh()
         return read * cell.tanh(), cell
 
 
-class Trail(NamedTuple):
+class DecoderState(NamedTuple):
     """The vertex decoder between two steps. Every field has a row for each polygon being drawn."""
 
-    steady: Tensor
+    image_gates: Tensor
     keys: Tensor
     lower_hidden: Tensor
     lower_cell: Tensor
     upper_hidden: Tensor
     upper_cell: Tensor
 
-    def rows(self, chosen: Tensor | slice) -> "Trail":
-        return Trail(*(each[chosen] for each in self))
+    def rows(self, chosen: Tensor | slice) -> "DecoderState":
+        return DecoderState(*(each[chosen] for each in self))
 
 
 class VertexDecoder(nn.Module):
@@ -123,35 +122,37 @@ class VertexDecoder(nn.Module):
         self.keys, self.query = nn.Conv2d(channels, 16, 1), nn.Conv2d(sum(hidden), 16, 1)
         self.attention = nn.Conv2d(16, 1, 1, bias=False)
         nn.init.zeros_(self.attention.weight)
-        self.lower, self.upper = ConvLstm(_CLUES, hidden[0]), ConvLstm(*hidden)
+        self.lower, self.upper = ConvLstm(_GEOMETRY_CHANNELS, hidden[0]), ConvLstm(*hidden)
         self.output = nn.Conv2d(sum(hidden), 2, 3, padding=1)
         assert self.output.bias is not None
         nn.init.constant_(self.output.bias[1:], 1.0)  # the end is likelier than any one cell, also before training
         self.register_buffer("cells", as_xy(torch.arange(self.end), grid).float(), persistent=False)
 
-    def begin(self, features: Tensor) -> Trail:
-        steady = self.image(features)
-        return Trail(steady, self.keys(features), *self.lower.blank(steady), *self.upper.blank(steady))
+    def begin(self, features: Tensor) -> DecoderState:
+        image_gates = self.image(features)
+        return DecoderState(
+            image_gates, self.keys(features), *self.lower.blank(image_gates), *self.upper.blank(image_gates)
+        )
 
-    def forward(self, trail: Trail, drawn: Tensor) -> tuple[Tensor, Trail]:
+    def forward(self, state: DecoderState, drawn: Tensor) -> tuple[Tensor, DecoderState]:
         """Logits [B, G·G + 1] of what follows the cells `drawn` [B, T]."""
-        query = self.query(torch.cat([trail.lower_hidden, trail.upper_hidden], dim=1))
-        weights = self.attention(F.relu(trail.keys + query)).flatten(1).softmax(dim=1) * self.end
-        attended = trail.steady * weights.view(-1, 1, self.grid, self.grid).to(trail.steady.dtype)
-        lower = self.lower(self._clues(drawn), (trail.lower_hidden, trail.lower_cell), attended)
-        upper = self.upper(lower[0], (trail.upper_hidden, trail.upper_cell))
+        query = self.query(torch.cat([state.lower_hidden, state.upper_hidden], dim=1))
+        weights = self.attention(F.relu(state.keys + query)).flatten(1).softmax(dim=1) * self.end
+        attended = state.image_gates * weights.view(-1, 1, self.grid, self.grid).to(state.image_gates.dtype)
+        lower = self.lower(self._geometry(drawn), (state.lower_hidden, state.lower_cell), attended)
+        upper = self.upper(lower[0], (state.upper_hidden, state.upper_cell))
         cells, closing = (4 * self.output(torch.cat([lower[0], upper[0]], dim=1)).float()).flatten(2).unbind(1)
         # To end is to go back to the first vertex, so the end token is read there.
         logits = torch.cat([cells, closing.gather(1, drawn[:, :1])], dim=1)
-        return logits, Trail(trail.steady, trail.keys, *lower, *upper)
+        return logits, DecoderState(state.image_gates, state.keys, *lower, *upper)
 
-    def _clues(self, drawn: Tensor) -> Tensor:
+    def _geometry(self, drawn: Tensor) -> Tensor:
         """How each cell lies to the first vertex and the last two. One-hot maps would reach only a few cells a step."""
         marks = self.cells[drawn[:, [0, max(0, drawn.shape[1] - 2), -1]]]
         away = self.cells[None, :, None] - marks[:, None]
         centre = (self.grid - 1) / 2
         heading, outward = F.normalize(away[:, :, 2], dim=-1), F.normalize(self.cells - centre, dim=-1)
-        clues = [
+        planes = [
             torch.exp(-away.square().sum(dim=-1) / 2) * 3,
             away.flatten(2) * (2 / self.grid),
             heading,
@@ -159,7 +160,7 @@ class VertexDecoder(nn.Module):
             _turn(marks[:, 2] - centre, outward),
             _turn(marks[:, 0] - centre, outward),
         ]
-        return torch.cat(clues, dim=2).unflatten(1, (self.grid, self.grid)).permute(0, 3, 1, 2)
+        return torch.cat(planes, dim=2).unflatten(1, (self.grid, self.grid)).permute(0, 3, 1, 2)
 
 
 def _turn(start: Tensor, directions: Tensor) -> Tensor:
@@ -183,9 +184,9 @@ class OffsetDecoder(nn.Module):
         spread = (as_xy(torch.arange(SHIFTS**2), SHIFTS) - REACH).square().sum(dim=1)
         self.prior = nn.Parameter(-spread / (2.0 * FINE**2))
 
-    def encode(self, seen: Seen) -> Tensor:
-        fine = self.encoder[0](seen.images)
-        fine = fine + resized(self.context(seen.features), fine.shape[-2:])
+    def encode(self, encoded: Encoded) -> Tensor:
+        fine = self.encoder[0](encoded.images)
+        fine = fine + resized(self.context(encoded.features), fine.shape[-2:])
         for layer in self.encoder[1:]:
             fine = fine + layer(fine)
         return F.pad(fine, [REACH] * 4)

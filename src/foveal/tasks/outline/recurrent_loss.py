@@ -12,15 +12,15 @@ from torch import Tensor
 from foveal.engine.task import Objective
 from foveal.predict.crops import filled_iou
 from foveal.tasks.outline.decoding import Drawn, choose, draw, forced_logits, shifted
-from foveal.tasks.outline.recurrent import FINE, REACH, SHIFTS, RecurrentNetwork, Seen, as_xy
+from foveal.tasks.outline.network import Batch, Targets
+from foveal.tasks.outline.recurrent import FINE, REACH, SHIFTS, Encoded, RecurrentNetwork, as_xy
 
-Batch = dict[str, Tensor]
 _OFFSET_WEIGHT = 0.5
 _SAMPLES = 3
-"""Polygons drawn for each object in the self-critical stage. They share one pass of the encoder."""
+"""The number of polygons drawn for each object in the self-critical stage, from one pass of the encoder."""
 
 
-def targets(polygon: np.ndarray, grid: int, length: int, generator: np.random.Generator) -> dict[str, np.ndarray]:
+def targets(polygon: np.ndarray, grid: int, length: int, generator: np.random.Generator) -> Targets:
     """A polygon in unit coordinates as `length` cells from a random first vertex, padded with the end token."""
     points = np.roll(np.clip(polygon, 0, 1 - 1e-6), generator.integers(len(polygon)), axis=0)
     places = (points * grid).astype(int)
@@ -38,14 +38,8 @@ def targets(polygon: np.ndarray, grid: int, length: int, generator: np.random.Ge
     def padded(xy: np.ndarray, side: int, fill: int) -> np.ndarray:
         return np.pad(xy[:, 1] * side + xy[:, 0], (0, length - len(xy)), constant_values=fill)
 
-    return {
-        "cells": padded(places, grid, grid * grid),
-        "near_cells": padded(near, grid, grid * grid),
-        "shifts": padded(shifts, SHIFTS, 0),
-        "length": np.array(len(places)),
-        "edges": edges,
-        "vertices": vertices,
-    }
+    sequences = padded(places, grid, grid * grid), padded(near, grid, grid * grid), padded(shifts, SHIFTS, 0)
+    return Targets(*map(torch.as_tensor, (*sequences, len(places), edges, vertices)))
 
 
 def smoothed(indices: Tensor, side: int) -> Tensor:
@@ -56,40 +50,49 @@ def smoothed(indices: Tensor, side: int) -> Tensor:
 
 
 def teacher_forcing(network: RecurrentNetwork, batch: Batch) -> dict[str, Tensor]:
-    seen = network(batch["image"])
-    return {"cells": _cells_loss(network, seen, batch), **_map_losses(seen, batch)}
+    assert batch.targets
+    encoded = network(batch.image)
+    return {"cells": _cells_loss(network, encoded, batch.targets), **_map_losses(encoded, batch.targets)}
 
 
 def joint(network: RecurrentNetwork, batch: Batch) -> dict[str, Tensor]:
-    seen = network(batch["image"])
-    return {"cells": _cells_loss(network, seen, batch), "offsets": _offsets_loss(network, seen, batch)}
+    assert batch.targets
+    return _decoder_losses(network, network(batch.image), batch.targets)
 
 
 def supervised(network: RecurrentNetwork, batch: Batch) -> dict[str, Tensor]:
-    """Every part at once, for a model that has been through the stages."""
-    seen = network(batch["image"])
-    decoders = {"cells": _cells_loss(network, seen, batch), "offsets": _offsets_loss(network, seen, batch)}
-    return decoders | _map_losses(seen, batch)
+    """The losses of every part at once, for a model that has been through the stages."""
+    assert batch.targets
+    encoded = network(batch.image)
+    return _decoder_losses(network, encoded, batch.targets) | _map_losses(encoded, batch.targets)
 
 
-def _map_losses(seen: Seen, batch: Batch) -> dict[str, Tensor]:
-    maps = (("edges", seen.edges, 4), ("vertices", seen.vertices, 10))
-    return {name: weight * F.binary_cross_entropy_with_logits(logits, batch[name]) for name, logits, weight in maps}
+def _decoder_losses(network: RecurrentNetwork, encoded: Encoded, truth: Targets) -> dict[str, Tensor]:
+    return {"cells": _cells_loss(network, encoded, truth), "offsets": _offsets_loss(network, encoded, truth)}
 
 
-def _offsets_loss(network: RecurrentNetwork, seen: Seen, batch: Batch) -> Tensor:
-    lengths, longest = batch["length"], int(batch["length"].max())
-    logits = network.offsets(network.offsets.encode(seen), batch["near_cells"][:, :longest], lengths)
+def _map_losses(encoded: Encoded, truth: Targets) -> dict[str, Tensor]:
+    return {
+        "edges": 4 * F.binary_cross_entropy_with_logits(encoded.edges, truth.edges),
+        "vertices": 10 * F.binary_cross_entropy_with_logits(encoded.vertices, truth.vertices),
+    }
+
+
+def _offsets_loss(network: RecurrentNetwork, encoded: Encoded, truth: Targets) -> Tensor:
+    lengths = truth.length
+    longest = int(lengths.max())
+    logits = network.offsets(network.offsets.encode(encoded), truth.near_cells[:, :longest], lengths)
     live = torch.arange(longest, device=lengths.device) < lengths[:, None]
-    losses = F.cross_entropy(logits[live], smoothed(batch["shifts"][:, :longest][live], SHIFTS), reduction="none")
+    losses = F.cross_entropy(logits[live], smoothed(truth.shifts[:, :longest][live], SHIFTS), reduction="none")
     return _OFFSET_WEIGHT * (losses / lengths.repeat_interleave(lengths)).sum() / len(lengths)
 
 
-def _cells_loss(network: RecurrentNetwork, seen: Seen, batch: Batch) -> Tensor:
+def _cells_loss(network: RecurrentNetwork, encoded: Encoded, truth: Targets) -> Tensor:
     """The mean over objects of the mean over their steps."""
-    lengths, end = batch["length"], network.decoder.end
-    logits, places = forced_logits(network.decoder, seen.features, batch["cells"], lengths)
-    following = F.pad(batch["cells"], (0, 1), value=end)[places[:, 0], places[:, 1] + 1]
+    lengths = truth.length
+    end = network.decoder.end
+    logits, places = forced_logits(network.decoder, encoded.features, truth.cells, lengths)
+    following = F.pad(truth.cells, (0, 1), value=end)[places[:, 0], places[:, 1] + 1]
     is_end = (following == end)[:, None]
     wanted = torch.cat([smoothed(following, network.grid) * ~is_end, is_end], dim=1)
     return (F.cross_entropy(logits, wanted, reduction="none") / lengths[places[:, 0]]).sum() / len(lengths)
@@ -114,15 +117,16 @@ def rewards(network: RecurrentNetwork, temperatures: tuple[float, float], lr: fl
 def reward_vertices(network: RecurrentNetwork, batch: Batch, temperature: float) -> dict[str, Tensor]:
     """The vertex decoder's turn. The offsets stay greedy, so that the reward speaks of the cells alone."""
     with torch.no_grad():
-        seen = network(batch["image"])
-        fine, first = network.offsets.encode(seen), seen.vertices.flatten(1).argmax(dim=1)
-    trail = network.decoder.begin(seen.features)
+        encoded = network(batch.image)
+        fine = network.offsets.encode(encoded)
+        first = encoded.vertices.flatten(1).argmax(dim=1)
+    state = network.decoder.begin(encoded.features)
     again = torch.arange(len(first), device=first.device).repeat(_SAMPLES)
-    sampled = draw(network.decoder, trail.rows(again), first[again], temperature)
+    sampled = draw(network.decoder, state.rows(again), first[again], temperature)
     with torch.no_grad():
-        greedy = draw(network.decoder, trail, first)
+        greedy = draw(network.decoder, state, first)
         rewards = [
-            iou(network, drawn, network.offsets(maps, drawn.cells, drawn.lengths).argmax(dim=2), batch["mask"])
+            iou(network, drawn, network.offsets(maps, drawn.cells, drawn.lengths).argmax(dim=2), batch.mask)
             for drawn, maps in ((sampled, fine[again]), (greedy, fine))
         ]
     return self_critical(rewards[0], rewards[1][again], sampled.log_probability)
@@ -131,18 +135,20 @@ def reward_vertices(network: RecurrentNetwork, batch: Batch, temperature: float)
 def reward_offsets(network: RecurrentNetwork, batch: Batch, temperature: float) -> dict[str, Tensor]:
     """The offset decoder's turn, on greedy cells."""
     with torch.no_grad():
-        seen = network(batch["image"])
-        fine = network.offsets.encode(seen)
-        drawn = draw(network.decoder, network.decoder.begin(seen.features), seen.vertices.flatten(1).argmax(dim=1))
+        encoded = network(batch.image)
+        fine = network.offsets.encode(encoded)
+        drawn = draw(
+            network.decoder, network.decoder.begin(encoded.features), encoded.vertices.flatten(1).argmax(dim=1)
+        )
     logits = network.offsets(fine, drawn.cells, drawn.lengths)
     live = drawn.cells != network.decoder.end
     shifts, log_probability = choose(logits.expand(4 * _SAMPLES, -1, -1, -1), temperature)
-    sampled = torch.stack([iou(network, drawn, each, batch["mask"]) for each in shifts])
-    greedy = iou(network, drawn, logits.argmax(dim=2), batch["mask"])
+    sampled = torch.stack([iou(network, drawn, each, batch.mask) for each in shifts])
+    greedy = iou(network, drawn, logits.argmax(dim=2), batch.mask)
     return self_critical(sampled, greedy, (log_probability * live).sum(dim=2))
 
 
 def iou(network: RecurrentNetwork, drawn: Drawn, shifts: Tensor, masks: Tensor) -> Tensor:
-    """Of each polygon with its mask, in the crop. More polygons than `masks` [B, S, S] take them in turn again."""
+    """Each polygon's IoU with its mask, in the crop. More polygons than `masks` [B, S, S] take them in turn again."""
     truths, polygons = masks.cpu().numpy() > 127, shifted(network, drawn, shifts)
     return torch.tensor(list(map(filled_iou, polygons, itertools.cycle(truths))), device=masks.device)

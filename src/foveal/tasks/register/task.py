@@ -14,8 +14,8 @@ from foveal.engine.context import Context
 from foveal.engine.folder import RunFolder
 from foveal.predict.description import Description
 from foveal.recipe.config import CHECK_SHARE
-from foveal.recipe.origin import Origin
 from foveal.recipe.scoring import ScoredTask
+from foveal.recipe.warm_start import WarmStart
 from foveal.tasks.register.check import affordable_scans, check_scenes
 from foveal.tasks.register.config import RegisterConfig
 from foveal.tasks.register.data import Cases, Samples
@@ -39,8 +39,8 @@ class RegisterTask(ScoredTask):
 
     def prepare(self, context: Context) -> RegisterConfig:
         self.context, config, is_light = context, cast(RegisterConfig, context.config), context.hardware.is_light
-        origin = Origin.of(context, self.name)
-        if earlier := origin.earlier.get("architecture"):
+        start = WarmStart.of(context, self.name)
+        if earlier := start.earlier.get("architecture"):
             config = config.filled(model=earlier["kernel"], width=earlier["width"], cells=earlier["cells"])
         config = config.filled(model="invariant", width=32 if is_light else 64, cells=CELLS)
         self.architecture = Architecture(config.model or "", config.width or 0, config.cells or 0)
@@ -54,7 +54,7 @@ class RegisterTask(ScoredTask):
         scenes = [dataclasses.replace(scene, limit=config.max_scans) for scene in scenes]
         own = context.agreed(RunFolder(Path(config.out)).recorded_data() if context.settled else {})
         self._records_sides = not lacks_sides(History.of(own))  # or an older run would take all its scans for changed
-        history = History.of(own or (origin.folder.recorded_data() if origin.earlier else {}))
+        history = History.of(own or (start.folder.recorded_data() if start.earlier else {}))
         self.checked = check_scenes(scenes, reader, ("train", "val"), history)
         context.accept(self.checked.findings)
         self.train = Samples(self.checked.splits["train"], reader)

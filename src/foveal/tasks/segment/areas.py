@@ -19,10 +19,11 @@ _MOST_CORRECTION = 2.0
 
 
 def area_offsets(batches: Iterable[tuple[Tensor, Tensor]], class_weights: Tensor) -> Tensor:
-    """[classes], from batches of logits [B, classes, h, w] and true classes [B, H, W]."""
+    """The offsets [classes], from batches of logits [B, classes, h, w] and true classes [B, H, W]."""
     generator = torch.Generator().manual_seed(0)
     logits, truths = map(torch.cat, zip(*(_some_pixels(*batch, generator) for batch in batches), strict=True))
-    areas, unweighted = truths.bincount(minlength=len(class_weights)), -class_weights.cpu().log()
+    areas = truths.bincount(minlength=len(class_weights))
+    unweighted = -class_weights.cpu().log()
     present = (areas > 0) & (areas < len(truths))
     offsets = unweighted
     for _ in range(_ROUNDS if present.any() else 0):

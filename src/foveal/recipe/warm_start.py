@@ -20,7 +20,7 @@ C = TypeVar("C", bound=ImageConfig)
 
 
 @dataclass(frozen=True)
-class Origin:
+class WarmStart:
     context: Context
     earlier: dict[str, Any]
     """The `model.json` beside the weights that `--init` names, if it is of this task."""
@@ -38,16 +38,17 @@ class Origin:
 
     @property
     def folder(self) -> RunFolder:
-        """The earlier run's."""
+        """The earlier run's folder."""
         return _folder_of(Path(self.context.config.init or ""))
 
     @property
     def classes(self) -> list[str] | None:
         return self.earlier.get("classes")
 
-    def tell_of_classes(self, classes: Sequence[str]) -> None:
+    def note_changed_classes(self, classes: Sequence[str]) -> None:
         """Name the classes that the earlier run had and this one has not, and the other way round."""
-        earlier, init = self.classes or classes, self.context.config.init
+        earlier = self.classes or classes
+        init = self.context.config.init
         if dropped := [name for name in earlier if name not in classes]:
             self.context.warn(f"The data lacks classes of {init}, so the new model will too: {some(dropped, 100)}.")
         if new := [name for name in classes if name not in earlier]:
@@ -57,7 +58,8 @@ class Origin:
         self, stored: dict[str, Tensor], model: nn.Module, layers: Sequence[nn.Module], classes: Sequence[str]
     ) -> dict[str, Tensor]:
         """`stored` with the rows of `layers` in the order of `classes`. A new class keeps the row that it has."""
-        rows, renumbered = {name: row for row, name in enumerate(self.classes or ())}, dict(stored)
+        rows = {name: row for row, name in enumerate(self.classes or ())}
+        renumbered = dict(stored)
         for prefix, layer in model.named_modules():
             for key, own in layer.named_parameters(prefix) if layer in layers else ():
                 if key in stored and stored[key].shape == (len(rows), *own.shape[1:]):
@@ -79,30 +81,22 @@ class Origin:
     def inherited(self, config: C) -> C:
         """`config` with the earlier run's architecture, unless it names another backbone."""
         architecture = self.earlier.get("architecture")
-        if not architecture or (config.model and self.backbone(config).name != architecture["backbone"]):
+        if not architecture or (config.model and backbone_named(config.model).name != architecture["backbone"]):
             return config
         return config.filled(model=architecture["backbone"], size=architecture["size"], blocks=architecture["blocks"])
 
-    def backbone(self, config: ImageConfig) -> Backbone:
-        return backbone_named(config.model or "")
-
-    def has_same_backbone(self, config: ImageConfig) -> bool:
+    def has_backbone(self, backbone: Backbone, blocks: int | None) -> bool:
         earlier = self.earlier.get("architecture", {})
-        return earlier.get("backbone") == self.backbone(config).name and earlier["blocks"] == config.blocks
+        return earlier.get("backbone") == backbone.name and earlier["blocks"] == blocks
 
-    def weights(self, config: ImageConfig) -> Path | None:
-        """The pretrained weights to load, fetched if need be. None if there are none, or others replace them."""
+    def pretrained_weights(self, backbone: Backbone, config: ImageConfig) -> Path | None:
+        """The file to load, fetched if need be. It is None if none is wanted, or if other weights replace it."""
         if config.weights and not config.pretrained:
             raise UsageError("--weights and --no-pretrained contradict each other. Give one.")
-        if not config.pretrained or self.context.resuming or self.has_same_backbone(config):
+        if not config.pretrained or self.context.resuming or self.has_backbone(backbone, config.blocks):
             return None
         with self.context.off_the_clock():
-            return self.backbone(config).weights(config.weights)
-
-    @staticmethod
-    def normalisation(backbone: str) -> dict[str, Any]:
-        facts = backbone_named(backbone)
-        return {"mean": facts.mean, "std": facts.std}
+            return backbone.weights(config.weights)
 
 
 def _folder_of(init: Path) -> RunFolder:

@@ -1,0 +1,143 @@
+"""What every image task does alike: it picks a backbone, checks the data, plans, and tunes with layer-wise rates."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar, Generic, TypeVar, cast
+
+from torch import Tensor, nn
+from torch.utils.data import Dataset, default_collate
+
+from foveal.datasets.dataset import ImageCache, LabelledSet
+from foveal.datasets.reader import read_labelled
+from foveal.engine.context import Context
+from foveal.engine.hardware import Hardware
+from foveal.nn import dinov2
+from foveal.nn.backbones import Backbone, backbone_named
+from foveal.nn.encoders import Encoder, TokenEncoder
+from foveal.recipe.checking import check_for_training, label_options
+from foveal.recipe.config import ImageConfig
+from foveal.recipe.features import FeatureCache
+from foveal.recipe.plan import TOKENS_SHARE, Facts, Recipe, plan, time_backbone
+from foveal.recipe.scoring import ScoredTask
+from foveal.recipe.warm_start import WarmStart
+
+C = TypeVar("C", bound=ImageConfig)
+_TOKENS_OVERRUN = 1.3
+"""Caching tokens may take this much longer than planned before it is cut short."""
+
+
+class ImageTask(ScoredTask, Generic[C]):
+    """A subclass states its `recipe`, sets up its data, and gives its loss. Its training samples are named tuples."""
+
+    scratch_backbone: ClassVar[str]
+    """The default backbone under --no-pretrained."""
+    sample_noun: ClassVar[str] = "image"
+    config: C
+
+    def prepare(self, context: Context) -> C:
+        self.context = context
+        self.config = cast(C, context.config)
+        self.start = WarmStart.of(context, self.name)
+        self.backbone = self.choose_backbone()
+        self.backbone.check_blocks(self.config.blocks)
+
+        assert self.spec.need
+        data = read_labelled(self.data, label_options(self.config), need=self.spec.need)
+        history, cache = self.start.history(), self.image_cache(data)
+        self.config, self.checked = check_for_training(
+            data, self.spec.need, self.config, context, history, self.spec.has_classes, cache
+        )
+        self.weights = self.start.pretrained_weights(self.backbone, self.config)
+        self.classes = self.checked.classes if self.spec.has_classes else []
+        self.start.note_changed_classes(self.classes)
+
+        facts = self.facts()
+        if not context.settled:
+            recipe = self.recipe()
+            timing = time_backbone(recipe, context) if self.config.minutes else None
+            self.config = plan(self.config, recipe, facts, context.hardware, timing)
+        self.set_up()
+        if self.config.flip is None:
+            self.config = self.config.filled(flip=self.may_mirror())
+        context.note(f"Plan: {self.plan_in_words()}.")
+        context.note_validation(self.config.val_samples or facts.val, facts.val, self.sample_noun)
+        return self.config
+
+    def choose_backbone(self) -> Backbone:
+        """Settle `config.model`: it is the user's, or else the earlier run's, or else the default."""
+        config = self.start.inherited(self.config)
+        default = default_backbone(config, self.context.hardware) if config.pretrained else self.scratch_backbone
+        self.config = config.filled(model=default)
+        return backbone_named(config.model or default)
+
+    def image_cache(self, data: LabelledSet) -> ImageCache | None:
+        """Where the check may leave the images that it decodes."""
+        return None
+
+    def facts(self) -> Facts:
+        return Facts(len(self.checked.splits["train"]), len(self.checked.splits["val"]))
+
+    @abstractmethod
+    def recipe(self) -> Recipe: ...
+
+    @abstractmethod
+    def set_up(self) -> None:
+        """Make `description`, `scoring` and the training data, from settings of which only `flip` may be open."""
+
+    def may_mirror(self) -> bool:
+        return True
+
+    @abstractmethod
+    def plan_in_words(self) -> str: ...
+
+    def build_model(self) -> nn.Module:
+        classes = [len(self.classes)] if self.spec.has_classes else []
+        return self.spec.network.load()(self.description.architecture, *classes, self.weights)
+
+    def class_layers(self, model: Any) -> list[nn.Module]:
+        """The layers that have a row for each class, which `--init` matches by name."""
+        return []
+
+    def initial_weights(self, model: nn.Module, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        return self.start.by_class_name(stored, model, self.class_layers(model), self.classes)
+
+    @staticmethod
+    def collate(samples: list[Any]) -> Any:
+        """Training samples are stacked, and those that a predictor scores stay a list."""
+        return default_collate(samples) if isinstance(samples[0], tuple) else samples
+
+    def layer_rates(self, model: nn.Module, encoder: Encoder) -> dict[nn.Parameter, float]:
+        """Multiples of the learning rate: 1 outside the backbone, and for each tuned layer less than for the next."""
+        config = self.config
+        # A new decoder must learn far faster than pretrained layers may. A linear head need not.
+        is_below_decoder = isinstance(encoder, TokenEncoder) and config.pretrained
+        top = self.backbone.rates.share_of_decoder_lr if is_below_decoder else 1.0
+        decay = config.layer_decay or 1.0
+        layers = self.backbone.layers(encoder.backbone)[-config.tune_layers :] if config.tune_layers else []
+        in_backbone = set(encoder.backbone.parameters())
+        rates = {each: 1.0 for each in model.parameters() if each not in in_backbone}
+        return rates | {each: top * decay**depth for depth, layer in enumerate(reversed(layers)) for each in layer}
+
+    def cached_tokens(
+        self, encoder: TokenEncoder, views: Dataset[Tensor], calibration: Sequence[Tensor], batch_size: int
+    ) -> list[Tensor]:
+        """The tokens of as many of the first `views` as the budget allows."""
+        cache = FeatureCache(encoder, self.context.hardware, calibration)
+        seconds = self.context.seconds_left()
+        return cache.precompute(self.context, views, batch_size, seconds and _TOKENS_OVERRUN * TOKENS_SHARE * seconds)
+
+    def fingerprint(self) -> dict[str, str]:
+        return self.checked.fingerprint()
+
+
+def default_backbone(config: ImageConfig, hardware: Hardware) -> str:
+    """The default pretrained backbone. `--weights` without `--model` are the small one's on any machine."""
+    return dinov2.BASE if hardware.is_large and not config.weights else dinov2.SMALL
+
+
+def class_weights(counts: Tensor, scheme: str) -> Tensor:
+    """A weight for each class, from its count. They average 1 over the data, so a loss is still a plain mean."""
+    # The floor keeps a few stray pixels from outweighing everything else.
+    floored = counts.double().clamp_min(counts.max().item() / 1000)
+    weights = floored ** {"none": 0.0, "sqrt": -0.5, "balanced": -1.0}[scheme]
+    return (weights * counts.sum() / (weights * counts).sum()).float()
