@@ -129,7 +129,8 @@ class OnlineTrainer:
         self._read_numbers.update(each.number for each in batch)
         try:
             for accepted, example in self._examples(batch):
-                self.learner.add(accepted.number, example, is_echo=accepted.source == "model" and not accepted.edits)
+                is_unedited = accepted.source == "model" and not accepted.edits
+                self.learner.add(accepted.number, example, is_unedited)
                 if accepted.number > self.progress.newest:
                     is_edit = (accepted.image, accepted.object) in self._seen_objects
                     if not is_edit and not self.versions.is_ready:

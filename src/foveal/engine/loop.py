@@ -31,6 +31,7 @@ _CLOSING_SECONDS = 2.5
 _PICTURES_FACTOR = 1.5
 """Drawing a validation's pictures adds about half to its time."""
 _COMPILING_STEPS = 2
+"""The number of first steps that compiling is taken to slow down."""
 
 
 class Loop:

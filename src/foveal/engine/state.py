@@ -17,10 +17,9 @@ from foveal.engine.checkpoints import Checkpoints, require_storable
 from foveal.engine.config import TrainConfig
 from foveal.engine.context import Runtime
 from foveal.engine.estimate import Contest, Metrics
-from foveal.engine.outcome import Pending
 from foveal.engine.profile import section
 from foveal.engine.schedules import Plateau
-from foveal.engine.step import Stepper
+from foveal.engine.step import Pending, Stepper
 from foveal.engine.task import Stage, Task
 from foveal.engine.weights import write_weights
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from foveal.engine.config import TrainConfig
 from foveal.engine.hardware import Hardware, is_out_of_memory
 from foveal.engine.loading import Part
 from foveal.engine.optimisers import Gradients, LossScale, build_optimiser, step_if
-from foveal.engine.outcome import Pending
 from foveal.engine.profile import section
 from foveal.engine.seeds import derive, seed_all
 from foveal.engine.task import Objective, Stage, named, total_of
@@ -24,6 +23,52 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 Units = Callable[[Any], Mapping[str, float]]
 _MOST_GRADIENTLESS_PARTS = 50
 """One batch may have nothing to learn from, but so many in a row show a mistake in the loss."""
+
+
+@dataclass
+class Outcome:
+    """What a step did, over all processes."""
+
+    lr: float
+    loss: float = 0.0
+    terms: dict[str, float] = field(default_factory=dict)
+    grad_norm: float = 0.0
+    faulty: bool = False
+    """Whether a loss or a gradient was not finite, so that its update was skipped."""
+
+    def as_record(self) -> dict[str, Any]:
+        terms = {"terms": self.terms} if len(self.terms) > 1 else {}
+        return {"loss": self.loss, **terms, "lr": self.lr, "grad_norm": self.grad_norm}
+
+
+class Pending:
+    """An outcome on its way from the device, to be read while a GPU works on the next step."""
+
+    def __init__(self, lr: float) -> None:
+        self._lr = lr
+        self._objectives: list[tuple[str, list[str], Tensor]] = []
+        self._arrived: torch.Event | None = None
+
+    def add(self, prefix: str, terms: dict[str, Tensor], grad_norm: Tensor, faulty: Tensor) -> None:
+        """Start to copy the results of one objective to the host."""
+        numbers = torch.stack([*terms.values(), grad_norm, faulty.float()])
+        self._objectives.append((prefix, list(terms), numbers.to("cpu", non_blocking=numbers.is_cuda)))
+        if numbers.is_cuda:
+            self._arrived = torch.cuda.current_stream().record_event()
+
+    def result(self) -> Outcome:
+        """Wait for this step, and not for any that was queued after it."""
+        if self._arrived:
+            self._arrived.synchronize()
+        outcome = Outcome(lr=self._lr)
+        for prefix, names, numbers in self._objectives:
+            *values, grad_norm, faulty = numbers.tolist()
+            terms = dict(zip(names, values, strict=True))
+            outcome.terms |= {prefix + name.lstrip("_"): value for name, value in terms.items()}
+            outcome.loss += total_of(terms)
+            outcome.grad_norm = math.hypot(outcome.grad_norm, grad_norm)
+            outcome.faulty |= bool(faulty)
+        return outcome
 
 
 @dataclass

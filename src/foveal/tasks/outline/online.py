@@ -14,9 +14,8 @@ from foveal.base.errors import RunFailed, UsageError
 from foveal.engine.config import TrainConfig
 from foveal.engine.hardware import Hardware
 from foveal.engine.loading import Part
-from foveal.engine.outcome import Outcome
 from foveal.engine.seeds import Stream, derive, seed_all
-from foveal.engine.step import Stepper
+from foveal.engine.step import Outcome, Stepper
 from foveal.engine.task import Objective, Stage
 from foveal.engine.world import World, even_parts
 from foveal.nn.augment import recoloured
@@ -28,25 +27,29 @@ from foveal.tasks.outline.data import Augmentation, image_of, training_sample
 from foveal.tasks.outline.network import MaskNetwork, Network, mask_loss
 from foveal.tasks.outline.outliner import outliner
 
-_ASIDE_EVERY = 5
-_MOST_ASIDE = 16
+_HOLD_OUT_EVERY = 5
+_MOST_HELD_OUT = 16
 _WARMUP_STEPS = 8
-_AVERAGE = 0.97
-_HOPELESS = 0.1
+_EMA_DECAY = 0.97
+_BACKBONE_RATE = 0.3
+"""A backbone that learns does so at this multiple of the head's rate."""
+_PRIOR_USES = 8
+"""An object is drawn by the inverse square of its uses plus this, which limits how much a new one is favoured."""
+_ROLLBACK_IOU = 0.1
 """New weights that are worse by this much IoU are given up, and learning goes on from the old ones."""
-_ECHO_WORTH = 0.08
-"""How often an echo is learned from, against a polygon that a person shaped."""
-_ECHO_IOU = 0.85
-"""The old weights match their own echo perfectly, so the guard counts any IoU from this up as equal."""
+_UNEDITED_WEIGHT = 0.08
+"""A proposal that was accepted unedited is learned from this often, against a polygon that a person shaped."""
+_UNEDITED_IOU = 0.85
+"""The old weights match their own proposal perfectly, so on one the guard counts any IoU from this up as equal."""
 _TOKEN_MB = 1024
 
 Key = tuple[str, int]
-"""An example: ("new", its number) or ("replay", its number)."""
+"""The name of an example is ("new", its number) or ("replay", its number)."""
 
 
 @dataclass(frozen=True)
 class Review:
-    """The IoU of the old and the new weights on the objects set aside."""
+    """The IoU of the old and the new weights on the held-out objects."""
 
     old: float
     new: float
@@ -73,18 +76,21 @@ def learned_weights(network: Network) -> dict[str, Tensor]:
 
 
 class Learner:
-    """A student learns. `network` takes the student's weights only when they do no worse on objects set aside.
+    """A student learns. `network` takes the student's weights only when they do no worse on held-out objects.
 
     Those are the newest of every fifth object, and older ones join the rest: on a fixed few, one lucky
     set of weights would keep out every later one.
     """
 
     def __init__(self, network: Network, replay: list[Example], config: AdaptConfig, hardware: Hardware) -> None:
-        self.network, self.config, self.hardware = network, config, hardware
+        self.network = network
+        self.config = config
+        self.hardware = hardware
         self.examples: dict[int, Example] = {}
         self.steps = 0
-        self._replay, self._uses = replay, dict[int, int]()
-        self._echoes: set[int] = set()
+        self._replay = replay
+        self._uses: dict[int, int] = {}
+        self._unedited: set[int] = set()
         self._augmentation = Augmentation(8 if config.turn else 1, OutlineConfig.looseness, config.seed)
         self._caches = _keeps_backbone(network)
         self._student = twin_of(network)
@@ -96,7 +102,7 @@ class Learner:
             if config.reward:
                 raise UsageError("--reward is for the recurrent model. The default model learns from masks as it is.")
             rates = dict.fromkeys(student.head.parameters(), 1.0)
-            rates |= {} if self._caches else dict.fromkeys(student.backbone.parameters(), 0.3)
+            rates |= {} if self._caches else dict.fromkeys(student.backbone.parameters(), _BACKBONE_RATE)
             objectives = [Objective(mask_loss, rates, lr=config.lr or 2e-3)]
         elif config.reward:
             temperatures = OutlineConfig.vertex_temperature, OutlineConfig.offset_temperature
@@ -104,43 +110,47 @@ class Learner:
         else:
             objectives = [Objective(recurrent_loss.supervised, lr=config.lr or 2e-4)]
         self._batch_size = config.batch_size or (16 if isinstance(student, MaskNetwork) else 4)
-        settings = TrainConfig(out="unused", weight_decay=0.05, ema=_AVERAGE, batch_size=self._batch_size)
+        settings = TrainConfig(out="unused", weight_decay=0.05, ema=_EMA_DECAY, batch_size=self._batch_size)
         stage = Stage("online", objectives, on_device=recoloured)
         return Stepper(student, stage, lambda _: {}, list(student.parameters()), settings, self.hardware, World())
 
-    def add(self, number: int, example: Example, is_echo: bool = False) -> None:
-        """Take in an object. Numbers rise, and none is used twice. An echo is a proposal, accepted unchanged."""
+    def add(self, number: int, example: Example, is_unedited: bool = False) -> None:
+        """Take in an object. Numbers rise, and none is used twice. An unedited one is the model's own proposal."""
         self.examples[number] = example
-        if is_echo:
-            self._echoes.add(number)
+        if is_unedited:
+            self._unedited.add(number)
 
     def forget(self, number: int) -> None:
         self.examples.pop(number, None)
 
     @property
-    def _aside(self) -> list[int]:
-        return [number for number in self.examples if number % _ASIDE_EVERY == 2][-_MOST_ASIDE:]
+    def _held_out(self) -> list[int]:
+        return [number for number in self.examples if number % _HOLD_OUT_EVERY == 2][-_MOST_HELD_OUT:]
 
     @property
     def can_learn(self) -> bool:
-        return len(self.examples) > len(self._aside)
+        return len(self.examples) > len(self._held_out)
 
-    def step(self) -> Outcome:
-        """One update, on the objects that were used the least and a share of the run's own crops."""
-        seed = derive(self.config.seed, Stream.MODEL, self.steps)
-        seed_all(seed)
-        aside, generator = set(self._aside), np.random.default_rng(seed)
-        numbers = [number for number in self.examples if number not in aside]
+    def _draw_batch(self, generator: np.random.Generator) -> list[tuple[Key, int]]:
+        """Examples and their views: the objects that were used the least, and a share of the run's own crops."""
         replayed = min(self._batch_size - 1, round(self.config.replay_share * self._batch_size)) if self._replay else 0
-        worths = [_ECHO_WORTH if number in self._echoes else 1.0 for number in numbers]
-        needs = 1 / np.square([8 + self._uses.get(n, 0) / worth for n, worth in zip(numbers, worths, strict=True)])
-        needs *= worths
-        chosen = generator.choice(numbers, self._batch_size - replayed, p=needs / needs.sum()).tolist()
-        wanted = [(("new", number), int(generator.integers(self.config.views))) for number in chosen]
-        wanted += [(("replay", at), 0) for at in generator.integers(max(1, len(self._replay)), size=replayed).tolist()]
+        held_out = self._held_out
+        numbers = [number for number in self.examples if number not in held_out]
+        weights = np.array([_UNEDITED_WEIGHT if number in self._unedited else 1.0 for number in numbers])
+        uses = np.array([self._uses.get(number, 0) for number in numbers])
+        odds = 1 / np.square(_PRIOR_USES + uses / weights) * weights
+        chosen = generator.choice(numbers, self._batch_size - replayed, p=odds / odds.sum()).tolist()
         for number in chosen:
             self._uses[number] = self._uses.get(number, 0) + 1
+        new = [(("new", number), int(generator.integers(self.config.views))) for number in chosen]
+        old = [(("replay", at), 0) for at in generator.integers(max(1, len(self._replay)), size=replayed).tolist()]
+        return [*new, *old]
 
+    def step(self) -> Outcome:
+        """Update the student once."""
+        seed = derive(self.config.seed, Stream.MODEL, self.steps)
+        seed_all(seed)
+        wanted = self._draw_batch(np.random.default_rng(seed))
         samples = [training_sample(self._view(*each), self.network.architecture) for each in wanted]
         if self._caches:
             samples = [each._replace(tokens=own) for each, own in zip(samples, self._tokens_of(wanted), strict=True)]
@@ -158,21 +168,23 @@ class Learner:
         return pending.result()
 
     def review(self) -> Review | None:
-        """Give `network` the student's weights if they pass. None while no object is set aside."""
-        if not (aside := self._aside):
+        """Give `network` the student's weights if they pass. There is no review while no object is held out."""
+        if not (held_out := self._held_out):
             return None
-        examples, tokens = [self.examples[number] for number in aside], self.tokens(aside)
+        examples = [self.examples[number] for number in held_out]
+        tokens = self.tokens(held_out)
+        ceilings = [_UNEDITED_IOU if number in self._unedited else 1 for number in held_out]
 
         def iou(network: Network) -> float:
             rings = outliner(network.eval(), tokens).rings(examples)
             ious = [example.iou(ring.points) for example, ring in zip(examples, rings, strict=True)]
-            return float(np.minimum(ious, [_ECHO_IOU if number in self._echoes else 1 for number in aside]).mean())
+            return float(np.minimum(ious, ceilings).mean())
 
         with self._stepper.average.applied():
             review = Review(iou(self.network), iou(self._student))
             if review.is_taken:
                 self.network.load_state_dict(learned_weights(self._student), strict=False)
-        if review.new < review.old - _HOPELESS:
+        if review.new < review.old - _ROLLBACK_IOU:
             self.restart_from(learned_weights(self.network))
         return review
 
@@ -198,7 +210,7 @@ class Learner:
         return self._features.look_up(wanted, lambda each: image_of(self._view(*each)))
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the examples, which their owner adds again."""
+        """The state is all but the examples, which their owner adds again."""
         weights = {"network": learned_weights(self.network), "student": learned_weights(self._student)}
         return {**weights, "stepper": self._stepper.state_dict(), "steps": self.steps, "uses": self._uses}
 
@@ -206,4 +218,5 @@ class Learner:
         self.network.load_state_dict(state["network"], strict=False)
         self._student.load_state_dict(state["student"], strict=False)
         self._stepper.load_state_dict(state["stepper"])
-        self.steps, self._uses = state["steps"], state["uses"]
+        self.steps = state["steps"]
+        self._uses = state["uses"]

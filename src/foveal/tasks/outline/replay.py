@@ -20,7 +20,7 @@ def packed(examples: Iterable[Example]) -> dict[str, Any]:
 
 
 def read_replay(run: Path) -> list[Example]:
-    """Empty if the run keeps none."""
+    """The crops that a run keeps, which may be none."""
     try:
         return [_unpacked(each) for each in read_sealed(run / FILE)["examples"]] if (run / FILE).exists() else []
     except Damaged as damage:

@@ -26,10 +26,13 @@ from foveal.tasks.register.scenes import ScanReader, find_scenes
 from foveal.tasks.register.scoring import RegisterScoring
 from foveal.tasks.register.seen import lacks_sides
 
+_DEFAULT_STEPS = 3000
+# Val has as many pairs as can be scored in this share of the budget, within limits. Steps count as half an hour.
 _VALIDATION_SHARE = 0.006
 _SECONDS_FOR_A_PAIR = 0.4
-_STEPS = 3000
-_LONG_EPOCH = 1000
+_ASSUMED_MINUTES = 30
+_FEWEST_VAL_PAIRS, _MOST_VAL_PAIRS = 6, 200
+_LONG_EPOCH_STEPS = 1000
 _STEPS_FOR_A_VAL_PAIR = 40
 """On a CPU, scoring a pair costs about two steps, so validation takes 5% of the time."""
 
@@ -38,12 +41,14 @@ class RegisterTask(ScoredTask):
     learns_saliency = False
 
     def prepare(self, context: Context) -> RegisterConfig:
-        self.context, config, is_light = context, cast(RegisterConfig, context.config), context.hardware.is_light
+        self.context = context
+        config = cast(RegisterConfig, context.config)
         start = WarmStart.of(context, self.name)
         if earlier := start.earlier.get("architecture"):
             config = config.filled(model=earlier["kernel"], width=earlier["width"], cells=earlier["cells"])
-        config = config.filled(model="invariant", width=32 if is_light else 64, cells=CELLS)
+        config = _with_defaults(config, context.hardware.is_light)
         self.architecture = Architecture(config.model or "", config.width or 0, config.cells or 0)
+
         reader = ScanReader(self.data, self.architecture.cells, config.voxel_size)
         scenes = [scene for scene in find_scenes(self.data, config.poses) if scene.split != "test"]
         if (seconds := context.seconds_left()) is not None and scenes and not (context.settled or config.max_scans):
@@ -58,15 +63,8 @@ class RegisterTask(ScoredTask):
         self.checked = check_scenes(scenes, reader, ("train", "val"), history)
         context.accept(self.checked.findings)
         self.train = Samples(self.checked.splits["train"], reader)
-
-        affordable = _VALIDATION_SHARE * (config.minutes or 30) * 60 / _SECONDS_FOR_A_PAIR
-        config = (config if config.budget else config.filled(steps=_STEPS)).filled(
-            val_samples=max(6, min(200, round(affordable))),
-            batch_size=1 if is_light else 4,
-            lr=0.005 if config.optimizer in ("sgd", "nesterov") else 2e-3,
-            weight_decay=0.05 if config.optimizer == "adamw" else 1e-6,
-        )
         self.val = Cases.of(self.checked.splits["val"], reader, config.val_samples)
+
         self.scoring = RegisterScoring(self.val)
         reading = {"voxel_size": config.voxel_size}
         self.description = Description(
@@ -84,7 +82,8 @@ class RegisterTask(ScoredTask):
         """Saliency waits for a validation, which the engine alone may put off to the end of an epoch or of the run."""
         if config.minutes is not None:
             return _STEPS_FOR_A_VAL_PAIR * len(self.val) or None
-        return _LONG_EPOCH if config.steps and len(self.train) > _LONG_EPOCH * (config.batch_size or 1) else None
+        is_long = len(self.train) > _LONG_EPOCH_STEPS * (config.batch_size or 1)
+        return _LONG_EPOCH_STEPS if config.steps and is_long else None
 
     def build_model(self) -> OverlapNetwork:
         return OverlapNetwork(self.architecture)
@@ -102,7 +101,7 @@ class RegisterTask(ScoredTask):
         return terms | {"saliency": terms["saliency"] * self.learns_saliency}
 
     def validated(self, metrics: Mapping[str, Any]) -> None:
-        """Until descriptors match, which of them match well is noise."""
+        """Switch saliency on once descriptors match. Until then, which of them match well is noise."""
         if not self.learns_saliency and metrics["matching_recall"] >= self.config.saliency_after:
             self.learns_saliency = True
             self.context.note(
@@ -117,3 +116,18 @@ class RegisterTask(ScoredTask):
 
     def fingerprint(self) -> dict[str, str]:
         return self.checked.fingerprint(self._records_sides)
+
+
+def _with_defaults(config: RegisterConfig, is_light: bool) -> RegisterConfig:
+    """Fill in the settings that do not depend on the data."""
+    val_pairs = round(_VALIDATION_SHARE * (config.minutes or _ASSUMED_MINUTES) * 60 / _SECONDS_FOR_A_PAIR)
+    return config.filled(
+        model="invariant",
+        width=32 if is_light else 64,
+        cells=CELLS,
+        steps=None if config.budget else _DEFAULT_STEPS,
+        val_samples=max(_FEWEST_VAL_PAIRS, min(_MOST_VAL_PAIRS, val_pairs)),
+        batch_size=1 if is_light else 4,  # pairs pass one by one, so on a CPU a larger batch only means fewer steps
+        lr=0.005 if config.optimizer in ("sgd", "nesterov") else 2e-3,
+        weight_decay=0.05 if config.optimizer == "adamw" else 1e-6,  # the others add it to the gradient
+    )
