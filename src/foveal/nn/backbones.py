@@ -77,13 +77,15 @@ class Backbone(ABC):
         """The bytes that the cached tokens of one image take."""
         return math.ceil(size / TOKEN_STRIDE) ** 2 * taps * self.token_width
 
-    @abstractmethod
     def check_blocks(self, blocks: int | None) -> None:
-        """Refuse a `--blocks` that it does not have."""
+        if blocks and not self.depth:
+            raise UsageError(f"--blocks is for DINOv2. To freeze part of {self.name}, pass --tune-layers.")
+        if blocks and blocks > self.depth:
+            raise UsageError(f"--blocks {blocks}: {self.name} has {self.depth}.")
 
-    @abstractmethod
     def largest_size(self, has_large_gpu: bool) -> int:
         """The largest size that is chosen for pooled features."""
+        return self.size
 
     @abstractmethod
     def ladder(self, size: int | None, largest: int, side: int, is_pretrained: bool) -> list[Rung]:
@@ -158,10 +160,6 @@ def backbone_named(name: str) -> Backbone:
 class Dinov2Backbone(Backbone):
     has_strong_features = True
     stride = TOKEN_STRIDE
-
-    def check_blocks(self, blocks: int | None) -> None:
-        if blocks and blocks > self.depth:
-            raise UsageError(f"--blocks {blocks}: {self.name} has {self.depth}.")
 
     def largest_size(self, has_large_gpu: bool) -> int:
         return 336 if has_large_gpu else self.size
@@ -243,13 +241,6 @@ class TimmBackbone(Backbone):
 
     has_strong_features = False
     stride = 32
-
-    def check_blocks(self, blocks: int | None) -> None:
-        if blocks:
-            raise UsageError(f"--blocks is for DINOv2. To freeze part of {self.name}, pass --tune-layers.")
-
-    def largest_size(self, has_large_gpu: bool) -> int:
-        return self.size
 
     def ladder(self, size: int | None, largest: int, side: int, is_pretrained: bool) -> list[Rung]:
         if size or self.is_fixed:

@@ -86,7 +86,7 @@ class Recipe:
 
     backbone: Backbone
     taps: int
-    """The blocks that the network's tokens come from, or `POOLED`."""
+    """The number of blocks that the network's tokens come from, or `POOLED`."""
     ladder: Sequence[Rung]
     """The sizes and depths to choose from, best first."""
     timed: Rung
@@ -106,7 +106,7 @@ class Recipe:
     may_freeze: bool = True
     """Whether the task can learn from features of images that are never varied."""
     views: int = 0
-    """The views of each sample to cache without a clock, if the backbone is frozen. 0 never caches any."""
+    """The number of views to cache without a clock, if the backbone is frozen. With 0, none are ever cached."""
     validation: Validation
 
     batch_size: int
@@ -193,7 +193,7 @@ def _work(recipe: Recipe, rung: Rung) -> float:
 @torch.no_grad()
 @section("timing the backbone")
 def time_backbone(recipe: Recipe, context: Context) -> Timing:
-    """Only for a budget in minutes."""
+    """Time the backbone, and then read what is left of --minutes."""
     architecture = Architecture(recipe.backbone.name, *recipe.timed)
     encoder = PooledEncoder(architecture) if recipe.taps == POOLED else TokenEncoder(architecture, recipe.taps)
     encoder.to(context.hardware.device).eval()

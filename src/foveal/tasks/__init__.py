@@ -3,7 +3,7 @@
 from foveal.base.errors import UsageError, nearest
 from foveal.datasets import Need
 from foveal.predict.options import DenseOptions, InstancesOptions, OutlineEvalFlags, OutlinePredictFlags
-from foveal.recipe.dense.config import DenseConfig, InstancesConfig
+from foveal.recipe.config import DenseConfig, InstancesConfig
 from foveal.recipe.spec import Lazy, TaskSpec
 from foveal.tasks.classify.config import ClassifyConfig
 from foveal.tasks.outline.config import OutlineConfig

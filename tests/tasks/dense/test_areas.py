@@ -8,7 +8,7 @@ from PIL import Image, ImageDraw
 from sided import write_masks
 
 import foveal
-from foveal.tasks.segment.areas import area_offsets
+from foveal.tasks.segment.task import area_offsets
 
 
 def cracks(generator, labels):

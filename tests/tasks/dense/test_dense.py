@@ -103,7 +103,8 @@ def test_mask_ap_equals_pycocotools_on_the_written_annotations(instances_run, co
     evaluation.summarize()
     assert [metrics[key] for key in ("mask_ap", "mask_ap50", "mask_ap75")] == pytest.approx(evaluation.stats[:3])
     assert metrics["mask_ap50"] > 0.1
-    assert metrics["miou"] > 0.2
+    # The background is left out, since a model that finds no object at all gets most of it right.
+    assert np.mean([scores["iou"] for scores in metrics["per_class"].values()]) > 0.1
 
 
 def test_tensorboard_shows_pictures_class_scores_and_pyramids(instances_run):

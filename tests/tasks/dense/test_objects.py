@@ -84,8 +84,8 @@ def test_joined_crops_keep_each_label_on_its_pixels_and_each_object_its_own(shap
     for index in range(12):
         np.random.seed(index)
         crop, first = crops[index], wholes[index]
-        is_first = (crop["image"] == first["image"]).all(0)
-        (second,) = (each for each in wholes if (crop["image"] == each["image"])[:, ~is_first].all())
+        is_first = (crop.image == first.image).all(0)
+        (second,) = (each for each in wholes if (crop.image == each.image)[:, ~is_first].all())
         here, there = is_first[::2, ::2] & is_first[1::2, 1::2], ~is_first[::2, ::2]
-        assert (crop["classes"] == first["classes"])[here].all() and (crop["classes"] == second["classes"])[there].all()
-        assert set(crop["owners"][here].tolist()) & set(crop["owners"][there].tolist()) <= {0}
+        assert (crop.classes == first.classes)[here].all() and (crop.classes == second.classes)[there].all()
+        assert set(crop.owners[here].tolist()) & set(crop.owners[there].tolist()) <= {0}

@@ -23,7 +23,7 @@ from foveal.nn.backbones import TOKEN_STRIDE
 from foveal.nn.encoders import NO_TOKENS
 from foveal.predict.architectures import DenseArchitecture, on_grid
 from foveal.predict.tiles import Box, tiles_of
-from foveal.recipe.dense.config import DenseConfig
+from foveal.recipe.config import DenseConfig
 
 
 class Canvas(NamedTuple):

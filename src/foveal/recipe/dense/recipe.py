@@ -11,7 +11,7 @@ from foveal.nn.backbones import TOKEN_STRIDE, Backbone, Rung
 from foveal.nn.pyramid import TAPS
 from foveal.predict.architectures import GRID, on_grid
 from foveal.predict.tiles import TILE
-from foveal.recipe.dense.config import DenseConfig
+from foveal.recipe.config import DenseConfig
 from foveal.recipe.plan import Plan, Recipe, Validation
 
 _LARGEST_SIZE = 4096
@@ -50,7 +50,7 @@ def recipe(config: DenseConfig, backbone: Backbone, hardware: Hardware, data: Sc
     if config.crop_size and config.crop_size % GRID:
         fitting = on_grid(config.crop_size)
         raise UsageError(f"--crop-size {config.crop_size} is not a multiple of {GRID}. Try {fitting}.")
-    # A crop must hold whole objects, so on a CPU there are half as many crops of twice the area.
+    # A crop must hold whole objects, so for those a CPU takes half as many crops, of twice the area.
     crop_size, batch_size = ((320, 4) if data.object_side else (224, 8)) if hardware.is_light else (512, 16)
 
     def own_settings(_: DenseConfig, plan: Plan) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def recipe(config: DenseConfig, backbone: Backbone, hardware: Hardware, data: Sc
         timed=Rung(320, 3),
         timed_batch=1 if hardware.is_cpu else 8,
         epochs=30 if config.starts_trained else 100,
-        least_epochs=11,  # a new decoder needs more of them than a head does
+        least_epochs=11,  # about 40 forward passes over the data, since the decoder starts from nothing
         views=2 if can_cache and config.views != 0 else 0,  # each image as it is, and mirrored
         # Validation has no 8-bit layers, and runs the decoder too.
         validation=Validation(untimed=200, share=0.05, least=4, passes=1.7, overhead=0.05),

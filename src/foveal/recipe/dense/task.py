@@ -25,7 +25,7 @@ from foveal.predict.architectures import DenseArchitecture
 from foveal.predict.description import Description
 from foveal.predict.scale import GAUGE_IMAGES, ScaleGauge
 from foveal.recipe.checking import label_options
-from foveal.recipe.dense.config import DenseConfig
+from foveal.recipe.config import DenseConfig
 from foveal.recipe.dense.data import Crop, Crops, Tiles, Views
 from foveal.recipe.dense.network import DenseNetwork, labelled_pixels
 from foveal.recipe.dense.recipe import Scales, recipe

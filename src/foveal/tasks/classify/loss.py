@@ -1,8 +1,17 @@
 """Mixing a batch, and the losses against labels and against a teacher."""
 
+from pathlib import Path
+
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from foveal.base.errors import UsageError, some
+from foveal.engine.folder import RunFolder
+from foveal.engine.weights import read_weights
+from foveal.predict.architectures import Architecture
+from foveal.tasks.classify.model import Classifier
 
 
 def mix(images: Tensor, targets: Tensor, mixup: float, cutmix: float) -> tuple[Tensor, Tensor]:
@@ -35,3 +44,26 @@ def teacher_loss(logits: Tensor, teacher_logits: Tensor, kind: str, temperature:
         return F.cross_entropy(logits.float(), teacher_logits.argmax(1))
     student, teacher = ((each.float() / temperature).log_softmax(1) for each in (logits, teacher_logits))
     return F.kl_div(student, teacher, reduction="batchmean", log_target=True) * temperature**2
+
+
+class Teacher:
+    """A frozen classifier to distil from."""
+
+    def __init__(self, run: Path, classes: list[str], device: torch.device) -> None:
+        folder = RunFolder(run)
+        description = folder.read_description()
+        if description["task"] != "classify":
+            raise UsageError(f"--teacher {run} is a {description['task']} run. A teacher is a classify run.")
+        if unknown := [name for name in classes if name not in description["classes"]]:
+            raise UsageError(f"--teacher {run} does not know the classes {some(unknown)}. Train it on this data first.")
+        self._columns = torch.tensor([description["classes"].index(name) for name in classes], device=device)
+        self._model = Classifier(Architecture(**description["architecture"]), len(description["classes"]))
+        self._model.load_state_dict(read_weights(folder.best))
+        self._model.to(device).eval()
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Tensor:
+        """Logits in the student's class order, for the student's images [B, 3, H, W] from 0 to 1."""
+        if images.shape[-1] != self._model.size:
+            images = F.interpolate(images, self._model.size, mode="bicubic", antialias=True).clamp(0, 1)
+        return self._model(images)[:, self._columns]

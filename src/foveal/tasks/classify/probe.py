@@ -1,22 +1,115 @@
-"""Fitting a head on frozen features in closed form.
+"""The linear probe: a head fitted in closed form on features that a frozen backbone computes once.
 
 Ridge regression on one-hot labels is as accurate here as logistic regression, and gives each sample's
 leave-one-out prediction for free. Those choose the penalty and calibrate the confidences, from train alone.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from foveal.tasks.classify.model import Head
+from foveal.engine.context import Context
+from foveal.engine.hardware import Hardware
+from foveal.nn import dinov2
+from foveal.nn.backbones import Backbone
+from foveal.recipe.features import FeatureCache
+from foveal.tasks.classify.data import Features, Images
+from foveal.tasks.classify.model import Classifier, Head
 
+VALIDATION_SHARE = 0.1
+"""The share of the time that the training features leave to validation."""
+MOST_FEATURES = 40_000
+"""These take half a gigabyte. More images would hardly change a linear head."""
+_CALIBRATION_IMAGES = 24
+_SAVING_SECONDS = 3.0
 _PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _FIRST_TRY = _PENALTIES.index(0.3)
 _CHUNK = 2000
+
+
+@dataclass
+class HeadStage:
+    """The frozen features of a run, and the fit of its heads on them."""
+
+    model: Classifier
+    train: Images
+    val: Images
+    class_weights: Tensor
+    context: Context
+    is_whole_run: bool
+    """Whether every stage runs on these features, so that validation may take what time is left."""
+
+    def data(self) -> tuple[Features, Features | None]:
+        return self._train_features, self._val_features
+
+    def fit_heads(self, keeps_head: bool) -> None:
+        features = self._train_features.features
+        labels = torch.tensor(self.train.labels[: len(features)], device=self._solver)
+        weights = self.class_weights.to(self._solver)[labels]
+        for number, head in enumerate(self.model.heads):
+            fit_head(head, [row[number] for row in features], labels, weights, keeps_head)
+
+    @property
+    def _solver(self) -> torch.device:
+        """The device that fits the head. An Apple GPU lacks some of the linear algebra."""
+        hardware = self.context.hardware
+        return torch.device("cpu") if hardware.is_light else hardware.device
+
+    @functools.cached_property
+    def _train_features(self) -> Features:
+        context = self.context
+        train = dataclasses.replace(self.train, samples=self.train.samples[:MOST_FEATURES])
+        calibration = [train[index] for index in range(min(_CALIBRATION_IMAGES, len(train)))]
+        cache = FeatureCache(self.model, context.hardware, calibration)
+        seconds = self._spare_seconds(1 - VALIDATION_SHARE)
+        features = cache.precompute(context, train, self._batch_size, seconds)
+        context.warn_of_short_budget(len(features), len(train), "image")
+        if len(features) == MOST_FEATURES < len(self.train):
+            others = "To learn from them all, pass --tune-layers." if self.is_whole_run else "Tuning uses them all."
+            context.note(f"The head is fitted on {MOST_FEATURES:,} of the {len(self.train):,} images. {others}")
+        return Features(features, train)
+
+    @functools.cached_property
+    def _val_features(self) -> Features | None:
+        """They are exact, so that the scores are the saved model's. More of them make the choice of weights surer."""
+        if not len(self.val):
+            return None
+        seconds = self._spare_seconds(0.8) if self.is_whole_run else None
+        features = self.context.precompute(
+            "validation features", self.val, self.model.features, self._batch_size, seconds
+        )
+        self.context.note_validation(len(features), len(self.val), "image")
+        return Features(features, self.val)
+
+    @property
+    def _batch_size(self) -> int:
+        return frozen_batch_size(self.train.size, self.context.hardware)
+
+    def _spare_seconds(self, share: float) -> float | None:
+        """A share of the time that is left, less what fitting and saving will take."""
+        if (seconds := self.context.seconds_left()) is None:
+            return None
+        square = torch.ones(768, 768, device=self._solver)
+        seconds_per_flop = self.context.seconds_per_sample(lambda: square @ square, 2 * len(square) ** 3)
+        to_fit = 1.5 * seconds_per_flop * _expected_flops(min(len(self.train), MOST_FEATURES), self.model.width)
+        return share * max(seconds - to_fit - _SAVING_SECONDS, seconds / 3)
+
+
+def feature_megabytes(backbone: Backbone, images: int) -> int:
+    """The most memory that the training features take, with the two square matrices that fit a head on them."""
+    rows, width = min(images, MOST_FEATURES), backbone.pooled_width
+    return (2 * rows * width + 2 * 4 * min(rows, width) ** 2) >> 20
+
+
+def frozen_batch_size(size: int, hardware: Hardware) -> int:
+    """On a CPU a batch has about 1,200 patches, since more would not stay in its cache."""
+    return max(4, min(64, 1200 * dinov2.PATCH**2 // size**2)) if hardware.is_cpu else 64
 
 
 class _Fit(NamedTuple):
@@ -25,7 +118,7 @@ class _Fit(NamedTuple):
     held_out: Tensor
 
 
-def expected_flops(samples: int, width: int) -> float:
+def _expected_flops(samples: int, width: int) -> float:
     """The operations that `fit_head` takes, for one Gram matrix and three or four penalties."""
     side = min(samples, width)
     return 2.0 * samples * width * side + 4.0 * side**3

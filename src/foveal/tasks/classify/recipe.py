@@ -6,10 +6,11 @@ from foveal.engine.hardware import Hardware
 from foveal.nn.backbones import Backbone, Rung
 from foveal.recipe.plan import POOLED, Plan, Recipe, Validation
 from foveal.tasks.classify.config import ClassifyConfig
-from foveal.tasks.classify.head_stage import VALIDATION_SHARE, frozen_batch_size
+from foveal.tasks.classify.probe import VALIDATION_SHARE, frozen_batch_size
 
 # Half of validation's share goes to the head, and half to what is tuned.
 _VALIDATION = Validation(untimed=2000, share=VALIDATION_SHARE / 2, least=50)
+_TIMED_BLOCKS = 4
 _SCRATCH_LR = 2e-3
 _HEAD_LR = 1e-3
 _FITTED_HEAD_LR = 1e-5
@@ -23,7 +24,7 @@ _LIGHT_AUGMENTATION = _NO_AUGMENTATION | {"crop": 0.7}
 def recipe(
     config: ClassifyConfig, backbone: Backbone, hardware: Hardware, images: int, side: int, has_head: bool
 ) -> Recipe:
-    """For training `images` of a typical mean `side`. `has_head` says that --init brings a head for their classes."""
+    """The training `images` have a typical mean `side`. With `has_head`, --init brings a head for their classes."""
     ladder = backbone.ladder(config.size, backbone.largest_size(hardware.is_large), side, config.pretrained)
     ladder = [Rung(size, config.blocks or blocks) for size, blocks in ladder]
     middle = ladder[len(ladder) // 2]
@@ -43,10 +44,10 @@ def recipe(
         backbone=backbone,
         taps=POOLED,
         ladder=ladder,
-        timed=Rung(middle.size, middle.blocks and min(4, middle.blocks)),
+        timed=Rung(middle.size, min(_TIMED_BLOCKS, middle.blocks or _TIMED_BLOCKS)),
         timed_batch=min(16, frozen_batch_size(middle.size, hardware)),
         epochs=10 if config.starts_trained else 60,
-        least_epochs=4,
+        least_epochs=4,  # with fewer, only the last layers or the head are tuned
         features_share=0.72,  # frozen features repay time better than tuning does, until the size stops growing
         most_untimed_pixels=2000 * 224**2,  # some minutes on a CPU
         fits_head=config.fit_head is not False and config.starts_trained,

@@ -23,12 +23,11 @@ from foveal.recipe.plan import Recipe
 from foveal.recipe.task import ImageTask, class_weights
 from foveal.tasks.classify.config import ClassifyConfig
 from foveal.tasks.classify.data import Augment, Canvases, FeatureBatch, ImageBatch, Images
-from foveal.tasks.classify.head_stage import HeadStage, feature_megabytes
-from foveal.tasks.classify.loss import label_loss, mix, teacher_loss
+from foveal.tasks.classify.loss import Teacher, label_loss, mix, teacher_loss
 from foveal.tasks.classify.model import Classifier
+from foveal.tasks.classify.probe import HeadStage, feature_megabytes
 from foveal.tasks.classify.recipe import recipe
 from foveal.tasks.classify.scoring import ClassifyScoring
-from foveal.tasks.classify.teacher import Teacher
 
 _FEATURE_DROPOUT = 0.5
 """A head that was fitted on strong features gets every training image right, and would learn nothing without it."""

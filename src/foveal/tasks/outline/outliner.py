@@ -13,7 +13,7 @@ from foveal.tasks.outline.network import Network
 
 
 def describe(architecture: OutlineArchitecture) -> Description[OutlineArchitecture]:
-    """The model knows no classes."""
+    """The description of a model, which knows no classes."""
     preprocessing = backbone_named(architecture.backbone).normalisation
     return Description(task="outline", architecture=architecture, classes=[], preprocessing=preprocessing)
 
