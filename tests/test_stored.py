@@ -68,7 +68,7 @@ def test_a_finished_run_of_format_2_gives_its_scores(tmp_path):
 
 @pytest.mark.parametrize("zoom", [0.5, 1, 2])
 def test_a_stored_scale_gauge_still_reads_the_zoom(zoom):
-    """Its weights are of the statistics in `texture.py`, which therefore belong to the format."""
+    """Its weights are of the statistics in `scale.py`, which therefore belong to the format."""
     gauge = ScaleGauge(**json.loads((STORED.with_name("2") / "segment.json").read_text())["scale_gauge"])
     generator = np.random.default_rng(1)
     scenes = [draw_scene(generator, 96, ["star"] * 3, radii=(0.13, 0.24))[0] for _ in range(20)]

@@ -10,16 +10,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import cv2
 import numpy as np
 from PIL import Image
 
+from foveal.labels.masks import Size
 from foveal.predict.architectures import DenseArchitecture
-from foveal.predict.texture import contrast, is_blank, noisy, textures_of, view_of
 
 GAUGE_IMAGES = 48
+"""How many training images the gauge is fitted on."""
 _LOG_ZOOMS = math.log(2) * np.arange(-1.5, 2, 0.5)
 _RIDGE = 3e-4
-_PROBES = (0.6, 1, 1.6)
+_PROBE_ZOOMS = (0.6, 1, 1.6)
 # Views have about a third of the training images' side at most, so that a camera's sharpness does not pass for zoom.
 _MOST_DETAIL = 0.35
 _VIEW_SIDE = 100
@@ -28,10 +30,18 @@ _MOST_REDUCTION = 6
 _SMOOTH_PERCENT = 35
 _FLAT_SHARE = 1 / 9
 _MOST_FLAT_CONTRAST = 3.0
-_USUAL_BLANK = 0.01
+_USUAL_BLANK = 0.01  # the share of black and white from which they are part of the scenes
 # Sides this little outside the training images' are well within the zoom that training adds.
 _SIDE_TOLERANCE = 1.15
 _CLEARLY_ZOOMED = math.log(1.5)
+
+_OCTAVES = 3
+_LARGEST_VIEW = 1024
+_NEIGHBOURHOOD = np.ones((7, 7), np.uint8)
+_MOST_LEFT_OUT = 0.9
+_MOST_NOISE = 4  # grey levels; more would drown the faint texture of a road or a wall
+_BLANK_LEVELS = 2
+_LEAST_STATISTIC = 0.02  # a flat image's are 0, which has no logarithm
 
 
 @dataclass(frozen=True)
@@ -55,28 +65,28 @@ class ScaleGauge:
 
     @classmethod
     def fit(cls, images: Sequence[Image.Image], sides: Sequence[float], size: int) -> Self:
-        """From a sample of images at the working size, the own mean side of every image, and the working mean side."""
+        """Fit it on `images` at the working mean side `size`. `sides` are all training images' own mean sides."""
         small, typical, large = np.percentile(sides, (5, 50, 95)).tolist()
         reduction = min(_MOST_DETAIL * typical, max(_VIEW_SIDE, size / _MOST_REDUCTION)) / size
-        usual = [view_of(image, reduction) for image in images]
-        smooth = np.median([np.percentile(contrast(view), _SMOOTH_PERCENT) for view in usual])
-        skips_blank = bool(np.median([is_blank(view).mean() for view in usual]) < _USUAL_BLANK)
+        usual = [_view_of(image, reduction) for image in images]
+        smooth = np.median([np.percentile(_contrast(view), _SMOOTH_PERCENT) for view in usual])
+        skips_blank = bool(np.median([_is_blank(view).mean() for view in usual]) < _USUAL_BLANK)
         flat = min(_MOST_FLAT_CONTRAST, float(_FLAT_SHARE * smooth))
-        views = ((view_of(image, reduction * zoom) for zoom in np.exp(_LOG_ZOOMS)) for image in images)
+        views = ((_view_of(image, reduction * zoom) for zoom in np.exp(_LOG_ZOOMS)) for image in images)
         generator = np.random.default_rng(0)
-        textures = np.array(
-            [[textures_of(noisy(view, generator), flat, skips_blank)[0] for view in own] for own in views]
-        )
+        noisy = ((_noisy(view, generator) for view in own) for own in views)
+        textures = np.array([[_textures_of(view, flat, skips_blank)[0] for view in own] for own in noisy])
         x = (textures - textures.mean((0, 1))).reshape(-1, textures.shape[-1])
         y = np.tile(_LOG_ZOOMS, len(images))
         weights = np.linalg.solve(x.T @ x / len(x) + _RIDGE * np.eye(x.shape[1]), x.T @ y / len(x))
-        unzoomed = np.array([textures_of(view, flat, skips_blank)[0] for view in usual]) @ weights
-        intercept, error = -float(unzoomed.mean()), float(unzoomed.std())
+        unzoomed = np.array([_textures_of(view, flat, skips_blank)[0] for view in usual]) @ weights
+        intercept = -float(unzoomed.mean())
+        error = float(unzoomed.std())
         return cls(
             [small, typical, large], reduction, reduction * size, flat, skips_blank, weights.tolist(), intercept, error
         )
 
-    def knows(self, side: float) -> bool:
+    def is_familiar(self, side: float) -> bool:
         return self.sides[0] / _SIDE_TOLERANCE <= side <= self.sides[-1] * _SIDE_TOLERANCE
 
     def errors(self, image: Image.Image, factor: float) -> np.ndarray:
@@ -84,11 +94,11 @@ class ScaleGauge:
 
         Far outside the fitted zooms a single reading may be right by chance, but it does not follow the zoom.
         """
-        return np.array([self.log_zoom(image, factor * zoom) - math.log(zoom) for zoom in _PROBES])
+        return np.array([self.log_zoom(image, factor * zoom) - math.log(zoom) for zoom in _PROBE_ZOOMS])
 
     def log_zoom(self, image: Image.Image, factor: float) -> float:
-        """0 if `image`, resized by `factor`, shows things at the size that the network trained on."""
-        textures = textures_of(view_of(image, self.reduction * factor), self.flat, self.skips_blank, self.window)
+        """The log of how much larger `image`, resized by `factor`, shows things than the network saw in training."""
+        textures = _textures_of(_view_of(image, self.reduction * factor), self.flat, self.skips_blank, self.window)
         return float(np.median(textures @ self.weights)) + self.intercept
 
 
@@ -98,14 +108,15 @@ class Resizer:
 
     architecture: DenseArchitecture
     gauge: ScaleGauge | None
-    """None for a model of format 1, which resizes every image as it did in training."""
+    """A model of format 1 has none, and resizes every image as it did in training."""
     scale: float | None = None
     """The user's own factor, or 0 to resize each image to the typical working size."""
 
     def remark(self, image: Image.Image, factor: float) -> str:
-        """How an image of an unfamiliar size is taken, given its `factor`. Empty for any other."""
-        side, size, scale = math.sqrt(image.width * image.height), self.architecture.size, self.architecture.scale
-        if self.scale is not None or (self.gauge and self.gauge.knows(side)):
+        """A warning that says how an image of an unfamiliar size is taken, given its `factor`, or an empty string."""
+        side = math.sqrt(image.width * image.height)
+        size, scale = self.architecture.size, self.architecture.scale
+        if self.scale is not None or (self.gauge and self.gauge.is_familiar(side)):
             return ""
         if self.gauge:
             is_scene = factor == size / side
@@ -119,11 +130,13 @@ class Resizer:
         return ""
 
     def factor(self, image: Image.Image) -> float:
-        architecture, gauge, side = self.architecture, self.gauge, math.sqrt(image.width * image.height)
+        """What the image's sides are multiplied by."""
+        architecture, gauge = self.architecture, self.gauge
+        side = math.sqrt(image.width * image.height)
         as_scene = architecture.size / side
         if self.scale is not None:
             return self.scale or as_scene
-        if gauge is None or gauge.knows(side):
+        if gauge is None or gauge.is_familiar(side):
             return architecture.scale or as_scene
 
         as_map = architecture.scale or architecture.size / gauge.sides[1]
@@ -137,3 +150,79 @@ class Resizer:
         # It is neither, as a larger map that also has more pixels is: take the scale between them that the gauge reads.
         low, high = sorted(errors)
         return min(high, max(low, factor / math.exp(log_zoom)))
+
+
+def _view_of(image: Image.Image, factor: float) -> np.ndarray:
+    """The resized image as bytes [H, W, 3], or its middle if it is huge."""
+    width, height = (min(side, _LARGEST_VIEW / factor) for side in image.size)
+    left, top = (image.width - width) / 2, (image.height - height) / 2
+    size = max(1, round(width * factor)), max(1, round(height * factor))
+    return np.asarray(image.resize(size, Image.Resampling.BILINEAR, (left, top, left + width, top + height)))
+
+
+def _noisy(view: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """Add a sensor's noise. It stays in the pixels at any zoom, so the regression must learn to ignore it."""
+    deviation = _MOST_NOISE * generator.random() ** 2
+    noise = generator.normal(0, deviation, (*view.shape[:2], generator.choice([1, 3])))
+    return (view + noise).clip(0, 255).round().astype(np.uint8)
+
+
+def _contrast(view: np.ndarray) -> np.ndarray:
+    """The range of levels [H, W] around each pixel."""
+    return cv2.morphologyEx(view, cv2.MORPH_GRADIENT, _NEIGHBOURHOOD).max(2)
+
+
+def _is_blank(view: np.ndarray) -> np.ndarray:
+    """Whether each pixel [H, W] is black or white, as a map is where it has no data."""
+    return (view.max(2) <= _BLANK_LEVELS) | (view.min(2) >= 255 - _BLANK_LEVELS)
+
+
+def _textures_of(view: np.ndarray, flat: float, skips_blank: bool, window: float = math.inf) -> np.ndarray:
+    """For each window, the logarithms [N, D] of how strong, sparse and straight the edges are, in each octave.
+
+    Areas with a contrast under `flat` are left out, and blank ones if asked, unless that is nearly all.
+    The weights in `model.json` are of these statistics, so to change them is to change its format.
+    """
+    planes: np.ndarray = cv2.cvtColor(view, cv2.COLOR_RGB2YCrCb).astype(np.float32)
+    grid = max(1, round(view.shape[1] / window)), max(1, round(view.shape[0] / window))
+    counted: np.ndarray = np.ones(view.shape[:2], np.float32)
+    is_flat = cv2.dilate((_contrast(view) < flat).astype(np.uint8), _NEIGHBOURHOOD)
+    is_left_out = is_flat | (_is_blank(view) & skips_blank)
+    if is_left_out.mean() < _MOST_LEFT_OUT:
+        counted -= is_left_out
+    statistics, shares = [], []
+    for _ in range(_OCTAVES):
+        counted = cv2.erode(counted, _NEIGHBOURHOOD)  # a flat area's own edge is no texture
+        blurred = cv2.GaussianBlur(planes, (5, 5), 0)
+        shares.append(_window_means(counted, grid))
+        statistics += [
+            (_window_means(each**power * counted, grid) / np.maximum(shares[-1], 1e-6)) ** (1 / power)
+            for each, power in _edge_maps(planes, blurred)
+        ]
+        planes = blurred[::2, ::2]
+        counted = counted[::2, ::2]
+    is_kept = shares[-1] >= shares[-1].max() / 2
+    return np.log(np.stack(statistics, axis=1, dtype=float)[is_kept] + _LEAST_STATISTIC)
+
+
+def _edge_maps(planes: np.ndarray, blurred: np.ndarray) -> list[tuple[np.ndarray, float]]:
+    """Maps [H, W] of one octave, each with the power of the mean to take of it."""
+    detail = np.abs(planes - blurred)
+    dx, dy = (cv2.Sobel(planes[..., 0], -1, *order, scale=1 / 8) for order in ((1, 0), (0, 1)))
+    xx, yy, xy = (cv2.GaussianBlur(each, (7, 7), 1.5) for each in (dx * dx, dy * dy, dx * dy))
+    # The sum and the difference of the structure tensor's eigenvalues.
+    energy, directed = xx + yy, np.hypot(xx - yy, 2 * xy)
+    slope = np.sqrt(energy)
+    return [
+        *((detail[..., 0], power) for power in (0.5, 1, 2)),
+        ((detail[..., 1] + detail[..., 2]) / 2, 1),
+        *((slope, power) for power in (1, 2)),
+        (np.sqrt(directed), 1),
+        (np.sqrt(np.maximum(energy - directed, 0)), 1),
+        (np.abs(slope - cv2.GaussianBlur(slope, (13, 13), 3)), 1),
+    ]
+
+
+def _window_means(values: np.ndarray, grid: Size) -> np.ndarray:
+    """The mean of a map within each window."""
+    return cv2.resize(values, grid, interpolation=cv2.INTER_AREA).ravel()
