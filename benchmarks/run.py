@@ -46,6 +46,13 @@ BENCHMARKS = {
         "foveal train classify {data}/trashnet --out {runs}/resnet18 --model resnet18 --size 224 --epochs 2",
         "inference.py {runs}/resnet18 {runs}/eurosat {runs}/trashnet {runs}/camvid {runs}/pennfudan {runs}/first",
     ],
+    "int8": [
+        "foveal train classify {data}/eurosat --out {runs}/probe --model resnet18 --size 64"
+        " --tune-layers 0 --steps 300",
+        "int8.py {runs}/probe {data}/eurosat --images 2000",
+        "int8.py {runs}/eurosat {data}/eurosat",
+        "int8.py {runs}/camvid {data}/camvid --images 12",
+    ],
     "step-speed": ["step_speed.py {data}"],
     "growth": ["growth.py {data}/eurosat/train"],
     "overhead": ["overhead.py"],

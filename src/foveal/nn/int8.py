@@ -1,13 +1,17 @@
-"""A frozen transformer with 8-bit linear layers, which on a CPU is half again as fast as one in bf16."""
+"""A frozen transformer with 8-bit linear layers, for an x86 CPU.
+
+PyTorch's own dynamic quantiser costs DINOv2 over a point of accuracy, which `benchmarks/int8.py` measures.
+"""
 
 import copy
 import platform
-from typing import NamedTuple, Self, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 
 M = TypeVar("M", bound=nn.Module)
+_LARGEST_WEIGHT = 63  # seven bits: AVX2 adds pairs of products in 16 bits, which full bytes would overflow
 
 
 def is_available() -> bool:
@@ -24,31 +28,9 @@ def quantised(model: M) -> M:
     return model
 
 
-class Coding(NamedTuple):
-    """A weight matrix in 8 bits: x @ weight.T is near bytes(x * gain + offset) @ codes.T * scales + bias."""
-
-    gain: Tensor
-    offset: Tensor
-    codes: Tensor
-    scales: Tensor
-    bias: Tensor
-
-    @classmethod
-    def of(cls, weight: Tensor, low: Tensor, high: Tensor, mean: Tensor) -> Self:
-        """For inputs whose channels have these ranges and means."""
-        middle, reach = (high + low) / 2, ((high - low) / 2).clamp_min(1e-4)
-        # A few channels are far larger than the rest. Give the weights half of that spread (as SmoothQuant does).
-        spread = (reach / weight.abs().amax(0).clamp_min(1e-6)).sqrt()
-        step = spread * (reach / spread).max() / 127
-        # Seven bits: AVX2 adds pairs of products in 16 bits, which full bytes would overflow.
-        scales = ((weight * step).abs().amax(1) / 63).clamp_min(1e-12)
-        codes = (weight * step / scales[:, None]).round()
-        # The bias takes up the offsets, and makes the output exact for the mean input.
-        bias = weight @ mean - scales * (codes @ ((mean - middle) / step + 128))
-        return cls(1 / step, 128 - middle / step, codes.to(torch.int8), scales, bias)
-
-
 class Int8Linear(nn.Module):
+    """Computes `bytes(x * gain + offset) @ codes.T * scales + bias`, which is near what its linear layer gives."""
+
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
         self.linear = linear
@@ -64,8 +46,20 @@ class Int8Linear(nn.Module):
         return outputs.view(*inputs.shape[:-1], -1)
 
     def _calibrate(self, rows: Tensor) -> None:
-        gain, offset, codes, scales, bias = Coding.of(self.linear.weight, rows.amin(0), rows.amax(0), rows.mean(0))
-        self._gain, self._offset = gain, offset + 0.5  # the half rounds, as the cast truncates
+        weight = self.linear.weight
+        low, high = rows.aminmax(dim=0)
+        middle = (high + low) / 2
+        reach = ((high - low) / 2).clamp_min(1e-4)
+        # A few channels are far larger than the rest. Give the weights half of that spread (as SmoothQuant does).
+        spread = (reach / weight.abs().amax(0).clamp_min(1e-6)).sqrt()
+        step = spread * (reach / spread).max() / 127
+        self._gain = 1 / step
+        self._offset = 128 - middle / step + 0.5  # the half rounds, as the cast truncates
+        scales = ((weight * step).abs().amax(1) / _LARGEST_WEIGHT).clamp_min(1e-12)
+        codes = (weight * step / scales[:, None]).round()
+        # The bias takes up the offsets, and makes the output exact for the mean input.
+        mean = rows.mean(0)
+        bias = weight @ mean - scales * (codes @ ((mean - middle) / step + 128))
         bias = bias if self.linear.bias is None else bias + self.linear.bias
         zeros = torch.zeros(len(codes), dtype=torch.long)
-        self._weights = torch.ops.onednn.qlinear_prepack(codes, None), scales, zeros, bias
+        self._weights = torch.ops.onednn.qlinear_prepack(codes.to(torch.int8), None), scales, zeros, bias

@@ -1,6 +1,7 @@
 """A network's `infer` as an ONNX graph."""
 
 import contextlib
+import copy
 import io
 import logging
 import warnings
@@ -26,14 +27,15 @@ class _Inference(nn.Module):
 
 
 def traced(network: nn.Module, signature: Signature) -> onnx.ModelProto:
-    """Raises `torch.onnx.OnnxExporterError` for a network that ONNX cannot express."""
+    """The network's graph. Raises `torch.onnx.OnnxExporterError` for a network that ONNX cannot express."""
     example = tuple(map(torch.from_numpy, signature.noise(2, height=224, width=288)))
     axes = tuple(
         {axis: side for axis, side in enumerate(("batch", *shape)) if isinstance(side, str)}
         for shape in signature.inputs.values()
     )
     with torch.no_grad(), quiet():
-        (inference := _Inference(network).eval())(example)  # what it keeps for one size becomes a constant
+        inference = _Inference(network).eval()
+        inference(example)  # what it keeps for one size becomes a constant
         program = torch.onnx.export(
             inference,
             (example,),
@@ -48,17 +50,17 @@ def traced(network: nn.Module, signature: Signature) -> onnx.ModelProto:
 
 
 def serialised(graph: onnx.ModelProto, metadata: dict[str, str]) -> bytes:
-    """Without the exporter's own notes, which hold the paths of this machine."""
-    (copy := onnx.ModelProto()).CopyFrom(graph)
-    for each in (copy.graph, *copy.graph.node, *copy.graph.value_info, *copy.graph.initializer):
+    """The file's bytes, with `metadata` and without the exporter's own notes, which hold this machine's paths."""
+    model = copy.deepcopy(graph)
+    for each in (model.graph, *model.graph.node, *model.graph.value_info, *model.graph.initializer):
         each.ClearField("metadata_props")
-    onnx.helper.set_model_props(copy, metadata)
-    return copy.SerializeToString()
+    onnx.helper.set_model_props(model, metadata)
+    return model.SerializeToString()
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """The exporter and the quantiser talk of their insides. Whether a graph is right is for a check to say."""
+    """Silence the exporter and the quantiser, which report on their own workings. The export's check finds faults."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
