@@ -10,8 +10,7 @@ from foveal.base.errors import UsageError
 
 KEY = "foveal_checksum"
 _MARK = "foveal-sha256-"
-_ZEROS = "0" * 2 * hashlib.sha256().digest_size
-BLANK = _MARK + _ZEROS
+BLANK = _MARK + "00" * hashlib.sha256().digest_size
 """What a writer stores under `KEY`, for `with_checksum` to fill in."""
 
 
@@ -40,7 +39,8 @@ def require_unchanged(path: Path, content: bytes) -> None:
 
 
 def _checksum(content: bytes, start: int) -> bytes:
-    digest, view = hashlib.sha256(), memoryview(content)
+    digest = hashlib.sha256()
+    view = memoryview(content)
     for part in (view[:start], BLANK.encode(), view[start + len(BLANK) :]):
         digest.update(part)
     return (_MARK + digest.hexdigest()).encode()

@@ -2,12 +2,11 @@
 
 import contextlib
 import errno
-import itertools
 import json
 import os
 import secrets
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -136,16 +135,11 @@ def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
     write_text(path, as_json(value, indent) + "\n")
 
 
-@contextlib.contextmanager
-def json_list(file: BinaryIO) -> Iterator[Callable[[Any], None]]:
-    """Write a list that is never in memory whole, an item to a line. Call what it yields with each."""
-    separators = itertools.chain(["\n"], itertools.repeat(",\n"))
-
-    def add(item: Any) -> None:
-        file.write(encoded(next(separators) + as_json(item)))
-
+def write_json_list(file: BinaryIO, items: Iterable[Any]) -> None:
+    """Write a list that is never in memory whole, an item to a line."""
     file.write(b"[")
-    yield add
+    for at, item in enumerate(items):
+        file.write(encoded((",\n" if at else "\n") + as_json(item)))
     file.write(b"\n]")
 
 

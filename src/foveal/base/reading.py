@@ -16,7 +16,7 @@ _ITEMS_IN_A_JOB = 4
 
 
 def read_each(read: Callable[[T], R], items: Iterable[T], ahead: bool = True) -> Generator[R | UsageError, None, None]:
-    """For each item, what `read` returns or the `UsageError` that it raises. Only a few are read `ahead`."""
+    """For each item, what `read` returns or the `UsageError` that it raises. With `ahead`, a few are read early."""
 
     def attempt(item: T) -> R | UsageError:
         try:
@@ -32,11 +32,11 @@ def read_each(read: Callable[[T], R], items: Iterable[T], ahead: bool = True) ->
     jobs: deque[Future[list[R | UsageError]]] = deque()
     pool = ThreadPoolExecutor(_THREADS)
     try:
-        while True:
-            while len(jobs) < 2 * _THREADS and (batch := list(itertools.islice(items, _ITEMS_IN_A_JOB))):
-                jobs.append(pool.submit(list, map(attempt, batch)))
-            if not jobs:
-                return
+        while batch := list(itertools.islice(items, _ITEMS_IN_A_JOB)):
+            jobs.append(pool.submit(list, map(attempt, batch)))
+            if len(jobs) == 2 * _THREADS:
+                yield from jobs.popleft().result()
+        while jobs:
             yield from jobs.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)

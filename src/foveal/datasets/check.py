@@ -42,7 +42,7 @@ class Summary:
     labels: str
     """The name of its class, or else a digest that changes with the image or with its labels."""
     pixels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
-    """[C] of how many pixels each class has."""
+    """The number of pixels [C] of each class."""
     void: int = 0
     objects: Sequence[tuple[int, int]] = ()
     """The class and the area of each object that is not a crowd."""
@@ -59,7 +59,7 @@ class CheckedSet:
     asked: Sequence[str]
     """The splits that were asked for."""
     usable: dict[LabelledImage, Summary]
-    """Each image has the split that it ended in."""
+    """The images that could be read, each with its final split."""
     failures: dict[LabelledImage, UsageError]
     findings: Findings
     read: int

@@ -29,6 +29,7 @@ _NEIGHBOURS_BY_NAME = 0.85
 _NEIGHBOURS_ON_A_PATH = 0.5
 """In a clip, the second nearest image is within this share of the eighth's distance. A plane gives a half."""
 _PROBES = 64
+"""This many images of a view are enough to judge it by."""
 
 
 def find_groups(images: Sequence[ImageDescriptor], wanted: Iterable[int]) -> list[Link]:

@@ -54,7 +54,7 @@ class LabelledImage:
     label: str | None = None
     """The name of the whole image's class, where it has one. It is known before the image is read."""
     is_leaked: bool = False
-    """The check found that it is scored, though it or a near copy of it is trained on."""
+    """Whether the check found that it is scored, though it or a near copy of it is trained on."""
 
     def read_bytes(self) -> bytes:
         """The image as it is stored."""

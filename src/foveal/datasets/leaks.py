@@ -64,32 +64,31 @@ def _held_out(known: list[ImageDescriptor], links: list[Link], pool: _Pool, hist
     """The val split that leaks least among those that are usable."""
     strata = grouped(pool, pool.__getitem__).values()
     divisible = sum(len({known[at].digest for at in members}) > 1 for members in strata)
+    # The splits that came with `--init` are given up before a group is cut.
+    histories = [history, NO_HISTORY] if history.by_digest and not history.is_resumed else [history]
     tried = []
-    for groups, earlier in _groupings(known, links, history):
-        held = _hold_out_groups(known, groups, pool, earlier)
-        if len(held) >= _LEAST_VAL_SHARE * len(pool) and 2 * len({pool[at] for at in held}) > divisible:
-            return held
-        tried.append(held)
+    for groups in _groupings(known, links):
+        for earlier in histories:
+            held = _hold_out_groups(known, groups, pool, earlier)
+            if len(held) >= _LEAST_VAL_SHARE * len(pool) and 2 * len({pool[at] for at in held}) > divisible:
+                return held
+            tried.append(held)
     return max(tried, key=len)
 
 
-def _groupings(
-    known: list[ImageDescriptor], links: list[Link], history: History
-) -> Iterator[tuple[list[list[int]], History]]:
-    """The groupings to try: whole groups, then groups cut at weak links; each with `--init`'s splits, then without."""
-    histories = [history, NO_HISTORY] if history.by_digest and not history.is_resumed else [history]
+def _groupings(known: list[ImageDescriptor], links: list[Link]) -> Iterator[list[list[int]]]:
+    """The groupings to try: whole groups, and then groups that are cut at their weak links."""
     groups = connected(len(known), links)
-    yield from ((groups, each) for each in histories)
+    yield groups
     copies = grouped(range(len(known)), lambda at: known[at].digest).values()
     identical = [Link(members[0], at, math.inf, 0) for members in copies for at in members[1:]]
     strongest_first = sorted(identical + links, key=lambda link: -link.similarity)
     largest = max(2, max(map(len, groups), default=0) // _PIECES)
-    pieces = connected(len(known), strongest_first, lambda link, size: size <= largest or link.similarity == math.inf)
-    yield from ((pieces, each) for each in histories)
+    yield connected(len(known), strongest_first, lambda link, size: size <= largest or link.similarity == math.inf)
 
 
 def _hold_out_groups(known: list[ImageDescriptor], groups: list[list[int]], pool: _Pool, history: History) -> set[int]:
-    """A group keeps the side that it had: train, if it was on both. In a resumed run, each image keeps its own."""
+    """A group keeps the split that it had: train, if it was in both. In a resumed run, each image keeps its own."""
     keys: dict[int, str] = {}
     settled: dict[str, str] = {}
     for members in groups:

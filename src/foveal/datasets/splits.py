@@ -11,20 +11,13 @@ from foveal.base.grouping import grouped
 
 SPLITS = ("train", "val", "test")
 VAL_SHARE = 0.2
-_ALIASES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
+_ALIASES = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 
 
 def split_named(name: str) -> str | None:
     """'train', 'val' or 'test' for a name such as `Valid` or `train2017`; None for any other name."""
-    return _ALIASES.get(re.sub(r"20\d\d$", "", name.strip().lower()))
+    word = re.sub(r"20\d\d$", "", name.strip().lower())
+    return word if word in SPLITS else _ALIASES.get(word)
 
 
 def stable_rank(key: str) -> bytes:
@@ -60,8 +53,9 @@ def hold_out(
         lack = max(1, round(VAL_SHARE * sizes[stratum])) - taken[stratum]
         return abs(lack) - abs(lack - count)
 
-    for key in members.keys() & {key for key, split in settled.items() if split == "val"}:
-        take(key)
+    for key in members:
+        if settled.get(key) == "val":
+            take(key)
     free = sorted(members.keys() - settled.keys(), key=stable_rank)
     for key in free:
         if fits(key) and sum(itertools.starmap(gain, members[key].items())) > 0:

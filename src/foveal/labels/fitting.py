@@ -19,8 +19,8 @@ _PADDING = 8
 _MOVES = np.array([(x, y) for x in (0, -1, 1) for y in (0, -1, 1)], np.float32)
 _PASSES = ((2.0, 1.0), (1.0, 0.4))
 """The strides by which vertices move, after each choice of them."""
-# A part this much smaller than the largest is not worth the vertices of a bridge.
 _SMALLEST_PART = 0.12
+"""A part with less than this share of the largest one's area is not worth the vertices of a bridge."""
 
 
 def fit_polygon(
@@ -66,7 +66,7 @@ class _EdgeGains:
         x, y = (a[:, [axis]] + (b - a)[:, [axis]] * shares + np.float32(_PADDING - 0.5) for axis in (0, 1))
         sampled = cv2.remap(self._field, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
         field = np.einsum("nsc->nc", sampled) / _SAMPLES
-        flux = field[:, 0] * (b - a)[:, 1] - field[:, 1] * (b - a)[:, 0]
+        flux = cross(field, b - a)
         # A periodic field cannot carry the mean, so that goes by the area.
         return (flux + self._mean * cross(a, b) / 2).reshape(starts.shape[:-1])
 
@@ -190,9 +190,7 @@ def _kept_simple(points: np.ndarray, moved: np.ndarray) -> np.ndarray:
 def _crossing(points: np.ndarray) -> np.ndarray:
     """Which edges meet one that is not their neighbour."""
     ring = np.concatenate([points, points[:1]])
-    along = np.diff(ring, axis=0)[:, None]
-    offsets = ring - points[:, None]
-    sides = along[..., 0] * offsets[..., 1] - along[..., 1] * offsets[..., 0]
+    sides = cross(np.diff(ring, axis=0)[:, None], ring - points[:, None])
     straddles = (sides[:, :-1] * sides[:, 1:] <= 0) & (sides[:, :-1] != sides[:, 1:])
     gaps = np.subtract.outer(*[np.arange(len(points))] * 2) % len(points)
     return (straddles & straddles.T & (gaps > 1) & (gaps < len(points) - 1)).any(axis=1)

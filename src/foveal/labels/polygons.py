@@ -120,7 +120,7 @@ def nearest_edge(polygon: np.ndarray, point: np.ndarray) -> int:
 def with_inserted(
     polygon: np.ndarray, marks: np.ndarray, points: np.ndarray, rows: Iterable[int]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """These `rows` of `points` each go into the nearest edge. `marks` has a number for each vertex, and gets theirs."""
+    """Insert these `rows` of `points`, each into the nearest edge, and insert its row at that place of `marks` [N]."""
     for row in rows:
         at = nearest_edge(polygon, points[row]) + 1
         polygon, marks = np.insert(polygon, at, points[row], axis=0), np.insert(marks, at, row)
@@ -156,4 +156,4 @@ def untangled(polygon: np.ndarray, keep: np.ndarray) -> np.ndarray | None:
 
 
 def cross(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return a[:, 0] * b[:, 1] - a[:, 1] * b[:, 0]
+    return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]

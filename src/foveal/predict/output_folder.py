@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 from foveal.base.clock import Interrupted, StopRequest
 from foveal.base.errors import UsageError, counted, some
-from foveal.base.files import json_list, locked, remove_partials, replacing, write_bytes
+from foveal.base.files import locked, remove_partials, replacing, write_bytes, write_json_list
 from foveal.base.folders import PREDICTIONS_MARK, children, folded
 from foveal.base.grouping import grouped
 from foveal.predict.inputs import located
@@ -54,10 +54,6 @@ class Input:
         return self.paths[0] if self.paths[0].is_absolute() else Path(self.places[0])
 
 
-def _described(key: str) -> str:
-    return " with ".join(places_of(key)) or "another task"
-
-
 def distinct(inputs: Iterable[Input]) -> list[Input]:
     """The inputs with their repeats counted, so that a list which names one twice gets two rows."""
     counters = defaultdict[tuple[str, ...], Iterator[int]](itertools.count)
@@ -80,13 +76,11 @@ class Layout:
 
 def write_list(file: BinaryIO, rows: Rows) -> None:
     """Write a table as a JSON list of its rows."""
-    with json_list(file) as add:
-        for row in rows():
-            add(row)
+    write_json_list(file, rows())
 
 
 class OutputFolder:
-    """Making one settles every name and refuses what would be lost, and changes nothing."""
+    """Making one settles the name of every output, and refuses what would be lost, before any is written."""
 
     def __init__(self, path: Path, layout: Layout, inputs: Sequence[Input], record: Record, stop: StopRequest) -> None:
         self._path = path
@@ -98,15 +92,15 @@ class OutputFolder:
         for name in [name for name in record.files if not os.path.lexists(path / name)]:
             record.forget(name)
         self._tables = [*layout.tables]
-        self._require_not_anothers(layout.owner, self._tables)
+        self._require_owned_by(layout.owner, self._tables)
         for each in inputs:
-            self._require_not_anothers(each, [name for name in layout.files if "{}" not in name])
+            self._require_owned_by(each, [name for name in layout.files if "{}" not in name])
         self._numbers = _numbered(inputs, layout.files, record)
         self._table = self._tables[0] if self._tables else ""
         self._require_replaceable([name for each in inputs for name in self._files_of(each)] + self._tables)
         if not any(name in record.files for name in self._tables):  # whoever deletes the tables means their rows too
             record.drop_rows(self._table, published_only=True)
-        self._outdated = self._of_another_legend(inputs)
+        self._outdated = self._outdated_files(inputs)
 
     def name(self, input: Input, pattern: str) -> str:
         """The path, within the folder, of one of an input's files."""
@@ -156,32 +150,31 @@ class OutputFolder:
     def _files_of(self, input: Input) -> list[str]:
         return [self.name(input, pattern) for pattern in self._layout.files]
 
-    def _require_not_anothers(self, input: Input, names: list[str]) -> None:
+    def _require_owned_by(self, input: Input, names: list[str]) -> None:
         """Scripts read these files by their fixed names, so under another name the old result would pass for new."""
         for name in names:
             if (written := self._record.files.get(name)) and written.input != input.key:
-                raise self._of_others(name, [written.input])
+                raise self._owned_by_others_error(name, [written.input])
 
-    def _of_others(self, name: str, keys: Sequence[str], difference: str = "") -> UsageError:
+    def _owned_by_others_error(self, name: str, keys: Sequence[str], difference: str = "") -> UsageError:
+        inputs = some(" with ".join(places_of(key)) or "another task" for key in keys)
         return UsageError(
-            f"{self._path / name} holds the predictions for {some(map(_described, keys))}{difference}. "
+            f"{self._path / name} holds the predictions for {inputs}{difference}. "
             "Move the earlier outputs away, or pass another --out."
         )
 
     def _require_replaceable(self, names: list[str]) -> None:
         """People's own labels have the very same names, and no prediction may come to lie among them either."""
         own = {_top(name) for name in self._record.files}
-        others = [
-            top for top in dict.fromkeys(map(_top, names)) if top not in own and _holds_anything(self._path / top)
-        ]
-        if others:
-            raise self._not_written(others)
+        new = dict.fromkeys(top for top in map(_top, names) if top not in own)
+        if others := [top for top in new if _holds_anything(self._path / top)]:
+            raise self._not_written_error(others)
         self._require_unchanged(names)
 
     def _require_unchanged(self, names: list[str]) -> None:
         present = [name for name in names if os.path.lexists(self._path / name)]
         if others := [name for name in present if name not in self._record.files]:
-            raise self._not_written(others)
+            raise self._not_written_error(others)
         if changed := [name for name in present if not self._is_as_written(name)]:
             raise UsageError(
                 f"--out {self._path} holds {some(changed)}, changed since foveal predict wrote it. "
@@ -192,20 +185,21 @@ class OutputFolder:
         with (self._path / name).open("rb") as file:
             return _digest_of_file(file) in self._record.files[name].digests
 
-    def _not_written(self, names: list[str]) -> UsageError:
+    def _not_written_error(self, names: list[str]) -> UsageError:
         cause = "which foveal predict did not write"
         if (self._path / PREDICTIONS_MARK).exists():
             cause += ", or wrote before it kept a record to tell corrections by"
         return UsageError(f"--out {self._path} holds {some(names)}, {cause}. Move that away, or pass another --out.")
 
-    def _of_another_legend(self, inputs: Sequence[Input]) -> list[str]:
+    def _outdated_files(self, inputs: Sequence[Input]) -> list[str]:
         """The files that this command's legend would make wrong. It must be about to replace all of them."""
-        legends, own = self._record.legends(self._table), {input.key for input in inputs}
+        legends = self._record.legends(self._table)
+        own = {input.key for input in inputs}
         if self._layout.owner.paths and (left := sorted(legends.keys() - own)):
-            raise self._of_others(self._table, left)
+            raise self._owned_by_others_error(self._table, left)
         keys = {key for key, legend in legends.items() if legend != self._legend}
         if left := sorted(keys - own):
-            raise self._of_others(self._table, left, ", made by a model with other classes")
+            raise self._owned_by_others_error(self._table, left, ", made by a model with other classes")
         names = [name for input in inputs if input.key in keys for name in self._files_of(input)]
         return [*names, *self._tables] if keys else []
 
@@ -248,9 +242,9 @@ def _numbered(inputs: Sequence[Input], patterns: Sequence[str], record: Record) 
     numbers: dict[Input, int] = {}
 
     def claim(input: Input, number: int) -> bool:
-        names, key = [folded(_name(pattern, input.stem, number)) for pattern in patterns], input.key
-        if is_free := all(owners.get(name, key) == key for name in names):
-            owners.update(dict.fromkeys(names, key))
+        names = [folded(_name(pattern, input.stem, number)) for pattern in patterns]
+        if is_free := all(owners.get(name, input.key) == input.key for name in names):
+            owners.update(dict.fromkeys(names, input.key))
             numbers[input] = number
         return is_free
 

@@ -8,7 +8,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from foveal.base.files import as_json, encoded, json_list, replacing
+from foveal.base.files import as_json, encoded, replacing, write_json_list
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.export import Export, Item, covered, same_polygons
 from foveal.datasets.formats import coco
@@ -71,9 +71,7 @@ def write_coco(
     for at, (key, value) in enumerate((header | lists).items()):
         file.write(encoded(f"{', ' if at else '{'}{as_json(key)}: "))
         if key in lists:
-            with json_list(file) as add:
-                for row in value:
-                    add(row)
+            write_json_list(file, value)
         else:
             file.write(encoded(as_json(value)))
     file.write(b"}\n")
