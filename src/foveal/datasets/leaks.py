@@ -7,11 +7,10 @@ from enum import Enum, auto
 
 from foveal.base.errors import counted, some
 from foveal.base.grouping import grouped
-from foveal.datasets.copy_groups import connected, find_groups
 from foveal.datasets.dataset import LabelledImage
 from foveal.datasets.findings import Findings
 from foveal.datasets.history import NO_HISTORY, History, ImageDescriptor
-from foveal.datasets.near_copies import Link
+from foveal.datasets.near_copies import Link, connected, find_groups
 from foveal.datasets.splits import VAL_SHARE, hold_out
 
 _LEAST_VAL_SHARE = VAL_SHARE / 4

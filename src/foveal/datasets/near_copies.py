@@ -2,10 +2,11 @@
 
 Each image is reduced to a thumbnail. Its coarse layout names a few candidates, and a candidate is a near copy if the
 fine detail of the two agrees once they are aligned. Layout alone would join all objects on one white ground.
+Near copies and the frames of a clip then form a group. Distinct things before one fixed camera do not.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import cv2
@@ -13,6 +14,11 @@ import numpy as np
 from PIL import Image
 from scipy import fft
 from scipy.cluster.hierarchy import DisjointSet
+from scipy.spatial.distance import cdist
+
+from foveal.base.folders import natural_key
+from foveal.base.grouping import grouped
+from foveal.datasets.history import ImageDescriptor
 
 SIDE = 32
 """The side of a thumbnail, in pixels. That makes a kilobyte for each image."""
@@ -45,6 +51,25 @@ _CELL, _CELLS_SEARCHED = 500, 3
 _BLOCK_ROWS = 512
 """This many images are worked on at once, which bounds the memory."""
 
+_SAME_VIEW = 0.45
+"""Neighbours by name whose detail agrees this well show one view, though much in it may have moved."""
+_FEWEST_TO_JUDGE = 12
+"""Fewer images of one view cannot be told from a clip, and are taken for one."""
+_FIXED_CAMERA_SHARE = 1 / 3
+"""A view that more of the data shares may be that of a fixed camera, as on a production line."""
+_UNCHANGED = 5
+"""Compression, noise and resampling change a thumbnail by fewer grey levels than this."""
+_LEAST_DISTINCT_SHARE = 1 / 3
+"""Where fewer of a view's images show something new, it is a clip in which little happens."""
+_FAR = 8
+"""Frames this many places apart differ clearly more than neighbours do."""
+_NEIGHBOURS_BY_NAME = 0.85
+"""In a clip, neighbours differ by less than this share of what far frames do: 0.2 to 0.75, and 1 in no order."""
+_NEIGHBOURS_ON_A_PATH = 0.5
+"""In a clip, the second nearest image is within this share of the eighth's distance. A plane gives a half."""
+_PROBES = 64
+"""This many images of a view are enough to judge it by."""
+
 
 class Link(NamedTuple):
     """Two images, by position, that are near copies."""
@@ -61,12 +86,101 @@ def thumbnail(image: Image.Image) -> bytes:
     return image.convert("L").resize((SIDE, SIDE), Image.Resampling.BILINEAR, reducing_gap=3).tobytes()
 
 
-def as_array(thumbnails: Iterable[bytes]) -> np.ndarray:
+def find_groups(images: Sequence[ImageDescriptor], wanted: Iterable[int]) -> list[Link]:
+    """The links that join each of the `wanted` images to the others of its group.
+
+    Images of one view are a group, unless they are much of the data and no sequence. Then only copies are joined.
+    """
+    links = _find_links([each.thumbnail for each in images], wanted) + _links_by_name(images)
+    unchanged = [link for link in links if link.change <= _UNCHANGED]
+    representatives = {members[0] for members in connected(len(images), unchanged)}
+    before_fixed_camera: set[int] = set()
+    for members in connected(len(images), links):
+        is_large = len(members) > _FIXED_CAMERA_SHARE * len(images)
+        distinct = len(representatives.intersection(members))
+        if is_large and distinct >= max(_FEWEST_TO_JUDGE, _LEAST_DISTINCT_SHARE * len(members)):
+            views = list({images[at].thumbnail: images[at] for at in members}.values())
+            if not (_drift_by_name(views) or _lie_on_a_path(views)):
+                before_fixed_camera.update(members)
+                links += _shifted_copies(images, members)
+    return [link for link in links if link.first not in before_fixed_camera or link.change <= _UNCHANGED]
+
+
+def connected(
+    count: int, links: Iterable[Link], may_join: Callable[[Link, int], bool] | None = None
+) -> list[list[int]]:
+    """The groups of `count` positions. `may_join` takes a link and the size of the group that it would make."""
+    groups = DisjointSet(range(count))
+    for link in links:
+        if not may_join or may_join(link, groups.subset_size(link.first) + groups.subset_size(link.second)):
+            groups.merge(link.first, link.second)
+    return list(grouped(range(count), groups.__getitem__).values())
+
+
+def _shifted_copies(images: Sequence[ImageDescriptor], members: list[int]) -> list[Link]:
+    """Before a fixed camera, the original of a shifted copy stands out only once the shift is undone."""
+    thumbnails = [images[at].thumbnail for at in members]
+    moved = _realigned(thumbnails)
+    links = _find_links([moved.get(place, each) for place, each in enumerate(thumbnails)], moved)
+    return [
+        Link(members[link.first], members[link.second], link.similarity, link.change / 2)  # it was resampled twice
+        for link in links
+        if link.first in moved or link.second in moved
+    ]
+
+
+def _links_by_name(images: Sequence[ImageDescriptor]) -> list[Link]:
+    """Frames that were taken far apart are no near copies, but they follow each other in a folder and share a view."""
+    order = _in_name_order(images)
+    folders = [images[at].name.rpartition("/")[0] for at in order]
+    links = [
+        Link(order[place], order[place + 1], agreement, math.inf)
+        for place, agreement in enumerate(_agreement_with_next([images[at].thumbnail for at in order]))
+        if agreement >= _SAME_VIEW and folders[place] == folders[place + 1]
+    ]
+    frames = {
+        at
+        for chain in connected(len(images), links)
+        if len(chain) < _FEWEST_TO_JUDGE or _drift_by_name([images[at] for at in chain])
+        for at in chain
+    }
+    return [link for link in links if link.first in frames]
+
+
+def _in_name_order(images: Sequence[ImageDescriptor]) -> list[int]:
+    return sorted(range(len(images)), key=lambda at: (natural_key(images[at].name), images[at]))
+
+
+def _drift_by_name(images: Sequence[ImageDescriptor]) -> bool:
+    """Whether images are more alike the closer their names are, as numbered frames are."""
+    greys = _as_array(images[at].thumbnail for at in _in_name_order(images))
+    far = min(_FAR, len(greys) // 3)
+    starts = _evenly_spaced(len(greys) - far, _FAR * _PROBES)
+    near_gap, far_gap = (
+        np.linalg.norm(greys[starts + step].astype(np.float32) - greys[starts], axis=(1, 2)).mean() for step in (1, far)
+    )
+    return bool(near_gap < _NEIGHBOURS_BY_NAME * far_gap)
+
+
+def _lie_on_a_path(images: Collection[ImageDescriptor]) -> bool:
+    """Whether each image has only two close neighbours, the frames before and after it, whatever they are named."""
+    greys = _as_array(sorted(each.thumbnail for each in images)).reshape(len(images), -1)
+    probes = greys[_evenly_spaced(len(greys), _PROBES)]
+    blocks = np.array_split(greys, math.ceil(len(greys) / _PROBES**2))
+    distances = np.sort(np.hstack([cdist(probes, block) for block in blocks]))
+    return bool(np.median(distances[:, 2] / distances[:, _FAR]) < _NEIGHBOURS_ON_A_PATH)
+
+
+def _evenly_spaced(count: int, most: int) -> np.ndarray:
+    return np.arange(0, count, math.ceil(count / most))
+
+
+def _as_array(thumbnails: Iterable[bytes]) -> np.ndarray:
     """The thumbnails as one array [N, SIDE, SIDE] of bytes."""
     return np.frombuffer(b"".join(thumbnails), np.uint8).reshape(-1, SIDE, SIDE)
 
 
-def find_links(thumbnails: Sequence[bytes], wanted: Iterable[int]) -> list[Link]:
+def _find_links(thumbnails: Sequence[bytes], wanted: Iterable[int]) -> list[Link]:
     """Enough links to connect the `wanted` images to all their near copies, directly or in a chain.
 
     The order of the images makes no difference to which are connected.
@@ -76,23 +190,23 @@ def find_links(thumbnails: Sequence[bytes], wanted: Iterable[int]) -> list[Link]
     distinct = sorted(first)
     sought = {thumbnails[at] for at in wanted}
     if len(distinct) > 1:
-        for a, b, *measures in _links(as_array(distinct), np.array([each in sought for each in distinct])):
+        for a, b, *measures in _links(_as_array(distinct), np.array([each in sought for each in distinct])):
             links.append(Link(first[distinct[a]], first[distinct[b]], *measures))
     return links
 
 
-def agreement_with_next(thumbnails: Sequence[bytes]) -> list[float]:
+def _agreement_with_next(thumbnails: Sequence[bytes]) -> list[float]:
     """For each image but the last, the correlation of its detail with that of the next, with no alignment."""
     agreements = []
     for rows in _blocks(len(thumbnails) - 1):
-        details = _detail(as_array(thumbnails[rows.start : rows.stop + 1]).astype(np.float32))
+        details = _detail(_as_array(thumbnails[rows.start : rows.stop + 1]).astype(np.float32))
         agreements += (details[:-1] * details[1:]).sum((1, 2)).tolist()
     return agreements
 
 
-def realigned(thumbnails: Sequence[bytes]) -> dict[int, bytes]:
+def _realigned(thumbnails: Sequence[bytes]) -> dict[int, bytes]:
     """Among images of one view, find those that are shifted against the rest. Gives each moved back, by position."""
-    greys = as_array(thumbnails)
+    greys = _as_array(thumbnails)
     view = np.median(greys[:: math.ceil(len(greys) / _BLOCK_ROWS)], axis=0).astype(np.float32)
     moved = {}
     for rows in _blocks(len(greys)):
