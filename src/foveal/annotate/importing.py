@@ -26,7 +26,7 @@ from foveal.datasets.store import Store, StoredLabels
 from foveal.labels import masks, polygons
 from foveal.labels.labels import VOID, Labels
 from foveal.labels.objects import Object
-from foveal.predict.inputs import is_prediction
+from foveal.predict.output_folder import is_prediction
 from foveal.report.reporter import Reporter
 
 _ORIGINALS = {"coco": coco.originals, "labelme": labelme.originals}

@@ -19,10 +19,10 @@ from foveal.labels.masks import Size
 from foveal.labels.objects import Object, Objects, Region
 from foveal.predict.architectures import GREY, OutlineArchitecture
 from foveal.predict.crops import MARGIN, MASK_STRIDE, Example, Frame
-from foveal.predict.inputs import Inputs
 from foveal.predict.network import Signature
 from foveal.predict.options import DETAIL, OutlineOptions, OutlinePredictFlags
 from foveal.predict.outline_files import write_polygons
+from foveal.predict.output_folder import Inputs
 from foveal.predict.predictor import Predictor
 
 NO_VERTICES = np.zeros((0, 2))

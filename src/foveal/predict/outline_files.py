@@ -26,8 +26,7 @@ from foveal.datasets.reader import read_labelled
 from foveal.labels.labels import Labels
 from foveal.labels.masks import Size
 from foveal.predict.crops import Frame
-from foveal.predict.inputs import Inputs, images_in
-from foveal.predict.output_folder import OVERLAY, Input, Layout, Rows, distinct, writing_to
+from foveal.predict.output_folder import OVERLAY, Input, Inputs, Layout, Rows, distinct, images_in, writing_to
 from foveal.report import drawing
 from foveal.report.panels import jpeg
 from foveal.report.reporter import Reporter

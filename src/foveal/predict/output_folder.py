@@ -1,4 +1,7 @@
-"""The folder that `predict` writes into. It replaces nothing but its own unchanged output for the same input."""
+"""What `predict` reads, and the folder that it writes into.
+
+In that folder it replaces nothing but its own unchanged output for the same input.
+"""
 
 import contextlib
 import functools
@@ -15,16 +18,16 @@ from typing import Any, BinaryIO
 from foveal.base.clock import Interrupted, StopRequest
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.files import locked, remove_partials, replacing, write_bytes, write_json_list
-from foveal.base.folders import PREDICTIONS_MARK, children, folded
+from foveal.base.folders import PREDICTIONS_MARK, children, find_images, folded
 from foveal.base.grouping import grouped
-from foveal.predict.inputs import located
-from foveal.predict.output_record import Record, digest_of, key_of, places_of, recording
+from foveal.predict.output_record import RECORD, Record, digest_of, is_recorded, key_of, places_of, recording
 from foveal.report.reporter import Reporter
 
 OVERLAY = "overlays/{}.jpg"
 _LOCK = ".foveal-predictions.lock"
 _LONGEST_NAME = 255  # in bytes, on the usual file systems
 
+Inputs = str | Path | Sequence[str | Path]
 Rows = Callable[[], Iterator[Any]]
 """Each call goes through a table's rows, one for each input, without holding them in memory."""
 
@@ -42,7 +45,7 @@ class Input:
 
     @functools.cached_property
     def places(self) -> tuple[str, ...]:
-        return tuple(str(located(path)) for path in self.paths)
+        return tuple(str(_located(path)) for path in self.paths)
 
     @functools.cached_property
     def key(self) -> str:
@@ -52,6 +55,28 @@ class Input:
     def absolute(self) -> Path:
         """The path of its first file for a table, which may be read from any working folder."""
         return self.paths[0] if self.paths[0].is_absolute() else Path(self.places[0])
+
+
+def images_in(inputs: Inputs, out: Path) -> list[Path]:
+    """Each image once, however many of the `inputs` lead to it."""
+    inputs = [inputs] if isinstance(inputs, str | Path) else inputs
+    if not inputs:
+        raise UsageError("INPUT is needed: image files, or folders to search for them.")
+    is_used = (out / RECORD).exists() or (out / PREDICTIONS_MARK).exists()
+    earlier = [out.resolve() / name for name in ("masks", "overlays") if is_used]
+    paths: list[Path] = []
+    for source in map(Path, inputs):
+        if not source.exists():
+            raise UsageError(f"{source} does not exist.")
+        if not source.is_dir():
+            paths.append(source)
+        elif out.resolve().is_relative_to(source.resolve()) and source.resolve() != Path.cwd():
+            raise UsageError(f"--out {out} is inside {source}, which is only ever read. Name a folder outside it.")
+        else:
+            paths += [path for path in find_images(source) if not earlier or path.parent.resolve() not in earlier]
+    if not paths:
+        raise UsageError(f"There are no images in {some(inputs)}.")
+    return list({_located(path): path for path in paths}.values())
 
 
 def distinct(inputs: Iterable[Input]) -> list[Input]:
@@ -235,6 +260,14 @@ def writing_to(out: Path, layout: Layout, inputs: Sequence[Input], reporter: Rep
         folder.stop_if_asked()
 
 
+def is_prediction(path: Path) -> bool:
+    """Whether `predict` wrote this file."""
+    return any(
+        (folder / PREDICTIONS_MARK).exists() or is_recorded(folder, path.relative_to(folder).as_posix())
+        for folder in path.parents[: 1 + (path.parent.name == "masks")]
+    )
+
+
 def _numbered(inputs: Sequence[Input], patterns: Sequence[str], record: Record) -> dict[Input, int]:
     """For each input, the number with which its names are no other input's, in any letter case."""
     owners = {folded(name): written.input for name, written in record.files.items()}
@@ -266,6 +299,11 @@ def _name(pattern: str, stem: str, number: int) -> str:
     while len(os.fsencode(stem + end)) > _LONGEST_NAME:
         stem = stem[:-1]
     return start.format(stem) + end
+
+
+def _located(path: Path) -> Path:
+    """The path that holds from any working folder. A file that is a link keeps its own name."""
+    return path.parent.resolve() / path.name
 
 
 def _top(name: str) -> str:

@@ -17,9 +17,8 @@ from foveal.base.reading import read_each
 from foveal.base.settings import Settings
 from foveal.labels.labels import Labels
 from foveal.predict.description import Description
-from foveal.predict.inputs import Inputs, images_in
 from foveal.predict.network import Network, Signature
-from foveal.predict.output_folder import OVERLAY, Input, writing_to
+from foveal.predict.output_folder import OVERLAY, Input, Inputs, images_in, writing_to
 from foveal.predict.writers import Writer
 from foveal.report.panels import jpeg
 from foveal.report.reporter import Reporter

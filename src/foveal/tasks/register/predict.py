@@ -13,8 +13,7 @@ from foveal.base.files import as_json, encoded
 from foveal.clouds.files import CloudSource, as_ply, read_cloud
 from foveal.clouds.rigid import moved
 from foveal.nn.inference import TorchNetwork
-from foveal.predict.inputs import Inputs
-from foveal.predict.output_folder import Input, Layout, distinct, write_list, writing_to
+from foveal.predict.output_folder import Input, Inputs, Layout, distinct, write_list, writing_to
 from foveal.predict.predictor import Predictor
 from foveal.report import drawing
 from foveal.report.panels import jpeg
