@@ -1,19 +1,24 @@
-"""What each command does. Its signature declares its own arguments, and its docstring is its `--help`."""
+"""What each command does and prints. Its signature declares its own arguments, and its docstring is its `--help`."""
 
 import os
 import shlex
+import sys
 import tempfile
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from cyclopts import Parameter
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
 
 from foveal import api
-from foveal.base.errors import UsageError, counted
+from foveal.base.errors import UsageError, counted, printable
 from foveal.base.files import as_json
-from foveal.cli.printing import print_export, print_findings, print_metrics, print_scores, say
 from foveal.datasets.findings import Findings
 from foveal.engine.folder import Run, RunFolder, read_recipe, shown
+from foveal.report.panels import Panel, Table, cell_text, interval_text, per_class_table
+from foveal.report.reporter import tolerating_hangup
 from foveal.tasks import TASKS, task_named
 
 _Data = Annotated[str, Parameter(help="A folder, or a file of labels.")]
@@ -22,6 +27,7 @@ _Model = Annotated[str, Parameter(help="A run folder, or an exported .onnx file.
 _Device = Annotated[str, Parameter(help="auto, cpu, cuda, cuda:N or mps.", metavar="NAME")]
 _Json = Annotated[bool, Parameter(help="Print one JSON object.")]
 _Format = Annotated[Literal["coco", "labelme", "yolo", "masks"], Parameter(help="The new format.", metavar="NAME")]
+_MOST_CLASSES_IN_A_SUMMARY = 20
 
 
 def demo(task: Annotated[str, Parameter(choices=TASKS)] = "classify", /, *, out: str | None = None) -> None:
@@ -47,11 +53,11 @@ def check(task: str, data: _Data, /, *, json: _Json = False, out: str | None = N
     if json:
         _print_json(findings.as_json())
     else:
-        print_findings(findings, panels)
+        _print_findings(findings, panels)
         if out and panels:
-            say(f"Page: {Path(out) / 'check.html'}")
+            _say(f"Page: {Path(out) / 'check.html'}")
         if findings.ok:
-            say("The data can be trained on.", "green")
+            _say("The data can be trained on.", "green")
     if not findings.ok:
         raise UsageError("\n".join(findings.errors))
 
@@ -89,7 +95,7 @@ def evaluate(
     model = api.load(run, device)
     metrics = model.evaluate(data, split, batch_size, **flags)
     if _is_main_process():
-        (_print_json if json else print_metrics)(metrics)
+        (_print_json if json else _print_metrics)(metrics)
 
 
 def predict(run: _Model, /, *inputs: str, out: str, draw: bool = False, device: _Device = "auto", **flags: Any) -> None:
@@ -101,7 +107,7 @@ def predict(run: _Model, /, *inputs: str, out: str, draw: bool = False, device: 
     """
     model = api.load(run, device)
     count = model.write_predictions(list(inputs), out, draw, **flags)
-    say(f"Wrote the predictions for {counted(count, model.predictor.input_noun)} to {out}")
+    _say(f"Wrote the predictions for {counted(count, model.predictor.input_noun)} to {out}")
 
 
 def export(run: _Run, /, *, out: str, int8: bool = False, data: str | None = None, json: _Json = False) -> None:
@@ -112,7 +118,7 @@ def export(run: _Run, /, *, out: str, int8: bool = False, data: str | None = Non
     :param data: The data to check and calibrate on [the run's own].
     """
     result = api.export(run, out, int8=int8, data=data)
-    (_print_json if json else print_export)(result)
+    (_print_json if json else _print_export)(result)
 
 
 def adapt(run: _Run, data: _Data, /, **settings: Any) -> None:
@@ -131,8 +137,8 @@ def convert(data: _Data, /, *, to: _Format, out: str, **settings: Any) -> None:
     :param out: The new folder to write to.
     """
     findings = api.convert(data, to, out, **settings)
-    print_findings(findings, [])
-    say(f"Wrote {counted(findings.facts['images'], 'image')} and their labels to {out}")
+    _print_findings(findings, [])
+    _say(f"Wrote {counted(findings.facts['images'], 'image')} and their labels to {out}")
 
 
 def _sum_up(run: Run) -> None:
@@ -144,11 +150,11 @@ def _sum_up(run: Run) -> None:
     data = shlex.quote(shown(recipe.data or Path()))
     inputs = task_named(folder.read_description()["task"]).inputs
     if run.metrics:
-        print_scores(run)
-    say(f"Report: {shown(run.report)}")
+        _print_scores(run)
+    _say(f"Report: {shown(run.report)}")
     flags = ("" if run.metrics else " --split all") + ("" if recipe.settings.get("poses", True) else " --no-poses")
-    say(f"Next:   foveal eval {folder.quoted} {data}{flags}")
-    say(f"        foveal predict {folder.quoted} {inputs} --out predictions --draw")
+    _say(f"Next:   foveal eval {folder.quoted} {data}{flags}")
+    _say(f"        foveal predict {folder.quoted} {inputs} --out predictions --draw")
 
 
 def _print_json(value: Any) -> None:
@@ -158,3 +164,87 @@ def _print_json(value: Any) -> None:
 
 def _is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
+
+
+def _say(message: str, style: str = "") -> None:
+    """Print a line for people. It is a `Text`, so that users' words are never read as markup."""
+    Console(file=tolerating_hangup(sys.stdout), soft_wrap=True).print(Text(printable(message), style))
+
+
+def _print_table(table: Table) -> None:
+    grid = RichTable(box=None, pad_edge=False)
+    for column, name in enumerate(table.header):
+        grid.add_column(Text(name), justify="right" if column else "left", overflow="fold")
+    for row in table.rows:
+        grid.add_row(*(Text(printable(cell_text(value))) for value in row))
+    console = Console(file=tolerating_hangup(sys.stdout))
+    console.width = console.width if console.is_terminal else 200
+    console.print(grid)
+
+
+def _headline(metrics: dict[str, Any]) -> str:
+    return "  ".join(f"{name} {cell_text(value)}" for name, value in metrics.items() if isinstance(value, int | float))
+
+
+def _print_metrics(metrics: dict[str, Any]) -> None:
+    if "per_class" in metrics:
+        _print_table(per_class_table(metrics["per_class"]))
+        _say("")
+    _say(_headline(metrics), "bold")
+
+
+def _print_scores(run: Run) -> None:
+    """Print a run's scores: those of its weakest classes, and the overall ones with their intervals."""
+    _say("")
+    if per_class := run.metrics.get("per_class"):
+        _print_worst_first(per_class)
+    _say(f"{'Validation' if run.intervals else 'Best validation'}: {_headline(run.metrics)}", "bold")
+    if run.intervals:
+        _say("95% intervals: " + "  ".join(f"{name} {interval_text(ends)}" for name, ends in run.intervals.items()))
+    if run.metrics != run.best_validation:
+        _say("What picking the best of several validations added is taken off, so foveal eval on val may show more.")
+
+
+def _print_worst_first(per_class: dict[str, dict[str, Any]]) -> None:
+    """Classes are ordered by F1, or else by their first score. Those that val cannot measure come last."""
+
+    def rank(name: str) -> tuple[bool, float]:
+        scores = per_class[name]
+        score = scores.get("f1", next(iter(scores.values())))
+        return score is None or scores.get("support") == 0, score or 0
+
+    worst = sorted(per_class, key=rank)[:_MOST_CLASSES_IN_A_SUMMARY]
+    _print_table(per_class_table({name: per_class[name] for name in worst}))
+    if others := len(per_class) - len(worst):
+        _say(f"The report has the other {counted(others, 'class', 'classes')}.")
+    _say("")
+
+
+def _print_findings(findings: Findings, panels: list[Panel]) -> None:
+    for panel in panels:
+        if isinstance(panel, Table):
+            _print_table(panel)
+            _say("")
+    for note in findings.notes:
+        _say(note)
+    for warning in findings.warnings:
+        _say(f"warning: {warning}", "yellow")
+
+
+def _print_export(result: dict[str, Any]) -> None:
+    inputs = f"{counted(result['checked'], 'real input')} and on noise" if result["checked"] else "noise alone"
+    _say(f"In float, it is within {result['difference']:.1e} of PyTorch on {inputs}.")
+    if "scores" in result:
+        scores = result["scores"]
+        times = result["milliseconds"]
+        layers = result["layers"]
+        quantised = f"ONNX, {layers['int8']} of {sum(layers.values())} layers in int8"
+        names = {"float": "ONNX", "int8": quantised}
+        rows = [
+            [name, scores[key], f"{times[key]:.2f}", f"{times['pytorch'] / times[key]:.1f}×"]
+            for key, name in names.items()
+        ]
+        _print_table(Table("", ["", result["metric"], "ms a sample", "speed over PyTorch"], rows))
+        change = scores["int8"] - scores["float"]
+        _say(f"int8 changes {result['metric']} by {change:+.4f}, on {counted(result['scored'], 'sample')} of val.")
+    _say(f"Wrote {result['path']} ({Path(result['path']).stat().st_size / 1e6:.1f} MB).", "bold")

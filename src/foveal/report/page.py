@@ -35,7 +35,8 @@ class _Chart:
     """A longer line is averaged down to this many points."""
 
     def __init__(self, title: str, lines: Mapping[str, Sequence[Point]], last_step: int) -> None:
-        self.title, self.last_step = title, last_step
+        self.title = title
+        self.last_step = last_step
         self.lines = {
             name: [group.mean(axis=0) for group in np.array_split(points, min(len(points), self.MOST_POINTS))]
             for name, points in lines.items()
@@ -44,21 +45,17 @@ class _Chart:
         low, high = min(values), max(values)
         margin = (abs(low) or 1) / 20 if high - low < 1e-12 else 0  # for a level line
         self.low, self.high = low - margin, high + margin
+        self.value_ticks = _round_numbers(self.low, self.high)
+        self.step_ticks = [step for step in _round_numbers(0, max(last_step, 4)) if step <= last_step]
 
-    def _x(self, step: float) -> float:
+    def x(self, step: float) -> float:
         return round(self.LEFT + step / max(self.last_step, 1) * (self.RIGHT - self.LEFT), 1)
 
-    def _y(self, value: float) -> float:
+    def y(self, value: float) -> float:
         return round(self.BOTTOM - (value - self.low) / (self.high - self.low) * (self.BOTTOM - self.TOP), 1)
 
     def polylines(self) -> dict[str, list[Point]]:
-        return {name: [(self._x(x), self._y(y)) for x, y in points] for name, points in self.lines.items()}
-
-    def value_ticks(self) -> list[tuple[float, float]]:
-        return [(value, self._y(value)) for value in _round_numbers(self.low, self.high)]
-
-    def step_ticks(self) -> list[tuple[float, float]]:
-        return [(step, self._x(step)) for step in _round_numbers(0, max(self.last_step, 4)) if step <= self.last_step]
+        return {name: [(self.x(x), self.y(y)) for x, y in points] for name, points in self.lines.items()}
 
 
 def _round_numbers(low: float, high: float) -> list[float]:

@@ -17,12 +17,12 @@ from typing import Any
 import google_crc32c
 from PIL import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
 
 from foveal.base.files import as_json, encoded
 from foveal.report.panels import Gallery, Panel, Point, Table
 
 _MOST_PICTURES = 8
-_RGB = 3
 
 
 class RunRecords:
@@ -39,14 +39,14 @@ class RunRecords:
 
     def add(self, record: Mapping[str, Any], speeds: Mapping[str, float]) -> None:
         self._metrics.append(encoded(as_json(record) + "\n"))
-        self._events.append(_scalar_event(record["step"], {**dict(_scalars_of(record)), **speeds}))
+        self._events.add(step=record["step"], summary=_scalars({**_scalars_of(record), **speeds}))
 
     def add_panels(self, step: int, panels: Sequence[Panel]) -> None:
         for panel in panels:
             if isinstance(panel, Gallery) and panel.pictures:
-                self._events.append(_picture_event(step, panel))
+                self._events.add(step=step, summary=_pictures(panel))
             elif isinstance(panel, Table):
-                self._events.append(_table_event(step, panel))
+                self._events.add(step=step, summary=_scalars(_numbers_in(panel)))
 
     def flush(self, to_disk: bool = False) -> dict[str, int]:
         """Write what was added, and return the length of each file."""
@@ -58,7 +58,7 @@ class RunRecords:
         self.flush(to_disk=True)
         curves = defaultdict(list)
         for record in map(json.loads, self._metrics.path.read_bytes().splitlines()):
-            for name, value in _scalars_of(record):
+            for name, value in _scalars_of(record).items():
                 if value is not None:
                     curves[name].append((record["step"], value))
         return {name: curves[name] for kind in ("val/", "train/", "terms/") for name in curves if name.startswith(kind)}
@@ -107,10 +107,15 @@ class _EventJournal(_Journal):
             self._earlier += _Journal(path, keep - self._earlier).flush(to_disk=True)
             number += 1
         super().__init__(path, 0)
-        self.append(_framed(Event(wall_time=time.time(), file_version="brain.Event:2")))
+        self.add(file_version="brain.Event:2")
         # It tells TensorBoard to forget what it has read from this step on.
-        start = SessionLog(status=SessionLog.START)
-        self.append(_framed(Event(wall_time=time.time(), step=step + 1, session_log=start)))
+        self.add(step=step + 1, session_log=SessionLog(status=SessionLog.START))
+
+    def add(self, **fields: Any) -> None:
+        """Append an event as a TFRecord: its length and its content, each with a checksum."""
+        content = Event(wall_time=time.time(), **fields).SerializeToString()
+        length = struct.pack("<Q", len(content))
+        self.append(length + _checksum(length) + content + _checksum(content))
 
     def flush(self, to_disk: bool = False) -> int:
         return self._earlier + super().flush(to_disk)
@@ -121,48 +126,30 @@ def _file_name(number: int) -> str:
     return f"events.out.tfevents.{number:06d}.foveal" if number else "events.out.tfevents.0.foveal"
 
 
-def _scalar_event(step: int, scalars: Mapping[str, float]) -> bytes:
-    event = Event(wall_time=time.time(), step=step)
-    for tag, value in scalars.items():
-        event.summary.value.add(tag=tag, simple_value=value)
-    return _framed(event)
+def _scalars(scalars: Mapping[str, float]) -> Summary:
+    return Summary(value=[Summary.Value(tag=tag, simple_value=value) for tag, value in scalars.items()])
 
 
-def _picture_event(step: int, gallery: Gallery) -> bytes:
-    event = Event(wall_time=time.time(), step=step)
+def _pictures(gallery: Gallery) -> Summary:
+    summary = Summary()
     for number, (content, _) in enumerate(gallery.pictures[:_MOST_PICTURES]):
-        image = event.summary.value.add(tag=f"{gallery.title}/{number}").image
-        image.width, image.height = Image.open(io.BytesIO(content)).size
-        image.colorspace = _RGB
-        image.encoded_image_string = content
-    return _framed(event)
+        width, height = Image.open(io.BytesIO(content)).size
+        image = Summary.Image(width=width, height=height, colorspace=3, encoded_image_string=content)  # 3 is RGB
+        summary.value.add(tag=f"{gallery.title}/{number}", image=image)
+    return summary
 
 
-def _table_event(step: int, table: Table) -> bytes:
-    """Each number of the table becomes a scalar, grouped by its column."""
+def _numbers_in(table: Table) -> dict[str, float]:
+    """Tag each number of the table, so that TensorBoard groups it with its column."""
     cells = ((row[0], column, value) for row in table.rows for column, value in zip(table.header, row, strict=True))
-    numbers = {
-        f"{table.title}: {column}/{name}": value for name, column, value in cells if isinstance(value, int | float)
-    }
-    return _scalar_event(step, numbers)
+    return {f"{table.title}: {column}/{name}": value for name, column, value in cells if isinstance(value, int | float)}
 
 
-def _scalars_of(record: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
-    for name in ("loss", "lr", "grad_norm"):
-        if name in record:
-            yield f"train/{name}", record[name]
-    for name, value in record.get("terms", {}).items():
-        yield f"terms/{name}", value
-    for name, value in record.get("val", {}).items():
-        if isinstance(value, float):
-            yield f"val/{name}", value
-
-
-def _framed(event: Event) -> bytes:
-    """Frame an event as a TFRecord: its length and its content, each with a checksum."""
-    content = event.SerializeToString()
-    length = struct.pack("<Q", len(content))
-    return length + _checksum(length) + content + _checksum(content)
+def _scalars_of(record: Mapping[str, Any]) -> dict[str, float]:
+    train = {f"train/{name}": record[name] for name in ("loss", "lr", "grad_norm") if name in record}
+    terms = {f"terms/{name}": value for name, value in record.get("terms", {}).items()}
+    val = {f"val/{name}": value for name, value in record.get("val", {}).items() if isinstance(value, float)}
+    return train | terms | val
 
 
 def _checksum(content: bytes) -> bytes:

@@ -1,18 +1,26 @@
-"""The one object that is told what happens. It writes the console, and in a run folder the records and the report.
+"""The one object that is told what happens. It writes standard error, and in a run folder the records and the report.
 
+A terminal gets colours and bars, and a pipe gets plain lines.
 Prediction uses it for the console alone, so TensorBoard and Jinja are imported only where they are needed.
 """
 
 import contextlib
+import errno
+import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TextIO, cast
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
+from rich.table import Column
+from rich.text import Text
 
 from foveal.base.errors import UsageError, printable
 from foveal.base.files import write_text
 from foveal.datasets.findings import Findings
-from foveal.report.console import Screen, duration
 from foveal.report.panels import Panel, Scores
 
 if TYPE_CHECKING:
@@ -20,6 +28,7 @@ if TYPE_CHECKING:
 
 _SECONDS_BETWEEN_UPDATES = 1.0
 _SECONDS_BEFORE_A_FORECAST = 3.0
+_SECONDS_BETWEEN_PIPED_LINES = 10.0
 _SECONDS_BETWEEN_LOG_LINES = 30.0
 
 
@@ -27,7 +36,21 @@ class Reporter:
     """A silent reporter, as on every process but the first, does nothing. No file is written before `open`."""
 
     def __init__(self, silent: bool = False) -> None:
-        self._screen = None if silent else Screen()
+        self._console = Console(file=tolerating_hangup(sys.stderr), soft_wrap=True, highlight=False, quiet=silent)
+        self._progress = Progress(
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=20),
+            TaskProgressColumn(),
+            TextColumn("{task.fields[detail]}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
+            console=self._console,
+            expand=True,
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+            disable=silent,
+        )
+        self._bars: dict[str, TaskID] = {}
+        self._printed_at = time.monotonic()
         self._records: RunRecords | None = None
         self._unlogged: list[str] = []
         self._warnings: list[str] = []
@@ -40,30 +63,26 @@ class Reporter:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if self._screen:
-            self._screen.close()
+        if self._progress.live.is_started:
+            self._progress.stop()
         if isinstance(error, Exception) and not isinstance(error, OSError):  # a full disk takes no more
             self._log(f"error: {error}")
-            self._flush()
+            self.sync()
 
     def open(self, folder: Path, lengths: Mapping[str, int] | None = None, step: int = 0) -> None:
         """Write into `folder`, after cutting the records back to the `lengths` that `sync` gave at `step`."""
-        if self._screen:
+        if not self._console.quiet:
             from foveal.report.records import RunRecords
 
             self._records = RunRecords(folder, lengths or {"metrics": 0, "events": 0}, step)
 
     def sync(self) -> dict[str, int]:
         """Put the records on the disk, and return their lengths for a checkpoint."""
-        return self._flush(to_disk=True)
-
-    def _flush(self, to_disk: bool = False) -> dict[str, int]:
-        return self._records.flush(to_disk) if self._records else {}
+        return self._records.flush(to_disk=True) if self._records else {}
 
     def note(self, message: str, style: str = "") -> None:
-        if self._screen:
-            self._screen.say(message, style)
-            self._log(message)
+        self._console.print(Text(printable(message), style))
+        self._log(message)
 
     def warn(self, message: str) -> None:
         self._warnings.append(message)
@@ -93,37 +112,46 @@ class Reporter:
             nonlocal done, forecast
             done += amount
             spent = time.monotonic() - start
-            left = duration(spent * (total - done) / done)
+            left = _duration(spent * (total - done) / done)
             if forecast and spent >= _SECONDS_BEFORE_A_FORECAST:
                 forecast = False
                 self.note(f"Expect about {left} more for the {label}.")
-            if self._screen:
-                self._screen.bar(label, done / total, f"{done:,} of {total:,}  ETA {left}")
+            self._show_bar(label, done / total, f"{done:,} of {total:,}  ETA {left}")
 
         try:
             yield advance
         finally:
-            if self._screen:
-                self._screen.end_bar(label)
+            if label in self._bars:
+                self._progress.remove_task(self._bars.pop(label))
+
+    def _show_bar(self, label: str, fraction: float, detail: str) -> None:
+        if self._console.is_terminal:
+            if label not in self._bars:
+                self._progress.start()
+                self._bars[label] = self._progress.add_task(label, total=1, detail="")
+            self._progress.update(self._bars[label], completed=fraction, detail=detail)
+        elif time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_PIPED_LINES:
+            self._printed_at = time.monotonic()
+            self._console.print(Text(printable(f"{label} {fraction:4.0%}  {detail}")))
 
     def record(self, record: dict[str, Any]) -> None:
         """Store a step's record. About once a second, the steps since are summed up for people."""
-        if not (self._screen and self._records):
+        if not self._records:
             return
         speeds = {}
         if "loss" in record:
             self._first = self._first or record
             self._window.append(record)
             if record["seconds"] - self._window[0]["seconds"] >= _SECONDS_BETWEEN_UPDATES or "val" in record:
-                speeds = self._show_progress(self._screen, self._first, record)
-                self._flush()
+                speeds = self._show_progress(self._first, record)
+                self._records.flush()
         self._records.add(record, speeds)
         if "val" in record:
             scores = "  ".join(f"{k} {v:.4f}" for k, v in record["val"].items() if isinstance(v, float))
             place = f"{record['stage']}, step {record['step']}"
             self.note(f"{place}: {scores}  ({record['val']['samples']:,} samples)", "green")
 
-    def _show_progress(self, screen: Screen, first: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, float]:
+    def _show_progress(self, first: Mapping[str, Any], record: Mapping[str, Any]) -> dict[str, float]:
         """Sum up the steps since the last call on the screen, and return their speed as TensorBoard's scalars."""
         window, self._window = self._window, []
         busy = sum(each["step_seconds"] for each in window) or 1e-9
@@ -135,12 +163,12 @@ class Reporter:
         left = spent * (1 - record["progress"]) / gained if gained > 0 else 0.0
         if spent >= _SECONDS_BEFORE_A_FORECAST and not self._has_forecast and record["progress"] < 1:
             self._has_forecast = True
-            self.note(f"Expect about {duration(left)} more of training.")
+            self.note(f"Expect about {_duration(left)} more of training.")
         detail = (
-            f"ETA {duration(left)}  step {record['step']}  loss {sum(losses) / max(1, len(losses)):.4f}  "
+            f"ETA {_duration(left)}  step {record['step']}  loss {sum(losses) / max(1, len(losses)):.4f}  "
             f"lr {record['lr']:.1e}  {speed:,.1f} samples/s  data wait {waiting:.0%}  {record['memory_mb']:,} MB"
         )
-        screen.bar("training", record["progress"], detail)
+        self._show_bar("training", record["progress"], detail)
         if record["seconds"] - self._logged_at >= _SECONDS_BETWEEN_LOG_LINES:
             self._logged_at = record["seconds"]
             self._log(detail)
@@ -158,3 +186,38 @@ class Reporter:
         folder = self._records.folder
         page = run_page(f"{task}: {folder.name}", self._records.curves(), settings, scores, panels, self._warnings)
         write_text(folder / "report.html", page)
+
+
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(seconds, 0):.0f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+class _HangupTolerant:
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.EPIPE):
+                raise
+            # Later writers would fail too, and so would Python's own flush at exit.
+            with Path(os.devnull).open("wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+        return len(text)
+
+
+def tolerating_hangup(stream: TextIO) -> TextIO:
+    """Wrap `stream` so that once its terminal or its pipe has closed, text is dropped and the work goes on."""
+    return cast(TextIO, _HangupTolerant(stream))
+
+
