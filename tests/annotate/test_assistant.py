@@ -20,11 +20,9 @@ from label_files import build, photo
 from photos import cli_result
 
 import foveal
-from foveal.annotate import sam
 from foveal.annotate.assistant import Assistant
 from foveal.annotate.config import AnnotateConfig
-from foveal.annotate.routes import Routes
-from foveal.annotate.schemas import Outline, Save
+from foveal.annotate.routes import Outline, Routes, Save
 from foveal.report.reporter import Reporter
 
 STORED = Path(__file__).parents[1] / "stored/1/annotator"
@@ -75,8 +73,7 @@ class StandInSam(torch.nn.Module):
 
 @pytest.mark.parametrize("source", ["model", "sam"])
 def test_models_are_called_from_one_thread(start, source, request, monkeypatch):
-    monkeypatch.setitem(sys.modules, "transformers", SimpleNamespace(Sam2Model=StandInSam))
-    monkeypatch.setattr(sam, "is_installed", lambda: True)
+    monkeypatch.setitem(sys.modules, "transformers", SimpleNamespace(Sam2Model=StandInSam, __spec__=mock.Mock()))
     routes = start(run=request.getfixturevalue("outline_run") if source == "model" else None)
     callers, together = set(), threading.Barrier(len(NAMES))
 

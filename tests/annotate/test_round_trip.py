@@ -15,8 +15,7 @@ from PIL import Image
 from pycocotools.coco import COCO
 
 import foveal
-from foveal.annotate.routes import Routes
-from foveal.annotate.schemas import Export
+from foveal.annotate.routes import Export, Routes
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.store import StoredLabels
 

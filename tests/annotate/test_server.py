@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import hashlib
 import http.client
@@ -62,6 +63,16 @@ def test_nothing_but_the_folders_own_images_is_served(server, name):
 def test_other_sites_are_refused(server, headers):
     assert server.raw("GET", "/api/images", headers=headers)[0] == 403
     assert server.raw("GET", "/api/images", headers={"Origin": server.url[:-1]})[0] == 200
+
+
+@pytest.mark.parametrize("path", ["/", "/api/images", "/nothing"])
+@pytest.mark.parametrize("headers", [{}, {"Origin": "null"}], ids=["allowed", "refused"])
+def test_every_answer_forbids_foreign_scripts_and_frames(server, path, headers):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=60)) as connection:
+        connection.request("GET", path, headers=headers)
+        answer = connection.getresponse().headers
+    assert answer["Content-Security-Policy"].startswith("default-src 'self'; frame-ancestors 'none'")
+    assert answer["X-Content-Type-Options"] == "nosniff"
 
 
 def saving(**fields):

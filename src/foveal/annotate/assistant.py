@@ -1,14 +1,22 @@
 """Proposing polygons, with SAM or with foveal's own model as that learns."""
 
 import dataclasses
+import importlib.util
 import itertools
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
+import cv2
 import numpy as np
 import torch
+from PIL import Image
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
-from foveal.annotate import sam, version_index
+from foveal.annotate import version_index
 from foveal.annotate.config import AnnotateConfig
 from foveal.annotate.image_folder import ImageFolder
 from foveal.annotate.trainer_process import Message, TrainerProcess
@@ -18,7 +26,10 @@ from foveal.datasets.store import Store
 from foveal.engine.config import TrainConfig
 from foveal.engine.hardware import Hardware, usable_cores
 from foveal.labels import polygons
+from foveal.nn.backbones import Normalise
+from foveal.nn.pretrained import REVISIONS
 from foveal.predict.crops import Frame
+from foveal.predict.outline import ring_from_logits
 from foveal.report.reporter import Reporter
 from foveal.tasks.outline.network import Network
 from foveal.tasks.outline.online import twin_of
@@ -26,11 +37,17 @@ from foveal.tasks.outline.outliner import outliner
 
 _IMAGES_AHEAD = 3
 _PLOTTED_OBJECTS = 500
+_SAM = "facebook/sam2.1-hiera-tiny"
+_SAM_SIDE = 1024
+_CROP_SIDE = 48
+_CACHED_EMBEDDINGS = 8
 
 
 class Assistant:
     def __init__(self, photos: ImageFolder, store: Store, config: AnnotateConfig, reporter: Reporter) -> None:
-        self.photos, self.store, self.reporter = photos, store, reporter
+        self.photos = photos
+        self.store = store
+        self.reporter = reporter
         self.versions = Versions(store.path.parent / version_index.FOLDER)
         threads = max(1, usable_cores() // 2)  # the other half learns
         self._hardware = Hardware.set_up(TrainConfig(out="unused", device=config.device, threads=threads))
@@ -42,9 +59,9 @@ class Assistant:
         self._network: Network | None = None
         self._models.submit(self._follow_versions).result()
         wants_sam = config.sam and not self._index.in_use.ready
-        self._sam: sam.Sam | None = None
-        if wants_sam and sam.is_installed():
-            self._sam = sam.Sam(photos.pixels, self._hardware, self._models, reporter.warn)
+        self._sam: Sam | None = None
+        if wants_sam and importlib.util.find_spec("transformers"):
+            self._sam = Sam(photos.pixels, self._hardware, self._models, reporter.warn)
         elif wants_sam:
             reporter.note('Draw the first objects by hand, or let SAM propose them: pip install ".[sam]"')
 
@@ -135,3 +152,83 @@ class Assistant:
     def close(self) -> None:
         self.trainer.close()
         self._models.shutdown(wait=False)
+
+
+class Sam:
+    """SAM 2, which proposes polygons until foveal's own model does as well.
+
+    A thread of its own fetches the weights and reads images. All that touches the device runs on `models`, which
+    is given one image at a time, so a box waits for at most one image that is only being read ahead.
+    """
+
+    def __init__(
+        self, read: Callable[[str], Image.Image], hardware: Hardware, models: Executor, warn: Callable[[str], None]
+    ) -> None:
+        self.has_failed = False
+        self._read = read
+        self._hardware = hardware
+        self._models = models
+        self._warn = warn
+        self._model: Any = None
+        self._embeddings: OrderedDict[str, Future[Any]] = OrderedDict()
+        """The embedding of each image, with the most urgent last."""
+        self._changed = threading.Condition()
+        threading.Thread(target=self._work, name="sam", daemon=True).start()
+
+    def look_ahead(self, names: list[str]) -> Future[Any]:
+        """Embed these images before any others, in order. Returns the first one's embedding."""
+        with self._changed:
+            for name in reversed(names):
+                future = self._embeddings.setdefault(name, Future())
+                self._embeddings.move_to_end(name)
+            while len(self._embeddings) > _CACHED_EMBEDDINGS:
+                self._embeddings.popitem(last=False)[1].cancel()
+            self._changed.notify()
+            return future
+
+    def _work(self) -> None:
+        try:
+            from transformers import Sam2Model
+
+            model = Sam2Model.from_pretrained(_SAM, revision=REVISIONS[_SAM]).eval()
+            self._model = self._models.submit(model.to, self._hardware.device).result()
+        except (OSError, ImportError, RuntimeError, ValueError) as error:
+            self.has_failed = True
+            self._warn(f"SAM cannot be loaded, so draw the first objects by hand. {str(error).splitlines()[0]}")
+        while True:
+            with self._changed:
+                waiting = self._changed.wait_for(lambda: [k for k, v in self._embeddings.items() if not v.done()])
+                future = self._embeddings[name := waiting[-1]]
+                future.set_running_or_notify_cancel()
+            try:
+                embedding = None if self.has_failed else self._models.submit(self._embed, self._read(name)).result()
+                future.set_result(embedding)
+            except Exception as error:  # it reaches whoever waits for this image
+                future.set_exception(error)
+
+    @torch.no_grad()
+    def _embed(self, image: Image.Image) -> Any:
+        resized = image.resize((_SAM_SIDE, _SAM_SIDE), Image.Resampling.BILINEAR, reducing_gap=2)
+        pixels = torch.from_numpy(np.array(resized))
+        normalised = Normalise(IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)(pixels.permute(2, 0, 1)[None])
+        with self._hardware.autocast():
+            return self._model.get_image_embeddings(normalised.to(self._hardware.device))
+
+    @torch.no_grad()
+    def _logits(self, embedding: Any, corners: np.ndarray) -> np.ndarray:
+        box = torch.tensor(corners, dtype=torch.float32, device=self._hardware.device).view(1, 1, 4)
+        with self._hardware.autocast():
+            result = self._model(image_embeddings=embedding, input_boxes=box, multimask_output=False)
+        return result.pred_masks[0, 0, 0].float().cpu().numpy()
+
+    def outline(
+        self, name: str, size: tuple[int, int], frame: Frame, fixed: np.ndarray, detail: float
+    ) -> np.ndarray | None:
+        """Wait for the embedding, and return the polygon in the image's pixels, or None if SAM could not be loaded."""
+        if (embedding := self.look_ahead([name]).result()) is None:
+            return None
+        logits = self._models.submit(self._logits, embedding, frame.box / size * _SAM_SIDE).result()
+        centres = frame.to_image((np.arange(_CROP_SIDE)[:, None] + 0.5) / _CROP_SIDE) / size * len(logits) - 0.5
+        x, y = np.meshgrid(*centres.T.astype(np.float32))
+        crop = cv2.remap(logits, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+        return ring_from_logits(crop, frame.to_unit(fixed), frame.reach(size), detail).in_image(frame, size, fixed)

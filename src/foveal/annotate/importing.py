@@ -13,7 +13,6 @@ from foveal.annotate.image_folder import ImageFolder
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.folders import FileFinder
 from foveal.base.images import read_file
-from foveal.datasets import Need
 from foveal.datasets.convert import upright
 from foveal.datasets.dataset import LabelledImage, LabelledSet
 from foveal.datasets.export import covered
@@ -21,7 +20,6 @@ from foveal.datasets.formats import coco, labelme
 from foveal.datasets.formats.annotated import UNLABELLED
 from foveal.datasets.originals import Header, Original
 from foveal.datasets.parsing.shapes import Drawing
-from foveal.datasets.reader import read_labelled
 from foveal.datasets.store import Store, StoredLabels
 from foveal.labels import masks, polygons
 from foveal.labels.labels import VOID, Labels
@@ -39,10 +37,6 @@ class _Imported:
     image: LabelledImage
     size: tuple[int, int]
     objects: list[dict[str, Any]]
-
-
-def read_for(photos: ImageFolder, source: Path) -> LabelledSet:
-    return read_labelled(source, images=[photos.root / name for name in photos.names], need=Need.MASKS)
 
 
 def import_labels(labelled: LabelledSet, photos: ImageFolder, store: Store, review: bool, reporter: Reporter) -> None:

@@ -1,6 +1,8 @@
 """`foveal annotate`: open the labels, take a port, and serve until Ctrl-C."""
 
 import contextlib
+import hmac
+import ipaddress
 import re
 import secrets
 import shlex
@@ -8,16 +10,20 @@ import signal
 import socket
 import threading
 import webbrowser
+from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import uvicorn
+from starlette.requests import Request
+from starlette.responses import RedirectResponse, Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from foveal.annotate.assistant import Assistant
 from foveal.annotate.config import PORT, AnnotateConfig
-from foveal.annotate.guard import Guard, is_loopback
 from foveal.annotate.image_folder import ImageFolder
-from foveal.annotate.importing import import_labels, read_for
-from foveal.annotate.routes import Routes
+from foveal.annotate.importing import import_labels
+from foveal.annotate.routes import Routes, refusal
 from foveal.annotate.version_index import is_untrained
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.folders import children
@@ -29,11 +35,19 @@ from foveal.datasets.store import Store
 from foveal.engine.folder import RunFolder, shown
 from foveal.report.reporter import Reporter
 
+_HEADERS = [
+    ("content-security-policy", "default-src 'self'; frame-ancestors 'none'; base-uri 'none'; form-action 'none'"),
+    ("x-content-type-options", "nosniff"),
+    ("cross-origin-resource-policy", "same-origin"),
+    ("referrer-policy", "same-origin"),
+    ("cache-control", "no-cache"),
+]
+
 
 def serve(images: Path, config: AnnotateConfig) -> None:
     if config.token is not None and not re.fullmatch(r"[\w.~-]{8,}", config.token, re.ASCII):
         raise UsageError("--token is 8 or more letters, digits and -_.~ so that it fits in an address.")
-    token = config.token or (None if is_loopback(config.host) else secrets.token_urlsafe(24))
+    token = config.token or (None if _is_loopback(config.host) else secrets.token_urlsafe(24))
     folder, source = places(images, config)
     with contextlib.ExitStack() as stack:
         reporter = stack.enter_context(Reporter())
@@ -52,9 +66,9 @@ def serve(images: Path, config: AnnotateConfig) -> None:
         if config.browser:
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
 
-        application = Guard(Routes(photos, store, assistant).application(), token, f"foveal-{port}")
+        application = _Guard(Routes(photos, store, assistant).application(), token, f"foveal-{port}")
         settings = uvicorn.Config(
-            application, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=5
+            application, headers=_HEADERS, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=5
         )
         if threading.current_thread() is threading.main_thread():
             # uvicorn raises the signal again once it has stopped, which must leave time for the model to be saved.
@@ -98,7 +112,7 @@ def open_project(
     if store and is_elsewhere and labelled_names and (store.images.is_dir() or len(missing) == len(labelled_names)):
         raise UsageError(f"{folder} holds the labels of {store.images}, not of {images}. Pass another --labels.")
 
-    labelled = read_for(photos, source) if source else _labels_among(photos, reporter) if is_new else None
+    labelled = _labels_to_import(photos, source, is_new, reporter)
     store = store or Store(path, images)
     if labelled:
         import_labels(labelled, photos, store, review, reporter)
@@ -116,9 +130,11 @@ def open_project(
     return photos, store
 
 
-def _labels_among(photos: ImageFolder, reporter: Reporter) -> LabelledSet | None:
-    """Read the labels that the folder of images holds itself, if it has any."""
-    if not photos.may_hold_labels:
+def _labels_to_import(photos: ImageFolder, source: Path | None, is_new: bool, reporter: Reporter) -> LabelledSet | None:
+    """Read `source`. Without one, a new project takes the labels that the folder of images holds itself."""
+    if source:
+        return read_labelled(source, images=[photos.root / name for name in photos.names], need=Need.MASKS)
+    if not (is_new and photos.may_hold_labels):
         return None
     try:
         return read_labelled(photos.root, need=Need.MASKS)
@@ -143,3 +159,53 @@ def _listening(config: AnnotateConfig) -> socket.socket:
     raise UsageError(
         f"{config.host}, port {port}, cannot be listened on: {failure.strerror}. Pass another --port or --host."
     )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+@dataclass(frozen=True)
+class _Guard:
+    """Decides which requests reach the annotator. Any page that the user has open can send some to a local port."""
+
+    app: ASGIApp
+    token: str | None
+    cookie: str
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await (self._answer(Request(scope)) or self.app)(scope, receive, send)
+
+    def _answer(self, request: Request) -> Response | None:
+        """Refuse or redirect a request, or return None to let it through."""
+        host = request.headers.get("host", "")
+        origin = request.headers.get("origin")
+        # Another site's name can be made to resolve to this machine, but its requests still carry that name.
+        if not self.token and not _is_loopback(_name_in(host)):
+            return refusal(403, "The Host header is not a loopback address. Open the address that was printed.")
+        is_foreign = request.headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
+        if (origin is not None and origin.partition("://")[2] != host) or (is_foreign and request.scope["path"] != "/"):
+            return refusal(403, "Requests from other sites are refused.")
+        if not self.token:
+            return None
+        if request.scope["path"] == "/" and self._is_token(request.query_params.get("token")):
+            response = RedirectResponse("/", 303)  # which takes the token out of the address bar
+            response.set_cookie(self.cookie, self.token, httponly=True, samesite="lax")
+            return response
+        brought = request.cookies.get(self.cookie), request.headers.get("authorization", "").removeprefix("Bearer ")
+        if not any(map(self._is_token, brought)):
+            return refusal(401, "The token is missing or wrong. Open the address that was printed.")
+        return None
+
+    def _is_token(self, given: str | None) -> bool:
+        return hmac.compare_digest((given or "").encode(errors="replace"), (self.token or "").encode())
+
+
+def _name_in(host: str) -> str:
+    try:
+        return "" if "@" in host or "/" in host else urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return ""

@@ -57,7 +57,9 @@ class _Progress:
 
 class OnlineTrainer:
     def __init__(self, store: Store, versions: Versions, hardware: Hardware, send: Callable[[Message], None]) -> None:
-        self.store, self.versions, self.send = store, versions, send
+        self.store = store
+        self.versions = versions
+        self.send = send
         self.checkpoints = Checkpoints(versions.folder.checkpoints)
         network = versions.network(hardware.device)
         # Accepted polygons are rougher than a data set's, so a model that knows something moves more gently.

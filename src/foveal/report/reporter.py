@@ -188,8 +188,6 @@ class Reporter:
         write_text(folder / "report.html", page)
 
 
-
-
 def _duration(seconds: float) -> str:
     if seconds < 90:
         return f"{max(seconds, 0):.0f} s"
@@ -219,5 +217,3 @@ class _HangupTolerant:
 def tolerating_hangup(stream: TextIO) -> TextIO:
     """Wrap `stream` so that once its terminal or its pipe has closed, text is dropped and the work goes on."""
     return cast(TextIO, _HangupTolerant(stream))
-
-
