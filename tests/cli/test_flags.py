@@ -108,7 +108,7 @@ def test_help_lists_every_setting_of_a_task(task, capsys):
         for each in settings.declared().values():
             choices = f" [choices: {', '.join(each.choices)}]" if each.choices else ""
             default = "" if each.default in (None, ()) or each.is_tuple else f" [default: {each.default}]"
-            assert f" {each.flag} " in text and unwrapped(each.rule.help + choices + default) in text
+            assert f" {each.flag} " in text and unwrapped(each.help + choices + default) in text
 
 
 def test_the_version(capsys):

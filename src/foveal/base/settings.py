@@ -17,23 +17,9 @@ from foveal.base.text import read_text
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 
 
-@dataclass(frozen=True)
-class Rule:
-    """What a setting means and which values it takes, beyond its type."""
-
-    help: str
-    at_least: float | None = None
-    above: float | None = None
-    at_most: float | None = None
-    may_change: bool = False
-    """Whether a resumed run may have another value."""
-    reads_labels: bool = False
-    """Whether it says how to read the data, so that `check` takes it too."""
-
-
-def setting(default: Any, help: str, **limits: Any) -> Any:
-    """Declare a field of `Settings`. A default of None means that foveal chooses."""
-    return dataclasses.field(default=default, metadata={"rule": Rule(help, **limits)})
+def setting(default: Any, help: str, **rules: Any) -> Any:
+    """Declare a field of `Settings`. A default of None means that foveal chooses. `rules` are fields of `Setting`."""
+    return dataclasses.field(default=default, metadata={"setting": {"help": help, **rules}})
 
 
 @dataclass(frozen=True)
@@ -46,7 +32,14 @@ class Setting:
     is_tuple: bool
     choices: tuple[str, ...]
     default: Any
-    rule: Rule
+    help: str = ""
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    may_change: bool = False
+    """Whether a resumed run may have another value."""
+    reads_labels: bool = False
+    """Whether it says how to read the data, so that `check` takes it too."""
 
     @classmethod
     def of(cls, field: dataclasses.Field[Any], hint: Any) -> Self:
@@ -55,8 +48,8 @@ class Setting:
         is_tuple = typing.get_origin(hint) is tuple
         kind = typing.get_args(hint)[0] if is_tuple else hint
         choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
-        rule = field.metadata.get("rule", Rule(""))
-        return cls(field.name, str if choices else kind, is_tuple, choices, field.default, rule)
+        rules = field.metadata.get("setting", {})
+        return cls(field.name, str if choices else kind, is_tuple, choices, field.default, **rules)
 
     @property
     def flag(self) -> str:
@@ -86,8 +79,9 @@ class Setting:
             value = value.tolist()
         from pydantic import ValidationError
 
+        kind = Literal[self.choices] if self.choices else self.kind
         try:
-            return _validator(Literal[self.choices] if self.choices else self.kind, self.rule).validate_python(value)
+            return _validator(kind, self.at_least, self.above, self.at_most).validate_python(value)
         except ValidationError as error:
             raise self._refusal(value, error.errors()[0]["type"]) from None
 
@@ -103,19 +97,19 @@ class Setting:
         """Build the error for `value`. `cause` is pydantic's name for the check that it failed."""
         demand = {
             "finite_number": "must be a finite number",
-            "greater_than_equal": f"must be at least {self.rule.at_least}",
-            "greater_than": f"must be above {self.rule.above}",
-            "less_than_equal": f"must be at most {self.rule.at_most}",
+            "greater_than_equal": f"must be at least {self.at_least}",
+            "greater_than": f"must be above {self.above}",
+            "less_than_equal": f"must be at most {self.at_most}",
             "literal_error": f"is one of {', '.join(self.choices)}",
         }.get(cause, f"takes {_KINDS[self.kind]}")
         return UsageError(f"{self.flag} {demand}, not {value!r}.{nearest(str(value), self.choices)}")
 
 
 @functools.cache
-def _validator(kind: Any, rule: Rule) -> Any:
+def _validator(kind: Any, at_least: float | None, above: float | None, at_most: float | None) -> Any:
     import pydantic  # here, since `--help` checks no values and would take half as long again
 
-    limits = pydantic.Field(ge=rule.at_least, gt=rule.above, le=rule.at_most)
+    limits = pydantic.Field(ge=at_least, gt=above, le=at_most)
     return pydantic.TypeAdapter(Annotated[kind, limits], config=pydantic.ConfigDict(strict=True, allow_inf_nan=False))
 
 

@@ -70,7 +70,7 @@ def _app() -> App:
     for task in TASKS.values():
         check.command(_with_flags(commands.check, _for_labels(task.config), task.name), task.name, help=task.summary)
         train.command(_with_flags(commands.train, _declared(task.config), task.name), task.name, help=task.summary)
-    resumable = [each for each in _declared(TrainConfig) if each.rule.may_change and each.name != "out"]
+    resumable = [each for each in _declared(TrainConfig) if each.may_change and each.name != "out"]
     app.command(commands.demo)
     app.command(commands.export)
     app.command(_with_flags(commands.resume, resumable))
@@ -87,7 +87,7 @@ def _declared(*classes: type[Settings]) -> list[Setting]:
 
 
 def _for_labels(config: type[Settings]) -> list[Setting]:
-    return [each for each in _declared(config) if each.rule.reads_labels]
+    return [each for each in _declared(config) if each.reads_labels]
 
 
 def _with_flags(function: Callable[..., None], settings: Iterable[Setting], *task: str) -> Callable[..., None]:
@@ -113,7 +113,7 @@ def _as_parameter(setting: Setting) -> inspect.Parameter:
     """Declare a setting's flag. Its value stays text, since cyclopts would round 1.5 and splits nothing at commas."""
     default = ",".join(map(str, setting.default)) if setting.is_tuple else setting.default
     about = Parameter(
-        help=setting.rule.help,
+        help=setting.help,
         metavar="A,B" if setting.is_tuple else _METAVARS.get(setting.kind),
         choices=setting.choices or None,
         show_default=default not in (None, "") and str(default),

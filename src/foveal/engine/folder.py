@@ -125,7 +125,7 @@ class RunFolder:
             values = {}
             for name, each in asked.declared().items():
                 new, old = getattr(asked, name), getattr(stored, name)
-                values[name] = new if each.rule.may_change else old
+                values[name] = new if each.may_change else old
                 if new != values[name] and not (new is None and name in recipe.chosen):
                     differences.append(f"{each.flag} is {_or_unset(new)} and was {_or_unset(old)}")
         if differences:
