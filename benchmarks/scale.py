@@ -21,7 +21,7 @@ from foveal.datasets import Need
 from foveal.datasets.formats.coco_writer import annotation_of
 from foveal.datasets.reader import read_labelled
 from foveal.labels import masks
-from foveal.labels.objects import Object
+from foveal.labels.labels import Object
 
 Scene = tuple[Image.Image, list[tuple[str, np.ndarray]]]
 """An image, and the class and mask of each object."""

@@ -5,9 +5,9 @@ from .api import export as export
 from .api import load as load
 from .api import resume as resume
 from .api import train as train
+from .base.errors import Findings as Findings
 from .base.errors import RunFailed as RunFailed
 from .base.errors import UsageError as UsageError
-from .datasets.findings import Findings as Findings
 from .engine.config import TrainConfig as TrainConfig
 from .engine.folder import Run as Run
 from .engine.task import Objective as Objective

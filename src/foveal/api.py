@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foveal.annotate.config import AnnotateConfig
-from foveal.base.clock import Clock
-from foveal.base.errors import UsageError
+from foveal.base.errors import Findings, UsageError
 from foveal.base.files import require_version, write_text
+from foveal.base.process import Clock
 from foveal.base.settings import read_toml
-from foveal.datasets.findings import Findings
 from foveal.engine.config import BUDGETS, TrainConfig
 from foveal.engine.folder import RECIPE_FORMAT, Run, RunFolder, read_recipe
 from foveal.recipe.spec import TaskSpec

@@ -17,7 +17,7 @@ from foveal.datasets import Need
 from foveal.datasets.convert import convert
 from foveal.datasets.reader import read_labelled
 from foveal.labels import masks
-from foveal.labels.objects import Skeleton
+from foveal.labels.labels import Skeleton
 
 XYXY = [3, 2, 9, 7]
 

@@ -8,8 +8,7 @@ from label_files import build, labelme, shape, stripes
 from pycocotools.coco import COCO
 
 from foveal.base.errors import UsageError
-from foveal.labels.labels import Labels
-from foveal.labels.objects import Object, Objects, Region
+from foveal.labels.labels import Labels, Object, Objects, Region
 from foveal.predict.outline_files import write_polygons
 
 YOLO = {"labels/a.txt": "0 0.5 0.5 0.5 0.5", "classes.txt": "cat"}

@@ -7,8 +7,8 @@ from label_files import annotation, build, coco, photo, said, stripes
 from foveal.datasets import Need
 from foveal.datasets.check import TimeLimit, check_labelled
 from foveal.datasets.dataset import ImageCache
-from foveal.datasets.history import FingerprintEntry
 from foveal.datasets.reader import read_labelled
+from foveal.datasets.splits import FingerprintEntry
 
 
 def mask_set(root, names, more=None):

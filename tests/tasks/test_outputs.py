@@ -20,8 +20,7 @@ from PIL import Image
 import foveal
 from foveal.datasets.parsing.rasters import read_values
 from foveal.labels import masks
-from foveal.labels.labels import Labels
-from foveal.labels.objects import Object, Objects
+from foveal.labels.labels import Labels, Object, Objects
 from foveal.labels.palette import with_palette
 from foveal.tasks import TASKS
 

@@ -22,8 +22,7 @@ from foveal.datasets.originals import Header, Original
 from foveal.datasets.parsing.shapes import Drawing
 from foveal.datasets.store import Store, StoredLabels
 from foveal.labels import masks, polygons
-from foveal.labels.labels import VOID, Labels
-from foveal.labels.objects import Object
+from foveal.labels.labels import VOID, Labels, Object
 from foveal.predict.output_folder import is_prediction
 from foveal.report.reporter import Reporter
 

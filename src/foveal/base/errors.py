@@ -1,8 +1,10 @@
-"""The two ways a command ends badly, and how their messages name things."""
+"""What foveal tells of trouble: the two ways a command ends badly, a check's findings, and the wording of messages."""
 
 import difflib
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
 
 
 class UsageError(ValueError):
@@ -11,6 +13,25 @@ class UsageError(ValueError):
 
 class RunFailed(RuntimeError):
     """Training could not go on. The newest checkpoint is whole."""
+
+
+@dataclass
+class Findings:
+    """`errors` stop training; `warnings` name what is skipped or suspect; `notes` say what was assumed."""
+
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
+    """Counts, sizes and full lists of files, as JSON values."""
+
+    @property
+    def ok(self) -> bool:
+        """Whether the data can be trained on."""
+        return not self.errors
+
+    def as_json(self) -> dict[str, Any]:
+        return {"ok": self.ok, **self.facts, "errors": self.errors, "warnings": self.warnings, "notes": self.notes}
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

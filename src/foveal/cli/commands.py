@@ -13,9 +13,8 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from foveal import api
-from foveal.base.errors import UsageError, counted, printable
+from foveal.base.errors import Findings, UsageError, counted, printable
 from foveal.base.files import as_json
-from foveal.datasets.findings import Findings
 from foveal.engine.folder import Run, RunFolder, read_recipe, shown
 from foveal.report.panels import Panel, Table, cell_text, interval_text, per_class_table
 from foveal.report.reporter import tolerating_hangup

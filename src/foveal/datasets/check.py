@@ -13,17 +13,15 @@ from typing import NamedTuple
 import numpy as np
 
 from foveal.base.checksums import short_digest
-from foveal.base.errors import UsageError
+from foveal.base.errors import Findings, UsageError
 from foveal.base.images import decode, opened, upright_size
 from foveal.base.reading import read_each
 from foveal.datasets import Need
 from foveal.datasets.dataset import ImageCache, LabelledImage, LabelledSet, decoded_side
 from foveal.datasets.diagnosis import diagnose
-from foveal.datasets.findings import Findings
-from foveal.datasets.history import NO_HISTORY, FingerprintEntry, History, ImageDescriptor
 from foveal.datasets.leaks import SplitPolicy, assign_splits
 from foveal.datasets.near_copies import DECODED_SIDE, thumbnail
-from foveal.datasets.splits import SPLITS, hold_out, interleave
+from foveal.datasets.splits import NO_HISTORY, SPLITS, FingerprintEntry, History, ImageDescriptor, hold_out, interleave
 from foveal.labels import masks
 from foveal.labels.masks import Size
 

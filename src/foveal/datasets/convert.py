@@ -12,13 +12,12 @@ from typing import Any
 
 from PIL import ExifTags, ImageOps
 
-from foveal.base.errors import UsageError, counted, nearest, some
+from foveal.base.errors import Findings, UsageError, counted, nearest, some
 from foveal.base.folders import folded
 from foveal.base.images import decode, opened
 from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledImage, LabelledSet, LabelOptions, UnknownValue
 from foveal.datasets.export import Export, Item
-from foveal.datasets.findings import Findings
 from foveal.datasets.formats import annotated, coco_writer, labelme, masks, yolo
 from foveal.datasets.parsing.shapes import Drawing
 from foveal.datasets.reader import read_labelled

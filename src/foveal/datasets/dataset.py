@@ -8,13 +8,11 @@ import numpy as np
 from PIL import Image
 
 from foveal.base import images
-from foveal.base.cache import ArrayCache
 from foveal.base.checksums import short_digest
-from foveal.base.errors import UsageError
-from foveal.datasets.findings import Findings
-from foveal.labels.labels import Labels, is_background
+from foveal.base.errors import Findings, UsageError
+from foveal.base.reading import ArrayCache
+from foveal.labels.labels import Labels, Skeleton, is_background
 from foveal.labels.masks import Size
-from foveal.labels.objects import Skeleton
 
 _LEAST_DECODED_SIDE = 256
 """Images are decoded before the model's size is planned. This side serves all the usual sizes."""

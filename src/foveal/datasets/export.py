@@ -11,9 +11,8 @@ from foveal.base.files import write_bytes
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.originals import Entry, Original
 from foveal.labels import masks
-from foveal.labels.labels import VOID, Labels, is_background
+from foveal.labels.labels import VOID, Labels, Object, is_background
 from foveal.labels.masks import Size
-from foveal.labels.objects import Object
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 from foveal.base.files import replacing
 from foveal.datasets.formats.coco_writer import annotation_of, write_coco
 from foveal.labels import masks
-from foveal.labels.objects import Object
+from foveal.labels.labels import Object
 
 SHAPES = ("circle", "triangle", "square", "star")
 # The distance of each corner from the centre, at even angles.

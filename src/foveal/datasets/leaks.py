@@ -5,13 +5,11 @@ import math
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 
-from foveal.base.errors import counted, some
+from foveal.base.errors import Findings, counted, some
 from foveal.base.grouping import grouped
 from foveal.datasets.dataset import LabelledImage
-from foveal.datasets.findings import Findings
-from foveal.datasets.history import NO_HISTORY, History, ImageDescriptor
 from foveal.datasets.near_copies import Link, connected, find_groups
-from foveal.datasets.splits import VAL_SHARE, hold_out
+from foveal.datasets.splits import NO_HISTORY, VAL_SHARE, History, ImageDescriptor, hold_out
 
 _LEAST_VAL_SHARE = VAL_SHARE / 4
 """A val split with less of the data is a few odd images, and says little of the rest."""

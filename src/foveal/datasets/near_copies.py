@@ -18,7 +18,7 @@ from scipy.spatial.distance import cdist
 
 from foveal.base.folders import natural_key
 from foveal.base.grouping import grouped
-from foveal.datasets.history import ImageDescriptor
+from foveal.datasets.splits import ImageDescriptor
 
 SIDE = 32
 """The side of a thumbnail, in pixels. That makes a kilobyte for each image."""

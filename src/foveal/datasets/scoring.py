@@ -8,10 +8,9 @@ from foveal.base.errors import UsageError, counted
 from foveal.datasets import Need
 from foveal.datasets.check import CheckedSet, check_labelled, split_by_names
 from foveal.datasets.dataset import ImageCache, LabelledImage, LabelledSet, LabelOptions
-from foveal.datasets.history import History
 from foveal.datasets.leaks import SplitPolicy
 from foveal.datasets.reader import read_labelled
-from foveal.datasets.splits import VAL_SHARE, split_named, stable_rank
+from foveal.datasets.splits import VAL_SHARE, History, split_named, stable_rank
 
 ALL = "all"
 """The value of `--split` that scores every image."""

@@ -14,7 +14,7 @@ from foveal.base.errors import UsageError, counted, some
 from foveal.base.folders import IMAGE_SUFFIXES, names_below
 from foveal.base.settings import Settings
 from foveal.clouds.files import CLOUD_SUFFIXES
-from foveal.datasets.history import FingerprintEntry
+from foveal.datasets.splits import FingerprintEntry
 from foveal.engine.folder import RunFolder, read_recipe, shown
 
 S = TypeVar("S", bound=Settings)

@@ -11,11 +11,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-from foveal.base.clock import Clock
-from foveal.base.errors import counted
-from foveal.base.process import return_freed_memory
-from foveal.datasets.findings import Findings
-from foveal.datasets.history import ImageDescriptor
+from foveal.base.errors import Findings, counted
+from foveal.base.process import Clock, return_freed_memory
+from foveal.datasets.splits import ImageDescriptor
 from foveal.engine.checkpoints import Damaged, read_sealed, write_sealed
 from foveal.engine.config import TrainConfig
 from foveal.engine.evaluation import spread

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from foveal.base.clock import Interrupted, StopRequest
 from foveal.base.errors import RunFailed, UsageError, nearest, some
 from foveal.base.files import write_bytes
+from foveal.base.process import Interrupted, StopRequest
 from foveal.engine.checkpoints import Checkpoints, require_storable
 from foveal.engine.config import TrainConfig
 from foveal.engine.context import Runtime

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from foveal.datasets.history import History, ImageDescriptor
+from foveal.datasets.splits import History, ImageDescriptor
 from foveal.engine.checkpoints import Damaged, read_sealed, write_sealed
 from foveal.engine.folder import RunFolder
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from foveal.base.clock import Clock
 from foveal.base.errors import RunFailed, UsageError
 from foveal.base.images import UnreadableImage
+from foveal.base.process import Clock
 from foveal.engine.changes import Changes, Reading, digest_of, files_beyond_a_sample, require_unchanged
 from foveal.engine.checkpoints import Checkpoints
 from foveal.engine.config import TrainConfig

@@ -1,19 +1,173 @@
-"""The labels of one image. Readers, predictors, metrics and writers all take or give this one value."""
+"""The labels of one image. Readers, predictors, metrics and writers all take or give this one value.
+
+Positions are x, y in pixels of the image as displayed.
+"""
 
 import functools
 import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
 from foveal.labels import masks
-from foveal.labels.masks import Size
-from foveal.labels.objects import NO_OBJECTS, Objects, Region, largest_first
+from foveal.labels.masks import Rle, Size
 
 VOID = -1
 """The class of a pixel that no one labelled."""
 BACKGROUND = "background"
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """A part of an image, given as polygons or as a mask. Polygons are filled only when `rle` is asked for."""
+
+    size: Size
+    polygons: tuple[np.ndarray, ...] = ()
+    """The vertices [N, 2] of each part. The region is their union."""
+    given_rle: Rle | None = None
+
+    @classmethod
+    def of_rle(cls, rle: Rle) -> Self:
+        height, width = rle["size"]
+        return cls((width, height), given_rle=rle)
+
+    @functools.cached_property
+    def rle(self) -> Rle:
+        return self.given_rle or masks.from_polygons(self.polygons, self.size)
+
+    @property
+    def xyxy(self) -> np.ndarray:
+        """The smallest box [4] that holds its pixels."""
+        left, top, width, height = masks.box_xywh(self.rle)
+        return np.array([left, top, left + width, top + height], float)
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """The keypoints that the objects of a class have."""
+
+    names: tuple[str, ...]
+    edges: tuple[tuple[int, int], ...] = ()
+    """The pairs of keypoints that a line joins, as indices into `names`."""
+
+    @classmethod
+    def numbered(cls, count: int) -> Self:
+        """Keypoints that their file does not name are called 1, 2 and so on."""
+        return cls(tuple(map(str, range(1, count + 1))))
+
+
+@dataclass(frozen=True, eq=False)
+class Object:
+    """One row of `Objects`."""
+
+    class_id: int
+    xyxy: np.ndarray
+    corners: np.ndarray | None = None
+    region: Region | None = None
+    keypoints: np.ndarray | None = None
+    score: float | None = None
+    crowd: bool = False
+    track_id: int | None = None
+    entries: tuple[int, ...] = ()
+
+    @classmethod
+    def of_region(cls, class_id: int, region: Region, **fields: Any) -> Self:
+        return cls(class_id, region.xyxy, region=region, **fields)
+
+    @classmethod
+    def of_rle(cls, class_id: int, rle: Rle, **fields: Any) -> Self:
+        return cls.of_region(class_id, Region.of_rle(rle), **fields)
+
+    @property
+    def rle(self) -> Rle:
+        """The mask of an object that has a region."""
+        assert self.region, "a task that needs masks is given only objects that have them"
+        return self.region.rle
+
+    @property
+    def polygons(self) -> tuple[np.ndarray, ...]:
+        """The parts of its region, if that was given as polygons."""
+        return self.region.polygons if self.region else ()
+
+
+@dataclass(frozen=True, eq=False)
+class Objects:
+    """N objects, as columns. A column is None if no object has it, and holds NaN or None for one that lacks it."""
+
+    class_id: np.ndarray
+    """[N] indices into the classes of the data set or of the model."""
+    xyxy: np.ndarray
+    """[N, 4] of left, top, right and bottom."""
+    corners: np.ndarray | None = None
+    """[N, 4, 2] of a rotated box."""
+    regions: Sequence[Region | None] | None = None
+    keypoints: np.ndarray | None = None
+    """[N, K, 3] of x, y and COCO's visibility: 0 for not labelled, 1 for hidden and 2 for visible.
+
+    K is the length of the longest skeleton. A class with a shorter one ends in keypoints that are not labelled.
+    """
+    score: np.ndarray | None = None
+    """[N] from 0 to 1. Only predictions have it."""
+    crowd: np.ndarray | None = None
+    """[N] of bool: the row covers many objects that were not told apart."""
+    track_id: np.ndarray | None = None
+    """[N], the same for one object in every frame, or -1."""
+    entries: Sequence[tuple[int, ...]] | None = None
+    """For each object, the positions that it was read from among the label file's entries for the image."""
+
+    @classmethod
+    def of(cls, rows: Iterable[Object]) -> Self:
+        rows = list(rows)
+        regions = [each.region for each in rows]
+        crowd = np.array([each.crowd for each in rows])
+        entries = [each.entries for each in rows]
+        return cls(
+            class_id=np.array([each.class_id for each in rows], int),
+            xyxy=np.array([each.xyxy for each in rows], float).reshape(-1, 4),
+            corners=_column([each.corners for each in rows], np.nan),
+            regions=regions if any(regions) else None,
+            keypoints=_column([each.keypoints for each in rows], np.nan),
+            score=_column([each.score for each in rows], np.nan),
+            crowd=crowd if crowd.any() else None,
+            track_id=_column([each.track_id for each in rows], -1),
+            entries=entries if any(entries) else None,
+        )
+
+    def __len__(self) -> int:
+        return len(self.class_id)
+
+    def __iter__(self) -> Iterator[Object]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, at: int) -> Object:
+        score = _cell(self.score, at)
+        return Object(
+            class_id=int(self.class_id[at]),
+            xyxy=self.xyxy[at],
+            corners=_cell(self.corners, at),
+            region=self.regions[at] if self.regions else None,
+            keypoints=_cell(self.keypoints, at),
+            score=None if score is None else float(score),
+            crowd=self.crowd is not None and bool(self.crowd[at]),
+            track_id=None if self.track_id is None or self.track_id[at] < 0 else int(self.track_id[at]),
+            entries=self.entries[at] if self.entries else (),
+        )
+
+    def without_crowds(self) -> "Objects":
+        return self if self.crowd is None else Objects.of(each for each in self if not each.crowd)
+
+    def scoring_at_least(self, score: float) -> "Objects":
+        return Objects.of(each for each in self if each.score is None or each.score >= score)
+
+    @property
+    def rles(self) -> list[Rle]:
+        """The mask of each object. All must have regions."""
+        return [each.rle for each in self]
+
+
+NO_OBJECTS = Objects(np.zeros(0, int), np.zeros((0, 4)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,3 +206,18 @@ class Labels:
 
 def is_background(name: str) -> bool:
     return re.sub(r"[\W_]", "", name).casefold() in (BACKGROUND, "bg")
+
+
+def largest_first(objects: Iterable[Object]) -> list[Object]:
+    """The order in which masks are painted, so that a cup shows on its table."""
+    return sorted(objects, key=lambda each: -masks.area(each.rle))
+
+
+def _column(cells: list[Any], missing: float) -> np.ndarray | None:
+    if (given := next((cell for cell in cells if cell is not None), None)) is None:
+        return None
+    return np.array([np.full(np.shape(given), missing) if cell is None else cell for cell in cells])
+
+
+def _cell(column: np.ndarray | None, at: int) -> Any:
+    return None if column is None or np.isnan(column[at]).all() else column[at]

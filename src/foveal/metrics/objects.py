@@ -11,9 +11,8 @@ from faster_coco_eval import COCO, COCOeval_faster
 
 from foveal.datasets.formats.coco_writer import annotation_of
 from foveal.labels import masks
-from foveal.labels.labels import VOID, Labels
+from foveal.labels.labels import VOID, Labels, Object, Objects
 from foveal.labels.masks import Size
-from foveal.labels.objects import Object, Objects
 from foveal.metrics.metric import Scores, Tally
 from foveal.metrics.pixels import PixelCounts, PixelMetric
 

@@ -11,8 +11,8 @@ from PIL import Image
 
 from foveal.base.errors import UsageError
 from foveal.labels import masks, polygons
+from foveal.labels.labels import Object
 from foveal.labels.masks import Size
-from foveal.labels.objects import Object
 from foveal.predict.architectures import GREY
 
 MARGIN = 0.1

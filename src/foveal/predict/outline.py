@@ -14,9 +14,8 @@ from foveal.base.errors import UsageError
 from foveal.base.images import ImageSource, read_image
 from foveal.labels import polygons
 from foveal.labels.fitting import fit_polygon
-from foveal.labels.labels import Labels
+from foveal.labels.labels import Labels, Object, Objects, Region
 from foveal.labels.masks import Size
-from foveal.labels.objects import Object, Objects, Region
 from foveal.predict.architectures import GREY, OutlineArchitecture
 from foveal.predict.crops import MARGIN, MASK_STRIDE, Example, Frame
 from foveal.predict.network import Signature

@@ -15,11 +15,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from foveal.base.clock import Interrupted, StopRequest
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.files import locked, remove_partials, replacing, write_bytes, write_json_list
 from foveal.base.folders import PREDICTIONS_MARK, children, find_images, folded
 from foveal.base.grouping import grouped
+from foveal.base.process import Interrupted, StopRequest
 from foveal.predict.output_record import RECORD, Record, digest_of, is_recorded, key_of, places_of, recording
 from foveal.report.reporter import Reporter
 

@@ -16,9 +16,8 @@ import numpy as np
 from PIL import Image
 
 from foveal.labels import masks
-from foveal.labels.labels import Labels
+from foveal.labels.labels import Labels, Object, Objects
 from foveal.labels.masks import Rle, Size
-from foveal.labels.objects import Object, Objects
 from foveal.predict.architectures import STRIDES
 from foveal.predict.network import Network
 from foveal.predict.stitch import MOST_CLAIMED, MOST_MARGIN, Piece, stitched

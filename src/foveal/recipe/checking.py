@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, TypeVar
 from foveal.datasets import Need
 from foveal.datasets.check import CheckedSet, TimeLimit, check_labelled
 from foveal.datasets.dataset import ImageCache, LabelledSet, LabelOptions
-from foveal.datasets.history import History
+from foveal.datasets.splits import History
 from foveal.engine.config import TrainConfig
 from foveal.recipe.config import CHECK_SHARE, ImageConfig, LabelledConfig
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from foveal.base.cache import ArrayCache
+from foveal.base.reading import ArrayCache
 from foveal.engine.context import Context
 from foveal.engine.hardware import Hardware
 from foveal.nn.encoders import Encoder

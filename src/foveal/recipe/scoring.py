@@ -12,12 +12,11 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import Dataset
 
-from foveal.base.errors import UsageError, some
+from foveal.base.errors import Findings, UsageError, some
 from foveal.datasets.check import CheckedSet
 from foveal.datasets.dataset import LabelledImage, LabelledSet
-from foveal.datasets.findings import Findings
-from foveal.datasets.history import History
 from foveal.datasets.scoring import check_for_scoring
+from foveal.datasets.splits import History
 from foveal.engine.evaluation import add_counts
 from foveal.engine.task import Counts, Task
 from foveal.labels.labels import BACKGROUND, VOID, Labels

@@ -13,7 +13,7 @@ from foveal.engine.config import TrainConfig
 if TYPE_CHECKING:
     from torch import nn
 
-    from foveal.datasets.findings import Findings
+    from foveal.base.errors import Findings
     from foveal.predict.predictor import Predictor
     from foveal.recipe.scoring import ScoredTask, Scoring
     from foveal.report.panels import Panel

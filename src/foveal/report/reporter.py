@@ -18,9 +18,8 @@ from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextC
 from rich.table import Column
 from rich.text import Text
 
-from foveal.base.errors import UsageError, printable
+from foveal.base.errors import Findings, UsageError, printable
 from foveal.base.files import write_text
-from foveal.datasets.findings import Findings
 from foveal.report.panels import Panel, Scores
 
 if TYPE_CHECKING:

@@ -10,12 +10,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from foveal.base.clock import Clock, Interrupted, StopRequest
 from foveal.base.errors import UsageError, counted
+from foveal.base.process import Clock, Interrupted, StopRequest
 from foveal.datasets import Need
 from foveal.datasets.check import CheckedSet, check_labelled
-from foveal.datasets.history import History
 from foveal.datasets.reader import read_labelled
+from foveal.datasets.splits import History
 from foveal.engine.changes import Reading, require_unchanged
 from foveal.engine.checkpoints import Checkpoints, write_sealed
 from foveal.engine.config import TrainConfig

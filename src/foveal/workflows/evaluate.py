@@ -4,10 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from foveal.base.errors import UsageError
+from foveal.base.errors import Findings, UsageError
 from foveal.base.settings import Settings
-from foveal.datasets.findings import Findings
-from foveal.datasets.history import History
+from foveal.datasets.splits import History
 from foveal.engine.evaluation import Evaluator
 from foveal.engine.folder import RunFolder
 from foveal.engine.hardware import Hardware

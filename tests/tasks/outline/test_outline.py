@@ -13,7 +13,7 @@ from pycocotools import mask as coco
 import foveal
 from foveal.datasets.reader import read_labelled
 from foveal.labels import masks, polygons
-from foveal.labels.objects import Object, Region
+from foveal.labels.labels import Object, Region
 from foveal.metrics.clicks import Truth
 from foveal.predict.crops import Example, Frame, polygon_of
 

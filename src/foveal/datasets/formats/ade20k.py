@@ -16,9 +16,8 @@ from foveal.datasets.parsing.layout import Role
 from foveal.datasets.parsing.pairing import pair_by_name
 from foveal.datasets.parsing.source import Source
 from foveal.labels import masks
-from foveal.labels.labels import VOID, Labels
+from foveal.labels.labels import VOID, Labels, Object, Objects
 from foveal.labels.masks import Size
-from foveal.labels.objects import Object, Objects
 
 _BENCHMARK_TABLE = "objectinfo150.txt"
 

@@ -11,8 +11,8 @@ from foveal.datasets.parsing.pairing import NO_IMAGE
 from foveal.datasets.parsing.shapes import IGNORE, Categories, Drawing, Shape
 from foveal.datasets.parsing.source import Source
 from foveal.datasets.store import Store, StoredLabels
+from foveal.labels.labels import Objects
 from foveal.labels.masks import Size
-from foveal.labels.objects import Objects
 from foveal.labels.polygons import clipped
 
 FORMAT = "foveal"

@@ -16,9 +16,8 @@ from foveal.datasets.parsing.pairing import NO_IMAGE, SHARED_STEM
 from foveal.datasets.parsing.shapes import points
 from foveal.datasets.parsing.source import Source
 from foveal.labels import masks
-from foveal.labels.labels import VOID, Labels
+from foveal.labels.labels import VOID, Labels, Object, Objects
 from foveal.labels.masks import Size
-from foveal.labels.objects import Object, Objects
 
 # The label id of each class, in the order of the train ids.
 _LABEL_IDS = {

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foveal.base.errors import UsageError, counted, some
+from foveal.base.errors import Findings, UsageError, counted, some
 from foveal.base.folders import children, find_images, natural_key
 from foveal.datasets.dataset import LabelledImage, LabelledSet
-from foveal.datasets.findings import Findings
 from foveal.datasets.formats.label_table import TABLE_SUFFIXES, read_table
 from foveal.datasets.splits import split_named
 from foveal.labels.labels import Labels

@@ -31,9 +31,8 @@ from foveal.datasets.parsing.shapes import (
 from foveal.datasets.parsing.source import Source
 from foveal.datasets.splits import SPLITS
 from foveal.labels import masks
-from foveal.labels.labels import is_background
+from foveal.labels.labels import Skeleton, is_background
 from foveal.labels.masks import Rle
-from foveal.labels.objects import Skeleton
 
 # COCO has no way to say "unlabelled". Other tools pass over this key of an image.
 VOID_KEY = "unlabelled"

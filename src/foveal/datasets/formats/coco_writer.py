@@ -15,8 +15,7 @@ from foveal.datasets.formats import coco
 from foveal.datasets.originals import Entry, Header
 from foveal.datasets.parsing.documents import whole
 from foveal.labels import masks
-from foveal.labels.labels import VOID
-from foveal.labels.objects import Object, Skeleton
+from foveal.labels.labels import VOID, Object, Skeleton
 
 _DIGITS = 6
 """Coordinates are rounded to this many places, so that 0.1 + 0.2 is written as 0.3."""

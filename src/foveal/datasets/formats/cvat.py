@@ -26,7 +26,7 @@ from foveal.datasets.parsing.shapes import (
 )
 from foveal.datasets.parsing.source import Source
 from foveal.labels import masks, polygons
-from foveal.labels.objects import Skeleton
+from foveal.labels.labels import Skeleton
 
 _AREAS = ("polygon", "mask", "ellipse")
 

@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from foveal.base import tables
-from foveal.base.errors import UsageError, counted, some
+from foveal.base.errors import Findings, UsageError, counted, some
 from foveal.base.folders import IMAGE_SUFFIXES, PREDICTIONS_MARK, FileFinder, find_images, path_parts, shared_folders
 from foveal.base.tables import Row, Table, heading_key
-from foveal.datasets.findings import Findings
 from foveal.datasets.splits import split_named
 
 TABLE_SUFFIXES = (".csv", ".tsv")

@@ -36,9 +36,8 @@ from foveal.datasets.parsing.shapes import (
 )
 from foveal.datasets.parsing.source import Source
 from foveal.labels import masks, polygons
-from foveal.labels.labels import VOID, is_background
+from foveal.labels.labels import VOID, Object, is_background
 from foveal.labels.masks import Rle, Size
-from foveal.labels.objects import Object
 from foveal.labels.polygons import clipped
 
 # LabelMe draws lines and points in these sizes when it exports masks.

@@ -21,9 +21,8 @@ from foveal.datasets.parsing.rasters import WHITES, survey
 from foveal.datasets.parsing.source import Source
 from foveal.datasets.splits import stable_rank
 from foveal.labels import masks
-from foveal.labels.labels import BACKGROUND, VOID, Labels, is_background
+from foveal.labels.labels import BACKGROUND, VOID, Labels, Object, Objects, is_background, largest_first
 from foveal.labels.masks import Rle, Size
-from foveal.labels.objects import Object, Objects, largest_first
 
 
 @dataclass(frozen=True)

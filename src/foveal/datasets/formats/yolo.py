@@ -22,9 +22,8 @@ from foveal.datasets.parsing.shapes import Categories, Drawing, Shape, closed, l
 from foveal.datasets.parsing.source import Source
 from foveal.datasets.splits import SPLITS, split_named
 from foveal.labels import masks, polygons
-from foveal.labels.labels import VOID
+from foveal.labels.labels import VOID, Object, Skeleton
 from foveal.labels.masks import Size
-from foveal.labels.objects import Object, Skeleton
 
 _YAML = {".yaml", ".yml"}
 # Exports overshoot the image a little; coordinates in pixels overshoot it by far.

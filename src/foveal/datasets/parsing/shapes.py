@@ -18,9 +18,8 @@ from foveal.datasets.parsing.documents import MALFORMED
 from foveal.datasets.parsing.pairing import ImageFinder
 from foveal.datasets.parsing.source import Source
 from foveal.labels import masks
-from foveal.labels.labels import BACKGROUND, Labels, is_background
+from foveal.labels.labels import BACKGROUND, Labels, Object, Objects, Region, Skeleton, is_background
 from foveal.labels.masks import Rle, Size
-from foveal.labels.objects import Object, Objects, Region, Skeleton
 from foveal.labels.polygons import extent
 
 IGNORE = "__ignore__"

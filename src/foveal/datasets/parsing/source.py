@@ -8,15 +8,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from foveal.base.errors import UsageError, some
+from foveal.base.errors import Findings, UsageError, some
 from foveal.base.folders import IMAGE_SUFFIXES, shared_start
 from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledImage, LabelledSet, LabelOptions
-from foveal.datasets.findings import Findings
 from foveal.datasets.parsing import layout
 from foveal.datasets.parsing.layout import Role
 from foveal.datasets.splits import SPLITS
-from foveal.labels.objects import Skeleton
+from foveal.labels.labels import Skeleton
 
 Parsed = TypeVar("Parsed")
 

@@ -12,12 +12,11 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from foveal.base.cache import ArrayCache
+from foveal.base.reading import ArrayCache
 from foveal.datasets.dataset import LabelledImage
 from foveal.labels import masks
-from foveal.labels.labels import VOID
+from foveal.labels.labels import VOID, largest_first
 from foveal.labels.masks import Size
-from foveal.labels.objects import largest_first
 from foveal.nn.augment import GREY, colour_matrix
 from foveal.nn.backbones import TOKEN_STRIDE
 from foveal.nn.encoders import NO_TOKENS

@@ -11,8 +11,8 @@ from PIL import Image
 from torch import nn
 from torch.utils.data import Dataset
 
-from foveal.base.cache import ArrayCache
 from foveal.base.errors import counted
+from foveal.base.reading import ArrayCache
 from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledImage
 from foveal.datasets.splits import interleave

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from PIL import Image, ImageOps
 
+from foveal.base.errors import Findings
 from foveal.datasets.dataset import ImageCache, LabelledImage, LabelledSet, decoded_side
-from foveal.datasets.findings import Findings
 from foveal.engine.task import Counts
 from foveal.metrics.classes import ClassMetric
 from foveal.predict.classify import squashed

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from foveal.datasets.dataset import ImageCache, LabelledImage, LabelledSet, decoded_side
-from foveal.datasets.history import FingerprintEntry
+from foveal.datasets.splits import FingerprintEntry
 from foveal.engine.folder import read_recipe
 from foveal.engine.task import Counts, Losses, Objective, Stage
 from foveal.labels.labels import Labels

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from foveal.base.cache import ArrayCache
 from foveal.base.grouping import grouped
+from foveal.base.reading import ArrayCache
 from foveal.datasets.check import CheckedSet
 from foveal.datasets.dataset import LabelledImage
 from foveal.datasets.splits import interleave
 from foveal.labels import masks, polygons
-from foveal.labels.objects import Object
+from foveal.labels.labels import Object
 from foveal.nn.augment import colour_matrix
 from foveal.nn.encoders import NO_TOKENS
 from foveal.predict.architectures import OutlineArchitecture

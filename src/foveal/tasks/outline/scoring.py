@@ -7,10 +7,9 @@ from typing import Self
 import numpy as np
 from PIL import Image
 
-from foveal.datasets.findings import Findings
+from foveal.base.errors import Findings
 from foveal.engine.task import Counts
-from foveal.labels.labels import Labels
-from foveal.labels.objects import Objects
+from foveal.labels.labels import Labels, Objects
 from foveal.metrics.clicks import BOX_CLICKS, Truth
 from foveal.metrics.metric import Scores
 from foveal.metrics.outlines import OutlineMetric

@@ -11,10 +11,8 @@ from typing import Any
 import numpy as np
 
 from foveal.base.checksums import short_digest
-from foveal.base.errors import counted, some
-from foveal.datasets.findings import Findings
-from foveal.datasets.history import NO_HISTORY, UNUSED, FingerprintEntry, History
-from foveal.datasets.splits import SPLITS, VAL_SHARE, hold_out
+from foveal.base.errors import Findings, counted, some
+from foveal.datasets.splits import NO_HISTORY, SPLITS, UNUSED, VAL_SHARE, FingerprintEntry, History, hold_out
 from foveal.report.panels import Panel, Table
 from foveal.tasks.register.config import RegisterConfig
 from foveal.tasks.register.copies import Originals

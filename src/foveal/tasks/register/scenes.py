@@ -9,17 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foveal.base.cache import ArrayCache
 from foveal.base.checksums import short_digest
-from foveal.base.errors import UsageError, some
+from foveal.base.errors import Findings, UsageError, some
 from foveal.base.folders import walk
 from foveal.base.grouping import grouped
+from foveal.base.reading import ArrayCache
 from foveal.base.tables import read_table
 from foveal.clouds import geometry
 from foveal.clouds.files import CLOUD_SUFFIXES, UnreadableCloud, read_cloud
 from foveal.clouds.poses import calibration_of, read_log, read_poses
 from foveal.clouds.rigid import moved
-from foveal.datasets.findings import Findings
 from foveal.datasets.parsing import layout
 from foveal.tasks.register.scans import Scan
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from scipy.spatial.transform import Rotation
 
+from foveal.base.errors import Findings
 from foveal.clouds import geometry, rigid
-from foveal.datasets.findings import Findings
 from foveal.engine.evaluation import add_counts
 from foveal.engine.hardware import Hardware
 from foveal.engine.task import Counts, total_of

@@ -4,10 +4,9 @@ import dataclasses
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from foveal.base.errors import counted
-from foveal.datasets.findings import Findings
-from foveal.datasets.history import History
+from foveal.base.errors import Findings, counted
 from foveal.datasets.scoring import ALL, SCORING_EVERYTHING, is_given, split_to_score
+from foveal.datasets.splits import History
 from foveal.tasks.register.scenes import ScanReader, Scene
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from foveal.base.errors import counted
-from foveal.datasets.history import History
+from foveal.datasets.splits import History
 from foveal.engine.context import Context
 from foveal.engine.folder import RunFolder
 from foveal.predict.description import Description
