@@ -33,7 +33,7 @@ MOST_LOG_SPREAD = 6  # 400 pixels, more than any object in a tile
 SPREAD_SLACK = 2  # pixels added to a spread, since even a tiny object's votes scatter that far
 
 AP_MIN_SCORE = 0.01
-"""The lowest score that is kept. Average precision gains nothing from lower ones."""
+"""The lowest score that is kept. Average precision is taken over all that is kept."""
 _LEAST_HEAT = math.log(0.08 / (1 - 0.08))  # the logit of 8%
 _ROOTS_PER_LEVEL = 400
 _DOUBT_PENALTY = 2  # times the log of a root's score, so that a doubtful mask takes no pixels from a sure one
@@ -118,7 +118,7 @@ def grow(levels: list[Level[np.ndarray]], root: Root, log_sharpness: np.ndarray)
     pyramid: list[np.ndarray] = []
     for number, level in enumerate(levels[root.level :], start=root.level):
         across, down = (np.square((level.vote[axis] - own.vote[axis]) * reach[axis]) for axis in (0, 1))
-        affinity = (kernels[number] @ level.embedding.reshape(EMBEDDING, -1)).reshape(across.shape)
+        affinity = np.einsum("c,chw->hw", kernels[number], level.embedding)  # `@` would wake BLAS's threads
         distance = math.exp(log_sharpness[number]) * np.log(across + down + 1)
         logits = level.foreground[0] + FOREGROUND_BIAS + affinity - distance
         pyramid.append((logits + cv2.resize(pyramid[-1], logits.shape[::-1])) / 2 if pyramid else logits)
