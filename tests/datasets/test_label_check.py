@@ -21,6 +21,10 @@ def check(data, **options):
     return check_labelled(data, Need.PIXELS, **options)
 
 
+def summary_of(checked, name):
+    return next(summary for image, summary in checked.usable.items() if image.name == name)
+
+
 def names_in(checked):
     return {split: [image.name for image in images] for split, images in checked.splits.items()}
 
@@ -34,7 +38,7 @@ def test_counts_of_pixels(tmp_path):
         "road": 48,
         "car": 0,
     }
-    summary = checked.summaries["images/train/a.png"]
+    summary = summary_of(checked, "images/train/a.png")
     assert (summary.size, summary.pixels.tolist(), summary.void) == ((12, 8), [48, 24, 0], 24)
     assert "in train cannot be learned (1): car" in said(checked.findings)
     assert "in val cannot be scored (1): road" in said(checked.findings)
@@ -45,7 +49,7 @@ def test_counts_of_objects_leave_out_crowds_and_empty_ones(tmp_path):
     data = read_labelled(build(tmp_path, {"a.png": None, "labels.json": coco(["a.png"], drawn)}), need=Need.MASKS)
     checked = check_labelled(data, Need.MASKS)
     assert checked.findings.ok
-    assert checked.summaries["a.png"].objects == [(1, 6)]
+    assert summary_of(checked, "a.png").objects == [(1, 6)]
     assert "cover no labelled pixel are skipped (1): a.png" in said(checked.findings)
     assert "nothing to validate on" in said(checked.findings)
     assert names_in(checked) == {"train": ["a.png"], "val": [], "test": []}
@@ -80,7 +84,7 @@ def test_duplicates_in_val_and_test_are_named_too(tmp_path):
 def test_the_digest_follows_the_image_and_its_labels(tmp_path):
     changes = [{}, {}, {"masks/a.png": stripes(0, 1, 1, 255)}, {"images/a.png": photo("other")}]
     digests = [
-        check(mask_set(tmp_path / str(at), ["a"], change)).summaries["images/a.png"].labels
+        summary_of(check(mask_set(tmp_path / str(at), ["a"], change)), "images/a.png").labels
         for at, change in enumerate(changes)
     ]
     assert digests[0] == digests[1]

@@ -1,4 +1,4 @@
-"""What foveal tells of trouble: the two ways a command ends badly, a check's findings, and the wording of messages."""
+"""The two ways a command ends badly, what a check finds in data, and how their messages name things."""
 
 import difflib
 import re

@@ -74,11 +74,6 @@ class CheckedSet:
         """The images of each split that was asked for. A list may be empty."""
         return {split: [image for image in self.usable if image.split == split] for split in self.asked}
 
-    @functools.cached_property
-    def summaries(self) -> dict[str, Summary]:
-        """The summary of each usable image, by its name."""
-        return {image.name: summary for image, summary in self.usable.items()}
-
     @property
     def classes(self) -> list[str]:
         """The classes that a model learns. A classifier has only those of the train split."""

@@ -65,7 +65,7 @@ class Cases(Dataset[Case]):
         places = [
             (at, number)
             for at, image in enumerate(images)
-            for number, (_, area) in enumerate(checked.summaries[image.name].objects)
+            for number, (_, area) in enumerate(checked.usable[image].objects)
             if area >= SMALLEST_AREA
         ]
         order = interleave([f"{images[at].name}/{number}" for at, number in places])
