@@ -20,7 +20,7 @@ from foveal.datasets import Need
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.splits import interleave
 from foveal.labels import masks
-from foveal.metrics.clicks import Truth
+from foveal.metrics.outlines import Truth
 from foveal.predict.crops import polygon_of
 from foveal.predict.options import MENDED_IOU
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from foveal.clouds import geometry, rigid
+from foveal.clouds import geometry
 from foveal.clouds.files import read_cloud, write_ply
 
 POINTS = 5_000_000
@@ -37,18 +37,20 @@ def main() -> None:
     arguments = parser.parse_args()
     generator, points = np.random.default_rng(0), read_cloud(min(arguments.scans.rglob("*.ply"))).points
     low, high = np.quantile(points[:, 0], (0.25, 0.75))
-    pose = rigid.compose(rigid.random_rotation(generator), generator.normal(size=3))
+    pose = geometry.compose(geometry.random_rotation(generator), generator.normal(size=3))
     with tempfile.TemporaryDirectory() as scratch:
         source, target, out = (Path(scratch) / name for name in ("source.ply", "target.ply", "out"))
         write_ply(source, densified(points[points[:, 0] < high], generator))
-        write_ply(target, rigid.moved(densified(points[points[:, 0] > low], generator), pose))
+        write_ply(target, geometry.moved(densified(points[points[:, 0] > low], generator), pose))
         start = time.monotonic()
         subprocess.run(
             [sys.executable, "-m", "foveal", "predict", arguments.run, source, target, "--out", out], check=True
         )
         seconds, result = time.monotonic() - start, json.loads((out / "transform.json").read_text())
     gigabytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**20
-    error = np.linalg.norm(rigid.moved(points, np.array(result["transform"])) - rigid.moved(points, pose), axis=1).max()
+    error = np.linalg.norm(
+        geometry.moved(points, np.array(result["transform"])) - geometry.moved(points, pose), axis=1
+    ).max()
     print(f"{seconds:.1f} s, {gigabytes:.2f} GB, confidence {result['confidence']:.2f}, largest error {error:.4f}")
 
 

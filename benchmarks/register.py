@@ -14,12 +14,11 @@ import machine
 import numpy as np
 
 import foveal
-from foveal.clouds.rigid import compose
+from foveal.clouds.geometry import compose
 from foveal.tasks.register import scoring
 from foveal.tasks.register.check import check_scenes
 from foveal.tasks.register.data import Cases
-from foveal.tasks.register.scans import CELLS
-from foveal.tasks.register.scenes import ScanReader, find_scenes
+from foveal.tasks.register.scenes import CELLS, ScanReader, find_scenes
 
 Method = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, float]]
 """From a source and a target to a transform and a confidence."""

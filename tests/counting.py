@@ -12,12 +12,10 @@ from foveal.labels.labels import Labels
 from foveal.metrics.metric import Tally
 from foveal.nn.backbones import Rung
 from foveal.nn.encoders import PooledEncoder
-from foveal.predict.architectures import Architecture
 from foveal.predict.classify import squashed
-from foveal.predict.description import Description
-from foveal.predict.network import Signature
+from foveal.predict.network import Architecture, Signature
 from foveal.predict.output_folder import Layout, write_list
-from foveal.predict.predictor import ImagePredictor
+from foveal.predict.predictor import Description, ImagePredictor
 from foveal.recipe.config import LabelledConfig
 from foveal.recipe.plan import POOLED, Recipe, Validation
 from foveal.recipe.scoring import ImageScoring

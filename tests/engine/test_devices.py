@@ -9,7 +9,6 @@ from safetensors.torch import load_file
 from toy import Crash, Crashing, Toy, fit, last_bytes, records
 
 import foveal
-from foveal.engine import compiling
 from foveal.engine.hardware import Hardware, choose_device
 from foveal.engine.optimisers import LossScale
 from foveal.engine.schedules import ByTime
@@ -72,9 +71,9 @@ class Compilable(Toy):
 )
 def test_only_the_training_of_a_long_run_is_compiled(tmp_path, monkeypatch, settings, has_compiler, compiles):
     calls = []
-    monkeypatch.setattr(compiling, "_LEAST_STEPS", 10)
-    monkeypatch.setattr(compiling, "_has_compiler", lambda _: has_compiler)
-    monkeypatch.setattr(compiling, "_failure_on", lambda _: None)
+    monkeypatch.setattr(foveal.engine.hardware, "_LEAST_STEPS", 10)
+    monkeypatch.setattr(foveal.engine.hardware, "_has_compiler", lambda _: has_compiler)
+    monkeypatch.setattr(foveal.engine.hardware, "_failure_on", lambda _: None)
     monkeypatch.setattr(torch, "compile", lambda forward: lambda inputs: calls.append(1) or forward(inputs))
     trainer = foveal.Trainer(Compilable(), foveal.TrainConfig(out=tmp_path, device="cpu", **settings))
     trainer.fit()

@@ -8,8 +8,7 @@ import numpy as np
 from scipy.spatial import KDTree
 from scipy.spatial.transform import Rotation
 
-from foveal.clouds.geometry import dots
-from foveal.clouds.rigid import compose, moved
+from foveal.clouds.geometry import compose, dots, moved
 
 _FEWEST_PAIRS = 12
 _DAMPING = 0.004

@@ -8,8 +8,8 @@ from scipy.spatial.transform import Rotation
 
 from foveal.base.errors import UsageError
 from foveal.base.text import read_text
-from foveal.clouds.point_text import number_rows
-from foveal.clouds.rigid import compose
+from foveal.clouds.files import number_rows
+from foveal.clouds.geometry import compose
 
 _SECONDS_APART = 0.05
 """A pose belongs to a scan if their times are at most this far apart: half a turn of a scanner at 10 Hz."""

@@ -1,8 +1,8 @@
-"""Training states on disk. Each is sealed with a checksum, because `torch.load` accepts flipped bits."""
+"""The sealed files of a run: its checkpoints, and the thumbnails by which it knows near copies of its images."""
 
 import hashlib
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ import torch
 
 from foveal.base.errors import RunFailed
 from foveal.base.files import replacing, require_version
+from foveal.datasets.splits import History, ImageDescriptor
+from foveal.engine.folder import RunFolder
 
 FORMAT = 1
 CHECKPOINT_FORMAT = 2
@@ -85,3 +87,30 @@ class Checkpoints:
                 f"pass --init {self.folder.parent} and a new --out."
             )
         return None
+
+
+_THUMBNAILS = "trained.thumbnails"
+
+
+def read_history(folder: RunFolder, warn: Callable[[str], None], is_resumed: bool = False) -> History:
+    return History.of(folder.recorded_data(), _read_thumbnails(folder, warn), is_resumed)
+
+
+def write_thumbnails(folder: RunFolder, images: Iterable[ImageDescriptor]) -> None:
+    if distinct := {each.digest: each for each in images}:
+        names, digests, thumbnails = map(list, zip(*distinct.values(), strict=True))
+        pixels = torch.frombuffer(bytearray().join(thumbnails), dtype=torch.uint8).view(len(names), -1)
+        write_sealed(folder.path / _THUMBNAILS, {"names": names, "digests": digests, "pixels": pixels})
+
+
+def _read_thumbnails(folder: RunFolder, warn: Callable[[str], None]) -> list[ImageDescriptor]:
+    if not (path := folder.path / _THUMBNAILS).exists():
+        return []
+    try:
+        stored = read_sealed(path)
+    except Damaged as damage:
+        warn(f"{damage} Only identical copies of what the run trained on are recognised.")
+        return []
+    return list(
+        map(ImageDescriptor, stored["names"], stored["digests"], (row.tobytes() for row in stored["pixels"].numpy()))
+    )

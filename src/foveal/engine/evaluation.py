@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,26 +19,12 @@ from foveal.engine.estimate import Metrics, Validation, parts_of, runs_of
 from foveal.engine.hardware import Hardware, with_fewer_on_oom
 from foveal.engine.loading import Loader, Part, length
 from foveal.engine.seeds import Stream, seed_all
-from foveal.engine.task import Counts
+from foveal.engine.task import Counts, Scorer
 from foveal.engine.world import World, failing_together
 from foveal.report.reporter import Reporter
 
 _WITHOUT_COPIES = "_without_copies"
 """The suffix of the counts and scores of the samples for which a data set's `is_leaked(index)` is false."""
-
-
-class Scorer(Protocol):
-    """The part of a `Task` that evaluation uses."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def metric(self) -> str: ...
-    @property
-    def lower_is_better(self) -> frozenset[str]: ...
-    def collate(self, samples: list[Any]) -> Any: ...
-    def count(self, model: Any, batch: Any, samples: int, /) -> Counts: ...
-    def score(self, counts: Counts) -> Metrics: ...
 
 
 @dataclass

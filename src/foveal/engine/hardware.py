@@ -1,9 +1,10 @@
-"""The device, precision, threads and workers that suit this machine."""
+"""The device, the precision and the threads that a run uses, and whether it compiles its modules."""
 
 import contextlib
 import copy
 import dataclasses
 import functools
+import importlib.util
 import os
 import re
 import sys
@@ -13,10 +14,13 @@ from typing import Any, Self, TypeVar
 
 import cv2
 import torch
+from torch import nn
 
 from foveal.base.errors import UsageError
 from foveal.base.process import keep_freed_memory
 from foveal.engine.config import TrainConfig
+from foveal.engine.task import Stage
+from foveal.report.reporter import Reporter
 
 T = TypeVar("T")
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -237,3 +241,53 @@ def _native_precision(device: torch.device) -> str:
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
     native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
     return "bf16" if native else "fp32"
+
+
+# Compiling is taken to cost a minute, and to save a fifth of each step.
+_LEAST_MINUTES = 5
+_LEAST_STEPS = 5000
+
+
+def to_compile(
+    stage: Stage, model: nn.Module, config: TrainConfig, hardware: Hardware, share: float, steps: int
+) -> list[nn.Module]:
+    """The modules to compile in a stage that has this `share` of a budget in minutes, or else this many `steps`."""
+    if config.compile is not None:
+        return list(stage.compilable or [model]) if config.compile else []
+    is_long = config.minutes * share >= _LEAST_MINUTES if config.minutes else steps >= _LEAST_STEPS
+    return list(stage.compilable) if is_long and not config.deterministic and _has_compiler(hardware) else []
+
+
+def _has_compiler(hardware: Hardware) -> bool:
+    """Triton needs Volta or later, which are also the GPUs that train in 16 bits."""
+    return hardware.device.type == "cuda" and hardware.precision != "fp32" and bool(importlib.util.find_spec("triton"))
+
+
+@contextlib.contextmanager
+def compiled(modules: list[nn.Module], hardware: Hardware, reporter: Reporter) -> Iterator[bool]:
+    """Train `modules` compiled if this machine can, and yield whether it does. They validate uncompiled."""
+    if modules:
+        reporter.note("Compiling, so the first steps are slow. --no-compile turns that off.")
+        if cause := _failure_on(hardware.device):
+            reporter.warn(f"torch.compile does not work here, so training goes on without it: {cause}")
+            modules = []
+    for module in modules:
+        vars(module)["forward"] = _for_training(torch.compile(module.forward), module.forward)
+    try:
+        yield bool(modules)
+    finally:
+        for module in modules:
+            del vars(module)["forward"]
+
+
+def _failure_on(device: torch.device) -> str | None:
+    """Why compiling fails, if it does: it needs a C compiler and Python's headers, which slim containers lack."""
+    try:
+        torch.compile(lambda values: values.sin().sum())(torch.ones(4, device=device, requires_grad=True)).backward()
+    except RuntimeError as error:
+        return str(error).strip().splitlines()[0]
+    return None
+
+
+def _for_training(quick: Callable[..., Any], plain: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *arguments, **options: (quick if torch.is_grad_enabled() else plain)(*arguments, **options)

@@ -11,10 +11,10 @@ import torch
 from torch.utils.data import Dataset
 
 from foveal.base.errors import RunFailed, UsageError, counted, nearest, some
-from foveal.engine.compiling import compiled, to_compile
 from foveal.engine.estimate import Estimate, Metrics
 from foveal.engine.evaluation import Evaluator
 from foveal.engine.folder import Run
+from foveal.engine.hardware import compiled, to_compile
 from foveal.engine.loading import Feed, Loader, Part, Sampler, length
 from foveal.engine.profile import section
 from foveal.engine.schedules import BySteps, ByTime, Pace, rate_factor, shares_of, stage_steps

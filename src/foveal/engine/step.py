@@ -9,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from foveal.base.errors import UsageError
-from foveal.engine.averages import Buffers, MovingAverage, copy_into
 from foveal.engine.config import TrainConfig
 from foveal.engine.hardware import Hardware, is_out_of_memory
 from foveal.engine.loading import Part
-from foveal.engine.optimisers import Gradients, LossScale, build_optimiser, step_if
+from foveal.engine.optimisers import Buffers, Gradients, LossScale, MovingAverage, build_optimiser, copy_into, step_if
 from foveal.engine.profile import section
 from foveal.engine.seeds import derive, seed_all
 from foveal.engine.task import Objective, Stage, named, total_of

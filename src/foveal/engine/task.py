@@ -83,12 +83,36 @@ class Stage:
     """Called with the stage's training data before weights are validated or kept, to set those that no loss uses."""
 
 
-class Task(ABC):
-    """Subclass it to train any module on any map-style data set. Three methods are required."""
+class Scorer(ABC):
+    """The part of a task that evaluation uses."""
 
     metric: str = "loss"
     """The key of `score` that picks the best weights."""
     lower_is_better: frozenset[str] = frozenset({"loss"})
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Make a batch. As a static method, it spares workers that are not forked a copy of the whole task."""
+        return default_collate(samples)
+
+    @abstractmethod
+    def count(self, model: Any, batch: Any, samples: int) -> Counts:
+        """Tally a validation batch. Return sums, never means, so that any batch size gives the same metrics."""
+
+    @abstractmethod
+    def score(self, counts: Counts) -> dict[str, Any]:
+        """Metrics from the counts of a whole split, to which the engine has added `samples`."""
+
+    def panels(self, model: Any, counts: Counts) -> Sequence[Panel]:
+        """Tables and pictures of a validation, for the report."""
+        return ()
+
+
+class Task(Scorer):
+    """Subclass it to train any module on any map-style data set. Three methods are required."""
 
     @abstractmethod
     def build_model(self) -> nn.Module:
@@ -115,12 +139,8 @@ class Task(ABC):
         """For terms that average over pixels or objects, not over samples: how many the batch holds, by term."""
         return {}
 
-    def collate(self, samples: list[Any]) -> Any:
-        """Make a batch. As a static method, it spares workers that are not forked a copy of the whole task."""
-        return default_collate(samples)
-
     def count(self, model: Any, batch: Any, samples: int) -> Counts:
-        """Tally a validation batch. Return sums, never means, so that any batch size gives the same metrics."""
+        """By default, the terms of the loss are tallied."""
         terms = named(self.loss(model, batch))
         units = self.units(batch)
         self.lower_is_better = frozenset({*self.lower_is_better, *(name for name in terms if name[0] != "_")})
@@ -128,7 +148,6 @@ class Task(ABC):
         return {name: float(terms[name]) * size for name, size in sizes.items()} | {_TERM_SIZES: sizes}
 
     def score(self, counts: Counts) -> dict[str, Any]:
-        """Metrics from the counts of a whole split, to which the engine has added `samples`."""
         if _TERM_SIZES not in counts:
             return {name: float(total) / counts["samples"] for name, total in counts.items()}
         sizes = counts[_TERM_SIZES]
@@ -136,18 +155,14 @@ class Task(ABC):
         means = {name: counts[name] / (sizes[name] or (1 if name in sizes else counts["samples"])) for name in names}
         return {"loss": total_of({name: means[name] for name in sizes})} | {k.lstrip("_"): v for k, v in means.items()}
 
-    def panels(self, model: Any, counts: Counts) -> Sequence[Panel]:
-        """Tables and pictures of a validation, for the report."""
-        return ()
-
-    def validated(self, metrics: Mapping[str, Any]) -> None:  # noqa: B027
+    def validated(self, metrics: Mapping[str, Any]) -> None:
         """Hear of each validation, to change the state that `state_dict` returns."""
 
     def state_dict(self) -> dict[str, Any]:
         """State to checkpoint beside the model's: tensors, numbers, text, lists and dicts."""
         return {}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:  # noqa: B027
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take back what `state_dict` returned."""
 
     def prepare(self, context: "Context") -> TrainConfig:
@@ -161,7 +176,3 @@ class Task(ABC):
     def describe(self) -> dict[str, Any]:
         """What `model.json` must hold to rebuild the model. A run resumes only while this stays the same."""
         return {}
-
-    @property
-    def name(self) -> str:
-        return type(self).__name__

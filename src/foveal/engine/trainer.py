@@ -14,7 +14,7 @@ from foveal.base.errors import RunFailed, UsageError
 from foveal.base.images import UnreadableImage
 from foveal.base.process import Clock
 from foveal.engine.changes import Changes, Reading, digest_of, files_beyond_a_sample, require_unchanged
-from foveal.engine.checkpoints import Checkpoints
+from foveal.engine.checkpoints import Checkpoints, write_thumbnails
 from foveal.engine.config import TrainConfig
 from foveal.engine.context import Context, Runtime
 from foveal.engine.folder import Run, RunFolder, read_recipe
@@ -24,7 +24,6 @@ from foveal.engine.profile import profiled, section
 from foveal.engine.seeds import Stream, derive, seed_all
 from foveal.engine.state import State
 from foveal.engine.task import Task
-from foveal.engine.thumbnails import write_thumbnails
 from foveal.engine.weights import warm_start
 from foveal.engine.world import World, joined
 from foveal.nn.initialise import initialise

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from foveal.predict.architectures import GREY
+from foveal.predict.network import GREY
 
 DRAWS = 10
 """The number of uniform draws that `cropped` and `erased` need for each image."""

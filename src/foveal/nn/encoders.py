@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from foveal.base.errors import UsageError
 from foveal.nn.backbones import Normalise, Rung, backbone_named
-from foveal.predict.architectures import Architecture
+from foveal.predict.network import Architecture
 
 TOKEN_STEPS = 15.875
 """A cached token is a byte that holds its value times this."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from foveal.nn.backbones import resized
 from foveal.nn.encoders import NO_TOKENS, TOKEN_STEPS, TokenEncoder
-from foveal.predict.architectures import STRIDES, Architecture
+from foveal.predict.network import STRIDES, Architecture
 
 WIDTHS = (128, 64, 32)
 """The light decoder's channels at each of `STRIDES`."""

@@ -10,8 +10,7 @@ from foveal.base.images import ImageSource, read_image
 from foveal.base.settings import Settings
 from foveal.datasets.dataset import decoded_side
 from foveal.labels.labels import Labels
-from foveal.predict.architectures import Architecture
-from foveal.predict.network import Signature
+from foveal.predict.network import Architecture, Signature
 from foveal.predict.predictor import ImagePredictor
 from foveal.predict.writers import ClassWriter, ranked_classes
 

@@ -13,7 +13,7 @@ from foveal.base.errors import UsageError
 from foveal.labels import masks, polygons
 from foveal.labels.labels import Object
 from foveal.labels.masks import Size
-from foveal.predict.architectures import GREY
+from foveal.predict.network import GREY
 
 MARGIN = 0.1
 """The share of the crop on each side of the box, which so grows by an eighth a side."""

@@ -12,8 +12,7 @@ from PIL import Image
 from foveal.labels import masks
 from foveal.labels.labels import Labels
 from foveal.labels.masks import Size
-from foveal.predict.architectures import GRID, DenseArchitecture, scaled_size
-from foveal.predict.network import Signature
+from foveal.predict.network import GRID, DenseArchitecture, Signature, scaled_size
 from foveal.predict.options import DenseOptions, InstancesOptions
 from foveal.predict.predictor import ImagePredictor
 from foveal.predict.pyramids import find_objects

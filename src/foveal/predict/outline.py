@@ -16,9 +16,8 @@ from foveal.labels import polygons
 from foveal.labels.fitting import fit_polygon
 from foveal.labels.labels import Labels, Object, Objects, Region
 from foveal.labels.masks import Size
-from foveal.predict.architectures import GREY, OutlineArchitecture
 from foveal.predict.crops import MARGIN, MASK_STRIDE, Example, Frame
-from foveal.predict.network import Signature
+from foveal.predict.network import GREY, OutlineArchitecture, Signature
 from foveal.predict.options import DETAIL, OutlineOptions, OutlinePredictFlags
 from foveal.predict.outline_files import write_polygons
 from foveal.predict.output_folder import Inputs

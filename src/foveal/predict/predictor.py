@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from PIL import Image
+from pydantic import BaseModel
 
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.images import ImageSource, read_image
 from foveal.base.reading import read_each
 from foveal.base.settings import Settings
+from foveal.datasets.dataset import LabelOptions
 from foveal.labels.labels import Labels
-from foveal.predict.description import Description
 from foveal.predict.network import Network, Signature
 from foveal.predict.output_folder import OVERLAY, Input, Inputs, images_in, writing_to
+from foveal.predict.scale import ScaleGauge
 from foveal.predict.writers import Writer
 from foveal.report.panels import jpeg
 from foveal.report.reporter import Reporter
@@ -26,6 +28,27 @@ from foveal.report.reporter import Reporter
 A = TypeVar("A")
 Options = TypeVar("Options", bound=Settings)
 Key = TypeVar("Key")
+
+
+class Description(BaseModel, Generic[A], frozen=True):
+    task: str
+    architecture: A
+    classes: list[str]
+    preprocessing: dict[str, Any] = {}
+    """The steps from an input to what the network takes, for programs other than foveal."""
+    category_ids: list[tuple[int, int]] = []
+    """For each class that has objects, its index and the id that the training data gave it."""
+    scale_gauge: ScaleGauge | None = None
+    labels: LabelOptions = LabelOptions()
+    """How the run read its masks, so that `eval` reads them alike."""
+    trained_on: list[str] | dict[str, str] = []
+    """In an exported file, the digests of the training images. Format 1 has a few, by the digests of their names."""
+    held_out: list[str] = []
+    """In an exported file, the digests of the validation images."""
+
+    def as_json(self) -> dict[str, Any]:
+        """The fields that were given, as JSON values."""
+        return self.model_dump(mode="json", exclude_unset=True)
 
 
 @dataclass(frozen=True)

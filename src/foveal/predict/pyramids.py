@@ -18,8 +18,7 @@ from PIL import Image
 from foveal.labels import masks
 from foveal.labels.labels import Labels, Object, Objects
 from foveal.labels.masks import Rle, Size
-from foveal.predict.architectures import STRIDES
-from foveal.predict.network import Network
+from foveal.predict.network import STRIDES, Network
 from foveal.predict.stitch import MOST_CLAIMED, MOST_MARGIN, Piece, stitched
 from foveal.predict.tiles import CELL, Mosaic, Tile, class_map, tile_pixels
 

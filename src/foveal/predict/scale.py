@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from foveal.labels.masks import Size
-from foveal.predict.architectures import DenseArchitecture
+from foveal.predict.network import DenseArchitecture
 
 GAUGE_IMAGES = 48
 """How many training images the gauge is fitted on."""

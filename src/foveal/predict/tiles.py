@@ -9,8 +9,7 @@ import numpy as np
 from PIL import Image
 
 from foveal.labels.masks import Size
-from foveal.predict.architectures import GRID, STRIDES
-from foveal.predict.network import Network
+from foveal.predict.network import GRID, STRIDES, Network
 
 TILE = 640
 OVERLAP = 160

@@ -17,7 +17,7 @@ from foveal.engine.hardware import Hardware
 from foveal.engine.profile import section
 from foveal.nn.backbones import Backbone, Rung
 from foveal.nn.encoders import PooledEncoder, TokenEncoder
-from foveal.predict.architectures import Architecture
+from foveal.predict.network import Architecture
 from foveal.predict.tiles import TILE
 from foveal.recipe.config import ALL_LAYERS, ImageConfig
 

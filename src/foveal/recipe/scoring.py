@@ -1,8 +1,8 @@
 """A task's score is `metric(truth, predictor(image))`, in validation and `eval` alike: the score of what ships."""
 
 import dataclasses
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -18,12 +18,11 @@ from foveal.datasets.dataset import LabelledImage, LabelledSet
 from foveal.datasets.scoring import check_for_scoring
 from foveal.datasets.splits import History
 from foveal.engine.evaluation import add_counts
-from foveal.engine.task import Counts, Task
+from foveal.engine.task import Counts, Scorer, Task
 from foveal.labels.labels import BACKGROUND, VOID, Labels
 from foveal.metrics.metric import Metric, Scores
 from foveal.nn.inference import TorchNetwork
-from foveal.predict.description import Description
-from foveal.predict.predictor import Predictor
+from foveal.predict.predictor import Description, Predictor
 from foveal.recipe.spec import TaskSpec
 from foveal.report import drawing
 from foveal.report.panels import Gallery, Panel, jpeg
@@ -55,13 +54,9 @@ class Request:
         return check_for_scoring(*reading, self.split, self.history, self.limit, self.spec.has_classes, **options)
 
 
-class Scoring(ABC):
-    """Labelled data, and how a predictor is measured on it. The engine's `Evaluator` runs it."""
+class Scoring(Scorer):
+    """Labelled data, and how a predictor is measured on it. The predictor takes the place of the model."""
 
-    metric: ClassVar[str]
-    """The score that picks the best weights."""
-    lower_is_better: ClassVar[frozenset[str]] = frozenset({"loss"})
-    name = "eval"
     data: Dataset[Any]
 
     @classmethod
@@ -72,16 +67,6 @@ class Scoring(ABC):
     @staticmethod
     def collate(samples: list[Any]) -> list[Any]:
         return samples
-
-    @abstractmethod
-    def count(self, predictor: Any, batch: list[Any], samples: int) -> Counts: ...
-
-    @abstractmethod
-    def score(self, counts: Counts) -> Scores: ...
-
-    @abstractmethod
-    def panels(self, predictor: Any, counts: Counts) -> list[Panel]:
-        """The tables and pictures for the report."""
 
 
 class ScoredTask(Task):
@@ -112,7 +97,7 @@ class ScoredTask(Task):
     def score(self, counts: Counts) -> Scores:
         return self.scoring.score(counts)
 
-    def panels(self, model: Any, counts: Counts) -> list[Panel]:
+    def panels(self, model: Any, counts: Counts) -> Sequence[Panel]:
         return self.scoring.panels(self.predictor(model), counts)
 
     def describe(self) -> dict[str, Any]:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from foveal.base.errors import UsageError, some
 from foveal.datasets.splits import History
+from foveal.engine.checkpoints import read_history
 from foveal.engine.context import Context
 from foveal.engine.folder import RunFolder
-from foveal.engine.thumbnails import read_history
 from foveal.nn.backbones import Backbone, backbone_named
 from foveal.recipe.config import ImageConfig
 

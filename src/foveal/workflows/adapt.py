@@ -17,13 +17,12 @@ from foveal.datasets.check import CheckedSet, check_labelled
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.splits import History
 from foveal.engine.changes import Reading, require_unchanged
-from foveal.engine.checkpoints import Checkpoints, write_sealed
+from foveal.engine.checkpoints import Checkpoints, read_history, write_sealed, write_thumbnails
 from foveal.engine.config import TrainConfig
 from foveal.engine.estimate import Contest
 from foveal.engine.evaluation import Evaluator
 from foveal.engine.folder import Run, RunFolder
 from foveal.engine.hardware import Hardware
-from foveal.engine.thumbnails import read_history, write_thumbnails
 from foveal.engine.trainer import require_resumable
 from foveal.engine.weights import write_weights
 from foveal.engine.world import World

@@ -7,15 +7,14 @@ from typing import Any
 from foveal.base.errors import Findings, UsageError
 from foveal.base.settings import Settings
 from foveal.datasets.splits import History
+from foveal.engine.checkpoints import read_history
 from foveal.engine.evaluation import Evaluator
 from foveal.engine.folder import RunFolder
 from foveal.engine.hardware import Hardware
-from foveal.engine.thumbnails import read_history
 from foveal.engine.world import joined
 from foveal.metrics.metric import Scores
 from foveal.nn.inference import TorchNetwork
-from foveal.predict.description import Description
-from foveal.predict.predictor import Predictor
+from foveal.predict.predictor import Description, Predictor
 from foveal.recipe.scoring import Request, Scoring
 from foveal.report.reporter import Reporter
 from foveal.tasks import TASKS

@@ -9,9 +9,8 @@ import pydantic
 from foveal.base.errors import UsageError
 from foveal.base.settings import Settings
 from foveal.engine.folder import RunFolder
-from foveal.predict.description import Description
 from foveal.predict.output_folder import Inputs
-from foveal.predict.predictor import Predictor
+from foveal.predict.predictor import Description, Predictor
 from foveal.recipe.spec import TaskSpec
 from foveal.tasks import TASKS
 

@@ -14,7 +14,7 @@ import foveal
 from foveal.datasets.reader import read_labelled
 from foveal.labels import masks, polygons
 from foveal.labels.labels import Object, Region
-from foveal.metrics.clicks import Truth
+from foveal.metrics.outlines import Truth
 from foveal.predict.crops import Example, Frame, polygon_of
 
 

@@ -8,7 +8,7 @@ from safetensors.torch import load_file
 from toy import last_bytes, records
 
 import foveal
-from foveal.predict.architectures import OutlineArchitecture
+from foveal.predict.network import OutlineArchitecture
 from foveal.tasks.outline import decoding, recurrent_loss
 from foveal.tasks.outline.recurrent import RecurrentNetwork, VertexDecoder
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import foveal
-from foveal.clouds import rigid
+from foveal.clouds import geometry
 from foveal.clouds.files import read_cloud, write_ply
 from foveal.tasks.register.check import check_scenes
 from foveal.tasks.register.demo import write_data
@@ -16,7 +16,7 @@ CHANGES = {
     "none": lambda points, _: points,
     "shuffled and noisy": lambda points, generator: generator.permutation(generator.normal(points, 0.005)),
     "thinned": lambda points, generator: points[generator.random(len(points)) < 0.5],
-    "moved": lambda points, generator: points @ rigid.random_rotation(generator) + 40,
+    "moved": lambda points, generator: points @ geometry.random_rotation(generator) + 40,
     "in millimetres": lambda points, _: np.round(1000 * points),
 }
 

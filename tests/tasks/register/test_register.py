@@ -10,12 +10,12 @@ from scipy.spatial.transform import Rotation
 from toy import last_bytes, records
 
 import foveal
-from foveal.clouds import geometry, icp, rigid
+from foveal.clouds import geometry, icp
 from foveal.clouds.files import read_cloud, write_ply
 from foveal.tasks.register.confidence import Fit, confidence_of
 from foveal.tasks.register.demo import write_data
 from foveal.tasks.register.levels import levels_of
-from foveal.tasks.register.pair_list import read_pair_list
+from foveal.tasks.register.predict import read_pair_list
 
 TINY = {"cells": 1200, "width": 12, "device": "cpu", "val_samples": 2}
 
@@ -48,7 +48,9 @@ def pair(rooms):
 
 
 def rmse(points, a, b):
-    return np.sqrt(np.square(rigid.moved(points, np.array(a)) - rigid.moved(points, np.array(b))).sum(axis=1).mean())
+    return np.sqrt(
+        np.square(geometry.moved(points, np.array(a)) - geometry.moved(points, np.array(b))).sum(axis=1).mean()
+    )
 
 
 def test_training_doubles_the_right_matches_of_an_untrained_network(run):
@@ -64,16 +66,18 @@ def test_predict_writes_the_transform_and_the_aligned_cloud(estimator, run, room
     assert cli_result(capsys, "predict", run, *scans, "--out", tmp_path, "--draw", "--estimator", estimator)[0] == 0
     result = json.loads((tmp_path / "transform.json").read_text())
     assert rmse(pair[0], result["transform"], pair[2]) < 0.05 and result["confidence"] > 0.5
-    assert np.allclose(read_cloud(tmp_path / "aligned.ply").points, rigid.moved(pair[0], np.array(result["transform"])))
+    assert np.allclose(
+        read_cloud(tmp_path / "aligned.ply").points, geometry.moved(pair[0], np.array(result["transform"]))
+    )
     assert (tmp_path / "before-after.jpg").exists()
 
 
 @pytest.mark.parametrize(("scale", "shift"), [(1000, 0), (1, 1e7)])
 def test_millimetres_and_far_offsets_give_the_same_alignment(model, pair, scale, shift):
     source, target, _ = pair
-    expected = rigid.moved(source, np.array(model.register(source, target).transform))
+    expected = geometry.moved(source, np.array(model.register(source, target).transform))
     found = model.register(source * scale + shift, target * scale - shift).transform
-    assert np.abs((rigid.moved(source * scale + shift, np.array(found)) + shift) / scale - expected).max() < 0.005
+    assert np.abs((geometry.moved(source * scale + shift, np.array(found)) + shift) / scale - expected).max() < 0.005
 
 
 def test_the_invariant_kernel_gives_the_same_descriptors_after_a_turn(model, pair):
@@ -147,7 +151,7 @@ AMBIGUOUS = {
 
 
 def turned(points, generator):
-    return points @ rigid.random_rotation(generator) + generator.normal(size=3)
+    return points @ geometry.random_rotation(generator) + generator.normal(size=3)
 
 
 @pytest.mark.parametrize("place", AMBIGUOUS)
@@ -178,7 +182,7 @@ def test_furniture_settles_the_pose_in_a_symmetric_room(model):
 @pytest.mark.parametrize(("extent", "word"), [((3, 2, 0), "plane"), ((3, 0, 0), "line")])
 def test_a_plane_or_a_line_gets_a_low_confidence_and_the_reason(model, extent, word):
     points = np.random.default_rng(0).random((2000, 3)) * extent
-    result = model.register(points, points @ rigid.random_rotation(np.random.default_rng(1)))
+    result = model.register(points, points @ geometry.random_rotation(np.random.default_rng(1)))
     assert result.confidence <= 0.1 and f"single {word}" in result.warning
 
 
@@ -205,7 +209,7 @@ def as_tum(scene, poses):
 
 
 def as_kitti(scene, poses):
-    to_camera = rigid.compose(rigid.random_rotation(np.random.default_rng(0)), np.ones(3))
+    to_camera = geometry.compose(geometry.random_rotation(np.random.default_rng(0)), np.ones(3))
     (scene / "calib.txt").write_text("P0: 1 2\nTr: " + " ".join(map(str, to_camera[:3].ravel())))
     np.savetxt(scene / "poses.txt", [(pose @ np.linalg.inv(to_camera))[:3].ravel() for pose in poses])
     (scene / "velodyne").mkdir()
@@ -284,7 +288,10 @@ def test_a_header_says_which_column_of_a_pair_list_is_the_source(text, tmp_path)
 
 
 def test_kittis_own_layout_is_read_through_its_calibration(rooms, run, tmp_path):
-    scene, to_camera = rooms / "val/room-3", rigid.compose(Rotation.from_euler("y", 80, True).as_matrix(), np.ones(3))
+    scene, to_camera = (
+        rooms / "val/room-3",
+        geometry.compose(Rotation.from_euler("y", 80, True).as_matrix(), np.ones(3)),
+    )
     (sequence := tmp_path / "sequences/00/velodyne").mkdir(parents=True)
     for at in range(4):
         points = read_cloud(scene / f"scan-{at}.ply").points

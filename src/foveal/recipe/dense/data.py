@@ -20,7 +20,7 @@ from foveal.labels.masks import Size
 from foveal.nn.augment import GREY, colour_matrix
 from foveal.nn.backbones import TOKEN_STRIDE
 from foveal.nn.encoders import NO_TOKENS
-from foveal.predict.architectures import DenseArchitecture, on_grid
+from foveal.predict.network import DenseArchitecture, on_grid
 from foveal.predict.tiles import Box, tiles_of
 from foveal.recipe.config import DenseConfig
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from foveal.labels.labels import VOID
 from foveal.nn.pyramid import FeaturePyramid, resized
-from foveal.predict.architectures import DenseArchitecture
+from foveal.predict.network import DenseArchitecture
 
 
 class DenseNetwork(nn.Module):

@@ -21,8 +21,8 @@ from foveal.engine.folder import RunFolder
 from foveal.engine.task import Objective, Stage
 from foveal.nn.augment import recoloured
 from foveal.nn.pyramid import TAPS
-from foveal.predict.architectures import DenseArchitecture
-from foveal.predict.description import Description
+from foveal.predict.network import DenseArchitecture
+from foveal.predict.predictor import Description
 from foveal.predict.scale import GAUGE_IMAGES, ScaleGauge
 from foveal.recipe.checking import label_options
 from foveal.recipe.config import DenseConfig

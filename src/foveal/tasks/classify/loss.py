@@ -10,7 +10,7 @@ from torch import Tensor
 from foveal.base.errors import UsageError, some
 from foveal.engine.folder import RunFolder
 from foveal.engine.weights import read_weights
-from foveal.predict.architectures import Architecture
+from foveal.predict.network import Architecture
 from foveal.tasks.classify.model import Classifier
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foveal.nn.encoders import PooledEncoder
-from foveal.predict.architectures import Architecture
+from foveal.predict.network import Architecture
 
 
 class Head(nn.Module):

@@ -11,7 +11,7 @@ from foveal.datasets.dataset import ImageCache, LabelledImage, LabelledSet, deco
 from foveal.engine.task import Counts
 from foveal.metrics.classes import ClassMetric
 from foveal.predict.classify import squashed
-from foveal.predict.description import Description
+from foveal.predict.predictor import Description
 from foveal.recipe.scoring import ImageScoring, Request
 from foveal.report.panels import Confusion, Gallery, Panel, jpeg, per_class_table
 

@@ -14,9 +14,9 @@ from foveal.datasets.splits import FingerprintEntry
 from foveal.engine.folder import read_recipe
 from foveal.engine.task import Counts, Losses, Objective, Stage
 from foveal.labels.labels import Labels
-from foveal.predict.architectures import Architecture
 from foveal.predict.classify import softmax
-from foveal.predict.description import Description
+from foveal.predict.network import Architecture
+from foveal.predict.predictor import Description
 from foveal.recipe.config import ALL_LAYERS
 from foveal.recipe.mirroring import may_mirror
 from foveal.recipe.plan import Recipe

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from foveal.nn.pyramid import conv, resized
 from foveal.predict import pyramids
-from foveal.predict.architectures import STRIDES, DenseArchitecture
+from foveal.predict.network import STRIDES, DenseArchitecture
 from foveal.predict.pyramids import CHANNELS, EMBEDDING
 from foveal.recipe.dense.network import DenseNetwork
 

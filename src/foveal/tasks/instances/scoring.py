@@ -8,7 +8,7 @@ from PIL import Image
 from foveal.engine.task import Counts
 from foveal.labels.labels import Labels
 from foveal.metrics.objects import MaskMetric
-from foveal.predict.architectures import STRIDES
+from foveal.predict.network import STRIDES
 from foveal.predict.options import SURE_SCORE
 from foveal.predict.pyramids import AP_MIN_SCORE, PyramidLabels
 from foveal.recipe.scoring import ImageScoring, ScoredImage

@@ -18,8 +18,8 @@ from foveal.labels import masks, polygons
 from foveal.labels.labels import Object
 from foveal.nn.augment import colour_matrix
 from foveal.nn.encoders import NO_TOKENS
-from foveal.predict.architectures import OutlineArchitecture
 from foveal.predict.crops import MOST_VERTICES, Example, Frame
+from foveal.predict.network import OutlineArchitecture
 from foveal.tasks.outline import recurrent, recurrent_loss
 from foveal.tasks.outline.config import SMALLEST_AREA
 from foveal.tasks.outline.network import Batch, Targets

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.nn.encoders import NO_TOKENS, TOKEN_STEPS, TokenEncoder
-from foveal.predict.architectures import OutlineArchitecture
+from foveal.predict.network import OutlineArchitecture
 from foveal.tasks.outline.decoding import DrawingNetwork
 from foveal.tasks.outline.head import MaskHead
 from foveal.tasks.outline.recurrent import RecurrentNetwork

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from foveal.nn.backbones import backbone_named
 from foveal.nn.inference import TorchNetwork
-from foveal.predict.architectures import OutlineArchitecture
-from foveal.predict.description import Description
+from foveal.predict.network import OutlineArchitecture
 from foveal.predict.outline import OutlinePredictor
+from foveal.predict.predictor import Description
 from foveal.tasks.outline.network import Network
 
 

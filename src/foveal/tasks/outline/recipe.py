@@ -7,7 +7,7 @@ from foveal.base.errors import UsageError
 from foveal.engine.hardware import Hardware
 from foveal.nn import dinov2
 from foveal.nn.backbones import Rung, backbone_named
-from foveal.predict.architectures import GRID, OutlineArchitecture
+from foveal.predict.network import GRID, OutlineArchitecture
 from foveal.recipe.plan import Plan, Recipe, Validation
 from foveal.recipe.task import default_backbone
 from foveal.tasks.outline.config import RECURRENT, STAGES, OutlineConfig

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foveal.nn.pyramid import FeaturePyramid, conv, resized
-from foveal.predict.architectures import OutlineArchitecture
+from foveal.predict.network import OutlineArchitecture
 
 CELL = 8
 """A cell's side in the crop's pixels."""

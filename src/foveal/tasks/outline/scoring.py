@@ -10,9 +10,8 @@ from PIL import Image
 from foveal.base.errors import Findings
 from foveal.engine.task import Counts
 from foveal.labels.labels import Labels, Objects
-from foveal.metrics.clicks import BOX_CLICKS, Truth
 from foveal.metrics.metric import Scores
-from foveal.metrics.outlines import OutlineMetric
+from foveal.metrics.outlines import BOX_CLICKS, OutlineMetric, Truth
 from foveal.predict.outline import NO_VERTICES, OutlinePredictor
 from foveal.recipe.scoring import Request, Scoring, counts_of
 from foveal.report import drawing

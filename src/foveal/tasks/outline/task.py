@@ -9,7 +9,7 @@ from foveal.base.errors import UsageError, counted
 from foveal.engine.task import Objective, Stage
 from foveal.nn.augment import recoloured
 from foveal.nn.backbones import Backbone, backbone_named
-from foveal.predict.architectures import OutlineArchitecture
+from foveal.predict.network import OutlineArchitecture
 from foveal.recipe.checking import label_options
 from foveal.recipe.features import megabytes_for_images
 from foveal.recipe.plan import Facts, Recipe

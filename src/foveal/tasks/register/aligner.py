@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from foveal.clouds import geometry, icp
-from foveal.clouds.geometry import dots
-from foveal.clouds.rigid import moved
+from foveal.clouds.geometry import dots, moved
 from foveal.engine.hardware import Hardware, device_of
 from foveal.tasks.register import consensus
 from foveal.tasks.register.confidence import TOUCHING, Overlap, confidence_of
@@ -18,7 +17,7 @@ from foveal.tasks.register.consensus import Matches
 from foveal.tasks.register.levels import Level, levels_of
 from foveal.tasks.register.loss import SHARPNESS
 from foveal.tasks.register.network import OverlapNetwork, PointOutputs
-from foveal.tasks.register.scans import Scan, common_cell
+from foveal.tasks.register.scenes import Scan, common_cell
 
 # The search narrows: points drawn from each cloud, their best matches, poses from those, and poses that ICP refines.
 _SAMPLED = 1500

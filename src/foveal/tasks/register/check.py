@@ -15,10 +15,8 @@ from foveal.base.errors import Findings, counted, some
 from foveal.datasets.splits import NO_HISTORY, SPLITS, UNUSED, VAL_SHARE, FingerprintEntry, History, hold_out
 from foveal.report.panels import Panel, Table
 from foveal.tasks.register.config import RegisterConfig
-from foveal.tasks.register.copies import Originals
-from foveal.tasks.register.scans import CELLS
-from foveal.tasks.register.scenes import Pair, ScanReader, Scene, find_scenes, read_pairs
-from foveal.tasks.register.seen import sides_in
+from foveal.tasks.register.scenes import CELLS, Pair, ScanReader, Scene, find_scenes, read_pairs
+from foveal.tasks.register.seen import Originals, sides_in
 
 _FEWEST_SCANS = 8
 _PRINT_OPTIONS: dict[str, Any] = {

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foveal.clouds import geometry, icp, symmetry
-from foveal.clouds.rigid import moved
+from foveal.clouds import geometry, icp
+from foveal.clouds.geometry import moved
 from foveal.tasks.register import consensus
 
 TOUCHING = 1.5
@@ -100,9 +100,9 @@ class Overlap:
         if min(len(self._rows), len(target.normals)) < _PROBES_TO_RANK:
             return []
         symmetric = [
-            best @ symmetry.likely_motions(source.tree.data, source.normals),
-            best @ symmetry.likely_motions(self._points, source.normals[self._rows]),
-            symmetry.likely_motions(target.tree.data, target.normals) @ best,
+            best @ geometry.likely_motions(source.tree.data, source.normals),
+            best @ geometry.likely_motions(self._points, source.normals[self._rows]),
+            geometry.likely_motions(target.tree.data, target.normals) @ best,
         ]
         proposals = np.concatenate([*symmetric, rough])
         probes = geometry.at_most(self._rows, _PROBES_TO_RANK)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from foveal.clouds.rigid import fit_rigid, moved
+from foveal.clouds.geometry import fit_rigid, moved
 
 _SEEDS = 400
 _GROUP = 12

@@ -7,12 +7,11 @@ import torch
 from torch.utils.data import Dataset
 
 from foveal.base.grouping import grouped
-from foveal.clouds import geometry, rigid
+from foveal.clouds import geometry
 from foveal.datasets.splits import interleave
 from foveal.tasks.register.levels import Level, levels_of
 from foveal.tasks.register.loss import POSITIVE, Sample
-from foveal.tasks.register.scans import Scan, common_cell
-from foveal.tasks.register.scenes import Pair, ScanReader
+from foveal.tasks.register.scenes import Pair, Scan, ScanReader, common_cell
 
 # Augmentation. Lengths are in cells.
 _ZOOM = (0.95, 1.3)
@@ -53,7 +52,7 @@ def scans_of(pair: Pair, reader: ScanReader, generator: np.random.Generator) -> 
     if pair.transform is not None:
         return source, reader[pair.target], pair.transform
     # Two parts that share a slab. Each has its own points and noise, or the network would match those.
-    heights = source.points @ rigid.random_rotation(generator)[0]
+    heights = source.points @ geometry.random_rotation(generator)[0]
     shared = generator.uniform(*_SHARED_SLAB)
     middle = generator.uniform(*_SLAB_MIDDLE)
     low, high = np.quantile(heights, [middle - shared / 2, middle + shared / 2])
@@ -75,7 +74,7 @@ def labelled(
     levels: list[Level], source: np.ndarray, target: np.ndarray, truth: np.ndarray, generator: np.random.Generator
 ) -> Sample:
     """A training sample. `source` and `target` are the finest of `levels`, and `truth` maps the one onto the other."""
-    aligned = rigid.moved(source, truth)
+    aligned = geometry.moved(source, truth)
     overlaps = [geometry.has_partner(aligned, target, POSITIVE), geometry.has_partner(target, aligned, POSITIVE)]
     both = torch.from_numpy(np.concatenate([aligned, target], dtype=np.float32))
     anchors = [torch.from_numpy(generator.permutation(np.flatnonzero(each))[:_ANCHORS]) for each in overlaps]
@@ -102,17 +101,17 @@ class Samples(Dataset[Sample]):
         _, pair = self._by_scan[index][generator.integers(len(self._by_scan[index]))]
         source, target, truth = scans_of(pair, self.reader, generator)
         cell = common_cell([source, target]) * np.exp(generator.uniform(*np.log(_ZOOM)))
-        own = rigid.moved(source.points, target.to_cells(cell) @ truth @ rigid.compose(np.eye(3), source.centre))
+        own = geometry.moved(source.points, target.to_cells(cell) @ truth @ geometry.compose(np.eye(3), source.centre))
         own, other = _around_the_overlap(own, target.points / cell, generator)
         # One change of shape for both, mirror images included, makes a new room of an old one.
-        stretch = rigid.random_rotation(generator) * np.exp(generator.uniform(-_LOG_STRETCH, _LOG_STRETCH, 3))
+        stretch = geometry.random_rotation(generator) * np.exp(generator.uniform(-_LOG_STRETCH, _LOG_STRETCH, 3))
         stretch *= generator.choice([-1, 1])
-        rotations = [rigid.random_rotation(generator) for _ in range(2)]
+        rotations = [geometry.random_rotation(generator) for _ in range(2)]
         own, other = [
             geometry.voxel_means(points @ (stretch @ rotation.T) + generator.normal(0, _JITTER, points.shape), 1.0)
             for points, rotation in zip((own, other), rotations, strict=True)
         ]
-        truth = rigid.compose(rotations[1] @ rotations[0].T, np.zeros(3))
+        truth = geometry.compose(rotations[1] @ rotations[0].T, np.zeros(3))
         return labelled(levels_of(own, other), own, other, truth, generator)
 
     def name_of(self, index: int) -> str:
@@ -154,9 +153,9 @@ class Cases(Dataset[Case]):
         generator = np.random.default_rng(index)
         source, target, truth = scans_of(pair, self.reader, generator)
         if self.rotates or pair.transform is None:
-            rotation = rigid.random_rotation(generator)
+            rotation = geometry.random_rotation(generator)
             source = Scan(source.points @ rotation.T, rotation @ source.centre, source.cell)
-            truth = truth @ rigid.compose(rotation.T, np.zeros(3))
+            truth = truth @ geometry.compose(rotation.T, np.zeros(3))
         return Case(index, pair, source, target, truth)
 
     def is_leaked(self, index: int) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from foveal.base.files import write_text
-from foveal.clouds import rigid
+from foveal.clouds import geometry
 from foveal.clouds.files import write_ply
 
 
@@ -22,9 +22,9 @@ def write_data(folder: Path, rooms: int = 8, scans: int = 5, points: int = 5000)
             angle = start + 0.35 * at
             seen = room[room[:, :2] @ (np.cos(angle), np.sin(angle)) > -0.3]
             seen = seen[generator.random(len(seen)) < 0.8]
-            pose = rigid.compose(rigid.random_rotation(generator), generator.normal(size=3))
+            pose = geometry.compose(geometry.random_rotation(generator), generator.normal(size=3))
             noisy = seen + generator.normal(0, 0.004, seen.shape)
-            write_ply(scene / f"scan-{at}.ply", rigid.moved(noisy, np.linalg.inv(pose)))
+            write_ply(scene / f"scan-{at}.ply", geometry.moved(noisy, np.linalg.inv(pose)))
             rows.append(" ".join(map(str, pose[:3].ravel())) + "\n")
         write_text(scene / "poses.txt", "".join(rows))
 

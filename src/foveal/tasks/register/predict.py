@@ -1,4 +1,4 @@
-"""The predictor of the transform between two clouds, and its pictures."""
+"""The predictor of the transform between two clouds, and the list of pairs that it takes."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -10,8 +10,9 @@ from PIL import Image
 
 from foveal.base.errors import UsageError, counted
 from foveal.base.files import as_json, encoded
+from foveal.base.tables import read_table
 from foveal.clouds.files import CloudSource, as_ply, read_cloud
-from foveal.clouds.rigid import moved
+from foveal.clouds.geometry import moved
 from foveal.nn.inference import TorchNetwork
 from foveal.predict.output_folder import Input, Inputs, Layout, distinct, write_list, writing_to
 from foveal.predict.predictor import Predictor
@@ -21,8 +22,7 @@ from foveal.report.reporter import Reporter
 from foveal.tasks.register.aligner import Alignment, align
 from foveal.tasks.register.config import RegisterOptions, RegisterPredictFlags
 from foveal.tasks.register.network import Architecture
-from foveal.tasks.register.pair_list import read_pair_list
-from foveal.tasks.register.scans import Scan
+from foveal.tasks.register.scenes import Scan
 
 COLOURS = {"source": (255, 170, 40), "target": (60, 150, 255)}
 _PICTURE_SIDE = 640
@@ -146,3 +146,31 @@ def picture_of(alignment: Alignment, transform: np.ndarray, colours: np.ndarray,
     normals = np.concatenate([source.surface.normals @ transform[:3, :3].T, target.surface.normals])
     aligned = np.concatenate([moved(source.points, alignment.pose.transform), target.points])
     return drawing.cloud(points, normals, colours, np.linalg.eigh(np.cov(aligned.T))[1][:, ::-1], side)
+
+
+_HEADINGS = {"source": ["source"], "target": ["target"]}
+
+
+def read_pair_list(path: Path) -> list[tuple[Path, Path]]:
+    """The source and the target of each row. A header may name their columns."""
+    table = read_table(path, _HEADINGS, _HEADINGS, delimiters="\t,;", comment=r"\s*#")
+    is_target_first = bool(table.header) and table.columns["target"] < table.columns["source"]
+    pairs = []
+    for row in table.rows:
+        if len(list(filter(None, table.header))) > 2:
+            cells = [row.cell(at) for at in table.columns.values()]
+        else:  # several tabs may line the paths up
+            cells = list(filter(None, row.cells))[:: -1 if is_target_first else 1]
+        if len(cells) != 2 or not all(cells):
+            shown = "\t".join(row.cells)[:80]
+            raise UsageError(f"{path}, line {row.line}: {shown!r} is not SOURCE, a tab and TARGET.")
+        pairs.append((_located(cells[0], path), _located(cells[1], path)))
+    if not pairs:
+        raise UsageError(f"{path} lists no pairs. Write SOURCE, a tab and TARGET on each line.")
+    return pairs
+
+
+def _located(listed: str, pair_list: Path) -> Path:
+    """A relative path is taken from the working folder, or else from that of the list."""
+    ways = [Path(listed), pair_list.parent / listed, pair_list.parent / listed.replace("\\", "/")]
+    return next((way for way in ways if way.exists()), ways[0])

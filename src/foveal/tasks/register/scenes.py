@@ -1,11 +1,12 @@
-"""What a data folder holds: scenes of scans, and the pairs among them whose transform is known."""
+"""The scans of a data set, by scene, and how they are read."""
 
 import contextlib
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -17,10 +18,53 @@ from foveal.base.reading import ArrayCache
 from foveal.base.tables import read_table
 from foveal.clouds import geometry
 from foveal.clouds.files import CLOUD_SUFFIXES, UnreadableCloud, read_cloud
+from foveal.clouds.geometry import compose, moved
 from foveal.clouds.poses import calibration_of, read_log, read_poses
-from foveal.clouds.rigid import moved
 from foveal.datasets.parsing import layout
-from foveal.tasks.register.scans import Scan
+
+KEPT_POINTS = 300_000
+"""A larger cloud is thinned to this at random before anything else."""
+CELLS = 5000
+_SPACINGS_IN_A_CELL = 1.7
+"""With smaller cells, a surface would have holes between its points."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scan:
+    points: np.ndarray
+    """The file's coordinates less `centre`, so that they are small even where the file's are millions."""
+    centre: np.ndarray
+    cell: float
+
+    @classmethod
+    def of(cls, points: np.ndarray, cells: int, voxel_size: float | None) -> Self:
+        points = geometry.at_most(points, KEPT_POINTS)
+        points = points[np.sort(np.unique(points, axis=0, return_index=True)[1])]
+        centre = np.median(points, axis=0)
+        points = points - centre
+        finest = _SPACINGS_IN_A_CELL * geometry.spacing(points) if len(points) > 1 else 1.0
+        return cls(points, centre, voxel_size or geometry.cell_for(points, cells, finest))
+
+    def lighter(self) -> "Scan":
+        """The scan with no more detail than training can use."""
+        if len(self.points) < 4 * CELLS:
+            return self
+        return Scan(geometry.voxel_means(self.points, self.cell / 2), self.centre, self.cell)
+
+    @property
+    def nbytes(self) -> int:
+        return self.points.nbytes
+
+    def to_cells(self, cell: float) -> np.ndarray:
+        """The 4×4 matrix from the file's coordinates to centred ones in units of `cell`."""
+        return compose(np.eye(3) / cell, -self.centre / cell)
+
+
+def common_cell(scans: Sequence[Scan]) -> float:
+    """A cell size between the clouds' own, but never so fine that the coarser one has over twice its cells."""
+    cells = [scan.cell for scan in scans]
+    return float(max(np.exp(np.log(cells).mean()), max(cells) / 1.4))
+
 
 LEAST_OVERLAP = 0.1
 _CANDIDATES = 40

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from foveal.base.errors import Findings
-from foveal.clouds import geometry, rigid
+from foveal.clouds import geometry
 from foveal.engine.evaluation import add_counts
 from foveal.engine.hardware import Hardware
 from foveal.engine.task import Counts, total_of
@@ -109,7 +109,7 @@ def _count(predictor: RegisterPredictor, case: Case) -> Counts:
     alignment = predictor.align(case.source, case.target)
     cell, pose = alignment.cell, alignment.pose
     truth = case.target.to_cells(cell) @ case.truth @ np.linalg.inv(case.source.to_cells(cell))
-    misses = np.linalg.norm(rigid.moved(pose.matches.source, truth) - pose.matches.target, axis=1)
+    misses = np.linalg.norm(geometry.moved(pose.matches.source, truth) - pose.matches.target, axis=1)
     inlier_ratio = float(np.mean(misses * cell < _INLIER_DISTANCE * case.unit))
     result = judged(case, alignment.transform, pose.confidence, inlier_ratio)
 
@@ -123,18 +123,18 @@ def _count(predictor: RegisterPredictor, case: Case) -> Counts:
 def judged(case: Case, transform: np.ndarray, confidence: float = 0, inlier_ratio: float = 0) -> Result:
     """Compare a transform between the files' coordinates with the truth."""
     source, target = (geometry.at_most(scan.points, 20_000) + scan.centre for scan in (case.source, case.target))
-    truly = rigid.moved(source, case.truth)
+    truly = geometry.moved(source, case.truth)
     radius = _PARTNER_DISTANCE * case.unit
     has_partner = geometry.has_partner(truly, target, radius)
     chosen = has_partner if has_partner.any() else slice(None)
-    rmse = np.sqrt(np.square(rigid.moved(source[chosen], transform) - truly[chosen]).sum(axis=1).mean())
+    rmse = np.sqrt(np.square(geometry.moved(source[chosen], transform) - truly[chosen]).sum(axis=1).mean())
     overlap = case.pair.overlap
     if overlap is None:
         overlap = float(geometry.has_partner(target, truly, radius).mean())
     # The benchmarks measure the shift at the origin, which says nothing of a cloud that lies far from it.
     pivot = case.source.centre[None] * (np.linalg.norm(case.source.centre) > 1000 * case.unit)
-    shift = float(np.linalg.norm(rigid.moved(pivot, transform) - rigid.moved(pivot, case.truth)))
-    degrees = rigid.degrees_between(transform, case.truth)
+    shift = float(np.linalg.norm(geometry.moved(pivot, transform) - geometry.moved(pivot, case.truth)))
+    degrees = geometry.degrees_between(transform, case.truth)
     verdicts = bool(rmse < _RIGHT_RMSE * case.unit), _is_officially_right(case, transform)
     return Result(case.index, overlap, *verdicts, degrees, shift, confidence, inlier_ratio, case.pair.is_leaked)
 

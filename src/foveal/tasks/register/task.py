@@ -12,7 +12,7 @@ from foveal.base.errors import counted
 from foveal.datasets.splits import History
 from foveal.engine.context import Context
 from foveal.engine.folder import RunFolder
-from foveal.predict.description import Description
+from foveal.predict.predictor import Description
 from foveal.recipe.config import CHECK_SHARE
 from foveal.recipe.scoring import ScoredTask
 from foveal.recipe.warm_start import WarmStart
@@ -21,8 +21,7 @@ from foveal.tasks.register.config import RegisterConfig
 from foveal.tasks.register.data import Cases, Samples
 from foveal.tasks.register.loss import Sample, losses
 from foveal.tasks.register.network import Architecture, OverlapNetwork
-from foveal.tasks.register.scans import CELLS
-from foveal.tasks.register.scenes import ScanReader, find_scenes
+from foveal.tasks.register.scenes import CELLS, ScanReader, find_scenes
 from foveal.tasks.register.scoring import RegisterScoring
 from foveal.tasks.register.seen import lacks_sides
 
