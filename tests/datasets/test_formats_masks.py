@@ -302,6 +302,15 @@ def test_pascal_voc(tmp_path):
     assert data.findings.warnings == []
 
 
+def test_an_image_in_several_split_lists_is_kept_in_the_first_split(tmp_path):
+    files = {f"images/{name}.png": None for name in "abc"} | {f"masks/{name}.png": stripes(0, 1) for name in "abc"}
+    data = read_labelled(build(tmp_path, files | {"test.txt": "b\nc", "train.txt": "a", "val.txt": "a\nb"}))
+    assert [image.split for image in data.images] == ["train", "val", "test"]
+    assert data.findings.warnings == [
+        "Images listed in several splits are kept in the first of train, val and test (2): images/a.png, images/b.png."
+    ]
+
+
 def cityscapes(root, labels):
     files = {f"gtFine/val/ulm/ulm_1_gtFine_{kind}": content for kind, content in labels.items()}
     return read_labelled(build(root, {"leftImg8bit/val/ulm/ulm_1_leftImg8bit.png": None, **files}))

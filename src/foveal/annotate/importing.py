@@ -15,11 +15,10 @@ from foveal.base.folders import FileFinder
 from foveal.base.images import read_file
 from foveal.datasets.convert import upright
 from foveal.datasets.dataset import LabelledImage, LabelledSet
-from foveal.datasets.export import covered
+from foveal.datasets.export import Header, Original, covered
 from foveal.datasets.formats import coco, labelme
 from foveal.datasets.formats.annotated import UNLABELLED
-from foveal.datasets.originals import Header, Original
-from foveal.datasets.parsing.shapes import Drawing
+from foveal.datasets.parsing.drawn import Drawing
 from foveal.datasets.store import Store, StoredLabels
 from foveal.labels import masks, polygons
 from foveal.labels.labels import VOID, Labels, Object

@@ -31,7 +31,7 @@ from foveal.datasets.convert import WRITERS, write_as
 from foveal.datasets.formats import annotated
 from foveal.datasets.formats.annotated import UNLABELLED
 from foveal.datasets.parsing.class_table import class_name
-from foveal.datasets.parsing.shapes import IGNORE
+from foveal.datasets.parsing.drawn import IGNORE
 from foveal.datasets.store import Outdated, Store, StoredLabels
 from foveal.labels import masks
 from foveal.labels.labels import is_background

@@ -19,7 +19,7 @@ from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledImage, LabelledSet, LabelOptions, UnknownValue
 from foveal.datasets.export import Export, Item
 from foveal.datasets.formats import annotated, coco_writer, labelme, masks, yolo
-from foveal.datasets.parsing.shapes import Drawing
+from foveal.datasets.parsing.drawn import Drawing
 from foveal.datasets.reader import read_labelled
 
 WRITERS = {"coco": coco_writer.write, "labelme": labelme.write, "yolo": yolo.write, "masks": masks.write}

@@ -1,18 +1,52 @@
-"""What every writer is given, and the steps that they share."""
+"""What every writer is given, and the steps that they share.
+
+An `Original` keeps imported labels as their file had them, so that an export in that format changes only the edits.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from foveal.base.files import write_bytes
 from foveal.datasets.dataset import LabelledSet
-from foveal.datasets.originals import Entry, Original
 from foveal.labels import masks
 from foveal.labels.labels import VOID, Labels, Object, is_background
 from foveal.labels.masks import Size
+
+Entry = dict[str, Any]
+"""A JSON object of a label file, with every key that it had."""
+
+
+@dataclass(frozen=True, eq=False)
+class Header:
+    """What a label file says of all its images."""
+
+    format: str
+    fields: Entry = field(default_factory=dict)
+    """Every key of a COCO file. Its `images` and `annotations` list only their ids, which give their order."""
+    classes: dict[str, int] = field(default_factory=dict)
+    """The annotator's class for each category id of the file."""
+
+
+@dataclass(frozen=True)
+class Original:
+    """What a label file says of one image."""
+
+    header: Header
+    image: Entry
+    entries: list[Entry]
+    """Its COCO annotations or LabelMe shapes. An object names those that it was made of by their positions."""
+    editable: list[int] = field(default_factory=list)
+    """The positions that became objects. The other entries, such as plain boxes, are only carried along."""
+
+    @property
+    def carried(self) -> dict[int, Entry]:
+        editable = set(self.editable)
+        return {at: entry for at, entry in enumerate(self.entries) if at not in editable}
 
 
 @dataclass(frozen=True)
@@ -58,23 +92,21 @@ class Export:
         if happened:
             self.losses[what] += 1
 
-    def lose_scores(self, objects: Sequence[Object]) -> None:
+    def without_crowds(self, objects: Sequence[Object]) -> list[Object]:
+        """The objects that are no crowds, for a format that holds neither crowds nor scores."""
+        self.lose("Crowds are not written as objects", any(each.crowd for each in objects))
         self.lose("Scores are not written", any(each.score is not None for each in objects))
+        return [each for each in objects if not each.crowd]
 
     def lose_keypoints(self, objects: Sequence[Object]) -> None:
         self.lose("Keypoints are not written", any(each.keypoints is not None for each in objects))
 
-    @property
-    def category_ids(self) -> dict[int, int]:
-        """The id of each class that `objects` can yield."""
-        return self.data.object_ids
-
     def objects(self, item: Item) -> list[Object]:
         """The labels of an image for a format that holds nothing but objects."""
         semantic = item.labels.class_map
-        wanted = self.category_ids
         if not self.data.category_ids:
             self.lose("The source does not tell objects apart, so all of a class in an image is one object")
+            wanted = self.data.object_ids
             return [Object.of_rle(index, rle) for index, rle in masks.from_ids(semantic).items() if index in wanted]
         objects = list(item.labels.objects)
         labelled = np.array([not is_background(name) for name in self.data.classes])[semantic] & (semantic != VOID)

@@ -33,7 +33,8 @@ from foveal.datasets.store import is_store
 
 # The more particular layouts come first: any of the first three would also pass for a folder of masks.
 _PARTICULAR = (cityscapes, ade20k, voc)
-_FORMATS = (*_PARTICULAR, coco, labelme, cvat, via, yolo, masks)
+_IN_ONE_FILE = (coco, labelme, cvat, via, yolo)
+_FORMATS = (*_PARTICULAR, *_IN_ONE_FILE, masks)
 _DOCUMENTS = {".json", ".xml", ".yaml", ".yml"}
 _NO_OPTIONS = LabelOptions()
 
@@ -84,7 +85,8 @@ def read_labelled(
 
 def _formats_in(source: Source) -> dict[ModuleType, list[Path]]:
     """The label files of each format that the folder holds, in the order of preference."""
-    found = {module: paths for module in _FORMATS if (paths := module.find(source))}
+    formats = _IN_ONE_FILE if source.chosen else _FORMATS
+    found = {module: paths for module in formats if (paths := module.find(source))}
     if found.keys() & _PARTICULAR:
         found.pop(masks, None)
     # Pascal VOC has boxes for many more images than it has masks for.

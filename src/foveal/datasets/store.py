@@ -15,7 +15,7 @@ import shapely
 
 from foveal.base.errors import UsageError
 from foveal.base.files import require_version
-from foveal.datasets.originals import Header, Original
+from foveal.datasets.export import Header, Original
 from foveal.labels.palette import palette
 
 FILE = "labels.sqlite"

@@ -1,5 +1,6 @@
 """`foveal predict` for an outline model: the user's boxes, written back with a polygon for each."""
 
+import functools
 import io
 import itertools
 import json
@@ -8,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import BinaryIO
 
 import numpy as np
 from PIL import Image
@@ -19,7 +20,8 @@ from foveal.base.folders import FileFinder
 from foveal.base.images import UnreadableImage, read_image
 from foveal.datasets import Need
 from foveal.datasets.dataset import SizeMismatch, require_size
-from foveal.datasets.formats.coco import image_key
+from foveal.datasets.export import Entry
+from foveal.datasets.formats.coco import image_key, images_by_key
 from foveal.datasets.formats.coco_writer import annotation_of, categories_of, write_coco
 from foveal.datasets.parsing.documents import expecting, mentions, read_json, stated_size, whole
 from foveal.datasets.reader import read_labelled
@@ -40,76 +42,61 @@ class ImageBoxes:
 
     name: str
     size: Size | None
-    annotations: dict[int, dict[str, Any]]
+    annotations: dict[int, Entry]
     """The annotations by their places in the file's list."""
 
 
-@dataclass(frozen=True)
-class BoxFile:
-    """The boxes to outline, as a COCO data set that keeps every field of the user's own."""
-
-    path: Path
-    content: dict[str, Any]
-    images: list[ImageBoxes]
-    orphans: list[dict[str, Any]]
-    """The annotations of images that the file does not list."""
-
-    @classmethod
-    def read(cls, path: Path, inputs: list[Path], reporter: Reporter) -> Self:
-        """Read a file or a folder of labels in any format. Their images may be among the `inputs`."""
-        content = read_json(path) if path.is_file() and mentions(path, r"^\W*\{") else {}
-        if not (isinstance(content, dict) and {"images", "annotations"} <= content.keys()):
-            content = _as_coco(path, inputs, reporter)
-        by_image = defaultdict[str, dict[int, Any]](dict)
-        with expecting(path, "the list of annotations"):
-            for place, annotation in enumerate(content["annotations"]):
-                if not whole(annotation.get("iscrowd") or 0):
-                    by_image[image_key(annotation["image_id"])][place] = annotation
-        with expecting(path, "the list of images"):
-            entries = {image_key(entry["id"]): entry for entry in content["images"]}
-            if len(entries) < len(content["images"]):
-                raise ValueError("several images have the same id")
-            images = [
-                ImageBoxes(
-                    entry["file_name"].strip(), stated_size(entry.get("width"), entry.get("height")), by_image.pop(key)
-                )
-                for key, entry in entries.items()
-                if key in by_image
-            ]
-        return cls(path, content, images, [each for left in by_image.values() for each in left.values()])
-
-    def write(self, file: BinaryIO, rows: Rows) -> None:
-        """Write the file with more fields for its annotations. A row has pairs of a place and the fields for it."""
-        added = dict(itertools.chain.from_iterable(rows()))
-        annotations = [each | added.get(place, {}) for place, each in enumerate(self.content["annotations"])]
-        file.write(encoded(as_json(self.content | {"annotations": annotations}) + "\n"))
-
-    def paired(self, paths: list[Path], warn: Callable[[str], None]) -> list[tuple[Path, ImageBoxes]]:
-        """Pair each image with the one of `paths` that has its name, and the most of its folders."""
-        finder = FileFinder(paths)
-        pairs = []
-        unpaired = defaultdict(list)
-        for image in self.images:
-            if len(best := finder.find(image.name)) == 1:
-                pairs.append((best[0], image))
-            else:
-                unpaired["matches several inputs" if best else "is not among the inputs"].append(image.name)
-        if self.images and not pairs:
-            cause, names = next(iter(unpaired.items()))
-            raise UsageError(
-                f"No image of {self.path} can be outlined: {names[0]} {cause}. Pass the folder of its images."
-            )
-        for cause, names in unpaired.items():
-            warn(
-                f"The boxes of {counted(len(names), 'image')} are left as they are, since each {cause}: {some(names)}."
-            )
-        if self.orphans:
-            ids = some(each.get("id") for each in self.orphans)
-            warn(f'Annotations of an image that is not in "images" are left as they are: {ids}.')
-        return pairs
+def _read_boxes(path: Path, inputs: list[Path], reporter: Reporter) -> Entry:
+    """The labels in a file or a folder as COCO, which keeps every field of a COCO file of the user's own."""
+    content = read_json(path) if path.is_file() and mentions(path, r"^\W*\{") else {}
+    is_coco = isinstance(content, dict) and {"images", "annotations"} <= content.keys()
+    return content if is_coco else _as_coco(path, inputs, reporter)
 
 
-def _as_coco(path: Path, inputs: list[Path], reporter: Reporter) -> dict[str, Any]:
+def _boxed_images(path: Path, content: Entry, warn: Callable[[str], None]) -> list[ImageBoxes]:
+    by_image = defaultdict[str, dict[int, Entry]](dict)
+    with expecting(path, "the list of annotations"):
+        for place, annotation in enumerate(content["annotations"]):
+            if not whole(annotation.get("iscrowd") or 0):
+                by_image[image_key(annotation["image_id"])][place] = annotation
+    images = []
+    with expecting(path, "the list of images"):
+        for key, entry in images_by_key(path, content).items():
+            if key in by_image:
+                size = stated_size(entry.get("width"), entry.get("height"))
+                images.append(ImageBoxes(entry["file_name"].strip(), size, by_image.pop(key)))
+    if orphans := [each.get("id") for left in by_image.values() for each in left.values()]:
+        warn(f'Annotations of an image that is not in "images" are left as they are: {some(orphans)}.')
+    return images
+
+
+def _paired(
+    boxes: Path, images: list[ImageBoxes], paths: list[Path], warn: Callable[[str], None]
+) -> list[tuple[Path, ImageBoxes]]:
+    """Pair each image with the one of `paths` that has its name, and the most of its folders."""
+    finder = FileFinder(paths)
+    pairs = []
+    unpaired = defaultdict(list)
+    for image in images:
+        if len(best := finder.find(image.name)) == 1:
+            pairs.append((best[0], image))
+        else:
+            unpaired["matches several inputs" if best else "is not among the inputs"].append(image.name)
+    for cause, names in unpaired.items():
+        if not pairs:
+            raise UsageError(f"No image of {boxes} can be outlined: {names[0]} {cause}. Pass the folder of its images.")
+        warn(f"The boxes of {counted(len(names), 'image')} are left as they are, since each {cause}: {some(names)}.")
+    return pairs
+
+
+def _write(content: Entry, file: BinaryIO, rows: Rows) -> None:
+    """Write the file with more fields for its annotations. A row has pairs of a place and the fields for it."""
+    added = dict(itertools.chain.from_iterable(rows()))
+    annotations = [each | added.get(place, {}) for place, each in enumerate(content["annotations"])]
+    file.write(encoded(as_json(content | {"annotations": annotations}) + "\n"))
+
+
+def _as_coco(path: Path, inputs: list[Path], reporter: Reporter) -> Entry:
     """The boxes of labels in another format. They have no `area` yet, since that is to be the polygon's."""
     absolute = dict.fromkeys(Path(os.path.abspath(each)) for each in inputs)  # noqa: PTH100, as the reader has them
     labelled = read_labelled(path, images=list(absolute), need=Need.BOXES)
@@ -145,15 +132,16 @@ def write_polygons(outliner: Outliner, inputs: Inputs, boxes: Path, out: Path, d
         raise UsageError(f"--out {out} is inside --boxes {boxes}, which is only ever read. Name a folder outside it.")
     paths = images_in(inputs, out)
     with Reporter() as reporter:
-        file = BoxFile.read(boxes, paths, reporter)
-        layout = Layout([OVERLAY] if draw else [], {"annotations.json": file.write}, file.content, Input((boxes,)))
-        pairs = file.paired(paths, reporter.warn)
-        work = distinct(Input((path, file.path), path.stem) for path, _ in pairs)
+        content = _read_boxes(boxes, paths, reporter)
+        pairs = _paired(boxes, _boxed_images(boxes, content, reporter.warn), paths, reporter.warn)
+        write = functools.partial(_write, content)
+        layout = Layout([OVERLAY] if draw else [], {"annotations.json": write}, content, Input((boxes,)))
+        work = distinct(Input((path, boxes), path.stem) for path, _ in pairs)
         with writing_to(out, layout, work, reporter) as folder, reporter.activity("outlining", len(work)) as advance:
             for input, (path, boxed) in zip(work, pairs, strict=True):
                 try:
                     image = read_image(path)
-                    require_size(file.path, boxed.size or image.size, image.size)
+                    require_size(boxes, boxed.size or image.size, image.size)
                 except (UnreadableImage, SizeMismatch) as error:
                     reporter.warn(f"The boxes of {boxed.name} are left as they are. {error}")
                     folder.stop_if_asked()
@@ -168,10 +156,10 @@ def write_polygons(outliner: Outliner, inputs: Inputs, boxes: Path, out: Path, d
 
 def _fields_for(
     outliner: Outliner, image: Image.Image, boxed: ImageBoxes, warn: Callable[[str], None]
-) -> tuple[dict[int, dict[str, Any]], list[np.ndarray]]:
+) -> tuple[dict[int, Entry], list[np.ndarray]]:
     """The fields that each annotation gets, by its place in the file, and the polygons among them."""
     frames = {}
-    fields: dict[int, dict[str, Any]] = {}
+    fields: dict[int, Entry] = {}
     for place, annotation in boxed.annotations.items():
         try:
             frames[place] = Frame.around(annotation.get("bbox"), image.size)

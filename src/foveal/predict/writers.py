@@ -9,7 +9,7 @@ from PIL import Image
 
 from foveal.base.files import encoded
 from foveal.base.images import read_image
-from foveal.base.tables import write_table
+from foveal.base.text import write_table
 from foveal.datasets.formats.coco_writer import annotation_of, write_coco
 from foveal.labels.labels import BACKGROUND, Labels
 from foveal.labels.palette import with_palette

@@ -1,7 +1,7 @@
 """ADE20K: the full release with its objects, and the scene parsing benchmark of 150 classes."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import functools
+import re
 from pathlib import Path
 
 import numpy as np
@@ -20,42 +20,19 @@ from foveal.labels.labels import VOID, Labels, Object, Objects
 from foveal.labels.masks import Size
 
 _BENCHMARK_TABLE = "objectinfo150.txt"
-
-
-@dataclass(frozen=True)
-class _Reader:
-    path: Path
-    indices: Mapping[int, int]
-    """The class index of each of ADE20K's name numbers."""
-
-    def __call__(self, size: Size) -> Labels:
-        regions = masks.from_ids(rasters.read_values(self.path, size, by_colour=True))
-        objects = []
-        for code, rle in regions.items():
-            # Red and green give the class. Blue tells the objects apart, so each colour is one object.
-            red, green, _ = rasters.channels(code)
-            if number := red // 10 * 256 + green:
-                if number not in self.indices:
-                    raise UnknownValue(
-                        f"{self.path} has the class number {number}, which no JSON file names. Unpack the data again."
-                    )
-                objects.append(Object.of_rle(self.indices[number], rle))
-        semantic = masks.paint([each.rle for each in objects], [each.class_id for each in objects], size, VOID)
-        return Labels(size, objects=Objects.of(objects), pixels=semantic.astype(np.int16))
+_MASK = re.compile(r"(ade_.*)_seg\.png", re.IGNORECASE)
 
 
 def find(source: Source) -> list[Path]:
     """The benchmark's table of classes, or the `_seg.png` files that have a description beside them."""
-    if source.chosen:
-        return []
-    described = {path.with_suffix("") for path in source.label_files({".json"})}
-    return [path for path in source.files if path.name.lower() == _BENCHMARK_TABLE] or [
-        path
-        for path in source.images
-        if path.name.lower().startswith("ade_")
-        and path.name.lower().endswith("_seg.png")
-        and path.with_name(path.name[: -len("_seg.png")]) in described
-    ]
+    return [path for path in source.files if path.name.lower() == _BENCHMARK_TABLE] or list(_descriptions(source))
+
+
+def _descriptions(source: Source) -> dict[Path, Path]:
+    """The JSON file of each mask that has one."""
+    by_name = {path.with_suffix(""): path for path in source.label_files({".json"})}
+    named = {mask: mask.with_name(match[1]) for mask in source.images if (match := _MASK.fullmatch(mask.name))}
+    return {mask: by_name[name] for mask, name in named.items() if name in by_name}
 
 
 def read(source: Source, paths: list[Path]) -> LabelledSet:
@@ -63,23 +40,38 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
         return _read_benchmark(source, paths[0])
     photos = [path for path in source.images if path.suffix.lower() != ".png"]
     pairs = pair_by_name(source, photos, paths)
-    descriptions = {path.with_suffix(""): path for path in source.label_files({".json"})}
-    described = {photo: descriptions[mask.with_name(mask.name[: -len("_seg.png")])] for photo, mask in pairs.items()}
+    descriptions = _descriptions(source)
 
     names: dict[int, str] = {}
-    for path in described.values():
-        with expecting(path, "the list of objects"):
-            for entry in read_json(path)["annotation"]["object"]:
+    for mask in pairs.values():
+        with expecting(descriptions[mask], "the list of objects"):
+            for entry in read_json(descriptions[mask])["annotation"]["object"]:
                 if whole(entry["parts"]["part_level"]) == 0:
                     names[whole(entry["name_ndx"])] = class_name(entry["name"])
     indices = {number: index for index, number in enumerate(sorted(names))}
-    images = [
-        LabelledImage(source.name(photo), source.split(photo), (photo, mask, described[photo]), _Reader(mask, indices))
-        for photo, mask in pairs.items()
-    ]
+    images = []
+    for photo, mask in pairs.items():
+        reader = functools.partial(_read_labels, mask, indices)
+        images.append(LabelledImage(source.name(photo), source.split(photo), (photo, mask, descriptions[mask]), reader))
     source.note("Whole objects are read, and their parts are not. Pixels of no object are void.")
     category_ids = {index: number for number, index in indices.items()}
     return source.finish("ade20k", [names[number] for number in indices], category_ids, images, photos)
+
+
+def _read_labels(path: Path, indices: dict[int, int], size: Size) -> Labels:
+    """Read a mask. `indices` has the class index of each of ADE20K's name numbers."""
+    objects = []
+    for code, rle in masks.from_ids(rasters.read_values(path, size, by_colour=True)).items():
+        # Red and green give the class. Blue tells the objects apart, so each colour is one object.
+        red, green, _ = rasters.channels(code)
+        if number := red // 10 * 256 + green:
+            if number not in indices:
+                raise UnknownValue(
+                    f"{path} has the class number {number}, which no JSON file names. Unpack the data again."
+                )
+            objects.append(Object.of_rle(indices[number], rle))
+    semantic = masks.paint([each.rle for each in objects], [each.class_id for each in objects], size, VOID)
+    return Labels(size, objects=Objects.of(objects), pixels=semantic.astype(np.int16))
 
 
 def _read_benchmark(source: Source, path: Path) -> LabelledSet:

@@ -1,7 +1,7 @@
 """Cityscapes: label ids, instance ids or polygon files, read as the benchmark's 19 classes."""
 
+import functools
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +11,9 @@ from foveal.base.grouping import grouped
 from foveal.datasets.dataset import LabelledImage, LabelledSet, require_size
 from foveal.datasets.parsing import rasters
 from foveal.datasets.parsing.documents import expecting, read_json, stated_size
+from foveal.datasets.parsing.drawn import points
 from foveal.datasets.parsing.legend import Legend
 from foveal.datasets.parsing.pairing import NO_IMAGE, SHARED_STEM
-from foveal.datasets.parsing.shapes import points
 from foveal.datasets.parsing.source import Source
 from foveal.labels import masks
 from foveal.labels.labels import VOID, Labels, Object, Objects
@@ -35,21 +35,17 @@ _LEGENDS = {
 _LABEL_FILE = re.compile(r"(.+)_gt(fine|coarse)_(labelids|labeltrainids|instanceids|polygons)\.(png|json)")
 
 
-@dataclass(frozen=True)
-class _Reader:
-    files: dict[str, Path]
-    """The label files of the image, by the last word of their names."""
-
-    def __call__(self, size: Size) -> Labels:
-        labels = Labels(size)
-        if "instanceids" in self.files:
-            labels = _from_instance_ids(rasters.read_values(self.files["instanceids"], size))
-        elif "polygons" in self.files:
-            labels = _from_instance_ids(_draw(self.files["polygons"], size))
-        for kind, legend in _LEGENDS.items():
-            if kind in self.files:
-                return Labels(size, objects=labels.objects, pixels=legend.read(self.files[kind], size))
-        return labels
+def _read_labels(files: dict[str, Path], size: Size) -> Labels:
+    """Read the label files of an image, which are given by the last word of their names."""
+    labels = Labels(size)
+    if "instanceids" in files:
+        labels = _from_instance_ids(rasters.read_values(files["instanceids"], size))
+    elif "polygons" in files:
+        labels = _from_instance_ids(_draw(files["polygons"], size))
+    for kind, legend in _LEGENDS.items():
+        if kind in files:
+            return Labels(size, objects=labels.objects, pixels=legend.read(files[kind], size))
+    return labels
 
 
 def _from_instance_ids(ids: np.ndarray) -> Labels:
@@ -89,7 +85,7 @@ def _draw(path: Path, size: Size) -> np.ndarray:
 
 
 def find(source: Source) -> list[Path]:
-    return [] if source.chosen else [path for path in source.files if _LABEL_FILE.fullmatch(path.name.lower())]
+    return [path for path in source.files if _LABEL_FILE.fullmatch(path.name.lower())]
 
 
 def read(source: Source, paths: list[Path]) -> LabelledSet:
@@ -111,6 +107,7 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
             source.warn("Images that lack the instance ids or polygons that others have are skipped", *found)
         else:
             split = source.split(found[0]) or source.split(next(iter(files.values())))
-            images.append(LabelledImage(source.name(found[0]), split, (*found, *files.values()), _Reader(files)))
+            reader = functools.partial(_read_labels, files)
+            images.append(LabelledImage(source.name(found[0]), split, (*found, *files.values()), reader))
     source.note("The labels are read as the 19 classes of the Cityscapes benchmark; all others are void.")
     return source.finish("cityscapes", list(_CLASSES), dict(_THINGS) if with_objects else {}, images, photos)

@@ -12,22 +12,11 @@ import numpy as np
 from foveal.base.errors import UsageError
 from foveal.base.grouping import grouped
 from foveal.datasets.dataset import LabelledSet
-from foveal.datasets.originals import Header, Original
-from foveal.datasets.parsing import layout
+from foveal.datasets.export import Entry, Header, Original
+from foveal.datasets.parsing import drawn, layout
 from foveal.datasets.parsing.class_table import class_name
 from foveal.datasets.parsing.documents import expecting, mentions, read_json, stated_size, whole
-from foveal.datasets.parsing.shapes import (
-    IGNORE,
-    Categories,
-    Drawing,
-    Shape,
-    closed,
-    labels_in,
-    narrowed,
-    pair_with_images,
-    points,
-    reading_box,
-)
+from foveal.datasets.parsing.drawn import IGNORE, Drawing, Shape, closed, points, reading_box
 from foveal.datasets.parsing.source import Source
 from foveal.datasets.splits import SPLITS
 from foveal.labels import masks
@@ -65,11 +54,12 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
     skeletons: dict[str, Skeleton] = {}
     files = [_read_file(source, path, skeletons) for path in paths]
     files.sort(key=lambda file: SPLITS.index(file.split or "train"))
-    drawings = narrowed(source, [drawing for file in files for drawing in file.drawings])
-    used = labels_in(drawings)
+    drawings = drawn.narrowed(source, [drawing for file in files for drawing in file.drawings])
+    used = drawn.labels_in(drawings)
     if any(map(is_background, used)):
         source.note("Annotations of the category background are not objects.")
-    return pair_with_images(source, "coco", drawings, Categories(_merged_ids(source, files, used), skeletons))
+    ids = _merged_ids(source, files, used)
+    return drawn.labelled_set(source, "coco", drawn.pair_with_images(source, drawings), ids, skeletons)
 
 
 def _read_file(source: Source, path: Path, skeletons: dict[str, Skeleton]) -> _File:
@@ -83,15 +73,12 @@ def _read_file(source: Source, path: Path, skeletons: dict[str, Skeleton]) -> _F
     with expecting(path, "the list of categories"):
         names = category_names(content["categories"])
         parents = {row.get("supercategory") for row in content["categories"]}
-        for row in () if source.needs_masks else content["categories"]:
-            own = _skeleton(row)
-            if own.names and skeletons.setdefault(names[whole(row["id"])], own).names != own.names:
-                raise ValueError(f"the keypoints of {row['name']} are not those of another file")
-    with expecting(path, "the list of images"):
-        entries = {image_key(entry["id"]): entry for entry in content["images"]}
-        if len(entries) < len(content["images"]):
-            twice = Counter(image_key(entry["id"]) for entry in content["images"]).most_common(1)[0][0]
-            raise ValueError(f"several images have the id {twice}")
+        if not source.needs_masks:
+            for row in content["categories"]:
+                own = _skeleton(row)
+                if own.names and skeletons.setdefault(names[whole(row["id"])], own).names != own.names:
+                    raise ValueError(f"the keypoints of {row['name']} are not those of another file")
+    entries = images_by_key(path, content)
     with expecting(path, "the list of annotations"):
         annotations = list(content.get("annotations", []))
     if "annotations" not in content:  # a bare list of images, which must not train as negatives
@@ -136,12 +123,19 @@ def _read_file(source: Source, path: Path, skeletons: dict[str, Skeleton]) -> _F
 def originals(path: Path) -> dict[str, Original]:
     """What a file that `read` has accepted says of each image, by the image's id."""
     fields = read_json(path)
-    images = fields["images"]
     annotations = grouped(fields["annotations"], lambda each: image_key(each["image_id"]))
-    header = Header(
-        "coco", fields | {key: [each.get("id") for each in fields[key]] for key in ("images", "annotations")}
-    )
-    return {(key := image_key(each["id"])): Original(header, each, annotations.get(key, [])) for each in images}
+    orders = {key: [each.get("id") for each in fields[key]] for key in ("images", "annotations")}
+    header = Header("coco", fields | orders)
+    return {key: Original(header, each, annotations.get(key, [])) for key, each in images_by_key(path, fields).items()}
+
+
+def images_by_key(path: Path, content: Entry) -> dict[str, Entry]:
+    """The entry of each image of a COCO file, by its `image_key`."""
+    with expecting(path, "the list of images"):
+        by_key = grouped(content["images"], lambda entry: image_key(entry["id"]))
+        if repeated := [key for key, entries in by_key.items() if len(entries) > 1]:
+            raise ValueError(f"several images have the id {repeated[0]}")
+    return {key: entries[0] for key, entries in by_key.items()}
 
 
 def image_key(image_id: Any) -> str:
@@ -149,7 +143,7 @@ def image_key(image_id: Any) -> str:
     return str(image_id).strip().removesuffix(".0")
 
 
-def category_names(rows: list[dict[str, Any]]) -> dict[int, str]:
+def category_names(rows: list[Entry]) -> dict[int, str]:
     names: dict[int, str] = {}
     for row in rows:
         number, name = whole(row["id"]), class_name(row["name"])
@@ -164,12 +158,12 @@ def category_names(rows: list[dict[str, Any]]) -> dict[int, str]:
     }
 
 
-def _skeleton(category: dict[str, Any]) -> Skeleton:
+def _skeleton(category: Entry) -> Skeleton:
     edges = [(whole(first) - 1, whole(second) - 1) for first, second in category.get("skeleton") or []]
     return Skeleton(tuple(map(str, category.get("keypoints") or [])), tuple(edges))
 
 
-def _read_class(shape: Shape, annotation: dict[str, Any], names: dict[int, str]) -> None:
+def _read_class(shape: Shape, annotation: Entry, names: dict[int, str]) -> None:
     if (number := whole(annotation["category_id"])) not in names:
         raise ValueError(f'its category {number} is not in "categories"')
     shape.label = names[number]
@@ -187,7 +181,7 @@ def _read_segmentation(source: Source, shape: Shape, segmentation: Any, where: s
         raise TypeError("its segmentation is neither polygons nor RLE")
 
 
-def _read_box(shape: Shape, annotation: dict[str, Any], skeletons: dict[str, Skeleton]) -> None:
+def _read_box(shape: Shape, annotation: Entry, skeletons: dict[str, Skeleton]) -> None:
     """Read the box, a rotated box's `corners` as foveal writes them, and the keypoints."""
     if annotation.get("bbox"):
         corner, sides = points(annotation["bbox"])
@@ -215,13 +209,13 @@ def outlines(segmentation: Any) -> list[np.ndarray]:
     return [ring for ring in _rings(segmentation) if len(ring) >= 3] if isinstance(segmentation, list) else []
 
 
-def _rle(stored: dict[str, Any]) -> Rle:
+def _rle(stored: Entry) -> Rle:
     height, width = map(whole, stored["size"])
     lengths = masks.runs(stored) if isinstance(stored["counts"], str) else stored["counts"]
     return masks.from_runs(lengths, (width, height))
 
 
-def _merged_ids(source: Source, files: list[_File], used: set[str]) -> dict[str, int]:
+def _merged_ids(source: Source, files: list[_File], used: list[str]) -> dict[str, int]:
     """The id of each class. Classes are matched by name, since each export of a split may number them anew."""
     ids: dict[str, int] = {}
     for file in files:

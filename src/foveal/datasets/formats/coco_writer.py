@@ -10,9 +10,8 @@ import numpy as np
 
 from foveal.base.files import as_json, encoded, replacing, write_json_list
 from foveal.datasets.dataset import LabelledSet
-from foveal.datasets.export import Export, Item, covered, same_polygons
+from foveal.datasets.export import Entry, Export, Header, Item, covered, same_polygons
 from foveal.datasets.formats import coco
-from foveal.datasets.originals import Entry, Header
 from foveal.datasets.parsing.documents import whole
 from foveal.labels import masks
 from foveal.labels.labels import VOID, Object, Skeleton
@@ -90,61 +89,57 @@ class _File:
         own, known = header.fields.get("licenses"), self.fields.get("licenses")
         if own == known or not (_has_ids(own) and _has_ids(known)):
             return
-        for row in header.fields["licenses"]:
-            if row["id"] == image.get("license"):
-                rows = self.fields["licenses"]
-                same = next((each for each in rows if each == row | {"id": each["id"]}), None)
-                if same is None:
-                    same = row | {"id": _above([each["id"] for each in rows])}
-                    self.fields["licenses"] = [*rows, same]
-                image["license"] = same["id"]
-                return
+        if row := next((each for each in header.fields["licenses"] if each["id"] == image.get("license")), None):
+            rows = self.fields["licenses"]
+            if not (same := _same_but_for_id(row, rows)):
+                same = row | {"id": _above([each["id"] for each in rows])}
+                self.fields["licenses"] = [*rows, same]
+            image["license"] = same["id"]
 
 
-class _Categories:
-    """The classes of the export, and those categories of imported files that are no class."""
+def _adopt_categories(categories: dict[int, Entry], header: Header) -> None:
+    """Give the export's `categories` the fields that they had in an imported file, and add those that are no class."""
+    names = coco.category_names(header.fields["categories"])
+    for row in header.fields["categories"]:
+        own = whole(row["id"])
+        if (number := header.classes.get(str(own))) is None:
+            _category_id(categories, header, own)
+        elif now := categories.get(number):
+            categories[number] = row | now | ({"name": row["name"]} if now["name"] == names[own] else {})
 
-    def __init__(self, export: Export) -> None:
-        self.rows = {row["id"]: row for row in categories_of(export.data)}
-        self._adopted: set[Header] = set()
 
-    def adopt(self, header: Header) -> None:
-        if header in self._adopted:
-            return
-        self._adopted.add(header)
-        names = coco.category_names(header.fields["categories"])
-        for row in header.fields["categories"]:
-            own = whole(row["id"])
-            if (number := header.classes.get(str(own))) is None:
-                self.id_of(header, own)
-            elif now := self.rows.get(number):
-                self.rows[number] = row | now | ({"name": row["name"]} if now["name"] == names[own] else {})
-
-    def id_of(self, header: Header, own: Any) -> Any:
-        """The id in the export of a file's category. A class that was removed is listed again for its boxes."""
-        key = coco.image_key(own)
-        if (number := header.classes.get(key)) in self.rows:
-            return number
-        row = next((each for each in header.fields["categories"] if coco.image_key(each["id"]) == key), None)
-        if row is None:
-            return own
-        if same := next((each for each in self.rows.values() if each == row | {"id": each["id"]}), None):
-            return same["id"]
-        number = _above(list(self.rows)) if whole(own) in self.rows else whole(own)
-        self.rows[number] = row | {"id": number}
+def _category_id(categories: dict[int, Entry], header: Header, own: Any) -> Any:
+    """The id in the export of a file's category. `categories` gains it if it is no class, or one that was removed."""
+    key = coco.image_key(own)
+    if (number := header.classes.get(key)) in categories:
         return number
+    row = next((each for each in header.fields["categories"] if coco.image_key(each["id"]) == key), None)
+    if row is None:
+        return own
+    if same := _same_but_for_id(row, categories.values()):
+        return same["id"]
+    number = _above(list(categories)) if whole(own) in categories else whole(own)
+    categories[number] = row | {"id": number}
+    return number
+
+
+def _same_but_for_id(row: Entry, others: Iterable[Entry]) -> Entry | None:
+    return next((each for each in others if each == row | {"id": each["id"]}), None)
 
 
 def write(export: Export) -> None:
     files = defaultdict[str, _File](_File)
-    categories = _Categories(export)
+    categories = {row["id"]: row for row in categories_of(export.data)}
+    adopted = set()
     used_ids = []  # those of deleted annotations too, which no new one may take
     for item in export.items:
         objects = export.objects(item)
         image = _image_entry(export, item, objects)
         if item.original:
             files[item.split].adopt(item.original.header, image)
-            categories.adopt(item.original.header)
+            if item.original.header not in adopted:
+                adopted.add(item.original.header)
+                _adopt_categories(categories, item.original.header)
             used_ids += [entry.get("id") for entry in item.original.entries]
         files[item.split].images.append((image, _annotations(export, item, objects, categories)))
 
@@ -162,7 +157,7 @@ def write(export: Export) -> None:
         header = {"info": {}, **file.fields, "categories": category_order}
         name = f"instances_{split}.json" if split else "instances.json"
         with replacing(export.out / "annotations" / name) as written:
-            write_coco(written, list(categories.rows.values()), file.images, header)
+            write_coco(written, list(categories.values()), file.images, header)
 
 
 def _in_order(rows: Iterable[Entry], ids: list[Any]) -> list[Entry]:
@@ -202,12 +197,12 @@ def _image_entry(export: Export, item: Item, objects: list[Object]) -> Entry:
     return entry
 
 
-def _annotations(export: Export, item: Item, objects: list[Object], categories: _Categories) -> list[Entry]:
+def _annotations(export: Export, item: Item, objects: list[Object], categories: dict[int, Entry]) -> list[Entry]:
     """The annotations of an image: those that were imported in their old order, and then the new ones."""
     old: dict[int, Entry] = {}
     new = []
     for each, entries in zip(objects, item.entries_of(objects), strict=True):
-        category = {"category_id": export.category_ids[each.class_id]}
+        category = {"category_id": export.data.object_ids[each.class_id]}
         skeleton = export.data.skeletons.get(each.class_id)
         annotation = {"id": None, "image_id": None, **annotation_of(each, category["category_id"], skeleton)}
         for at, entry in entries.items():
@@ -220,7 +215,7 @@ def _annotations(export: Export, item: Item, objects: list[Object], categories: 
         for at, entry in item.original.carried.items():
             old[at] = dict(entry)
             if "category_id" in entry:
-                old[at]["category_id"] = categories.id_of(item.original.header, entry["category_id"])
+                old[at]["category_id"] = _category_id(categories, item.original.header, entry["category_id"])
     return [old[at] for at in sorted(old)] + new
 
 

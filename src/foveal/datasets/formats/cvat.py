@@ -7,23 +7,11 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from foveal.base.errors import UsageError
-from foveal.base.folders import natural_key
 from foveal.datasets.dataset import LabelledSet
-from foveal.datasets.parsing import layout
+from foveal.datasets.parsing import drawn, layout
 from foveal.datasets.parsing.class_table import class_name
 from foveal.datasets.parsing.documents import expecting, mentions, read_xml, stated_size, whole
-from foveal.datasets.parsing.shapes import (
-    Categories,
-    Drawing,
-    Shape,
-    closed,
-    labels_in,
-    merge_groups,
-    narrowed,
-    pair_with_images,
-    points,
-    reading_box,
-)
+from foveal.datasets.parsing.drawn import Drawing, Shape, closed, merge_groups, points, reading_box
 from foveal.datasets.parsing.source import Source
 from foveal.labels import masks, polygons
 from foveal.labels.labels import Skeleton
@@ -45,9 +33,9 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
             raise UsageError(f'{path} is "CVAT for video". Export it as "CVAT for images 1.1".')
         declared += _declared_classes(source, path, document)
         drawings += [_drawing(source, path, image, skeletons) for image in document.findall("image")]
-    drawings = narrowed(source, drawings)
-    categories = Categories.numbered([*declared, *sorted(labels_in(drawings), key=natural_key)], skeletons)
-    return pair_with_images(source, "cvat", drawings, categories)
+    drawings = drawn.narrowed(source, drawings)
+    ids = drawn.numbered([*declared, *drawn.labels_in(drawings)])
+    return drawn.labelled_set(source, "cvat", drawn.pair_with_images(source, drawings), ids, skeletons)
 
 
 def _declared_classes(source: Source, path: Path, document: Element) -> list[str]:

@@ -6,8 +6,6 @@ Labels that came from LabelMe are written with their shape types and every field
 import base64
 import io
 import itertools
-from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,30 +13,19 @@ import numpy as np
 from PIL import Image
 
 from foveal.base.files import write_json, write_text
-from foveal.base.folders import folded, natural_key, path_parts
+from foveal.base.folders import folded, path_parts
 from foveal.base.images import opened
-from foveal.datasets.dataset import LabelledImage, LabelledSet, LabelOptions
-from foveal.datasets.export import Export, Item, same_polygons
-from foveal.datasets.originals import Entry, Header, Original
+from foveal.datasets.dataset import LabelledSet, LabelOptions
+from foveal.datasets.export import Entry, Export, Header, Item, Original, same_polygons
+from foveal.datasets.parsing import drawn
 from foveal.datasets.parsing.class_table import class_name, find_table
 from foveal.datasets.parsing.documents import expecting, mentions, read_json, stated_size
+from foveal.datasets.parsing.drawn import IGNORE, Drawing, Shape, closed, merge_groups, points
 from foveal.datasets.parsing.pairing import NO_IMAGE, ImageFinder, splits_of
-from foveal.datasets.parsing.shapes import (
-    IGNORE,
-    Categories,
-    Drawing,
-    Shape,
-    closed,
-    labels_in,
-    merge_groups,
-    narrowed,
-    points,
-)
 from foveal.datasets.parsing.source import Source
 from foveal.labels import masks, polygons
 from foveal.labels.labels import VOID, Object, is_background
 from foveal.labels.masks import Rle, Size
-from foveal.labels.polygons import clipped
 
 # LabelMe draws lines and points in these sizes when it exports masks.
 _LINE_WIDTH = 10
@@ -52,29 +39,18 @@ def find(source: Source) -> list[Path]:
 
 
 def read(source: Source, paths: list[Path]) -> LabelledSet:
-    files = source.read_each(paths, _read_file)
-    drawings = narrowed(source, [drawing for drawing, _ in files.values()])
-    embedding = {path for path, (_, has_image) in files.items() if has_image}
+    drawings = drawn.narrowed(source, list(source.read_each(paths, _read_file).values()))
     table = find_table(source)
-    used = sorted(labels_in(drawings), key=natural_key)
-    categories = Categories.numbered([*(table.names if table else []), *used])
+    ids = drawn.numbered([*(table.names if table else []), *drawn.labels_in(drawings)])
     if table:
-        unlisted = [name for name in categories.indices if name not in table.names]
+        unlisted = [name for name in ids if name not in table.names]
         source.warn(f"Labels that {source.name(table.path)} does not list are added as classes", *unlisted)
-
     finder = ImageFinder(source)
-    photos = {each.path: _find_photo(finder, each, each.path in embedding) for each in drawings}
-    splits = splits_of(source, filter(None, photos.values()))
-    images = []
-    for drawing in drawings:
-        if photo := photos[drawing.path]:
-            labels_for = replace(drawing, categories=categories)
-            parts, extract = ((photo,), _embedded_image) if photo == drawing.path else ((photo, drawing.path), None)
-            images.append(LabelledImage(source.name(photo), drawing.split or splits[photo], parts, labels_for, extract))
-    return source.finish("labelme", categories.classes, categories.ids, images)
+    pairs = [(photo, each) for each in drawings if (photo := _find_photo(finder, each))]
+    return drawn.labelled_set(source, "labelme", pairs, ids, splits=splits_of(source, [photo for photo, _ in pairs]))
 
 
-def _find_photo(finder: ImageFinder, drawing: Drawing, embeds_image: bool) -> Path | None:
+def _find_photo(finder: ImageFinder, drawing: Drawing) -> Path | None:
     """The image of a label file, or that file itself if the image is only inside it."""
     file = drawing.path
     named = finder.candidates(drawing.image_name, file, drawing.split)
@@ -84,7 +60,7 @@ def _find_photo(finder: ImageFinder, drawing: Drawing, embeds_image: bool) -> Pa
         if named and named != beside:
             finder.source.warn("Label files that name another image are paired with that of their own name", file)
         return beside[0]
-    if embeds_image and (len(named) != 1 or folded(named[0].stem) != folded(file.stem)):
+    if drawing.extract and (len(named) != 1 or folded(named[0].stem) != folded(file.stem)):
         return file
     # Where labels lie beside their images, a namesake in another folder is another image.
     strayed = "/" not in drawing.image_name and all(path.parent != file.parent for path in named)
@@ -99,8 +75,7 @@ def _embedded_image(path: Path) -> bytes:
         return base64.b64decode(read_json(path)["imageData"])
 
 
-def _read_file(source: Source, path: Path) -> tuple[Drawing, bool]:
-    """The shapes of a file, and whether it embeds its image."""
+def _read_file(source: Source, path: Path) -> Drawing:
     content = read_json(path)
     with expecting(path, "the LabelMe file"):
         entries = list(content["shapes"])
@@ -110,8 +85,8 @@ def _read_file(source: Source, path: Path) -> tuple[Drawing, bool]:
     for position, entry in enumerate(entries, 1):
         with expecting(path, f"shape {position}"):
             shapes.append((_shape_of(source, path, entry), entry.get("group_id")))
-    drawing = Drawing(path, merge_groups(shapes), size, image_path, source.split(path), erases=True)
-    return drawing, bool(content.get("imageData"))
+    extract = _embedded_image if content.get("imageData") else None
+    return Drawing(path, merge_groups(shapes), size, image_path, source.split(path), extract=extract, erases=True)
 
 
 def originals(path: Path) -> dict[str, Original]:
@@ -152,24 +127,23 @@ def _shape_of(source: Source, path: Path, entry: dict[str, Any]) -> Shape:
 
 
 def write(export: Export) -> None:
-    ids = export.category_ids
+    ids = export.data.object_ids
     names = [IGNORE, "_background_", *(export.data.classes[index] for index in ids)]
     write_text(export.out / "labels.txt", "".join(f"{name}\n" for name in names))
     for item in export.items:
         objects = export.objects(item)
-        export.lose("Crowds are not written as objects", any(each.crowd for each in objects))
+        single = export.without_crowds(objects)
         renumbered = export.data.category_ids and list(ids.values()) != list(range(1, len(ids) + 1))
         export.lose("Category ids become the order of labels.txt", renumbered)
         is_mixed = export.data.has_masks and not all(each.region for each in objects)
         export.lose("Boxes become rectangles, which are filled like the masks beside them", is_mixed)
-        export.lose_scores(objects)
         export.lose_keypoints(objects)
         image = item.write_image(export.out / item.split)
         content = {
             "version": "5.4.1",
             "flags": {},
             **(item.original.image if item.original else {}),
-            "shapes": _shapes(export, item, [each for each in objects if not each.crowd]),
+            "shapes": _shapes(export, item, single),
             "imagePath": image.name,
             "imageData": None,
         }
@@ -216,7 +190,7 @@ def _parts(
     rest = list(item.polygons)
     for at in own:
         # An edit to one part of an object clips the others too.
-        for rings in (parsed[at].polygons, clipped(parsed[at].polygons, size)):
+        for rings in (parsed[at].polygons, polygons.clipped(parsed[at].polygons, size)):
             others = [ring for ring in rest if not any(same_polygons([ring], [each]) for each in rings)]
             if not parsed[at].patches and len(rest) - len(others) == len(rings):
                 kept.append(at)
@@ -237,7 +211,7 @@ class _Groups:
     def __init__(self, entries: list[Entry]) -> None:
         self._taken = {(class_name(entry["label"]), str(entry.get("group_id"))) for entry in entries}
         used = {group for _, group in self._taken}
-        self._fresh: Iterator[int] = (number for number in itertools.count(1) if str(number) not in used)
+        self._fresh = (number for number in itertools.count(1) if str(number) not in used)
 
     def fields(self, label: str, own: list[Entry], parts: int) -> Entry:
         """The label and the group id of an object's shapes, where they differ from those of its `own` entries."""

@@ -1,6 +1,6 @@
 """A mask file for each image: of classes, of object ids, or one of each."""
 
-import io
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,8 @@ import numpy as np
 from PIL import Image
 
 from foveal.base.errors import UsageError, some
-from foveal.base.files import write_bytes, write_text
+from foveal.base.files import replacing, write_text
+from foveal.base.grouping import grouped
 from foveal.datasets.dataset import LabelledImage, LabelledSet
 from foveal.datasets.export import Export, Item
 from foveal.datasets.parsing import layout, rasters
@@ -24,6 +25,8 @@ from foveal.labels import masks
 from foveal.labels.labels import BACKGROUND, VOID, Labels, Object, Objects, is_background, largest_first
 from foveal.labels.masks import Rle, Size
 
+_ROLES = (Role.PHOTOS, Role.MASKS, Role.INSTANCES)
+
 
 @dataclass(frozen=True)
 class MaskFiles:
@@ -32,23 +35,18 @@ class MaskFiles:
     instances: list[Path]
 
 
-@dataclass(frozen=True)
-class _Reader:
-    semantic: Path | None
-    instances: Path | None
-    legend: Legend | None
-    void_ids: frozenset[int]
-
-    def __call__(self, size: Size) -> Labels:
-        regions = masks.from_ids(rasters.read_values(self.instances, size)) if self.instances else {}
-        # In an image of 255 objects, the last is not void.
-        void = {value for value in self.void_ids if value not in WHITES or value - 1 not in regions}
-        outlines = [rle for value, rle in regions.items() if value != 0 and value not in void]
-        if self.semantic and self.legend:
-            return _classify(outlines, self.legend.read(self.semantic, size), self.legend.classes)
-        values = [VOID if value in void else int(value != 0) for value in regions]
-        semantic = masks.paint(list(regions.values()), values, size).astype(np.int16)
-        return Labels(size, objects=Objects.of(Object.of_rle(1, rle) for rle in outlines), pixels=semantic)
+def _read_labels(
+    semantic: Path | None, instances: Path | None, legend: Legend | None, void_ids: frozenset[int], size: Size
+) -> Labels:
+    regions = masks.from_ids(rasters.read_values(instances, size)) if instances else {}
+    # In an image of 255 objects, the last is not void.
+    void = {value for value in void_ids if value not in WHITES or value - 1 not in regions}
+    outlines = [rle for value, rle in regions.items() if value != 0 and value not in void]
+    if semantic and legend:
+        return _classify(outlines, legend.read(semantic, size), legend.classes)
+    values = [VOID if value in void else int(value != 0) for value in regions]
+    pixels = masks.paint(list(regions.values()), values, size).astype(np.int16)
+    return Labels(size, objects=Objects.of(Object.of_rle(1, rle) for rle in outlines), pixels=pixels)
 
 
 def _classify(outlines: list[Rle], semantic: np.ndarray, classes: list[str]) -> Labels:
@@ -69,7 +67,7 @@ def _classify(outlines: list[Rle], semantic: np.ndarray, classes: list[str]) -> 
 
 def find(source: Source) -> list[Path]:
     files = _sort_files(source)
-    return [] if source.chosen else files.semantic + files.instances
+    return files.semantic + files.instances
 
 
 def read(source: Source, _: list[Path]) -> LabelledSet:
@@ -78,18 +76,19 @@ def read(source: Source, _: list[Path]) -> LabelledSet:
 
 def _sort_files(source: Source) -> MaskFiles:
     """Tell photos from masks, by the names of their folders or else by a word at one end of their own."""
-    files = MaskFiles(*(source.images_of(role) for role in (Role.PHOTOS, Role.MASKS, Role.INSTANCES)))
+    files = MaskFiles(*map(source.images_of, _ROLES))
     if files.semantic or files.instances:
         return files
-    sorted_files = MaskFiles([], [], [])
-    for path in files.photos:
-        words = layout.words(path.stem)
-        role = layout.role_in(" ".join(words[:1] + words[-2:]))
-        lists = {Role.MASKS: sorted_files.semantic, Role.INSTANCES: sorted_files.instances, Role.PREVIEW: []}
-        lists.get(role or Role.PHOTOS, sorted_files.photos).append(path)
+    by_role = grouped(files.photos, _role_in_name)
+    named = MaskFiles(*(by_role.get(role, []) for role in _ROLES))
     # A few photos with "label" or "target" in their names are not a folder of masks.
-    few = len(sorted_files.semantic + sorted_files.instances) < len(sorted_files.photos) / 10
-    return files if few or not sorted_files.photos else sorted_files
+    few = len(named.semantic + named.instances) < len(named.photos) / 10
+    return files if few or not named.photos else named
+
+
+def _role_in_name(path: Path) -> Role:
+    words = layout.words(path.stem)
+    return layout.role_in(" ".join(words[:1] + words[-2:])) or Role.PHOTOS
 
 
 def read_files(source: Source, format: str, files: MaskFiles, table: ClassTable | None) -> LabelledSet:
@@ -117,9 +116,9 @@ def read_files(source: Source, format: str, files: MaskFiles, table: ClassTable 
 
     images = []
     for photo in photos:
-        reader = _Reader(semantic.get(photo), instances.get(photo), legend, void_ids)
-        paths = tuple(filter(None, (photo, reader.semantic, reader.instances)))
-        images.append(LabelledImage(source.name(photo), splits[photo], paths, reader))
+        own = semantic.get(photo), instances.get(photo)
+        reader = functools.partial(_read_labels, *own, legend, void_ids)
+        images.append(LabelledImage(source.name(photo), splits[photo], (photo, *filter(None, own)), reader))
     return source.finish(format, classes, things, images, files.photos)
 
 
@@ -167,9 +166,7 @@ def write(export: Export) -> None:
 
 
 def _object_ids(export: Export, item: Item) -> np.ndarray:
-    objects = [each for each in item.labels.objects if not each.crowd]
-    export.lose("Crowds are not written as objects", len(objects) < len(item.labels.objects))
-    export.lose_scores(objects)
+    objects = export.without_crowds(list(item.labels.objects))
     numbers = {each: at + (at >= 255) for at, each in enumerate(objects, 1)}  # 255 would read as void
     ordered = largest_first(objects)
     ids = masks.paint([each.rle for each in ordered], [numbers[each] for each in ordered], item.size)
@@ -180,6 +177,5 @@ def _object_ids(export: Export, item: Item) -> np.ndarray:
 
 
 def _write_png(path: Path, values: np.ndarray) -> None:
-    content = io.BytesIO()
-    Image.fromarray(values).save(content, "PNG")
-    write_bytes(path, content.getvalue())
+    with replacing(path) as file:
+        Image.fromarray(values).save(file, "PNG")

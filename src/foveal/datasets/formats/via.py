@@ -6,10 +6,10 @@ from typing import Any
 from foveal.base.errors import some
 from foveal.base.folders import natural_key
 from foveal.datasets.dataset import LabelledSet
-from foveal.datasets.parsing import layout
+from foveal.datasets.parsing import drawn, layout
 from foveal.datasets.parsing.class_table import class_name
 from foveal.datasets.parsing.documents import expecting, mentions, read_json
-from foveal.datasets.parsing.shapes import Categories, Drawing, Shape, closed, narrowed, pair_with_images, points
+from foveal.datasets.parsing.drawn import Drawing, Shape, closed, points
 from foveal.datasets.parsing.source import Source
 from foveal.labels import polygons
 
@@ -29,9 +29,9 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
     filled_in = [attributes for _, _, regions in entries for _, attributes in regions]
     key = _class_attribute(source, filled_in)
     names = sorted({attributes[key] for attributes in filled_in if key in attributes}, key=natural_key)
-    categories = Categories.numbered(names or ["object"])
+    names = names or ["object"]
     # With one class there is no doubt about a region that was left blank.
-    default = (names or ["object"])[0] if len(names) < 2 else ""
+    default = names[0] if len(names) == 1 else ""
 
     drawings = []
     for path, written, regions in entries:
@@ -41,7 +41,8 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
                 source.warn(f'Regions with no "{key}" are skipped', written)
         shapes = [shape for shape, _ in regions if shape.label]
         drawings.append(Drawing(path, shapes, image_name=written, split=source.split_of_labels(path)))
-    return pair_with_images(source, "via", narrowed(source, drawings), categories)
+    pairs = drawn.pair_with_images(source, drawn.narrowed(source, drawings))
+    return drawn.labelled_set(source, "via", pairs, drawn.numbered(names))
 
 
 def _read_file(source: Source, path: Path) -> list[tuple[str, list[tuple[Shape, Attributes]]]]:

@@ -18,7 +18,7 @@ _CLASSES = (
 
 
 def find(source: Source) -> list[Path]:
-    return [] if source.chosen else _inside(source, _CLASS_FOLDERS) + _inside(source, _OBJECT_FOLDERS)
+    return _inside(source, _CLASS_FOLDERS) + _inside(source, _OBJECT_FOLDERS)
 
 
 def read(source: Source, _: list[Path]) -> LabelledSet:

@@ -1,14 +1,13 @@
 """Pascal VOC's boxes: an XML file for each image. Coordinates are taken as they are written."""
 
-from dataclasses import replace
 from pathlib import Path
 
-from foveal.base.folders import natural_key
-from foveal.datasets.dataset import LabelledImage, LabelledSet
+from foveal.datasets.dataset import LabelledSet
+from foveal.datasets.parsing import drawn
 from foveal.datasets.parsing.class_table import class_name, find_table
 from foveal.datasets.parsing.documents import expecting, mentions, read_xml, stated_size
+from foveal.datasets.parsing.drawn import Drawing, Shape, points, reading_box
 from foveal.datasets.parsing.pairing import ImageFinder, splits_of
-from foveal.datasets.parsing.shapes import Categories, Drawing, Shape, labels_in, narrowed, points, reading_box
 from foveal.datasets.parsing.source import Source
 
 
@@ -18,9 +17,9 @@ def find(source: Source) -> list[Path]:
 
 
 def read(source: Source, paths: list[Path]) -> LabelledSet:
-    drawings = narrowed(source, list(source.read_each(paths, _read_file).values()))
+    drawings = drawn.narrowed(source, list(source.read_each(paths, _read_file).values()))
     table = find_table(source)
-    categories = Categories.numbered([*(table.names if table else []), *sorted(labels_in(drawings), key=natural_key)])
+    ids = drawn.numbered([*(table.names if table else []), *drawn.labels_in(drawings)])
     finder = ImageFinder(source)
     pairs = []
     for drawing in drawings:
@@ -28,13 +27,9 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
         # Renaming an image together with its label file leaves the old name inside.
         is_renamed = finder.files.with_stem(path.stem) and Path(drawing.image_name).stem != path.stem
         if photo := finder.find(path.stem if is_renamed else drawing.image_name, path, drawing.split):
-            pairs.append((photo, replace(drawing, categories=categories)))
+            pairs.append((photo, drawing))
     splits = splits_of(source, [photo for photo, _ in pairs], challenge="main")
-    images = [
-        LabelledImage(source.name(photo), drawing.split or splits[photo], (photo, drawing.path), drawing)
-        for photo, drawing in pairs
-    ]
-    return source.finish("voc", categories.classes, categories.ids, images)
+    return drawn.labelled_set(source, "voc", pairs, ids, splits=splits)
 
 
 def _read_file(source: Source, path: Path) -> Drawing:

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +9,16 @@ import numpy as np
 import yaml
 
 from foveal.base.files import write_text
-from foveal.base.folders import find_images, folded, path_parts, walk
+from foveal.base.folders import FileFinder, find_images, path_parts, walk
 from foveal.base.text import read_text
-from foveal.datasets.dataset import LabelledImage, LabelledSet
+from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.export import Export
+from foveal.datasets.parsing import drawn
 from foveal.datasets.parsing.class_table import class_name, find_table, is_class_file
 from foveal.datasets.parsing.documents import expecting, mentions, read_yaml, whole
+from foveal.datasets.parsing.drawn import Drawing, Shape, closed, points
 from foveal.datasets.parsing.layout import Role, role_of
-from foveal.datasets.parsing.pairing import ImageFinder, pair_by_name, splits_of
-from foveal.datasets.parsing.shapes import Categories, Drawing, Shape, closed, labels_in, narrowed, points
+from foveal.datasets.parsing.pairing import ImageFinder, first_splits, pair_by_name, splits_of
 from foveal.datasets.parsing.source import Source
 from foveal.datasets.splits import SPLITS, split_named
 from foveal.labels import masks, polygons
@@ -37,24 +37,21 @@ def find(source: Source) -> list[Path]:
     configs = [path for path in source.label_files(_YAML) if mentions(path, r"""(?m)^\W*(names|nc)["']?\s*:""")]
     if configs or source.chosen:
         return sorted(configs, key=lambda path: (len(path.parts), path.stem.lower() != "data"))[:1]
-    stems = {folded(path.stem) for path in source.images}
-    texts = [path for path in _label_texts(source) if folded(path.stem) in stems]
+    images = FileFinder(source.images)
+    texts = [path for path in source.label_files({".txt"}) if images.with_stem(path.stem)]
     # A zero byte counts too, so that labels in UTF-16 are refused by name.
     return texts if any(mentions(path, r"^\W*\d+\S*(\s+[-\d.,eE]+){4}|\x00") for path in texts) else []
 
 
 def _label_texts(source: Source) -> list[Path]:
     """Text files in a folder of labels, or named as an image is, but no list of classes or of a split."""
-    stems = {folded(path.stem) for path in source.images}
-    return [
-        path
-        for path in source.files
-        if path.suffix.lower() == ".txt"
-        and (
-            folded(path.stem) in stems
-            or (role_of(source.folders(path)) is Role.MASKS and not (is_class_file(path) or split_named(path.stem)))
-        )
-    ]
+    images = FileFinder(source.images)
+
+    def is_in_label_folder(path: Path) -> bool:
+        return role_of(source.folders(path)) is Role.MASKS and not (is_class_file(path) or split_named(path.stem))
+
+    texts = [path for path in source.files if path.suffix.lower() == ".txt"]
+    return [path for path in texts if images.with_stem(path.stem) or is_in_label_folder(path)]
 
 
 def read(source: Source, paths: list[Path]) -> LabelledSet:
@@ -68,9 +65,9 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
 
     photos = source.images_of(Role.PHOTOS)
     label_files = pair_by_name(source, photos, _label_texts(source))
-    splits = {photo: source.split(photo) for photo in photos} | listed if listed else splits_of(source, photos)
+    splits = listed or splits_of(source, photos)
     covered = set(listed.values())
-    left_out = {photo for photo in photos if photo not in listed and (splits[photo] or "train") in covered}
+    left_out = {photo for photo in photos if photo not in listed and (source.split(photo) or "train") in covered}
     source.warn(f"Images that {paths[0].name} leaves out of their split are skipped", *sorted(left_out))
     label_files = {photo: path for photo, path in label_files.items() if photo not in left_out}
     # By YOLO's custom an image without a file has no object, unless its whole folder is unlabelled.
@@ -82,21 +79,16 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
     shapes = source.read_each(label_files.values(), read_file)
     shapes |= {photo: [] for photo in negatives}
     _mark_rotated_boxes([shape for found in shapes.values() for shape in found])
-    drawings = narrowed(source, [Drawing(path, found, relative=True) for path, found in shapes.items()])
+    drawings = drawn.narrowed(source, [Drawing(path, found, relative=True) for path, found in shapes.items()])
     if not names:
         source.note("No data.yaml or classes.txt names the classes, so they are named after their numbers.")
-        used = sorted(int(label.removeprefix("class_")) for label in labels_in(drawings))
-        names = {number: f"class_{number}" for number in used}
+        names = {int(label.removeprefix("class_")): label for label in drawn.labels_in(drawings)}
     with expecting(paths[0], "`kpt_names`"):
         skeletons = _skeletons(content, names, keypoint_shape[0]) if keypoint_shape else {}
-    categories = Categories({name: number for number, name in names.items()}, skeletons)
-    by_file = {drawing.path: replace(drawing, categories=categories) for drawing in drawings}
-    images = []
-    for photo in photos:
-        files = (photo, label_files[photo]) if photo in label_files else (photo,)
-        if drawing := by_file.get(files[-1]):
-            images.append(LabelledImage(source.name(photo), splits[photo], files, drawing))
-    return source.finish("yolo", categories.classes, categories.ids, images, skeletons=categories.skeletons)
+    by_file = {drawing.path: drawing for drawing in drawings}
+    pairs = [(photo, drawing) for photo in photos if (drawing := by_file.get(label_files.get(photo, photo)))]
+    ids = {name: number for number, name in names.items()}
+    return drawn.labelled_set(source, "yolo", pairs, ids, skeletons, splits)
 
 
 def _keypoint_shape(content: dict[str, Any]) -> tuple[int, int] | None:
@@ -148,13 +140,9 @@ def _listed_images(source: Source, config: Path, content: dict[str, Any]) -> dic
                 lines = filter(str.strip, read_text(place).splitlines())
                 members[split] += filter(None, (finder.find(line, place, split) for line in lines))
     if members["val"] == members["train"]:  # the way to satisfy YOLO when there is no val split
-        return {image: "test" for image in members["test"] if image not in set(members["train"])}
-    listed: dict[Path, str] = {}
-    for split, images in members.items():
-        for image in images:
-            if listed.setdefault(image, split) != split:
-                source.warn("Images listed in several splits are kept in the first of train, val and test", image)
-    return listed
+        trained = set(members["train"])
+        return {image: "test" for image in members["test"] if image not in trained}
+    return first_splits(source, members)
 
 
 def _locate(folder: Path, base: str, entry: str) -> Path | None:
@@ -162,14 +150,10 @@ def _locate(folder: Path, base: str, entry: str) -> Path | None:
     base, entry = base.replace("\\", "/"), entry.replace("\\", "/")
     parts = [part for part in path_parts(f"{base}/{entry}") if part != ".."]
     tails = [folder.joinpath(*parts[start:]) for start in range(len(parts))]
-    # A last folder such as `images` alone would match any split.
-    tails = [tail for tail in tails if tail.parent != folder or len(path_parts(entry)) == 1 or _is_list(tail)]
+    if len(path_parts(entry)) > 1 and Path(entry).suffix.lower() != ".txt":
+        tails = tails[:-1]  # a last folder such as `images` alone would match any split
     guesses = (Path(os.path.normpath(guess)) for guess in [*tails, folder / base / entry])
     return next((guess for guess in guesses if guess.exists()), None)
-
-
-def _is_list(path: Path) -> bool:
-    return path.suffix.lower() == ".txt"
 
 
 def _outside_files(source: Source, images: dict[Path, str]) -> list[Path]:
@@ -235,7 +219,7 @@ def _mark_rotated_boxes(shapes: list[Shape]) -> None:
 
 
 def write(export: Export) -> None:
-    ids = export.category_ids
+    ids = export.data.object_ids
     numbers = {index: number for number, index in enumerate(ids)}
     # A line has a polygon or keypoints, and never both.
     skeletons = {} if export.data.has_masks else export.data.skeletons
@@ -243,17 +227,15 @@ def write(export: Export) -> None:
     splits = set()
     for item in export.items:
         objects = export.objects(item)
-        export.lose("Crowds are not written as objects", any(each.crowd for each in objects))
+        single = export.without_crowds(objects)
         export.lose("Void becomes background", (item.labels.class_map == VOID).any())
         export.lose("Category ids are numbered again from 0", export.data.category_ids and numbers != ids)
-        export.lose_scores(objects)
         if not skeletons:
             export.lose_keypoints(objects)
-        objects = [each for each in objects if not each.crowd]
-        boxes = [each for each in objects if not each.region]
+        boxes = [each for each in single if not each.region]
         export.lose("Boxes lie among polygons, though a trainer may take one kind", export.data.has_masks and boxes)
         export.lose("Rotated boxes become upright boxes around them", any(each.corners is not None for each in boxes))
-        lines = [f"{numbers[each.class_id]} {_line(each, item.size, keypoint_count)}\n" for each in objects]
+        lines = [f"{numbers[each.class_id]} {_line(each, item.size, keypoint_count)}\n" for each in single]
         item.write_image(export.out / "images" / item.split)
         write_text(export.out / "labels" / item.split / f"{item.stem}.txt", "".join(lines))
         splits.add(item.split)
@@ -279,7 +261,7 @@ def _line(item: Object, size: Size, keypoint_count: int) -> str:
 
 def _outline(item: Object, size: Size) -> str:
     """One polygon that fills to exactly the mask: the object's own if that does, or else a traced one."""
-    if item.polygons and len(item.polygons) == 1:
+    if len(item.polygons) == 1:
         own = (item.polygons[0] / size).clip(0, 1).round(8)
         if masks.from_polygons([own * size], size) == item.rle:
             return _numbers(own)

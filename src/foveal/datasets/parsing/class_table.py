@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from foveal.base.errors import UsageError, some
-from foveal.base.tables import read_table
-from foveal.base.text import read_text
+from foveal.base.text import read_table, read_text
 from foveal.datasets.parsing import layout
 from foveal.datasets.parsing.documents import expecting, mentions, read_json
 from foveal.datasets.parsing.rasters import colour_code
@@ -138,17 +137,19 @@ def _colour(path: Path, text: str) -> int:
 
 def _text_rows(path: Path) -> list[str]:
     """A line for each class. Below a header, it has just the known columns, in the order of `_HEADINGS`."""
-    if is_plain := path.suffix.lower() == ".txt":
+    if path.suffix.lower() == ".txt":
         table = read_table(path, _HEADINGS, {"name"}, delimiters=",;\t ", title_rows=0, comment=_COMMENT)
+        fewest_columns = 2  # in a plain list, "label" alone may be a class
     else:
         table = read_table(path, _HEADINGS, {"name"}, comment=_COMMENT)
+        fewest_columns = 1
     channels = [table.columns[name] for name in _CHANNELS] if table.columns.keys() >= set(_CHANNELS) else []
     fields = ("value", "name") if channels else ("value", "name", "colour")
     columns = [table.columns[name] for name in fields if name in table.columns] + channels
     for row in table.rows:
         if not all(row.cell(at).removesuffix(".0").isdecimal() for at in channels):
             raise UsageError(f"{path}, line {row.line}: red, green and blue should each be a number from 0 to 255.")
-    if len(columns) > is_plain:  # in a plain list, "label" alone may be a class
+    if len(columns) >= fewest_columns:
         lines = [", ".join(row.cell(at).removesuffix(".0") for at in columns) for row in table.rows]
     else:
         lines = [line for line in read_text(path).split("\n") if not re.match(_COMMENT, line)]

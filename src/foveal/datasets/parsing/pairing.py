@@ -1,8 +1,8 @@
 """Which image a label belongs to. Where there is doubt, the files are named and nothing is paired."""
 
 import os
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,11 @@ from foveal.base.folders import IMAGE_SUFFIXES, FileFinder, folded, path_parts, 
 from foveal.base.grouping import grouped
 from foveal.base.text import read_text
 from foveal.datasets.parsing import layout
-from foveal.datasets.parsing.source import Source
+from foveal.datasets.parsing.source import SEVERAL_SPLITS, Source
 from foveal.datasets.splits import SPLITS, split_named
 
 Key = Callable[[Path], Hashable]
+Matches = list[tuple[list[Path], list[Path]]]
 
 SHARED_STEM = "Images that share a name, so that their labels cannot be told apart, are skipped"
 NO_IMAGE = "Labels with no image are skipped"
@@ -49,9 +50,6 @@ def pair_by_name(source: Source, images: Sequence[Path], labels: Sequence[Path])
                     pairs[photos[0]] = files[0]
     source.warn(NO_IMAGE, *(path for path in labels if path not in matched))
     return {image: pairs[image] for image in images if image in pairs}
-
-
-Matches = list[tuple[list[Path], list[Path]]]
 
 
 def _match_stems(source: Source, images: list[Path], labels: list[Path], place: Key) -> Matches:
@@ -152,17 +150,26 @@ def splits_of(source: Source, images: Iterable[Path], challenge: str = "segmenta
     lists = [path for path in source.files if path.suffix.lower() == ".txt" and split_named(path.stem)]
     # Pascal VOC has such lists in a folder for each of its challenges.
     lists = [path for path in lists if folded(path.parent.name) == challenge] or lists
+    if not lists:
+        return splits
     finder = ImageFinder(source)
-    for path in sorted(lists, key=lambda path: SPLITS.index(split_named(path.stem) or "")):
-        split = split_named(path.stem)
+    members = defaultdict[str | None, list[Path]](list)
+    for path in lists:
         for line in filter(str.strip, read_text(path).splitlines()):
             # A line may go on to name the mask.
             found = finder.candidates(line, path, None) or finder.candidates(line.split()[0], path, None)
-            for image in splits.keys() & found:
-                if splits[image] not in (None, split):
-                    source.warn("Images in several split lists are kept in the first of train, val and test", image)
-                splits[image] = splits[image] or split
-    if lists:
-        unlisted = [image for image, split in splits.items() if split is None]
-        source.warn(f"Images in no split list, such as {source.name(lists[0])}, count as train", *unlisted)
+            members[split_named(path.stem)] += [image for image in found if image in splits]
+    splits |= first_splits(source, members)
+    unlisted = [image for image, split in splits.items() if split is None]
+    source.warn(f"Images in no split list, such as {source.name(lists[0])}, count as train", *unlisted)
+    return splits
+
+
+def first_splits(source: Source, members: Mapping[Any, list[Path]]) -> dict[Path, str]:
+    """The split of each image, given the images of each split."""
+    splits: dict[Path, str] = {}
+    for split in SPLITS:
+        for image in members.get(split, []):
+            if splits.setdefault(image, split) != split:
+                source.warn(SEVERAL_SPLITS, image)
     return splits

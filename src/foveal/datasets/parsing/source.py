@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from foveal.base.errors import Findings, UsageError, some
 from foveal.base.folders import IMAGE_SUFFIXES, shared_start
+from foveal.base.grouping import grouped
 from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledImage, LabelledSet, LabelOptions
 from foveal.datasets.parsing import layout
@@ -18,6 +19,7 @@ from foveal.datasets.splits import SPLITS
 from foveal.labels.labels import Skeleton
 
 Parsed = TypeVar("Parsed")
+SEVERAL_SPLITS = "Images listed in several splits are kept in the first of train, val and test"
 
 
 @dataclass
@@ -145,14 +147,11 @@ class Source:
         return labelled
 
     def _once_each(self, images: list[LabelledImage]) -> list[LabelledImage]:
-        claims: dict[str, list[LabelledImage]] = defaultdict(list)
-        for image in images:
-            claims[image.name].append(image)
         kept = []
-        for name, rivals in claims.items():
+        for name, rivals in grouped(images, lambda image: image.name).items():
             splits = [split for split in SPLITS if any(image.split == split for image in rivals)]
             if len(splits) > 1:
-                self.warn("Images listed in several splits are kept in the first of train, val and test", name)
+                self.warn(SEVERAL_SPLITS, name)
             first = [image for image in rivals if not splits or image.split == splits[0]]
             if len(first) == 1:
                 kept += first

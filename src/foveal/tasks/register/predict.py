@@ -10,7 +10,7 @@ from PIL import Image
 
 from foveal.base.errors import UsageError, counted
 from foveal.base.files import as_json, encoded
-from foveal.base.tables import read_table
+from foveal.base.text import read_table
 from foveal.clouds.files import CloudSource, as_ply, read_cloud
 from foveal.clouds.geometry import moved
 from foveal.nn.inference import TorchNetwork

@@ -15,7 +15,7 @@ from foveal.base.errors import Findings, UsageError, some
 from foveal.base.folders import walk
 from foveal.base.grouping import grouped
 from foveal.base.reading import ArrayCache
-from foveal.base.tables import read_table
+from foveal.base.text import read_table
 from foveal.clouds import geometry
 from foveal.clouds.files import CLOUD_SUFFIXES, UnreadableCloud, read_cloud
 from foveal.clouds.geometry import compose, moved

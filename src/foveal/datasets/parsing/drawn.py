@@ -1,19 +1,20 @@
 """What the parsers of COCO, LabelMe, YOLO, CVAT, VIA and VOC share.
 
-A parser builds a `Drawing` of `Shape`s for each image, since it knows neither the classes nor the image's size yet.
-`narrowed` leaves of them what the task needs, and a drawing gives its `Labels` once the size is known.
+A parser gives a `Drawing` for each image, since it knows neither the classes nor the image's size yet. `narrowed`
+leaves of the drawings what the task needs, and `labelled_set` numbers their classes. No `Shape` leaves the formats.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
+from foveal.base.folders import natural_key
 from foveal.datasets.dataset import LabelledImage, LabelledSet, require_size
-from foveal.datasets.originals import Original
+from foveal.datasets.export import Original
 from foveal.datasets.parsing.documents import MALFORMED
 from foveal.datasets.parsing.pairing import ImageFinder
 from foveal.datasets.parsing.source import Source
@@ -30,7 +31,7 @@ _FARTHEST = 1e6
 
 @dataclass(slots=True)
 class Shape:
-    """An `Object` that is being parsed. Its region is the union of `polygons`, `patches` and `rle`."""
+    """A builder that a parser fills in for one `Object`. Its region is the union of `polygons`, `patches` and `rle`."""
 
     label: str = ""
     polygons: list[np.ndarray] = field(default_factory=list)
@@ -60,29 +61,6 @@ class Shape:
         """Whether it has a region, a box or a labelled keypoint."""
         is_marked = self.keypoints is not None and self.keypoints[:, 2].any()
         return self.has_region or self.box is not None or bool(is_marked)
-
-    def xyxy(self, size: Size) -> np.ndarray:
-        """The box [4] that is stated, or else that around its polygons or keypoints in an image of `size`."""
-        if self.box is not None:
-            return self.box.ravel()
-        if self.polygons:
-            return extent(np.concatenate(self.polygons)).clip(0, size).ravel()
-        assert self.keypoints is not None, "a shape with no place is left out"
-        return extent(self.keypoints[self.keypoints[:, 2] > 0, :2]).ravel()
-
-    def unfilled(self) -> Self:
-        """A rectangle as a plain box."""
-        return replace(self, polygons=[], box=extent(np.concatenate(self.polygons)))
-
-    def scaled(self, size: Size) -> Self:
-        """The shape in pixels, where its coordinates go from 0 to 1."""
-        return replace(
-            self,
-            polygons=[polygon * size for polygon in self.polygons],
-            box=None if self.box is None else self.box * size,
-            corners=None if self.corners is None else self.corners * size,
-            keypoints=None if self.keypoints is None else self.keypoints * (*size, 1),
-        )
 
 
 def is_class(label: str) -> bool:
@@ -135,22 +113,6 @@ def merge_groups(shapes: Iterable[tuple[Shape, object]]) -> list[Shape]:
     return [shape for shape in merged.values() if shape.has_region]
 
 
-class Categories:
-    """The classes of a drawn format: the background, and then each name in the order given."""
-
-    def __init__(self, ids: Mapping[str, int], skeletons: Mapping[str, Skeleton] | None = None) -> None:
-        names = list(filter(is_class, ids))
-        self.classes = [BACKGROUND, *names]
-        self.indices = {name: index for index, name in enumerate(names, 1)}
-        self.ids = {index: ids[name] for name, index in self.indices.items()}
-        self.skeletons = {self.indices[name]: each for name, each in (skeletons or {}).items() if name in names}
-
-    @classmethod
-    def numbered(cls, names: Iterable[str], skeletons: Mapping[str, Skeleton] | None = None) -> Self:
-        """The classes of a format that has no ids of its own. They count from 1."""
-        return cls(cls(dict.fromkeys(names, 0)).indices, skeletons)
-
-
 @dataclass(frozen=True)
 class Drawing:
     """The shapes of one image. Called with the image's size, it gives its labels."""
@@ -165,7 +127,12 @@ class Drawing:
     """The image's split according to the label file."""
     key: str = ""
     """The image's id, in a label file of many images."""
-    categories: Categories = field(default_factory=lambda: Categories({}))
+    extract: Callable[[Path], bytes] | None = None
+    """It takes the image out of a label file that embeds it."""
+    class_ids: Mapping[str, int] = field(default_factory=dict)
+    """The index of each label among the data set's classes."""
+    keypoint_count: int = 0
+    """The length of the data set's longest skeleton."""
     relative: bool = False
     """Whether coordinates go from 0 to 1."""
     erases: bool = False
@@ -180,7 +147,7 @@ class Drawing:
         objects: list[Object] = []
         void = []
         for shape in self.shapes:
-            shape = shape.scaled(size) if self.relative else shape
+            shape = _scaled(shape, size) if self.relative else shape
             region = self._region(shape, size)
             if is_class(shape.label):
                 objects.append(self._object(shape, region, size))
@@ -203,14 +170,30 @@ class Drawing:
         return Region.of_rle(masks.union(parts))
 
     def _object(self, shape: Shape, region: Region | None, size: Size) -> Object:
-        is_only_mask = shape.box is None and bool(shape.patches or shape.rle)
-        xyxy = region.xyxy if region and (self.fills or is_only_mask) else shape.xyxy(size)
+        if region and (self.fills or (shape.box is None and region.given_rle)):
+            xyxy = region.xyxy
+        elif shape.box is not None:
+            xyxy = shape.box.ravel()
+        elif region:
+            xyxy = extent(np.concatenate(region.polygons)).clip(0, size).ravel()
+        else:
+            assert shape.keypoints is not None, "a shape with no place is left out"
+            xyxy = extent(shape.keypoints[shape.keypoints[:, 2] > 0, :2]).ravel()
         keypoints = shape.keypoints
         if keypoints is not None:
-            most = max(len(skeleton.names) for skeleton in self.categories.skeletons.values())
-            keypoints = np.pad(keypoints, [(0, most - len(keypoints)), (0, 0)])
-        class_id = self.categories.indices[shape.label]
+            keypoints = np.pad(keypoints, [(0, self.keypoint_count - len(keypoints)), (0, 0)])
+        class_id = self.class_ids[shape.label]
         return Object(class_id, xyxy, shape.corners, region, keypoints, shape.score, shape.crowd, entries=shape.entries)
+
+
+def _scaled(shape: Shape, size: Size) -> Shape:
+    return replace(
+        shape,
+        polygons=[polygon * size for polygon in shape.polygons],
+        box=None if shape.box is None else shape.box * size,
+        corners=None if shape.corners is None else shape.corners * size,
+        keypoints=None if shape.keypoints is None else shape.keypoints * (*size, 1),
+    )
 
 
 def _without(item: Object, hole: Rle) -> Object:
@@ -229,7 +212,9 @@ def narrowed(source: Source, drawings: list[Drawing]) -> list[Drawing]:
             "The labels have boxes and no masks: every shape is a rectangle, and is filled as one."
         )
     elif has_only_rectangles and all(is_class(shape.label) for shape in shapes):
-        drawings = [replace(each, shapes=[shape.unfilled() for shape in each.shapes]) for each in drawings]
+        for shape in shapes:
+            shape.box = extent(np.concatenate(shape.polygons))
+            shape.polygons = []
     masked = _files_with_masks(drawings)
     box_files = dict.fromkeys(each.path for each in drawings if each.shapes and each.path not in masked)
     if not masked:
@@ -240,37 +225,55 @@ def narrowed(source: Source, drawings: list[Drawing]) -> list[Drawing]:
     boxes = [shape.where for shape in shapes if not shape.has_region]
     source.warn("Boxes are not masks, so objects with only a box are skipped", *boxes)
     source.warn("Files with boxes and no masks are skipped", *box_files)  # their images are no background
-    return [
-        replace(each, shapes=[shape for shape in each.shapes if shape.has_region], fills=True)
-        for each in drawings
-        if each.path not in box_files
-    ]
+    drawings = [each for each in drawings if each.path not in box_files]
+    return [replace(each, shapes=[shape for shape in each.shapes if shape.has_region]) for each in drawings]
 
 
 def _files_with_masks(drawings: Iterable[Drawing]) -> set[Path]:
     return {each.path for each in drawings if any(shape.has_region for shape in each.shapes)}
 
 
-def labels_in(drawings: Iterable[Drawing]) -> set[str]:
-    return {shape.label for drawing in drawings for shape in drawing.shapes}
+def labels_in(drawings: Iterable[Drawing]) -> list[str]:
+    """The labels that are in use, in natural order."""
+    return sorted({shape.label for drawing in drawings for shape in drawing.shapes}, key=natural_key)
 
 
-def pair_with_images(source: Source, format: str, drawings: list[Drawing], categories: Categories) -> LabelledSet:
-    """The data set of label files that each name many images."""
+def numbered(names: Iterable[str]) -> dict[str, int]:
+    """Ids from 1 for those of `names` that are classes, in the order given. 0 is left for the background."""
+    return {name: number for number, name in enumerate(filter(is_class, dict.fromkeys(names)), 1)}
+
+
+def pair_with_images(source: Source, drawings: list[Drawing]) -> list[tuple[Path, Drawing]]:
+    """The image of each drawing, where each label file names many images."""
     finder = ImageFinder(source)
     pairs = [(photo, each) for each in drawings if (photo := finder.find(each.image_name, each.path, each.split))]
     # A file of boxes often lies beside a file of masks for the same images, which says more.
     masked = _files_with_masks(drawings)
     has_masks = {photo for photo, drawing in pairs if drawing.path in masked}
     boxed = {each.path for each in drawings if each.shapes} - masked
-    images = [
-        LabelledImage(
-            source.name(photo),
-            drawing.split or source.split(photo),
-            (photo, drawing.path),
-            replace(drawing, categories=categories),
-        )
-        for photo, drawing in pairs
-        if drawing.path not in boxed or photo not in has_masks
-    ]
-    return source.finish(format, categories.classes, categories.ids, images, skeletons=categories.skeletons)
+    return [(photo, drawing) for photo, drawing in pairs if drawing.path not in boxed or photo not in has_masks]
+
+
+def labelled_set(
+    source: Source,
+    format: str,
+    pairs: Iterable[tuple[Path, Drawing]],
+    ids: Mapping[str, int],
+    skeletons: Mapping[str, Skeleton] | None = None,
+    splits: Mapping[Path, str | None] | None = None,
+) -> LabelledSet:
+    """The data set of these images and drawings. `ids` has the user's id of each class, in the order of the classes.
+
+    An image has the split of its drawing, or else that in `splits`, or else that of its folder.
+    """
+    class_ids = numbered(ids)
+    by_class = {class_ids[name]: each for name, each in (skeletons or {}).items() if name in class_ids}
+    keypoint_count = max((len(each.names) for each in by_class.values()), default=0)
+    images = []
+    for photo, drawing in pairs:
+        split = drawing.split or (splits or {}).get(photo) or source.split(photo)
+        labels_for = replace(drawing, class_ids=class_ids, keypoint_count=keypoint_count, fills=source.needs_masks)
+        files, extract = ((photo,), drawing.extract) if photo == drawing.path else ((photo, drawing.path), None)
+        images.append(LabelledImage(source.name(photo), split, files, labels_for, extract))
+    category_ids = {index: ids[name] for name, index in class_ids.items()}
+    return source.finish(format, [BACKGROUND, *class_ids], category_ids, images, skeletons=by_class)
