@@ -311,6 +311,12 @@ def test_an_image_in_several_split_lists_is_kept_in_the_first_split(tmp_path):
     ]
 
 
+def test_a_table_of_classes_whose_names_are_all_empty_is_refused(tmp_path):
+    files = {"images/a.png": None, "masks/a.png": stripes(0, 1), "classes.csv": "id,name,r,g,b\n0,,0,0,0\n1,,200,0,0"}
+    with pytest.raises(UsageError, match=r"classes\.csv names no class"):
+        read_labelled(build(tmp_path, files))
+
+
 def cityscapes(root, labels):
     files = {f"gtFine/val/ulm/ulm_1_gtFine_{kind}": content for kind, content in labels.items()}
     return read_labelled(build(root, {"leftImg8bit/val/ulm/ulm_1_leftImg8bit.png": None, **files}))

@@ -150,6 +150,8 @@ def _text_rows(path: Path) -> list[str]:
         if not all(row.cell(at).removesuffix(".0").isdecimal() for at in channels):
             raise UsageError(f"{path}, line {row.line}: red, green and blue should each be a number from 0 to 255.")
     if len(columns) >= fewest_columns:
+        if not any(row.cell(table.columns["name"]) for row in table.rows):
+            return []
         lines = [", ".join(row.cell(at).removesuffix(".0") for at in columns) for row in table.rows]
     else:
         lines = [line for line in read_text(path).split("\n") if not re.match(_COMMENT, line)]
