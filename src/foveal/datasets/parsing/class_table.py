@@ -143,6 +143,8 @@ def _text_rows(path: Path) -> list[str]:
     else:
         table = read_table(path, _HEADINGS, {"name"}, comment=_COMMENT)
         fewest_columns = 1
+        if table.header and not any(row.cell(table.columns["name"]) for row in table.rows):
+            return []
     channels = [table.columns[name] for name in _CHANNELS] if table.columns.keys() >= set(_CHANNELS) else []
     fields = ("value", "name") if channels else ("value", "name", "colour")
     columns = [table.columns[name] for name in fields if name in table.columns] + channels
@@ -150,8 +152,6 @@ def _text_rows(path: Path) -> list[str]:
         if not all(row.cell(at).removesuffix(".0").isdecimal() for at in channels):
             raise UsageError(f"{path}, line {row.line}: red, green and blue should each be a number from 0 to 255.")
     if len(columns) >= fewest_columns:
-        if not any(row.cell(table.columns["name"]) for row in table.rows):
-            return []
         lines = [", ".join(row.cell(at).removesuffix(".0") for at in columns) for row in table.rows]
     else:
         lines = [line for line in read_text(path).split("\n") if not re.match(_COMMENT, line)]
