@@ -13,6 +13,7 @@ from foveal.base.process import Clock
 from foveal.base.settings import read_toml
 from foveal.engine.config import BUDGETS, TrainConfig
 from foveal.engine.folder import RECIPE_FORMAT, Run, RunFolder, read_recipe
+from foveal.recipe.config import ImageConfig
 from foveal.recipe.spec import TaskSpec
 from foveal.tasks import TASKS, task_named
 from foveal.tasks.outline.config import AdaptConfig
@@ -109,7 +110,6 @@ def check(task: str, data: str | Path, *, out: str | Path | None = None, **setti
 def inspect(
     task: str, data: str | Path, out: str | Path | None, settings: dict[str, Any]
 ) -> tuple[Findings, list["Panel"]]:
-    from foveal.recipe.checking import label_options
     from foveal.report.page import check_page
     from foveal.workflows.check import check as check_images
 
@@ -117,8 +117,8 @@ def inspect(
     config = spec.config.from_values({"out": "unused", **settings})
     if out is not None:
         _require_outside(Path(out), Path(data))
-    if spec.need:
-        findings, panels = check_images(Path(data), spec.need, label_options(config), spec.has_classes)
+    if spec.need and isinstance(config, ImageConfig):
+        findings, panels = check_images(Path(data), spec.need, config.label_options, spec.has_classes)
     else:
         assert spec.check
         findings, panels = spec.check.load()(Path(data), config)
@@ -132,8 +132,8 @@ def convert(
     data: str | Path, to: str, out: str | Path, *, mask_values: Sequence[int] = (), ignore: int | None = None
 ) -> Findings:
     """Copy images and their pixel labels into the new folder `out`, as `coco`, `labelme`, `yolo` or `masks`."""
+    from foveal.datasets import LabelOptions
     from foveal.datasets.convert import convert as write
-    from foveal.datasets.dataset import LabelOptions
 
     return write(Path(data), to, Path(out), LabelOptions(tuple(mask_values), ignore))
 

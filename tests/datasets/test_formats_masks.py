@@ -6,7 +6,7 @@ from label_files import block, build, expected, objects_of, photo, said, stripes
 from PIL import Image
 
 from foveal.base.errors import UsageError
-from foveal.datasets.dataset import LabelOptions
+from foveal.datasets import LabelOptions
 from foveal.datasets.reader import read_labelled
 from foveal.labels.labels import VOID
 

@@ -77,3 +77,10 @@ def test_cached_views_fit_in_memory(task):
 def test_classify_tunes_more_layers_as_the_time_grows():
     layers = [planned("classify", 0, 2**power, train=500, size=112).tune_layers for power in range(1, 14)]
     assert [each for each, _ in itertools.groupby(layers)] == [0, 4, ALL_LAYERS]
+
+
+@pytest.mark.parametrize("task", ["segment", "instances", "outline"])
+def test_asking_for_cached_views_freezes_a_backbone_that_would_be_tuned(task):
+    assert planned(task, 0, None, pretrained=False).tune_layers == ALL_LAYERS
+    asked = planned(task, 0, None, pretrained=False, views=3)
+    assert (asked.tune_layers, asked.views) == (0, 3)

@@ -1,8 +1,9 @@
 """Labelled images on disk: reading, splitting, checking and converting them.
 
-`Need` is here because the task registry names it, and `--help` must not wait for NumPy and Pillow.
+The registry and the settings name the two types here, and `--help` must not wait for NumPy and Pillow.
 """
 
+from dataclasses import dataclass
 from enum import Enum, auto
 
 
@@ -17,3 +18,13 @@ class Need(Enum):
     """Objects, each with a mask."""
     BOXES = auto()
     """Objects, each with a box."""
+
+
+@dataclass(frozen=True)
+class LabelOptions:
+    """What mask files cannot say about themselves."""
+
+    mask_values: tuple[int, ...] = ()
+    """The pixel values of class 0, 1, ... in a mask."""
+    ignore: int | None = None
+    """The pixel value that means "unlabelled". By default 255, except in masks of just 0 and 255."""

@@ -15,8 +15,8 @@ from PIL import ExifTags, ImageOps
 from foveal.base.errors import Findings, UsageError, counted, nearest, some
 from foveal.base.folders import folded
 from foveal.base.images import decode, opened
-from foveal.datasets import Need
-from foveal.datasets.dataset import LabelledImage, LabelledSet, LabelOptions, UnknownValue
+from foveal.datasets import LabelOptions, Need
+from foveal.datasets.dataset import LabelledImage, LabelledSet, UnknownValue
 from foveal.datasets.export import Export, Item
 from foveal.datasets.formats import annotated, coco_writer, labelme, masks, yolo
 from foveal.datasets.parsing.drawn import Drawing

@@ -18,16 +18,6 @@ _LEAST_DECODED_SIDE = 256
 """Images are decoded before the model's size is planned. This side serves all the usual sizes."""
 
 
-@dataclass(frozen=True)
-class LabelOptions:
-    """What mask files cannot say about themselves."""
-
-    mask_values: tuple[int, ...] = ()
-    """The pixel values of class 0, 1, ... in a mask."""
-    ignore: int | None = None
-    """The pixel value that means "unlabelled". By default 255, except in masks of just 0 and 255."""
-
-
 class SizeMismatch(UsageError):
     """Labels that were made for an image of another size."""
 

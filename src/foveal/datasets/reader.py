@@ -9,8 +9,8 @@ from types import ModuleType
 from foveal.base.errors import UsageError, counted
 from foveal.base.folders import walk
 from foveal.base.text import not_utf8
-from foveal.datasets import Need
-from foveal.datasets.dataset import LabelledSet, LabelOptions
+from foveal.datasets import LabelOptions, Need
+from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.formats import (
     ade20k,
     annotated,

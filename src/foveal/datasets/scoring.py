@@ -5,9 +5,9 @@ from collections.abc import Set
 from pathlib import Path
 
 from foveal.base.errors import UsageError, counted
-from foveal.datasets import Need
+from foveal.datasets import LabelOptions, Need
 from foveal.datasets.check import CheckedSet, check_labelled, split_by_names
-from foveal.datasets.dataset import ImageCache, LabelledImage, LabelledSet, LabelOptions
+from foveal.datasets.dataset import ImageCache, LabelledImage, LabelledSet
 from foveal.datasets.leaks import SplitPolicy
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.splits import VAL_SHARE, History, split_named, stable_rank

@@ -16,7 +16,7 @@ from foveal.base.errors import UsageError, counted, some
 from foveal.base.images import ImageSource, read_image
 from foveal.base.reading import read_each
 from foveal.base.settings import Settings
-from foveal.datasets.dataset import LabelOptions
+from foveal.datasets import LabelOptions
 from foveal.labels.labels import Labels
 from foveal.predict.network import Network, Signature
 from foveal.predict.output_folder import OVERLAY, Input, Inputs, images_in, writing_to

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from foveal.base.settings import setting
+from foveal.datasets import LabelOptions
 from foveal.engine.config import TrainConfig
 
 ALL_LAYERS = 1000
@@ -34,6 +35,10 @@ class ImageConfig(TrainConfig):
     def uses_sgd(self) -> bool:
         return self.optimizer in ("sgd", "nesterov")
 
+    @property
+    def label_options(self) -> LabelOptions:
+        return LabelOptions()
+
 
 @dataclass(frozen=True, kw_only=True)
 class LabelledConfig(ImageConfig):
@@ -42,6 +47,10 @@ class LabelledConfig(ImageConfig):
     mask_values: tuple[int, ...] = setting((), "The pixel values of class 0, 1, ... in masks.", reads_labels=True)
     ignore: int | None = setting(None, "The pixel value that means unlabelled.", reads_labels=True)
     views: int | None = setting(None, "Augmented copies to cache frozen features of; 0 caches none.", at_least=0)
+
+    @property
+    def label_options(self) -> LabelOptions:
+        return LabelOptions(self.mask_values, self.ignore)
 
 
 @dataclass(frozen=True, kw_only=True)

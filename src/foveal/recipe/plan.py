@@ -19,7 +19,7 @@ from foveal.nn.backbones import Backbone, Rung
 from foveal.nn.encoders import PooledEncoder, TokenEncoder
 from foveal.predict.network import Architecture
 from foveal.predict.tiles import TILE
-from foveal.recipe.config import ALL_LAYERS, ImageConfig
+from foveal.recipe.config import ALL_LAYERS, ImageConfig, LabelledConfig
 
 C = TypeVar("C", bound=ImageConfig)
 
@@ -122,6 +122,9 @@ def plan(config: C, recipe: Recipe, data: Facts, hardware: Hardware, timing: Tim
     if not config.budget:
         config = config.filled(epochs=recipe.epochs)
     config = config.filled(batch_size=recipe.batch_size)
+
+    if recipe.views and isinstance(config, LabelledConfig) and config.views:
+        config = config.filled(tune_layers=0)  # no gradient passes through cached features
 
     # On a CPU, one pass of a strong backbone costs as much as many epochs of what reads its features.
     may_freeze = recipe.backbone.has_strong_features and config.starts_trained and recipe.may_freeze

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Generic, TypeVar, cast
 from torch import Tensor, nn
 from torch.utils.data import Dataset, default_collate
 
+from foveal.datasets.check import CheckedSet, TimeLimit, check_labelled
 from foveal.datasets.dataset import ImageCache, LabelledSet
 from foveal.datasets.reader import read_labelled
 from foveal.engine.context import Context
@@ -14,8 +15,7 @@ from foveal.engine.hardware import Hardware
 from foveal.nn import dinov2
 from foveal.nn.backbones import Backbone, backbone_named
 from foveal.nn.encoders import Encoder, TokenEncoder
-from foveal.recipe.checking import check_for_training, label_options
-from foveal.recipe.config import ImageConfig
+from foveal.recipe.config import CHECK_SHARE, ImageConfig
 from foveal.recipe.features import FeatureCache
 from foveal.recipe.plan import TOKENS_SHARE, Facts, Recipe, plan, time_backbone
 from foveal.recipe.scoring import ScoredTask
@@ -41,12 +41,7 @@ class ImageTask(ScoredTask, Generic[C]):
         self.backbone = self.choose_backbone()
         self.backbone.check_blocks(self.config.blocks)
 
-        assert self.spec.need
-        data = read_labelled(self.data, label_options(self.config), need=self.spec.need)
-        history, cache = self.start.history(), self.image_cache(data)
-        self.config, self.checked = check_for_training(
-            data, self.spec.need, self.config, context, history, self.spec.has_classes, cache
-        )
+        self.checked = self._check()
         self.weights = self.start.pretrained_weights(self.backbone, self.config)
         self.classes = self.checked.classes if self.spec.has_classes else []
         self.start.note_changed_classes(self.classes)
@@ -62,6 +57,30 @@ class ImageTask(ScoredTask, Generic[C]):
         context.note(f"Plan: {self.plan_in_words()}.")
         context.note_validation(self.config.val_samples or facts.val, facts.val, self.sample_noun)
         return self.config
+
+    def _check(self) -> CheckedSet:
+        """Check train and val, or the sample that there is time for. `max_images` then repeats that sample."""
+        assert self.spec.need
+        context = self.context
+        data = read_labelled(self.data, self.config.label_options, need=self.spec.need)
+        history = self.start.history()
+        seconds = None if context.settled or self.config.max_images else context.seconds_left()
+        checked = check_labelled(
+            data,
+            self.spec.need,
+            by_class=self.spec.has_classes,
+            splits=("train", "val"),
+            history=history,
+            limit=self.config.max_images,
+            time_limit=None if seconds is None else TimeLimit(CHECK_SHARE * seconds, context.agreed),
+            cache=self.image_cache(data),
+        )
+        if seconds is not None and checked.read < checked.total:
+            context.warn_of_short_budget(checked.read, checked.total, "image")
+            self.config = self.config.filled(max_images=checked.read)
+        context.accept(checked.findings)
+        context.trained_on = [*history.trained, *checked.descriptors("train")]
+        return checked
 
     def choose_backbone(self) -> Backbone:
         """Settle `config.model`: it is the user's, or else the earlier run's, or else the default."""

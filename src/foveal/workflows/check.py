@@ -4,9 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from foveal.base.errors import Findings
-from foveal.datasets import Need
+from foveal.datasets import LabelOptions, Need
 from foveal.datasets.check import CheckedSet, check_labelled
-from foveal.datasets.dataset import LabelOptions
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.splits import interleave
 from foveal.report import drawing

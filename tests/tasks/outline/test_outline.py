@@ -89,7 +89,7 @@ def test_odd_boxes_are_clipped_or_named_and_every_field_is_kept(outline_run, sha
     ("arguments", "message"),
     [
         ("predict RUN IMAGES --out OUT", "Pass --boxes"),
-        ("predict RUN IMAGES --out OUT --boxes BOXES --detail 3", "--detail is a number from 0 to 1"),
+        ("predict RUN IMAGES --out OUT --boxes BOXES --detail 3", "--detail must be at most 1"),
         ("predict RUN IMAGES --out OUT --boxes BOXES --min-score 0.5", "--min-score is not for"),
         ("predict RUN TRAIN --out OUT --boxes BOXES", "is not among the inputs"),
         ("predict RUN --out OUT --boxes BOXES --beam 3 IMAGES", "--beam is for the recurrent"),

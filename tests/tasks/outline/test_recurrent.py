@@ -9,7 +9,7 @@ from toy import last_bytes, records
 
 import foveal
 from foveal.predict.network import OutlineArchitecture
-from foveal.tasks.outline import decoding, recurrent_loss
+from foveal.tasks.outline import recurrent, recurrent_loss
 from foveal.tasks.outline.recurrent import RecurrentNetwork, VertexDecoder
 
 TINY = {"model": "recurrent", "encoder": "test_resnet", "pretrained": False, "size": 64, "precision": "fp32"}
@@ -48,13 +48,13 @@ def test_the_self_critical_gradient_finds_a_known_square():
     """The only signal is the IoU with a square, and the best shift of each of four vertices is known."""
     torch.manual_seed(0)
     network = RecurrentNetwork(OutlineArchitecture("test_resnet", 32, preset="small"))
-    drawn = decoding.Drawn(torch.tensor([[5, 6, 10, 9]]), torch.tensor([4]), torch.zeros(1))
+    drawn = recurrent.Drawn(torch.tensor([[5, 6, 10, 9]]), torch.tensor([4]), torch.zeros(1))
     mask = torch.zeros(1, 32, 32)
     mask[:, 4:28, 4:28] = 255
     logits = network.offsets.prior.detach().repeat(1, 4, 1).requires_grad_()
     optimiser, greedy = torch.optim.Adam([logits], 0.2), []
     for _ in range(250):
-        shifts, log_probability = decoding.choose(logits.expand(32, -1, -1, -1), 1.0)
+        shifts, log_probability = recurrent.choose(logits.expand(32, -1, -1, -1), 1.0)
         sampled = torch.stack([recurrent_loss.iou(network, drawn, each, mask) for each in shifts])
         greedy.append(recurrent_loss.iou(network, drawn, logits.argmax(dim=2), mask))
         optimiser.zero_grad()
@@ -89,7 +89,7 @@ def test_a_wide_beam_finds_what_brute_force_does():
         return total / len(cells)
 
     every = [[0, *rest] for count in (2, 3) for rest in itertools.permutations([1, 2, 3], count)]
-    found = decoding.search(decoder, features[0], torch.tensor(0), 64, torch.zeros(0, dtype=torch.long))
+    found = recurrent.search(decoder, features[0], torch.tensor(0), 64, torch.zeros(0, dtype=torch.long))
     assert found.tolist() == max(every, key=mean_log_probability)
 
 

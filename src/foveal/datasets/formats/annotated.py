@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from foveal.base.errors import UsageError, counted
-from foveal.datasets import Need
-from foveal.datasets.dataset import LabelledSet, LabelOptions
+from foveal.datasets import LabelOptions, Need
+from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.parsing import drawn
 from foveal.datasets.parsing.drawn import IGNORE, Drawing, Shape
 from foveal.datasets.parsing.pairing import NO_IMAGE

@@ -15,7 +15,8 @@ from PIL import Image
 from foveal.base.files import write_json, write_text
 from foveal.base.folders import folded, path_parts
 from foveal.base.images import opened
-from foveal.datasets.dataset import LabelledSet, LabelOptions
+from foveal.datasets import LabelOptions
+from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.export import Entry, Export, Header, Item, Original, same_polygons
 from foveal.datasets.parsing import drawn
 from foveal.datasets.parsing.class_table import class_name, find_table

@@ -11,8 +11,8 @@ from typing import TypeVar
 from foveal.base.errors import Findings, UsageError, some
 from foveal.base.folders import IMAGE_SUFFIXES, shared_start
 from foveal.base.grouping import grouped
-from foveal.datasets import Need
-from foveal.datasets.dataset import LabelledImage, LabelledSet, LabelOptions
+from foveal.datasets import LabelOptions, Need
+from foveal.datasets.dataset import LabelledImage, LabelledSet
 from foveal.datasets.parsing import layout
 from foveal.datasets.parsing.layout import Role
 from foveal.datasets.splits import SPLITS

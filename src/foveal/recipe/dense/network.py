@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foveal.labels.labels import VOID
-from foveal.nn.pyramid import FeaturePyramid, resized
+from foveal.nn.encoders import FeaturePyramid, resized
 from foveal.predict.network import DenseArchitecture
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from foveal.base.errors import UsageError
 from foveal.engine.hardware import Hardware
 from foveal.nn.backbones import TOKEN_STRIDE, Backbone, Rung
-from foveal.nn.pyramid import TAPS
+from foveal.nn.encoders import TAPS
 from foveal.predict.network import GRID, on_grid
 from foveal.predict.tiles import TILE
 from foveal.recipe.config import DenseConfig

@@ -20,11 +20,10 @@ from foveal.engine.evaluation import spread
 from foveal.engine.folder import RunFolder
 from foveal.engine.task import Objective, Stage
 from foveal.nn.augment import recoloured
-from foveal.nn.pyramid import TAPS
+from foveal.nn.encoders import TAPS
 from foveal.predict.network import DenseArchitecture
 from foveal.predict.predictor import Description
 from foveal.predict.scale import GAUGE_IMAGES, ScaleGauge
-from foveal.recipe.checking import label_options
 from foveal.recipe.config import DenseConfig
 from foveal.recipe.dense.data import Crop, Crops, Tiles, Views
 from foveal.recipe.dense.network import DenseNetwork, labelled_pixels
@@ -74,7 +73,7 @@ class DenseTask(ImageTask[DenseConfig]):
             classes=self.classes,
             category_ids=sorted(self.checked.data.category_ids.items()),
             scale_gauge=self._scale_gauge(),
-            labels=label_options(config),
+            labels=config.label_options,
             preprocessing=self.backbone.normalisation,
         )
         scoring = cast(type[ImageScoring], self.spec.scoring.load())

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from foveal.engine.hardware import Hardware
 from foveal.labels.labels import VOID
-from foveal.nn.pyramid import STRIDES
+from foveal.nn.encoders import STRIDES
 from foveal.tasks.instances.model import InstanceNetwork, Level, cell_centres, grow
 
 # The mean sides of the objects that may start at each level. The ranges overlap, as a size is hard to tell.

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from foveal.nn.pyramid import conv, resized
+from foveal.nn.encoders import conv, resized
 from foveal.predict import pyramids
 from foveal.predict.network import STRIDES, DenseArchitecture
 from foveal.predict.pyramids import CHANNELS, EMBEDDING

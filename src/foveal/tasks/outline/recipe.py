@@ -50,10 +50,10 @@ def recipe(config: OutlineConfig, architecture: OutlineArchitecture, hardware: H
     """The ladder has one rung, since a person waits for each answer: the budget never changes the network."""
     backbone = backbone_named(architecture.backbone)
     is_recurrent = architecture.preset is not None
+    if config.views and (config.tune_layers or is_recurrent):
+        raise UsageError("--views caches the default model's frozen backbone. Pass --tune-layers 0, or drop it.")
 
-    def own_settings(config: OutlineConfig, plan: Plan) -> dict[str, Any]:
-        if config.views and (config.tune_layers or is_recurrent):
-            raise UsageError("--views caches the default model's frozen backbone. Pass --tune-layers 0, or drop it.")
+    def own_settings(_: OutlineConfig, plan: Plan) -> dict[str, Any]:
         return {
             "model": RECURRENT if is_recurrent else backbone.name,
             "encoder": backbone.name if is_recurrent else None,

@@ -11,9 +11,20 @@ from torch import Tensor
 
 from foveal.engine.task import Objective
 from foveal.predict.crops import filled_iou
-from foveal.tasks.outline.decoding import Drawn, choose, draw, forced_logits, shifted
 from foveal.tasks.outline.network import Batch, Targets
-from foveal.tasks.outline.recurrent import FINE, REACH, SHIFTS, Encoded, RecurrentNetwork, as_xy
+from foveal.tasks.outline.recurrent import (
+    FINE,
+    REACH,
+    SHIFTS,
+    Drawn,
+    Encoded,
+    RecurrentNetwork,
+    as_xy,
+    choose,
+    draw,
+    forced_logits,
+    shifted,
+)
 
 _OFFSET_WEIGHT = 0.5
 _SAMPLES = 3

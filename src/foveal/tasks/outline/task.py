@@ -10,7 +10,6 @@ from foveal.engine.task import Objective, Stage
 from foveal.nn.augment import recoloured
 from foveal.nn.backbones import Backbone, backbone_named
 from foveal.predict.network import OutlineArchitecture
-from foveal.recipe.checking import label_options
 from foveal.recipe.features import megabytes_for_images
 from foveal.recipe.plan import Facts, Recipe
 from foveal.recipe.task import ImageTask
@@ -60,7 +59,7 @@ class OutlineTask(ImageTask[OutlineConfig]):
         if self.context.hardware.workers:
             self.train.cache.fill(self.train.__getitem__, len(self.train))
         self.augmentation = Augmentation((8 if config.turn else 2) if config.flip else 1, config.looseness, config.seed)
-        self.description = describe(self.architecture).model_copy(update={"labels": label_options(config)})
+        self.description = describe(self.architecture).model_copy(update={"labels": config.label_options})
         self.scoring = OutlineScoring(self.val)
 
     def plan_in_words(self) -> str:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from foveal.engine.task import Losses, Stage
 from foveal.labels.labels import VOID
-from foveal.nn.pyramid import resized
+from foveal.nn.encoders import resized
 from foveal.recipe.dense.data import Crop, Crops
 from foveal.recipe.dense.network import DenseNetwork, semantic_loss
 from foveal.recipe.dense.task import DenseTask
