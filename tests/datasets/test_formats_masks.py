@@ -311,9 +311,10 @@ def test_an_image_in_several_split_lists_is_kept_in_the_first_split(tmp_path):
     ]
 
 
-def test_a_table_of_classes_whose_names_are_all_empty_is_refused(tmp_path):
-    files = {"images/a.png": None, "masks/a.png": stripes(0, 1), "classes.csv": "id,name,r,g,b\n0,,0,0,0\n1,,200,0,0"}
-    with pytest.raises(UsageError, match=r"classes\.csv names no class"):
+@pytest.mark.parametrize("table", ["id,name,r,g,b\n0,,0,0,0\n1,,200,0,0", "id,r,g,b\n0,0,0,0\n1,200,0,0"])
+def test_a_table_of_classes_without_names_is_refused(tmp_path, table):
+    files = {"images/a.png": None, "masks/a.png": stripes(0, 1), "classes.csv": table}
+    with pytest.raises(UsageError, match=r"classes\.csv (names no class|has no column of names)"):
         read_labelled(build(tmp_path, files))
 
 

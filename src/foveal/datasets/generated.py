@@ -57,7 +57,7 @@ def write_scenes(folder: Path, images: int = 400, side: int = 96) -> None:
 
 
 def write_class_folders(folder: Path, images: int = 2400, side: int = 48) -> None:
-    """One shape an image, in a folder for each split and class."""
+    """Write images of one shape each, in a folder for each split and class."""
     generator = np.random.default_rng(0)
     for number in range(images):
         shape = SHAPES[number % len(SHAPES)]

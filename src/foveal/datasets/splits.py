@@ -87,7 +87,7 @@ class FingerprintEntry(NamedTuple):
     digest: str
     """The digest of the image's file or of the scan's points."""
     split: str | None
-    """None in the entries of users' own tasks and of early `register` runs."""
+    """It is None in the entries of users' own tasks and of early `register` runs."""
     labels: str
     """The name of the image's class, or else a digest that changes with the labels."""
 
@@ -117,7 +117,7 @@ class History:
     by_digest: Mapping[str, str] = field(default_factory=dict)
     """The split of each file's content: train if any file with that content was trained on."""
     trained: Sequence[ImageDescriptor] = ()
-    """Empty for an exported file and for a run of format 1, which therefore know only identical copies."""
+    """There are none for an exported file and for a run of format 1, which therefore know only identical copies."""
     is_resumed: bool = False
     """Whether the run goes on, so that no image may change its split, not even one that was edited."""
     by_hashed_name: Mapping[str, str] = field(default_factory=dict)

@@ -72,5 +72,5 @@ class TrainConfig(Settings):
 
     @property
     def budget(self) -> str:
-        """In words, or empty if none is set."""
+        """The budget in words, or nothing if none is set."""
         return "".join(f"{amount:g} {name}" for name in BUDGETS if (amount := getattr(self, name)) is not None)

@@ -94,7 +94,7 @@ def _f1(truths: Objects, predictions: Objects) -> float:
 
 
 def _average_precisions(images: list[ImageAnnotations], things: list[int]) -> np.ndarray:
-    """[things, thresholds]."""
+    """The average precision [things, thresholds] of each class at each IoU threshold."""
     if not (most := max(len(image.predictions) for image in images)):
         return np.zeros((len(things), _THRESHOLDS))
 

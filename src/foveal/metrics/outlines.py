@@ -68,7 +68,7 @@ class Mended(NamedTuple):
 class Truth:
     rle: masks.Rle
     polygon: np.ndarray
-    """Of its largest part, in the image's pixels."""
+    """The outline of the object's largest part, in the image's pixels."""
 
     def ious(self, candidates: list[np.ndarray]) -> np.ndarray:
         height, width = self.rle["size"]

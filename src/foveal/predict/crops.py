@@ -29,7 +29,7 @@ class Frame:
     """Where a crop lies in its image."""
 
     box: np.ndarray
-    """[[x0, y0], [x1, y1]], within the image."""
+    """The object's box as [[x0, y0], [x1, y1]], within the image."""
 
     @classmethod
     def around(cls, box_xywh: object, size: Size) -> Self:
@@ -49,7 +49,7 @@ class Frame:
 
     @classmethod
     def given(cls, box_xywh: object, size: Size) -> Self:
-        """`around` a box that a user gave."""
+        """The frame `around` a box that a user gave, or a `UsageError`."""
         try:
             return cls.around(box_xywh, size)
         except ValueError as error:
@@ -84,7 +84,7 @@ class Frame:
 
 
 def border(side: int) -> int:
-    """Pixels kept around a crop, for augmentation to move into."""
+    """The pixels that are kept around a crop, for augmentation to move into."""
     return side // 16
 
 
@@ -96,7 +96,7 @@ class Example:
     pixels: np.ndarray
     """[S, S, 4], at first with the border: RGB, and how much of the pixel the object covers, from 0 to 255."""
     polygon: np.ndarray
-    """Of its largest part, in unit coordinates, clockwise on the screen."""
+    """The outline of the object's largest part, in unit coordinates, clockwise on the screen."""
     reach: np.ndarray
     """The image's own corners, [[x0, y0], [x1, y1]] in unit coordinates."""
     extent: np.ndarray
@@ -127,16 +127,16 @@ class Example:
         return image, self.layout, np.minimum(y.T @ x, 1)[None]
 
     def iou(self, polygon: np.ndarray) -> float:
-        """Of a polygon in unit coordinates with the object, in the crop's pixels."""
+        """The IoU of a polygon in unit coordinates with the object, in the crop's pixels."""
         return filled_iou(polygon, self.plain().pixels[..., 3] > 127)
 
     def plain(self) -> "Example":
-        """Without the border."""
+        """The crop without its border."""
         inner = slice(border(self.side), border(self.side) + self.side)
         return dataclasses.replace(self, pixels=self.pixels[inner, inner])
 
     def loosened(self, generator: np.random.Generator, spread: float) -> "Example":
-        """Without the border, and as if each side of the box were drawn about `spread` of the crop off."""
+        """The crop without its border, and as if each side of the box were drawn about `spread` of the crop off."""
         room = border(self.side) / self.side
         outward = np.clip(generator.normal(spread / 2, spread, (2, 2)), -room / 2, room)
         corner, scale = -outward[0], 1 + outward.sum(axis=0)
@@ -157,7 +157,7 @@ class Example:
 
 
 def filled_iou(polygon: np.ndarray, mask: np.ndarray) -> float:
-    """Of a polygon in unit coordinates with a crop's `mask` [S, S] of bool."""
+    """The IoU of a polygon in unit coordinates with a crop's `mask` [S, S] of bool."""
     filled = np.zeros(mask.shape, np.uint8)
     cv2.fillPoly(filled, [np.round((polygon * len(mask) - 0.5) * 16).astype(np.int32)], 1, shift=4)
     return cv2.countNonZero(filled & mask) / max(1, cv2.countNonZero(filled | mask))

@@ -24,7 +24,7 @@ _FATAL_ERRORS_ONLY = 4
 
 
 def as_metadata(description: dict[str, Any]) -> dict[str, str]:
-    """Each value as JSON, under its own key."""
+    """The file's metadata: each value of the description as JSON, under its own key."""
     entries = {checksums.KEY: checksums.BLANK} | description | {_VERSION_KEY: FORMAT}
     return {key: as_json(value, ascii_only=True) for key, value in entries.items()}
 

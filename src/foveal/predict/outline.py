@@ -50,7 +50,7 @@ class Ring(NamedTuple):
     """The network found nothing, and the box stands in."""
 
     def in_image(self, frame: Frame, size: Size, fixed: np.ndarray = NO_VERTICES) -> np.ndarray:
-        """In the pixels of an image of `size`, with the `fixed` vertices exactly as they were given."""
+        """The vertices in the pixels of an image of `size`, with the `fixed` vertices exactly as they were given."""
         points = np.clip(frame.to_image(self.points), 0, size)
         points[self.sources >= 0] = fixed[self.sources[self.sources >= 0]]
         rounded = np.where(self.sources[:, None] >= 0, points, points.round(2))

@@ -23,7 +23,7 @@ from foveal.tasks import TASKS
 def evaluate(
     predictor: Predictor[Any, Any], run: Path, data: Path, split: str | None, batch_size: int | None, flags: Settings
 ) -> Scores:
-    """Under `torchrun`, the processes share the samples out."""
+    """The scores of a split. Under `torchrun`, the processes share the samples out."""
     if batch_size is not None and batch_size < 1:
         raise UsageError(f"--batch-size must be at least 1, not {batch_size}.")
     network = predictor.network

@@ -99,7 +99,7 @@ def load(path: Path, device: str) -> Model:
 
 
 def predictor_of_run(run: Path, device: str, task: str | None = None) -> Any:
-    """From just `model.json` and `model.safetensors`. With `task`, a run of any other is refused."""
+    """A run's predictor, from just `model.json` and `model.safetensors`. With `task`, any other is refused."""
     import torch
 
     from foveal.engine.hardware import choose_device

@@ -145,6 +145,8 @@ def _text_rows(path: Path) -> list[str]:
         fewest_columns = 1
         if table.header and not any(row.cell(table.columns["name"]) for row in table.rows):
             return []
+        if not table.header and len(read_table(path, _HEADINGS, (), comment=_COMMENT).columns) > 1:
+            raise UsageError(f"{path} has no column of names. Add one with the heading name.")
     channels = [table.columns[name] for name in _CHANNELS] if table.columns.keys() >= set(_CHANNELS) else []
     fields = ("value", "name") if channels else ("value", "name", "colour")
     columns = [table.columns[name] for name in fields if name in table.columns] + channels

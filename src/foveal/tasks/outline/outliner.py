@@ -19,7 +19,7 @@ def describe(architecture: OutlineArchitecture) -> Description[OutlineArchitectu
 
 
 def outliner(network: Network, tokens: Tensor | None = None) -> OutlinePredictor:
-    """With the `tokens` that a frozen backbone made of some crops, it is for just those crops."""
+    """The network's predictor. Given a frozen backbone's `tokens` of some crops, it is for just those crops."""
 
     @torch.no_grad()
     def from_tokens(*inputs: np.ndarray) -> tuple[np.ndarray, ...]:

@@ -46,7 +46,7 @@ class Fit(NamedTuple):
     lead: float
     """The descriptors' evidence as a multiple of the best other pose's, which shows what chance scores on this pair."""
     margin: float
-    """By shape alone, how much worse the closest rival fits. Under 1 it is about as good."""
+    """How much worse the closest rival pose fits, by shape alone. Under 1 it is about as good."""
     stability: icp.Stability
     clash: icp.Clash
 

@@ -163,7 +163,7 @@ def _has_any(pool: list[Scene], reader: ScanReader, digests: Collection[str]) ->
 
 
 def _only(scans: Collection[Path], pool: list[Scene]) -> list[Scene]:
-    """As a test split, which no check divides again."""
+    """The scenes with just these scans, as a test split, which no check divides again."""
     parts = [
         dataclasses.replace(scene, split="test", skipped=frozenset(path for path in scene.used if path not in scans))
         for scene in pool
