@@ -73,7 +73,7 @@ def annotate(images: str | Path, **settings: Any) -> None:
     serve(Path(os.path.abspath(images)), config)  # noqa: PTH100 (keeps the user's links)
 
 
-def load(run: str | Path, device: str = "auto") -> "Model":
+def load(run: str | Path, device: str = "auto") -> "Model[Any]":
     """The best model of a run, or an exported one, ready to predict and evaluate."""
     from foveal.annotate.version_index import require_trained
     from foveal.workflows import model

@@ -189,7 +189,9 @@ def test_offline_it_starts_by_hand_learns_takes_over_and_rolls_back(shapes, tmp_
         until(lambda: server.ask("GET", "learning")["proposer"] == "hand")
         server.ask("POST", "learning", version=learned["version"])
         until(lambda: server.ask("GET", "learning")["proposer"] == "model")
-    assert foveal.load(tmp_path / "photos-labels/model").evaluate(shapes)["iou"] > 0.55
+    assert (
+        foveal.load(tmp_path / "photos-labels/model").evaluate(shapes)["iou"] > 0.6
+    )  # a disc in each box scores 0.587
     assert digests == {path: hashlib.sha256(path.read_bytes()).digest() for path in images.iterdir()}
     with Server(images, env=offline) as server:
         status = server.ask("GET", "learning")

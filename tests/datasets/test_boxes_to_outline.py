@@ -44,6 +44,12 @@ def test_boxes_in_any_format_become_a_coco_file(tmp_path, files, named):
     assert written.imgs[cat["image_id"]]["file_name"].endswith("/a.png")
 
 
+def test_inputs_that_are_copies_of_the_labelled_images_are_not_called_unlabelled(tmp_path, capsys):
+    boxes = build(tmp_path / "boxes", YOLO | {"images/a.png": None})
+    assert write_polygons(triangles, build(tmp_path / "photos", {"a.png": None}), boxes, tmp_path / "out", False) == 1
+    assert "skipped" not in capsys.readouterr().err
+
+
 def test_an_input_does_not_get_the_boxes_of_its_namesake_in_another_split(tmp_path):
     files = {"train/labels/a.txt": "0 0.25 0.25 0.5 0.5", "val/labels/a.txt": "0 0.5 0.5 0.5 0.5"}
     data = build(tmp_path / "data", files | dict.fromkeys(["train/images/a.png", "val/images/a.png"]))

@@ -197,4 +197,5 @@ def test_two_files_alone_predict_as_the_trained_network_did(data, trained, tmp_p
     inputs = sorted(data.rglob("*.png"))[:3] or [tuple(sorted(data.rglob("*.ply"))[:2])]
     with torch.no_grad():
         assert loaded.predict(inputs) == in_memory.predict(inputs)
+    assert pickle.loads(pickle.dumps(loaded)).predict(inputs) == loaded.predict(inputs)
     assert flat(loaded.evaluate(data)) == pytest.approx(flat(run.metrics), abs=1e-5)

@@ -7,12 +7,13 @@ import counting
 import pytest
 
 import foveal
-from foveal.cli.main import main
+from foveal.cli import main as cli
 from foveal.tasks import TASKS
 
 
 def test_one_module_and_one_row_give_a_task_every_command(shapes, tmp_path, monkeypatch):
     monkeypatch.setitem(TASKS, "count", counting.ROW)
+    monkeypatch.setattr(cli, "_app", cli._app.__wrapped__)  # the commands are built once, from the rows of that time
     run, file, images = tmp_path / "run", tmp_path / "model.onnx", shapes / "images/train"
     flags = "--no-pretrained --model test_resnet --size 32 --steps 120 --lr 0.01 --val-every 1000 --device cpu"
     for command in (
@@ -21,7 +22,7 @@ def test_one_module_and_one_row_give_a_task_every_command(shapes, tmp_path, monk
         f"export {run} --out {file}",
         f"predict {file} {images} --out {tmp_path / 'counted'} --draw",
     ):
-        assert main(command.split()) == 0
+        assert cli.main(command.split()) == 0
 
     labels = json.loads((shapes / "annotations/instances_train.json").read_text())
     names = {each["id"]: each["name"] for each in labels["categories"]}

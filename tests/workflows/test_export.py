@@ -148,6 +148,9 @@ def test_int8_reports_what_its_file_scores(task, operator, exported, tmp_path, m
     assert result["layers"]["float"] == 0
     for name, model in (("float", run), ("int8", out)):
         assert result["scores"][name] == pytest.approx(foveal.load(model).evaluate(data)[result["metric"]], abs=1e-3)
+    images = np.random.default_rng(0).random((2, 3, 32, 32), np.float32) * np.float32([0.2, 1])[:, None, None, None]
+    network = foveal.load(out).predictor.network
+    assert np.array_equal(network(images)[0][:1], network(images[:1])[0]), "the others in a batch change nothing"
 
 
 def test_int8_kernels_keep_their_sums_in_seven_bits(exported, tmp_path, monkeypatch):

@@ -55,9 +55,9 @@ class Stability(NamedTuple):
     """How much the loosest unit motion lifts two surfaces off each other: 0 for a plane, a cylinder or a ball."""
 
     own: float
-    """It is measured by the target's normals."""
+    """The stability as the target's normals measure it."""
     agreed: float
-    """It is measured by the product of both surfaces' normals, in which their noise cancels."""
+    """The stability as the product of both surfaces' normals measures it, in which their noise cancels."""
 
 
 def stability(source: Surface, target: Surface, transform: np.ndarray, radius: float) -> Stability:
@@ -77,7 +77,7 @@ class Clash(NamedTuple):
     """The points that contradict the other surface, for each one that lies on it. Scans of one place have few."""
 
     hovering: float
-    """Those before or behind the other surface. A point past that scan's edge is to its side, and does not count."""
+    """The points before or behind the other surface. One past that scan's edge is to its side, and does not count."""
     crossing: float
     """Those hovering points whose own surface runs into the other, which no bend or noise of a scan explains."""
 

@@ -24,11 +24,11 @@ class SplitPolicy(Enum):
     """How images are divided between train and val, once they are read."""
 
     GIVEN = auto()
-    """Each stays in its split."""
+    """Each image stays in its split."""
     HOLD_OUT = auto()
     """About a fifth of those that are not test are val, and the others train."""
     UNSEEN = auto()
-    """Each stays in its split, but new near copies of what the run trained on count as train."""
+    """Each image stays in its split, but new near copies of what the run trained on count as train."""
 
 
 def assign_splits(

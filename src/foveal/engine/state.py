@@ -52,7 +52,7 @@ class OpenStep:
     """Whether its weights go into a snapshot."""
     validates: bool = True
     pending: Pending | None = None
-    """Its outcome, until that is in the record."""
+    """The step's outcome, until that is in the record."""
     sample_names: Callable[[], list[str]] = list
 
 

@@ -85,10 +85,11 @@ class Dinov2(nn.Module):
         if not (isinstance(rows, int) and isinstance(columns, int)):
             return _resampled(self.pos_embed, rows, columns)
         key = (rows, columns, self.pos_embed.device)
-        if not self._positions or self._positions[0] != key:
+        kept = self._positions  # read once, since another thread may replace it
+        if not kept or kept[0] != key:
             with torch.autocast(self.pos_embed.device.type, enabled=False):
-                self._positions = key, _resampled(self.pos_embed.detach(), rows, columns)
-        return self._positions[1]
+                kept = self._positions = key, _resampled(self.pos_embed.detach(), rows, columns)
+        return kept[1]
 
     def _load_from_state_dict(self, *arguments: Any, **options: Any) -> None:
         self._positions = None

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,10 +37,18 @@ class OnnxNetwork:
         options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS") or 0)  # 0 is one for each core
         options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the decoding
         self.session = onnxruntime.InferenceSession(content, options, _providers(device))
+        self._mixes_samples = b"DynamicQuantizeLinear" in content
         if device.startswith("cuda") and _CUDA not in self.session.get_providers():
             raise UsageError(f"--device {device}: onnxruntime could not start CUDA. Pass --device cpu.")
 
     def __call__(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Dynamic int8 takes one range for a whole batch, so there each sample runs alone, to be the same in any."""
+        if not self._mixes_samples:
+            return self._run(inputs)
+        alone = [self._run([each[at : at + 1] for each in inputs]) for at in range(len(inputs[0]))]
+        return tuple(map(np.concatenate, zip(*alone, strict=True)))
+
+    def _run(self, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
         feed = {each.name: as_floats(own) for each, own in zip(self.session.get_inputs(), inputs, strict=True)}
         return tuple(self.session.run(None, feed))
 

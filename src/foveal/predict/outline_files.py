@@ -16,7 +16,7 @@ from PIL import Image
 
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.files import as_json, encoded
-from foveal.base.folders import FileFinder
+from foveal.base.folders import FileFinder, find_images
 from foveal.base.images import UnreadableImage, read_image
 from foveal.datasets import Need
 from foveal.datasets.dataset import SizeMismatch, require_size
@@ -99,7 +99,8 @@ def _write(content: Entry, file: BinaryIO, rows: Rows) -> None:
 def _as_coco(path: Path, inputs: list[Path], reporter: Reporter) -> Entry:
     """The boxes of labels in another format. They have no `area` yet, since that is to be the polygon's."""
     absolute = dict.fromkeys(Path(os.path.abspath(each)) for each in inputs)  # noqa: PTH100, as the reader has them
-    labelled = read_labelled(path, images=list(absolute), need=Need.BOXES)
+    has_own_images = path.is_dir() and bool(find_images(path))
+    labelled = read_labelled(path, images=[] if has_own_images else list(absolute), need=Need.BOXES)
     reporter.tell(labelled.findings)
     ids = labelled.category_ids
     if not ids:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
+import pydantic
 from PIL import Image
-from pydantic import BaseModel
 
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.images import ImageSource, read_image
@@ -30,7 +30,7 @@ Options = TypeVar("Options", bound=Settings)
 Key = TypeVar("Key")
 
 
-class Description(BaseModel, Generic[A], frozen=True):
+class Description(pydantic.BaseModel, Generic[A], frozen=True):
     task: str
     architecture: A
     classes: list[str]
@@ -61,6 +61,18 @@ class Predictor(ABC, Generic[A, Options]):
     options_type: ClassVar[type[Settings]] = Settings
     batch_size: ClassVar[int] = 16
     input_noun: ClassVar[str] = "image"
+
+    @classmethod
+    def described(cls, stored: dict[str, Any], path: Path) -> Description[A]:
+        """The description that the file `path` stores."""
+        try:
+            architecture: A = pydantic.TypeAdapter(cls.architecture_type).validate_python(stored.get("architecture"))
+            return Description.model_validate(stored | {"architecture": architecture})
+        except pydantic.ValidationError as error:
+            fault = error.errors()[0]
+            place = ".".join(map(str, fault["loc"])) or "architecture"
+            problem = f"{path} does not describe a model ({place}: {fault['msg']})."
+            raise UsageError(f"{problem} Restore it from a copy.") from error
 
     @classmethod
     def of(cls, network: Network, description: Description[A]) -> Self:
@@ -105,7 +117,7 @@ class ImagePredictor(Predictor[A, Options]):
     def read(self, source: ImageSource) -> Image.Image:
         return read_image(source)
 
-    def results(self, images: ImageSource | Iterable[ImageSource], /) -> list[Any]:
+    def results(self, images: ImageSource | Iterable[ImageSource]) -> list[Any]:
         sources = [images] if isinstance(images, ImageSource) else images
         predictions = self.stream((None, self.read(source)) for source in sources)
         return [self.result(labels) for _, labels, _ in predictions]

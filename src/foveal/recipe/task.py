@@ -37,7 +37,7 @@ class ImageTask(ScoredTask, Generic[C]):
     def prepare(self, context: Context) -> C:
         self.context = context
         self.config = cast(C, context.config)
-        self.start = WarmStart.of(context, self.name)
+        self.start = WarmStart.of(context, self.spec)
         self.backbone = self.choose_backbone()
         self.backbone.check_blocks(self.config.blocks)
 

@@ -14,7 +14,9 @@ from foveal.engine.checkpoints import read_history
 from foveal.engine.context import Context
 from foveal.engine.folder import RunFolder
 from foveal.nn.backbones import Backbone, backbone_named
+from foveal.predict.predictor import Description
 from foveal.recipe.config import ImageConfig
+from foveal.recipe.spec import TaskSpec
 
 C = TypeVar("C", bound=ImageConfig)
 
@@ -22,19 +24,21 @@ C = TypeVar("C", bound=ImageConfig)
 @dataclass(frozen=True)
 class WarmStart:
     context: Context
-    earlier: dict[str, Any]
+    earlier: Description[Any] | None
     """The `model.json` beside the weights that `--init` names, if it is of this task."""
 
     @classmethod
-    def of(cls, context: Context, task: str) -> Self:
+    def of(cls, context: Context, spec: TaskSpec) -> Self:
         if context.config.init is None or context.resuming:
-            return cls(context, {})
+            return cls(context, None)
         init = Path(context.config.init)
         if not init.exists():
             raise UsageError(f"--init {init} does not exist. Name a run folder, a .safetensors or a .pth file.")
         folder = _folder_of(init)
-        description = folder.read_description() if folder.description.exists() else {}
-        return cls(context, description if description.get("task") == task else {})
+        stored = folder.read_description() if folder.description.exists() else {}
+        if stored.get("task") != spec.name:
+            return cls(context, None)
+        return cls(context, spec.predictor.load().described(stored, folder.description))
 
     @property
     def folder(self) -> RunFolder:
@@ -43,7 +47,7 @@ class WarmStart:
 
     @property
     def classes(self) -> list[str] | None:
-        return self.earlier.get("classes")
+        return self.earlier.classes if self.earlier else None
 
     def note_changed_classes(self, classes: Sequence[str]) -> None:
         """Name the classes that the earlier run had and this one has not, and the other way round."""
@@ -80,14 +84,14 @@ class WarmStart:
 
     def inherited(self, config: C) -> C:
         """`config` with the earlier run's architecture, unless it names another backbone."""
-        architecture = self.earlier.get("architecture")
-        if not architecture or (config.model and backbone_named(config.model).name != architecture["backbone"]):
+        earlier = self.earlier.architecture if self.earlier else None
+        if not earlier or (config.model and backbone_named(config.model).name != earlier.backbone):
             return config
-        return config.filled(model=architecture["backbone"], size=architecture["size"], blocks=architecture["blocks"])
+        return config.filled(model=earlier.backbone, size=earlier.size, blocks=earlier.blocks)
 
     def has_backbone(self, backbone: Backbone, blocks: int | None) -> bool:
-        earlier = self.earlier.get("architecture", {})
-        return earlier.get("backbone") == backbone.name and earlier["blocks"] == blocks
+        earlier = self.earlier.architecture if self.earlier else None
+        return earlier is not None and (earlier.backbone, earlier.blocks) == (backbone.name, blocks)
 
     def pretrained_weights(self, backbone: Backbone, config: ImageConfig) -> Path | None:
         """The file to load, fetched if need be. It is None if none is wanted, or if other weights replace it."""

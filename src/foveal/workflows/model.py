@@ -2,15 +2,13 @@
 
 import importlib.util
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-import pydantic
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from foveal.base.errors import UsageError
 from foveal.base.settings import Settings
 from foveal.engine.folder import RunFolder
 from foveal.predict.output_folder import Inputs
-from foveal.predict.predictor import Description, Predictor
+from foveal.predict.predictor import Predictor
 from foveal.recipe.spec import TaskSpec
 from foveal.tasks import TASKS
 
@@ -23,7 +21,10 @@ if TYPE_CHECKING:
     from foveal.tasks.register.predict import RegisterPredictor, Registration
 
 
-class Model:
+Result = TypeVar("Result")
+
+
+class Model(Generic[Result]):
     """Its task's options, such as `min_score`, are its attributes. Setting one gives it a new `predictor`."""
 
     def __init__(self, path: Path, predictor: Predictor[Any, Any]) -> None:
@@ -34,7 +35,7 @@ class Model:
     def classes(self) -> list[str]:
         return self.predictor.description.classes
 
-    def predict(self, *inputs: Any, **named: Any) -> list[Any]:
+    def predict(self, *inputs: Any, **named: Any) -> list[Result]:
         """One result for each image: a path, a PIL image or an array. `outline` and `register` take other inputs."""
         return self.predictor.results(*inputs, **named)
 
@@ -71,12 +72,17 @@ class Model:
         return getattr(self.predictor.options, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "predictor" in vars(self) and name in self.predictor.options.declared():
+        if name not in ("path", "predictor"):
+            if name not in self.predictor.options.declared():
+                raise AttributeError(f"This model has no option {name!r}.")
             name, value = "predictor", self.predictor.with_options(**{name: value})
         super().__setattr__(name, value)
 
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self.predictor.options.declared()]
 
-class OutlineModel(Model):
+
+class OutlineModel(Model[list["Outline"]]):
     predictor: "OutlinePredictor"
 
     def outline(self, image: "ImageSource", box_xywh: "ArrayLike", fixed: "ArrayLike" = ()) -> "Outline":
@@ -84,7 +90,7 @@ class OutlineModel(Model):
         return self.predictor.outlines(image, [box_xywh], fixed)[0]
 
 
-class RegisterModel(Model):
+class RegisterModel(Model["Registration"]):
     predictor: "RegisterPredictor"
 
     def register(self, source: "CloudSource", target: "CloudSource") -> "Registration":
@@ -92,10 +98,11 @@ class RegisterModel(Model):
         return self.predictor.results([(source, target)])[0]
 
 
-def load(path: Path, device: str) -> Model:
+def load(path: Path, device: str) -> Model[Any]:
     is_exported = path.suffix.lower() == ".onnx" and not path.is_dir()
     predictor = _of_file(path, device) if is_exported else predictor_of_run(path, device)
-    return {"outline": OutlineModel, "register": RegisterModel}.get(predictor.description.task, Model)(path, predictor)
+    kinds: dict[str, type[Model[Any]]] = {"outline": OutlineModel, "register": RegisterModel}
+    return kinds.get(predictor.description.task, Model)(path, predictor)
 
 
 def predictor_of_run(run: Path, device: str, task: str | None = None) -> Any:
@@ -111,13 +118,13 @@ def predictor_of_run(run: Path, device: str, task: str | None = None) -> Any:
     if task and stored.get("task") != task:
         raise UsageError(f"{run} holds a model for {stored.get('task')}. Name a run of foveal train {task}.")
     spec = _spec_of(run, stored)
+    description = spec.predictor.load().described(stored, folder.description)
+    classes = [len(description.classes)] if spec.has_classes else []
     try:
-        description = _described(spec, stored)
-        classes = [len(description.classes)] if spec.has_classes else []
         with torch.random.fork_rng(devices=[]):  # its first weights are random, and the generator is the program's
             module = spec.network.load()(description.architecture, *classes)
         module.load_state_dict(read_weights(folder.best))
-    except (pydantic.ValidationError, KeyError, RuntimeError) as error:
+    except (KeyError, RuntimeError) as error:
         raise UsageError(
             f"{folder.description} does not describe {folder.best}: {str(error)[:200]}\nCopy both files from one run."
         ) from error
@@ -132,11 +139,8 @@ def _of_file(path: Path, device: str) -> Predictor[Any, Any]:
     from foveal.predict.onnx import OnnxFile
 
     file = OnnxFile(path, device)
-    spec = _spec_of(path, file.metadata)
-    try:
-        return spec.predictor.load().of(file, _described(spec, file.metadata))
-    except pydantic.ValidationError as error:
-        raise UsageError(f"The metadata of {path} is incomplete: {str(error)[:200]}\nExport it again.") from error
+    predictor = _spec_of(path, file.metadata).predictor.load()
+    return predictor.of(file, predictor.described(file.metadata, path))
 
 
 def _spec_of(path: Path, stored: dict[str, Any]) -> TaskSpec:
@@ -146,10 +150,6 @@ def _spec_of(path: Path, stored: dict[str, Any]) -> TaskSpec:
             f"and load {path / 'model.safetensors'} into it with safetensors."
         )
     return TASKS[stored["task"]]
-
-
-def _described(spec: TaskSpec, stored: dict[str, Any]) -> Description[Any]:
-    return Description[spec.predictor.load().architecture_type].model_validate(stored)  # type: ignore[misc]
 
 
 def require_packages(*packages: str) -> None:

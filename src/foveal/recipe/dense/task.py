@@ -81,8 +81,8 @@ class DenseTask(ImageTask[DenseConfig]):
 
     def _scale_gauge(self) -> ScaleGauge | None:
         if self.context.resuming:
-            stored = RunFolder(Path(self.config.out)).read_description().get("scale_gauge")
-            return stored and ScaleGauge(**stored)
+            folder = RunFolder(Path(self.config.out))
+            return self.spec.predictor.load().described(folder.read_description(), folder.description).scale_gauge
         sample = [Image.fromarray(self.tiles[at].image) for at in spread(len(self.tiles), GAUGE_IMAGES)]
         return ScaleGauge.fit(sample, self.scales.sides, self.architecture.size)
 

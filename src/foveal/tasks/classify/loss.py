@@ -10,7 +10,7 @@ from torch import Tensor
 from foveal.base.errors import UsageError, some
 from foveal.engine.folder import RunFolder
 from foveal.engine.weights import read_weights
-from foveal.predict.network import Architecture
+from foveal.predict.classify import ClassifyPredictor
 from foveal.tasks.classify.model import Classifier
 
 
@@ -51,13 +51,14 @@ class Teacher:
 
     def __init__(self, run: Path, classes: list[str], device: torch.device) -> None:
         folder = RunFolder(run)
-        description = folder.read_description()
-        if description["task"] != "classify":
-            raise UsageError(f"--teacher {run} is a {description['task']} run. A teacher is a classify run.")
-        if unknown := [name for name in classes if name not in description["classes"]]:
+        stored = folder.read_description()
+        if stored["task"] != "classify":
+            raise UsageError(f"--teacher {run} is a {stored['task']} run. A teacher is a classify run.")
+        description = ClassifyPredictor.described(stored, folder.description)
+        if unknown := [name for name in classes if name not in description.classes]:
             raise UsageError(f"--teacher {run} does not know the classes {some(unknown)}. Train it on this data first.")
-        self._columns = torch.tensor([description["classes"].index(name) for name in classes], device=device)
-        self._model = Classifier(Architecture(**description["architecture"]), len(description["classes"]))
+        self._columns = torch.tensor([description.classes.index(name) for name in classes], device=device)
+        self._model = Classifier(description.architecture, len(description.classes))
         self._model.load_state_dict(read_weights(folder.best))
         self._model.to(device).eval()
 

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from foveal.engine.context import Context
 from foveal.engine.hardware import Hardware
-from foveal.nn import dinov2
 from foveal.nn.backbones import Backbone
 from foveal.recipe.features import FeatureCache
 from foveal.tasks.classify.data import Features, Images
@@ -25,8 +24,9 @@ from foveal.tasks.classify.model import Classifier, Head
 VALIDATION_SHARE = 0.1
 """The share of the time that the training features leave to validation."""
 MOST_FEATURES = 40_000
-"""These take half a gigabyte. More images would hardly change a linear head."""
+"""The features of this many images take half a gigabyte. More would hardly change a linear head."""
 _CALIBRATION_IMAGES = 24
+_PIXELS_IN_A_BATCH = 235_200
 _SAVING_SECONDS = 3.0
 _PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _FIRST_TRY = _PENALTIES.index(0.3)
@@ -108,8 +108,8 @@ def feature_megabytes(backbone: Backbone, images: int) -> int:
 
 
 def frozen_batch_size(size: int, hardware: Hardware) -> int:
-    """On a CPU a batch has about 1,200 patches, since more would not stay in its cache."""
-    return max(4, min(64, 1200 * dinov2.PATCH**2 // size**2)) if hardware.is_cpu else 64
+    """On a CPU a batch has a bounded number of pixels, since more would not stay in its cache."""
+    return max(4, min(64, _PIXELS_IN_A_BATCH // size**2)) if hardware.is_cpu else 64
 
 
 class _Fit(NamedTuple):

@@ -9,7 +9,6 @@ from foveal.base.errors import UsageError, counted
 from foveal.engine.task import Objective, Stage
 from foveal.nn.augment import recoloured
 from foveal.nn.backbones import Backbone, backbone_named
-from foveal.predict.network import OutlineArchitecture
 from foveal.recipe.features import megabytes_for_images
 from foveal.recipe.plan import Facts, Recipe
 from foveal.recipe.task import ImageTask
@@ -30,7 +29,7 @@ class OutlineTask(ImageTask[OutlineConfig]):
     sample_noun = "object"
 
     def choose_backbone(self) -> Backbone:
-        earlier = OutlineArchitecture(**self.start.earlier["architecture"]) if self.start.earlier else None
+        earlier = self.start.earlier.architecture if self.start.earlier else None
         self.architecture = architecture_of(self.config, earlier, self.context.hardware)
         if STAGES[0] not in self.config.stages and not self.config.init:
             raise UsageError(f"--stages without {STAGES[0]} needs a trained encoder. Pass --init RUN.")

@@ -27,7 +27,7 @@ _LEAST_KEPT = 0.6
 _CLASH_BY_CHANCE = 0.002
 """A smaller clash is a few stray points, which cannot tell two poses apart."""
 _CLASH_AT_EDGES = 0.1
-"""Of what a rival moves past the target's edge, up to this share hovers before things that stand at that edge."""
+"""Up to this share of the points that a rival pose moves past the target's edge clash with things at that edge."""
 _CLEAR_MARGIN, _KEPT_POWER = 3.0, 2.5
 """A rival that keeps all of the overlap must clash three times as much. One that keeps less is easier to beat."""
 _LEAST_MARGIN = 1.25

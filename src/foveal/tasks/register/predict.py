@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, Self
 
 import numpy as np
 from PIL import Image
@@ -14,8 +14,9 @@ from foveal.base.text import read_table
 from foveal.clouds.files import CloudSource, as_ply, read_cloud
 from foveal.clouds.geometry import moved
 from foveal.nn.inference import TorchNetwork
+from foveal.predict.network import Network
 from foveal.predict.output_folder import Input, Inputs, Layout, distinct, write_list, writing_to
-from foveal.predict.predictor import Predictor
+from foveal.predict.predictor import Description, Predictor
 from foveal.report import drawing
 from foveal.report.panels import jpeg
 from foveal.report.reporter import Reporter
@@ -52,11 +53,10 @@ class RegisterPredictor(Predictor[Architecture, RegisterOptions]):
     def align(self, source: Scan, target: Scan) -> Alignment:
         return align(self.network.module, source, target, self.options)
 
-    @property
-    def voxel_size(self) -> float | None:
-        """A cell's side in the clouds' units: the option, or else the run's. With None, it follows from each pair."""
-        own = self.options.voxel_size
-        return self.description.preprocessing.get("voxel_size") if own is None else own or None
+    @classmethod
+    def of(cls, network: Network, description: Description[Architecture]) -> Self:
+        """A predictor with the run's own `voxel_size`."""
+        return super().of(network, description).with_options(voxel_size=description.preprocessing.get("voxel_size"))
 
     def results(self, pairs: Iterable[tuple[CloudSource, CloudSource]]) -> list[Registration]:
         """One result for each pair of a source and a target."""
@@ -104,10 +104,10 @@ class RegisterPredictor(Predictor[Architecture, RegisterOptions]):
     ) -> tuple[Registration, list[bytes]]:
         """The result, and with `draw` the aligned cloud as PLY and a picture as JPEG."""
         points = _points_of(source, note)
-        own = Scan.of(points, self.architecture.cells, self.voxel_size)
+        own = Scan.of(points, self.architecture.cells, self.options.voxel_size or None)
         if not draw:
             del points  # they may take gigabytes
-        other = Scan.of(_points_of(target, note), self.architecture.cells, self.voxel_size)
+        other = Scan.of(_points_of(target, note), self.architecture.cells, self.options.voxel_size or None)
         alignment = self.align(own, other)
         contents = []
         if draw:

@@ -42,9 +42,10 @@ class RegisterTask(ScoredTask):
     def prepare(self, context: Context) -> RegisterConfig:
         self.context = context
         config = cast(RegisterConfig, context.config)
-        start = WarmStart.of(context, self.name)
-        if earlier := start.earlier.get("architecture"):
-            config = config.filled(model=earlier["kernel"], width=earlier["width"], cells=earlier["cells"])
+        start = WarmStart.of(context, self.spec)
+        if start.earlier:
+            earlier = start.earlier.architecture
+            config = config.filled(model=earlier.kernel, width=earlier.width, cells=earlier.cells)
         config = _with_defaults(config, context.hardware.is_light)
         self.architecture = Architecture(config.model or "", config.width or 0, config.cells or 0)
 
