@@ -24,6 +24,7 @@ from foveal.datasets.export import Entry
 from foveal.datasets.formats.coco import image_key, images_by_key
 from foveal.datasets.formats.coco_writer import annotation_of, categories_of, write_coco
 from foveal.datasets.parsing.documents import expecting, mentions, read_json, stated_size, whole
+from foveal.datasets.parsing.layout import Role, role_of
 from foveal.datasets.reader import read_labelled
 from foveal.labels.labels import Labels
 from foveal.labels.masks import Size
@@ -99,8 +100,9 @@ def _write(content: Entry, file: BinaryIO, rows: Rows) -> None:
 def _as_coco(path: Path, inputs: list[Path], reporter: Reporter) -> Entry:
     """The boxes of labels in another format. They have no `area` yet, since that is to be the polygon's."""
     absolute = dict.fromkeys(Path(os.path.abspath(each)) for each in inputs)  # noqa: PTH100, as the reader has them
-    has_own_images = path.is_dir() and bool(find_images(path))
-    labelled = read_labelled(path, images=[] if has_own_images else list(absolute), need=Need.BOXES)
+    own = find_images(path) if path.is_dir() else []
+    has_photos = any(role_of(each.relative_to(path).parts[:-1]) is Role.PHOTOS for each in own)
+    labelled = read_labelled(path, images=[] if has_photos else list(absolute), need=Need.BOXES)
     reporter.tell(labelled.findings)
     ids = labelled.category_ids
     if not ids:
