@@ -61,14 +61,31 @@ def objects(image: Image.Image, rles: Sequence[masks.Rle], captions: Sequence[st
     pixels = _tinted(image, colours, mask_ids > 0)
     pixels[_edges(mask_ids)] = 255
     picture = Image.fromarray(pixels)
-    size = max(13, max(image.size) // 80)  # a Chinese character takes about 13 pixels to be read
     for rle, caption in zip(rles, captions, strict=False):
         x, y, _, _ = np.array(masks.box_xywh(rle)) * image.width / rle["size"][1]
-        letters = ImageOps.expand(render_text(caption, size), 1)
-        corner = max(0, min(int(x), image.width - letters.width)), max(0, min(int(y), image.height - letters.height))
-        picture.paste("black", corner, letters.filter(ImageFilter.MaxFilter(3)))
-        picture.paste("white", corner, letters)
+        _write_on(picture, caption, x, y)
     return picture
+
+
+def boxes(image: Image.Image, xyxy: np.ndarray, colours: np.ndarray, captions: Sequence[str] = ()) -> Image.Image:
+    """Draw boxes [N, 4] that are given in the image's pixels, in `colours` [N, 3]. The first lies on top."""
+    picture = image.copy()
+    draw = ImageDraw.Draw(picture)
+    thickness = 1 + (max(image.size) + 400) // 900
+    for box, colour in zip(xyxy[::-1].tolist(), colours[::-1].tolist(), strict=True):
+        draw.rectangle(box, outline=tuple(colour), width=thickness)
+    for (x, y, _, _), caption in reversed(list(zip(xyxy, captions, strict=False))):
+        _write_on(picture, caption, x, y)
+    return picture
+
+
+def _write_on(picture: Image.Image, caption: str, x: float, y: float) -> None:
+    """Write in white with a black rim, from the top left corner `x`, `y` or as near it as fits."""
+    size = max(13, max(picture.size) // 80)  # a Chinese character takes about 13 pixels to be read
+    letters = ImageOps.expand(render_text(caption, size), 1)
+    corner = max(0, min(int(x), picture.width - letters.width)), max(0, min(int(y), picture.height - letters.height))
+    picture.paste("black", corner, letters.filter(ImageFilter.MaxFilter(3)))
+    picture.paste("white", corner, letters)
 
 
 def polygons(image: Image.Image, rings: Sequence[np.ndarray], colours: Sequence[str] = ()) -> Image.Image:
