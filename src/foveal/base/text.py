@@ -110,11 +110,16 @@ def _split(path: Path, lines: list[str], delimiter: str) -> list[Row]:
     return [row for row in rows if any(row.cells)]
 
 
-def write_table(file: BinaryIO, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Write a CSV file. A leading `'` marks text that a spreadsheet would otherwise run as a formula."""
+def write_table(file: BinaryIO, header: Sequence[str], rows: Iterable[Sequence[str | float | None]]) -> None:
+    """Write a CSV file, with an empty cell for None."""
     writer = csv.writer(codecs.getwriter("utf-8")(file, "backslashreplace"))
     writer.writerow(header)
-    writer.writerows([f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell for cell in row] for row in rows)
+    writer.writerows([_escaped(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+
+
+def _escaped(cell: str) -> str:
+    """A leading `'` marks text that a spreadsheet would otherwise run as a formula."""
+    return f"'{cell}" if cell.startswith(_FORMULA_STARTS) else cell
 
 
 def _unescaped(cell: str) -> str:

@@ -1,12 +1,11 @@
 """`foveal predict` for an outline model: the user's boxes, written back with a polygon for each."""
 
-import functools
 import io
 import itertools
 import json
 import os
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
@@ -21,14 +20,16 @@ from foveal.base.images import UnreadableImage, read_image
 from foveal.datasets import Need
 from foveal.datasets.dataset import SizeMismatch, require_size
 from foveal.datasets.export import Entry
-from foveal.datasets.formats.coco import image_key, images_by_key
+from foveal.datasets.formats.coco import image_key, images_by_key, outlines
 from foveal.datasets.formats.coco_writer import annotation_of, categories_of, write_coco
 from foveal.datasets.parsing.documents import expecting, mentions, read_json, stated_size, whole
 from foveal.datasets.parsing.layout import Role, role_of
 from foveal.datasets.reader import read_labelled
+from foveal.labels import masks
 from foveal.labels.labels import Labels
 from foveal.labels.masks import Size
 from foveal.predict.crops import Frame
+from foveal.predict.object_table import OBJECTS, ObjectRow, write_objects
 from foveal.predict.output_folder import OVERLAY, Input, Inputs, Layout, Rows, distinct, images_in, writing_to
 from foveal.report import drawing
 from foveal.report.panels import jpeg
@@ -41,6 +42,7 @@ Outliner = Callable[[Image.Image, list[Frame]], Labels]
 class ImageBoxes:
     """An image of the file, with those of its annotations that are no crowds."""
 
+    key: str
     name: str
     size: Size | None
     annotations: dict[int, Entry]
@@ -65,7 +67,7 @@ def _boxed_images(path: Path, content: Entry, warn: Callable[[str], None]) -> li
         for key, entry in images_by_key(path, content).items():
             if key in by_image:
                 size = stated_size(entry.get("width"), entry.get("height"))
-                images.append(ImageBoxes(entry["file_name"].strip(), size, by_image.pop(key)))
+                images.append(ImageBoxes(key, entry["file_name"].strip(), size, by_image.pop(key)))
     if orphans := [each.get("id") for left in by_image.values() for each in left.values()]:
         warn(f'Annotations of an image that is not in "images" are left as they are: {some(orphans)}.')
     return images
@@ -90,11 +92,40 @@ def _paired(
     return pairs
 
 
-def _write(content: Entry, file: BinaryIO, rows: Rows) -> None:
-    """Write the file with more fields for its annotations. A row has pairs of a place and the fields for it."""
-    added = dict(itertools.chain.from_iterable(rows()))
-    annotations = [each | added.get(place, {}) for place, each in enumerate(content["annotations"])]
-    file.write(encoded(as_json(content | {"annotations": annotations}) + "\n"))
+@dataclass(frozen=True)
+class _Tables:
+    """Writes the files that all images share. An image's row has pairs of an annotation's place and its new fields."""
+
+    content: Entry
+    paths: dict[str, Path]
+    """The absolute path of each image that was found, by its key."""
+    names: dict[str, str]
+    """The name of each category, by its key."""
+
+    def write_coco(self, file: BinaryIO, rows: Rows) -> None:
+        added = dict(itertools.chain.from_iterable(rows()))
+        annotations = [each | added.get(place, {}) for place, each in enumerate(self.content["annotations"])]
+        file.write(encoded(as_json(self.content | {"annotations": annotations}) + "\n"))
+
+    def write_objects(self, file: BinaryIO, rows: Rows) -> None:
+        write_objects(file, self._objects(rows))
+
+    def _objects(self, rows: Rows) -> Iterator[ObjectRow]:
+        """Each object that got a polygon, with the box and any score that it came with."""
+        for place, fields in itertools.chain.from_iterable(rows()):
+            given = self.content["annotations"][place]
+            if rings := fields["segmentation"] and outlines(fields["segmentation"]):
+                # The file's own `area` is often that of the box.
+                width, height = np.concatenate(rings).max(axis=0).astype(int) + 1
+                area = masks.area(masks.from_polygons(rings, (int(width), int(height))))
+                path = self.paths[image_key(given["image_id"])].as_posix()
+                label = self.names.get(image_key(given.get("category_id")), "")
+                yield ObjectRow(path, label, given.get("score"), [float(each) for each in given["bbox"]], area)
+
+
+def _category_names(path: Path, content: Entry) -> dict[str, str]:
+    with expecting(path, "the list of categories"):
+        return {image_key(each["id"]): str(each.get("name", "")) for each in content.get("categories") or []}
 
 
 def _as_coco(path: Path, inputs: list[Path], reporter: Reporter) -> Entry:
@@ -137,8 +168,10 @@ def write_polygons(outliner: Outliner, inputs: Inputs, boxes: Path, out: Path, d
     with Reporter() as reporter:
         content = _read_boxes(boxes, paths, reporter)
         pairs = _paired(boxes, _boxed_images(boxes, content, reporter.warn), paths, reporter.warn)
-        write = functools.partial(_write, content)
-        layout = Layout([OVERLAY] if draw else [], {"annotations.json": write}, content, Input((boxes,)))
+        found = {boxed.key: Input((path,)).absolute for path, boxed in pairs}
+        tables = _Tables(content, found, _category_names(boxes, content))
+        writers = {"annotations.json": tables.write_coco, OBJECTS: tables.write_objects}
+        layout = Layout([OVERLAY] if draw else [], writers, content, Input((boxes,)))
         work = distinct(Input((path, boxes), path.stem) for path, _ in pairs)
         with writing_to(out, layout, work, reporter) as folder, reporter.activity("outlining", len(work)) as advance:
             for input, (path, boxed) in zip(work, pairs, strict=True):

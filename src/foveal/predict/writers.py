@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
+import numpy as np
 from PIL import Image
 
 from foveal.base.files import encoded
@@ -12,7 +13,8 @@ from foveal.base.images import read_image
 from foveal.base.text import write_table
 from foveal.datasets.formats.coco_writer import annotation_of, write_coco
 from foveal.labels.labels import BACKGROUND, Labels
-from foveal.labels.palette import with_palette
+from foveal.labels.palette import palette, with_palette
+from foveal.predict.object_table import OBJECTS, ObjectRow, write_objects
 from foveal.predict.output_folder import Input, Layout, OutputFolder, Rows, write_list
 from foveal.report import drawing
 
@@ -21,6 +23,10 @@ Outputs = tuple[Any, dict[str, bytes]]
 
 _MASK = "masks/{}.png"
 _CAPTIONED_SIDE = 512
+_PIXELS_PER_CAPTION = 10_000
+"""A caption covers about 1,000 pixels, so with this much room for each they hide a tenth of the image at most."""
+_CAPTIONS_ALLOWED = (5, 80)
+"""Any image may have a few captions. In a large one the letters grow with the image, so no more of them fit."""
 
 
 class Writer(Protocol):
@@ -85,12 +91,16 @@ class MaskWriter:
 
 @dataclass(frozen=True)
 class ObjectWriter:
+    """Writes objects that have masks, or that have only boxes."""
+
     classes: list[str]
     category_ids: dict[int, int]
     """The id to write for the index of each class that has objects."""
 
     def layout(self) -> Layout:
-        return Layout(tables={"annotations.json": self._write_coco}, legend=self._categories)
+        # The record keeps the rows under the first name, which is all that earlier versions wrote.
+        tables = {"annotations.json": self._write_coco, OBJECTS: self._write_csv}
+        return Layout(tables=tables, legend=self._categories)
 
     def outputs(self, image: Input, labels: Labels, folder: OutputFolder) -> Outputs:
         width, height = labels.size
@@ -99,8 +109,14 @@ class ObjectWriter:
         return {"image": entry, "annotations": annotations}, {}
 
     def overlay(self, path: Path, labels: Labels) -> Image.Image:
-        captions = [f"{self.classes[each.class_id]} {each.score:.2f}" for each in labels.objects]
-        return drawing.objects(read_image(path, drawing.LARGEST), labels.objects.rles, captions)
+        image, objects = read_image(path, drawing.LARGEST), labels.objects
+        room = np.clip(image.width * image.height // _PIXELS_PER_CAPTION, *_CAPTIONS_ALLOWED)
+        captioned = objects if len(objects) <= room else ()
+        captions = [f"{self.classes[each.class_id]} {each.score:.2f}" for each in captioned]
+        if objects.regions:
+            return drawing.objects(image, objects.rles, captions)
+        colours = palette(len(self.classes))[objects.class_id]
+        return drawing.boxes(image, objects.xyxy * image.width / labels.size[0], colours, captions)
 
     @property
     def _categories(self) -> list[dict[str, Any]]:
@@ -108,3 +124,12 @@ class ObjectWriter:
 
     def _write_coco(self, file: BinaryIO, rows: Rows) -> None:
         write_coco(file, self._categories, ((row["image"], row["annotations"]) for row in rows()))
+
+    def _write_csv(self, file: BinaryIO, rows: Rows) -> None:
+        names = {each["id"]: each["name"] for each in self._categories}
+        objects = (
+            ObjectRow(row["image"]["file_name"], names[each["category_id"]], each["score"], each["bbox"], each["area"])
+            for row in rows()
+            for each in row["annotations"]
+        )
+        write_objects(file, objects)

@@ -1,0 +1,24 @@
+"""`objects.csv`: a row for each predicted object, alike for every task that has objects."""
+
+from collections.abc import Iterable, Sequence
+from typing import BinaryIO, NamedTuple
+
+from foveal.base.text import write_table
+
+OBJECTS = "objects.csv"
+_HEADER = ("path", "frame", "track", "label", "score", "x", "y", "width", "height", "area")
+
+
+class ObjectRow(NamedTuple):
+    path: str
+    label: str
+    score: float | None
+    box_xywh: Sequence[float]
+    area: float
+    """The number of pixels of its mask, or the area of its box if it has no mask."""
+
+
+def write_objects(file: BinaryIO, rows: Iterable[ObjectRow]) -> None:
+    """Write the objects of still images, which have no frame and no track."""
+    cells = ((row.path, None, None, row.label, row.score, *row.box_xywh, row.area) for row in rows)
+    write_table(file, _HEADER, cells)
