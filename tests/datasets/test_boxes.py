@@ -233,7 +233,7 @@ def test_a_box_beside_a_mask_converts_or_its_loss_is_said(tmp_path, to):
 def test_real_yolo_boxes_equal_their_lines(real_data):
     root = real_data("aquarium")
     names = yaml.safe_load((root / "data.yaml").read_text())["names"]
-    data = read_labelled(root, need=Need.BOXES)
+    data = read_labelled(root)
     counts = {"train": 0, "val": 0}
     for image in data.images:
         labels = image.read_labels()
@@ -246,7 +246,7 @@ def test_real_yolo_boxes_equal_their_lines(real_data):
 
 
 def test_real_voc_boxes_equal_their_xml(real_data):
-    data = read_labelled(real_data("blood-cells"), need=Need.BOXES)
+    data = read_labelled(real_data("blood-cells"))
     assert [sum(each.split == split for each in data.images) for split in ("train", "val", "test")] == [235, 70, 59]
     for image in data.images:
         stored = ElementTree.parse(image.files[1]).findall("object")

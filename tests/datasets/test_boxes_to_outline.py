@@ -58,11 +58,13 @@ def test_an_input_does_not_get_the_boxes_of_its_namesake_in_another_split(tmp_pa
     assert [each["bbox"] for each in written["annotations"]] == [[3, 2, 6, 4]]
 
 
-@pytest.mark.parametrize(
-    ("files", "out", "message"),
-    [(YOLO, "boxes/out", "only ever read"), ({"masks/a.png": stripes(0, 1)}, "out", "has no objects")],
-)
-def test_boxes_that_cannot_be_used_are_refused(tmp_path, files, out, message):
-    boxes = build(tmp_path / "boxes", files)
-    with pytest.raises(UsageError, match=message):
-        write_polygons(triangles, build(tmp_path / "photos", {"a.png": None}), boxes, tmp_path / out, draw=False)
+def test_class_masks_give_the_boxes_around_their_regions(tmp_path):
+    boxes = build(tmp_path / "boxes", {"masks/a.png": stripes(0, 1)})
+    write_polygons(triangles, build(tmp_path / "photos", {"a.png": None}), boxes, tmp_path / "out", draw=False)
+    assert [each["bbox"] for each in COCO(tmp_path / "out/annotations.json").anns.values()] == [[6, 0, 6, 8]]
+
+
+def test_nothing_is_written_among_the_boxes(tmp_path):
+    boxes = build(tmp_path / "boxes", YOLO)
+    with pytest.raises(UsageError, match="only ever read"):
+        write_polygons(triangles, build(tmp_path / "photos", {"a.png": None}), boxes, boxes / "out", draw=False)

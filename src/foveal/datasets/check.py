@@ -17,12 +17,13 @@ from foveal.base.errors import Findings, UsageError
 from foveal.base.images import decode, opened, upright_size
 from foveal.base.reading import read_each
 from foveal.datasets import Need
+from foveal.datasets.boxed import Boxed, Screening, screen
 from foveal.datasets.dataset import ImageCache, LabelledImage, LabelledSet, decoded_side
 from foveal.datasets.diagnosis import diagnose
 from foveal.datasets.leaks import SplitPolicy, assign_splits
 from foveal.datasets.near_copies import DECODED_SIDE, thumbnail
 from foveal.datasets.splits import NO_HISTORY, SPLITS, FingerprintEntry, History, ImageDescriptor, hold_out, interleave
-from foveal.labels import masks
+from foveal.labels import boxes, masks
 from foveal.labels.masks import Size
 
 _FEWEST_OF_A_STRATUM = 2
@@ -43,9 +44,11 @@ class Summary:
     """The number of pixels [C] of each class."""
     void: int = 0
     objects: Sequence[tuple[int, int]] = ()
-    """The class and the area of each object that is not a crowd."""
+    """The class and the area of each object that is not a crowd. Where boxes are needed, it is the box's area."""
     crowds: int = 0
     empty_objects: int = 0
+    boxes: Screening | None = None
+    """Where boxes are needed, all that the labels have, with their faults."""
 
 
 @dataclass
@@ -76,8 +79,15 @@ class CheckedSet:
 
     @property
     def classes(self) -> list[str]:
-        """The classes that a model learns. A classifier has only those of the train split."""
+        """The classes that a model learns. A classifier has only those of the train split, and a detector no ground."""
+        if self.need is Need.BOXES:
+            return [self.data.classes[at] for at in sorted(self.data.category_ids)]
         return list(+self.count("images", "train")) if self.need is Need.CLASSES else self.data.classes
+
+    @property
+    def screenings(self) -> dict[LabelledImage, Screening]:
+        """The boxes of each usable image, if boxes are needed."""
+        return {image: summary.boxes for image, summary in self.usable.items() if summary.boxes}
 
     def count(self, unit: str, split: str) -> Counter[str]:
         """How many "images", "pixels" or "objects" each class has in a split, in the order of the classes."""
@@ -136,7 +146,7 @@ def check_labelled(
     if need is Need.CLASSES:
         summarise = functools.partial(_summarise_whole, cache or ImageCache(decoded_side(None)))
     else:
-        summarise = functools.partial(_summarise_regions, len(data.classes))
+        summarise = functools.partial(_summarise_boxes if need is Need.BOXES else _summarise_regions, len(data.classes))
     results = _read_sample(wanted, summarise, limit, time_limit)
     if limit and len(results) < len(wanted):
         findings.notes.append(f"To save time, a sample of {len(results):,} of the {len(wanted):,} images is used.")
@@ -232,13 +242,40 @@ def _summarise_whole(cache: ImageCache, image: LabelledImage) -> Summary:
     return Summary(size, descriptor, short_digest(pixels.tobytes()), image.label or "")
 
 
-def _summarise_regions(classes: int, image: LabelledImage) -> Summary:
-    """Summarise an image whose labels are masks or polygons."""
+def _look_at(image: LabelledImage) -> tuple[bytes, Size, ImageDescriptor]:
+    """The file, the size and the descriptor of an image that can be decoded."""
     content = image.read_bytes()
     with opened(image.files[0], content) as stored:
         size = upright_size(stored)
         stored.draft(None, (DECODED_SIDE, DECODED_SIDE))  # a JPEG shows its damage at an eighth of its size too
-        descriptor = ImageDescriptor(image.name, short_digest(content), thumbnail(decode(stored)))
+        return content, size, ImageDescriptor(image.name, short_digest(content), thumbnail(decode(stored)))
+
+
+def _summarise_boxes(classes: int, image: LabelledImage) -> Summary:
+    """Summarise an image of which only the boxes count."""
+    assert isinstance(image.labels_for, Boxed), "the data was read with the same need"
+    _, size, descriptor = _look_at(image)
+    labels = image.labels_for.as_written(size)
+    found = screen(labels.objects, size, image.labels_for)
+    rows = np.column_stack([found.class_id, found.crowd, found.inside])[found.usable]
+    single = found.usable & ~found.crowd
+    areas = boxes.areas(found.inside[single]).round().clip(min=1).astype(int)
+    return Summary(
+        size,
+        descriptor,
+        content=descriptor.digest,
+        labels=short_digest(descriptor.digest.encode() + rows.astype("<f4").tobytes()),
+        pixels=np.zeros(classes, np.int64),
+        objects=list(zip(found.class_id[single].tolist(), areas.tolist(), strict=True)),
+        crowds=len(rows) - len(areas),
+        empty_objects=labels.empty_objects,
+        boxes=found,
+    )
+
+
+def _summarise_regions(classes: int, image: LabelledImage) -> Summary:
+    """Summarise an image whose labels are masks or polygons."""
+    content, size, descriptor = _look_at(image)
     labels = image.labels_for(size)
 
     # Counting and hashing the runs of one class, not the pixels, is several times quicker.

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 from foveal.base.errors import UsageError, counted, nearest, some
 from foveal.base.grouping import grouped
 from foveal.base.images import UnreadableImage
-from foveal.datasets import Need
+from foveal.datasets import Need, box_diagnosis
 from foveal.datasets.dataset import LabelledImage, SizeMismatch, UnknownValue
 from foveal.labels.labels import is_background
 
 if TYPE_CHECKING:
     from foveal.datasets.check import CheckedSet
 
-_UNITS = {Need.CLASSES: "images", Need.PIXELS: "pixels", Need.MASKS: "objects"}
+_UNITS = {Need.CLASSES: "images", Need.PIXELS: "pixels", Need.MASKS: "objects", Need.BOXES: "objects"}
 _IMBALANCE = {"images": 3, "pixels": 100, "objects": 100}
 """The ratio of two classes that is worth a warning. In scenes, some things are always far larger or commoner."""
 _FILES_LISTED = 50
@@ -25,6 +25,8 @@ def diagnose(checked: "CheckedSet", by_class: bool) -> None:
     checked.findings.facts = _facts(checked) | checked.findings.facts
     _report_failures(checked)
     _report_duplicates(checked)
+    if checked.need is Need.BOXES:
+        _report_boxes(checked)
     if by_class:
         _report_missing_classes(checked)
     if _is_for_training(checked):
@@ -56,10 +58,15 @@ def _facts_of_split(checked: "CheckedSet", split: str) -> dict[str, Any]:
         return {"images": len(summaries), "per_class": dict(+checked.count("images", split))}
     pixels = checked.count("pixels", split)
     objects = checked.count("objects", split)
-    return {
-        "images": len(summaries),
-        "objects": objects.total(),
-        "crowds": sum(summary.crowds for summary in summaries),
+    totals = {"images": len(summaries), "objects": objects.total(), "crowds": sum(each.crowds for each in summaries)}
+    if checked.need is Need.BOXES:
+        showing = Counter(checked.data.classes[at] for summary in summaries for at in dict(summary.objects))
+        return totals | {
+            "background_images": sum(not (summary.objects or summary.crowds) for summary in summaries),
+            "most_objects": max(len(summary.objects) for summary in summaries),
+            "per_class": {name: {"objects": objects[name], "images": showing[name]} for name in checked.classes},
+        }
+    return totals | {
         "void_pixels": sum(summary.void for summary in summaries),
         "per_class": {name: {"pixels": pixels[name], "objects": objects[name]} for name in checked.data.classes},
     }
@@ -76,6 +83,29 @@ def _report_contents(checked: "CheckedSet") -> None:
     checked.findings.notes.append(
         f"{splits} images of {median} px{spread}, labelled as {facts['format']}, in {classes}."
     )
+
+
+def _report_boxes(checked: "CheckedSet") -> None:
+    findings, classes, screenings = checked.findings, checked.data.classes, checked.screenings
+    for suspicion in box_diagnosis.suspicions(screenings):
+        (findings.errors if suspicion.is_plain else findings.warnings).append(suspicion.text)
+    box_diagnosis.report_faults(screenings, classes, findings)
+    objects = [each for summary in checked.usable.values() for each in summary.objects]
+    by_class = grouped(objects, lambda each: classes[each[0]])
+    sizes = box_diagnosis.size_facts([area for _, area in objects])
+    findings.facts["box_sizes"] = sizes | {
+        "per_class": {
+            name: box_diagnosis.size_facts([area for _, area in by_class.get(name, [])]) for name in checked.classes
+        }
+    }
+    if objects and _is_for_training(checked):
+        counts = [len(summary.objects) for summary in checked.usable.values()]
+        background = sum(split["background_images"] for split in findings.facts["splits"].values())
+        findings.notes.append(
+            f"{counted(len(objects), 'box', 'boxes')} of {sizes['median']:.0f} px across (from {sizes['smallest']:.0f} "
+            f"to {sizes['largest']:.0f}), and up to {max(counts):,} in an image."
+            + (f" Kept as background, with no box: {counted(background, 'image')}." if background else "")
+        )
 
 
 def _report_failures(checked: "CheckedSet") -> None:
@@ -175,9 +205,10 @@ def _report_trained_classes(checked: "CheckedSet") -> None:
     if checked.need is Need.CLASSES:
         findings.facts["imbalance"] = most / ranked[-1][1]
     if rare := [f"{name} has {count:,}" for name, count in reversed(ranked) if count * _IMBALANCE[unit] <= most]:
+        weighting = "" if checked.need is Need.BOXES else " or pass --class-weights balanced"
         findings.warnings.append(
             f"The classes are imbalanced: {commonest} has {most:,} {unit} in train, and {some(rare)}. If rare classes "
-            "matter as much as common ones, label more of them or pass --class-weights balanced."
+            f"matter as much as common ones, label more of them{weighting}."
         )
 
 
@@ -194,6 +225,8 @@ def _why_unusable(checked: "CheckedSet") -> str | None:
                 "least two: name the folder that holds a subfolder for each."
             )
         return None
+    if checked.need is Need.BOXES:
+        return _why_boxes_unusable(checked)
     if checked.need is Need.MASKS and not data.category_ids:
         return (
             "gives the class of each pixel but does not tell objects apart. Train `segment` on it, or label each "
@@ -208,4 +241,17 @@ def _why_unusable(checked: "CheckedSet") -> str | None:
             "has no pixel that is not background or void. Label some, or say how its masks are meant with "
             "--mask-values and --ignore."
         )
+    return None
+
+
+def _why_boxes_unusable(checked: "CheckedSet") -> str | None:
+    if checked.findings.errors:
+        return None  # they name the cause of what would be said here
+    mismatched = [error for error in checked.failures.values() if isinstance(error, SizeMismatch)]
+    if len(mismatched) > len(checked.usable):
+        return f"has labels of another size for most of its images. {mismatched[0]}"
+    if reason := box_diagnosis.why_mostly_bad(checked.screenings):
+        return reason
+    if checked.read == checked.total and "train" in checked.asked and not checked.count("objects", "train").total():
+        return "has no box in any training image. Label some, or export the labels again."
     return None

@@ -10,6 +10,7 @@ from foveal.base.errors import UsageError, counted
 from foveal.base.folders import walk
 from foveal.base.text import not_utf8
 from foveal.datasets import LabelOptions, Need
+from foveal.datasets.boxed import as_boxes
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.formats import (
     ade20k,
@@ -53,12 +54,18 @@ def read_labelled(
     """
     if need is Need.CLASSES:
         return class_folders.read(Path(data))
+    labelled = _read_regions(Path(data), options, images, need)
+    return as_boxes(labelled) if need is Need.BOXES else labelled
+
+
+def _read_regions(data: Path, options: LabelOptions, images: Sequence[Path], need: Need | None) -> LabelledSet:
+    """Read labels that mark parts of their images: masks, polygons, boxes or keypoints."""
     values = options.mask_values or ()
     if len(set(values)) < len(values):
         raise UsageError(f"--mask-values {','.join(map(str, values))} repeats a value. Give each class its own.")
-    root, chosen = _locate(Path(data))
+    root, chosen = _locate(data)
     if is_store(store := chosen or root / STORE):
-        return annotated.read_file(store)
+        return annotated.read_file(store, need=Need.BOXES if need is Need.BOXES else Need.MASKS)
     try:
         files = list(dict.fromkeys([*walk(root), *images]))
     except OSError as error:
@@ -107,8 +114,9 @@ def _read_best(source: Source, found: dict[ModuleType, list[Path]]) -> tuple[Mod
     module, reading, labelled = lacking[0]
     if source.needs_masks:
         raise UsageError(
-            f"{reading.box_file} has boxes and no masks. Segmentation learns from polygons or masks: "
-            "draw them, or export the labels again in a segmentation format."
+            f"{reading.box_file} has boxes and no masks. Segmentation learns from polygons or masks. To learn the "
+            "boxes, run `foveal train detect`. To give each box a mask, run `foveal predict --boxes`, or export the "
+            "labels again in a segmentation format."
         )
     return module, reading.require_images(labelled)
 

@@ -3,22 +3,37 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from foveal.base.errors import Findings
 from foveal.datasets import LabelOptions, Need
+from foveal.datasets.boxed import Screening
 from foveal.datasets.check import CheckedSet, check_labelled
+from foveal.datasets.dataset import LabelledImage
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.splits import interleave
+from foveal.labels import boxes
+from foveal.labels.palette import palette
 from foveal.report import drawing
 from foveal.report.panels import Gallery, Panel, Table, jpeg
 
 _OVERLAYS = 24
 _OVERLAY_SIDE = 340
+_FAULTY_OVERLAYS = 12
+_FAULT_COLOUR = (255, 0, 0)
+_SOUND_COLOUR = (255, 255, 255)
+_CROWD_COLOUR = (128, 128, 128)
+_FAULT_MARGIN = 3
+"""A box with a fault is drawn this many pixels wider on each side, so that it shows if it is empty or hidden."""
 
 
 def check(data: Path, need: Need, options: LabelOptions, by_class: bool = True) -> tuple[Findings, list[Panel]]:
     checked = check_labelled(read_labelled(data, options, need=need), need, by_class=by_class)
     if need is Need.CLASSES:
         return checked.findings, [_counts(checked, ["images"])]
+    if need is Need.BOXES:
+        panels: list[Panel] = [_counts(checked, ["objects"]), _box_sizes(checked), _box_overlays(checked)]
+        return checked.findings, panels + _faulty_overlays(checked)
     units = ["pixels", "objects"] if checked.data.category_ids else ["pixels"]
     return checked.findings, [_counts(checked, units), _overlays(checked)]
 
@@ -26,16 +41,75 @@ def check(data: Path, need: Need, options: LabelOptions, by_class: bool = True) 
 def _counts(checked: CheckedSet, units: list[str]) -> Table:
     splits = [split for split, images in checked.splits.items() if images]
     columns = {f"{split} {unit}": checked.count(unit, split) for split in splits for unit in units}
-    rows: list[list[Any]] = [[name, *(counts[name] for counts in columns.values())] for name in checked.data.classes]
+    classes = checked.classes if checked.need is Need.BOXES else checked.data.classes
+    rows: list[list[Any]] = [[name, *(counts[name] for counts in columns.values())] for name in classes]
     rows.append(["all", *(counts.total() for counts in columns.values())])
     return Table("Labels", ["class", *columns], rows)
 
 
+def _sample(images: list[LabelledImage], count: int) -> list[LabelledImage]:
+    order = interleave([image.name for image in images], [image.split for image in images])
+    return [images[at] for at in order[:count]]
+
+
 def _overlays(checked: CheckedSet) -> Gallery:
-    images, classes = checked.images, checked.data.classes
+    classes = checked.data.classes
     pictures = []
-    for at in interleave([image.name for image in images], [image.split for image in images])[:_OVERLAYS]:
-        image, labels = images[at].read()
+    for each in _sample(checked.images, _OVERLAYS):
+        image, labels = each.read()
         drawn = drawing.overlay(drawing.fitted(image, _OVERLAY_SIDE), labels.class_map, classes, labels.objects.rles)
-        pictures.append((jpeg(drawn), images[at].name))
+        pictures.append((jpeg(drawn), each.name))
     return Gallery("Overlays", pictures, drawing.legend(classes))
+
+
+def _box_sizes(checked: CheckedSet) -> Table:
+    sizes = dict(checked.findings.facts["box_sizes"])
+    named = [*sizes.pop("per_class").items(), ("all", sizes)]
+    rows = [[name, *(value and round(value) for value in own.values())] for name, own in named]
+    return Table(
+        "Box sizes", ["class", "under 32 px", "32 to 96 px", "over 96 px", "least px", "median px", "most px"], rows
+    )
+
+
+def _box_overlays(checked: CheckedSet) -> Gallery:
+    classes, screenings = checked.data.classes, checked.screenings
+    colours = palette(len(classes))
+    pictures = []
+    for image in _sample(checked.images, _OVERLAYS):
+        own = screenings[image]
+        tints = np.where(own.crowd[:, None], _CROWD_COLOUR, colours[own.class_id])
+        pictures.append((_with_boxes(image, own, np.flatnonzero(own.usable), tints), image.name))
+    legend = [entry for entry in drawing.legend(classes) if entry[0] in checked.classes]
+    has_crowds = any(own.crowd.any() for own in screenings.values())
+    return Gallery("Overlays", pictures, legend + [("crowd", _css(_CROWD_COLOUR))] * has_crowds)
+
+
+def _faulty_overlays(checked: CheckedSet) -> list[Panel]:
+    """A gallery of images that have a box with a fault, if any has."""
+    screenings = checked.screenings
+    faults = {image: [name for name, has in own.faults.items() if has.any()] for image, own in screenings.items()}
+    pictures = []
+    for image in _sample([image for image in faults if faults[image]], _FAULTY_OVERLAYS):
+        own = screenings[image]
+        is_faulty = np.any(list(own.faults.values()), axis=0)[:, None]
+        tints = np.where(is_faulty, _FAULT_COLOUR, _SOUND_COLOUR)
+        order = np.argsort(~is_faulty[:, 0], kind="stable")
+        picture = _with_boxes(image, own, order, tints, _FAULT_MARGIN * is_faulty)
+        pictures.append((picture, f"{image.name}: {', '.join(faults[image])}"))
+    legend = [("with a fault", _css(_FAULT_COLOUR)), ("sound", _css(_SOUND_COLOUR))]
+    return [Gallery("Boxes with faults", pictures, legend)] if pictures else []
+
+
+def _with_boxes(
+    image: LabelledImage, own: Screening, shown: np.ndarray, colours: np.ndarray, margins: np.ndarray | int = 0
+) -> bytes:
+    """A JPEG of an image with its boxes at the positions `shown`. `colours` and `margins` have a row for every box."""
+    picture = drawing.fitted(image.read_image(_OVERLAY_SIDE), _OVERLAY_SIDE)
+    corners = np.sort(own.inside.reshape(-1, 2, 2), axis=1) * np.divide(picture.size, own.size)
+    widened = corners.reshape(-1, 4) + margins * np.array([-1, -1, 1, 1])
+    xyxy = boxes.clipped(widened, (0, 0, picture.width - 1, picture.height - 1))
+    return jpeg(drawing.boxes(picture, xyxy[shown], colours[shown]))
+
+
+def _css(colour: tuple[int, int, int]) -> str:
+    return f"#{bytes(colour).hex()}"

@@ -23,10 +23,10 @@ UNLABELLED = -1
 """The class of an imported region that no one labelled."""
 
 
-def read(store: Store, only_done: bool = True, to: str | None = None) -> LabelledSet:
+def read(store: Store, only_done: bool = True, to: str | None = None, need: Need = Need.MASKS) -> LabelledSet:
     """Read the store. For an export in the format `to`, labels imported from that format bring their originals."""
     by_name = store.all_labels(only_done)
-    source = Source(store.images, [], LabelOptions(), need=Need.MASKS)
+    source = Source(store.images, [], LabelOptions(), need=need)
     if not by_name:
         wanted = "that is marked done. Mark each finished one with M" if only_done else "with an accepted object"
         raise UsageError(f"{store.path} has no image {wanted} in foveal annotate.")
@@ -65,9 +65,9 @@ def read(store: Store, only_done: bool = True, to: str | None = None) -> Labelle
     return source.require_images(drawn.labelled_set(source, FORMAT, pairs, ids))
 
 
-def read_file(path: Path, to: str | None = None) -> LabelledSet:
+def read_file(path: Path, to: str | None = None, need: Need = Need.MASKS) -> LabelledSet:
     with contextlib.closing(Store(path)) as store:
-        return read(store, to=to)
+        return read(store, to=to, need=need)
 
 
 def objects_of(store: Store, item: dict[str, Any], labelled: Size, displayed: Size) -> Objects:

@@ -11,6 +11,7 @@ import numpy as np
 
 from foveal.base.errors import UsageError
 from foveal.base.grouping import grouped
+from foveal.datasets.conventions import Convention, Layout
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.export import Entry, Header, Original
 from foveal.datasets.parsing import drawn, layout
@@ -25,6 +26,7 @@ from foveal.labels.masks import Rle
 
 # COCO has no way to say "unlabelled". Other tools pass over this key of an image.
 VOID_KEY = "unlabelled"
+_CONVENTION = Convention(Layout.XYWH)
 _OTHER_TASKS = {"captions", "keypoints", "panoptic", "stuff", "info"}
 
 
@@ -116,7 +118,9 @@ def _read_file(source: Source, path: Path, skeletons: dict[str, Skeleton]) -> _F
             if VOID_KEY in entry:
                 shapes[key].append(Shape(IGNORE, rle=_rle(entry[VOID_KEY])))
             size = stated_size(entry.get("width"), entry.get("height"))
-            drawings.append(Drawing(path, shapes[key], size, entry["file_name"].strip(), split, key))
+            drawings.append(
+                Drawing(path, shapes[key], size, entry["file_name"].strip(), split, key, convention=_CONVENTION)
+            )
     return _File(path, split, {name: number for number, name in names.items()}, parents, drawings)
 
 

@@ -11,6 +11,7 @@ from PIL import Image
 from foveal.base.errors import UsageError, some
 from foveal.base.files import replacing, write_text
 from foveal.base.grouping import grouped
+from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledImage, LabelledSet
 from foveal.datasets.export import Export, Item
 from foveal.datasets.parsing import layout, rasters
@@ -36,7 +37,12 @@ class MaskFiles:
 
 
 def _read_labels(
-    semantic: Path | None, instances: Path | None, legend: Legend | None, void_ids: frozenset[int], size: Size
+    semantic: Path | None,
+    instances: Path | None,
+    legend: Legend | None,
+    void_ids: frozenset[int],
+    paints: bool,
+    size: Size,
 ) -> Labels:
     regions = masks.from_ids(rasters.read_values(instances, size)) if instances else {}
     # In an image of 255 objects, the last is not void.
@@ -45,7 +51,7 @@ def _read_labels(
     if semantic and legend:
         return _classify(outlines, legend.read(semantic, size), legend.classes)
     values = [VOID if value in void else int(value != 0) for value in regions]
-    pixels = masks.paint(list(regions.values()), values, size).astype(np.int16)
+    pixels = masks.paint(list(regions.values()), values, size).astype(np.int16) if paints else None
     return Labels(size, objects=Objects.of(Object.of_rle(1, rle) for rle in outlines), pixels=pixels)
 
 
@@ -117,7 +123,7 @@ def read_files(source: Source, format: str, files: MaskFiles, table: ClassTable 
     images = []
     for photo in photos:
         own = semantic.get(photo), instances.get(photo)
-        reader = functools.partial(_read_labels, *own, legend, void_ids)
+        reader = functools.partial(_read_labels, *own, legend, void_ids, source.need is not Need.BOXES)
         images.append(LabelledImage(source.name(photo), splits[photo], (photo, *filter(None, own)), reader))
     return source.finish(format, classes, things, images, files.photos)
 

@@ -11,6 +11,7 @@ import yaml
 from foveal.base.files import write_text
 from foveal.base.folders import FileFinder, find_images, path_parts, walk
 from foveal.base.text import read_text
+from foveal.datasets.conventions import Convention, Layout, Unit
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.export import Export
 from foveal.datasets.parsing import drawn
@@ -26,6 +27,7 @@ from foveal.labels.labels import VOID, Object, Skeleton
 from foveal.labels.masks import Size
 
 _YAML = {".yaml", ".yml"}
+_CONVENTION = Convention(Layout.CENTRED, Unit.FRACTIONS)
 # Exports overshoot the image a little; coordinates in pixels overshoot it by far.
 _LARGEST_COORDINATE = 2.0
 # Exports round to about six digits, so the diagonals of a rotated box miss each other's middles by less than this.
@@ -79,7 +81,8 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
     shapes = source.read_each(label_files.values(), read_file)
     shapes |= {photo: [] for photo in negatives}
     _mark_rotated_boxes([shape for found in shapes.values() for shape in found])
-    drawings = drawn.narrowed(source, [Drawing(path, found, relative=True) for path, found in shapes.items()])
+    drawings = [Drawing(path, found, relative=True, convention=_CONVENTION) for path, found in shapes.items()]
+    drawings = drawn.narrowed(source, drawings)
     if not names:
         source.note("No data.yaml or classes.txt names the classes, so they are named after their numbers.")
         names = {int(label.removeprefix("class_")): label for label in drawn.labels_in(drawings)}

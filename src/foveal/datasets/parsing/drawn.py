@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from foveal.base.folders import natural_key
+from foveal.datasets.conventions import PIXEL_CORNERS, Convention
 from foveal.datasets.dataset import LabelledImage, LabelledSet, require_size
 from foveal.datasets.export import Original
 from foveal.datasets.parsing.documents import MALFORMED
@@ -135,6 +136,8 @@ class Drawing:
     """The length of the data set's longest skeleton."""
     relative: bool = False
     """Whether coordinates go from 0 to 1."""
+    convention: Convention = PIXEL_CORNERS
+    """How the label file writes a box."""
     erases: bool = False
     """Whether a background shape cuts a hole in those before it."""
     fills: bool = False
