@@ -45,9 +45,3 @@ def iou(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
     """The intersection over union [N, M] of each pair. It is 0 for two empty boxes."""
     shared = intersections(ones, others)
     return shared / np.maximum(np.add.outer(areas(ones), areas(others)) - shared, np.finfo(np.float32).tiny)
-
-
-def paired_iou(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """The intersection over union [N] of each box with the one in the same row. It is 0 for two empty boxes."""
-    shared = areas(np.hstack([np.maximum(ones[:, :2], others[:, :2]), np.minimum(ones[:, 2:], others[:, 2:])]))
-    return shared / np.maximum(areas(ones) + areas(others) - shared, np.finfo(np.float32).tiny)
