@@ -18,6 +18,8 @@ IMAGE_SUFFIXES = frozenset(
 )
 PREDICTIONS_MARK = ".foveal-predictions"
 """The file that marks a folder of predictions of format 1. It says that `predict` wrote there, but not what."""
+PREDICTIONS_RECORD = ".foveal-predictions.db"
+"""The file in which `predict` records what it has written into its folder."""
 _LITTER = frozenset({"thumbs.db", "desktop.ini", "__macosx", "__pycache__", "@eadir", "$recycle.bin"})
 
 
@@ -39,13 +41,16 @@ def children(folder: Path) -> list[Path]:
 
 
 def names_below(folder: Path, suffixes: Collection[str] | None = None) -> Iterator[str]:
-    """Every file below `folder` with one of `suffixes` (in any letter case), following links but not loops."""
+    """Every file below `folder` with one of `suffixes` (in any letter case), following links but not loops.
+
+    The overlays of a predictions folder are left out: they have the names of the photos, and would pass for them.
+    """
 
     def visit(current: str, prefix: str, above: frozenset[str]) -> Iterator[str]:
         if (real := os.path.realpath(current)) in above:
             return
         with os.scandir(current) as listing:
-            entries = [entry for entry in listing if not is_litter(entry.name)]
+            entries = [entry for entry in listing if not is_litter(entry.name) and not _is_overlays(entry)]
         for entry in sorted(entries, key=lambda each: natural_key(each.name)):
             if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112 (it never raises)
                 yield from visit(entry.path, f"{prefix}{entry.name}/", above | {real})
@@ -53,6 +58,10 @@ def names_below(folder: Path, suffixes: Collection[str] | None = None) -> Iterat
                 yield prefix + entry.name
 
     return visit(str(folder), "", frozenset())
+
+
+def _is_overlays(entry: os.DirEntry[str]) -> bool:
+    return entry.name == "overlays" and Path(entry.path).with_name(PREDICTIONS_RECORD).exists()
 
 
 def walk(folder: Path, suffixes: Collection[str] | None = None) -> Iterator[Path]:

@@ -17,10 +17,10 @@ from typing import Any, BinaryIO
 
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.files import locked, remove_partials, replacing, write_bytes, write_json_list
-from foveal.base.folders import PREDICTIONS_MARK, children, find_images, folded
+from foveal.base.folders import PREDICTIONS_MARK, PREDICTIONS_RECORD, children, find_images, folded
 from foveal.base.grouping import grouped
 from foveal.base.process import Interrupted, StopRequest
-from foveal.predict.output_record import RECORD, Record, digest_of, is_recorded, key_of, places_of, recording
+from foveal.predict.output_record import Record, digest_of, is_recorded, key_of, places_of, recording
 from foveal.report.reporter import Reporter
 
 OVERLAY = "overlays/{}.jpg"
@@ -62,7 +62,7 @@ def images_in(inputs: Inputs, out: Path) -> list[Path]:
     inputs = [inputs] if isinstance(inputs, str | Path) else inputs
     if not inputs:
         raise UsageError("INPUT is needed: image files, or folders to search for them.")
-    is_used = (out / RECORD).exists() or (out / PREDICTIONS_MARK).exists()
+    is_used = (out / PREDICTIONS_RECORD).exists() or (out / PREDICTIONS_MARK).exists()
     earlier = [out.resolve() / name for name in ("masks", "overlays") if is_used]
     paths: list[Path] = []
     for source in map(Path, inputs):

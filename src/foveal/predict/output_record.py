@@ -12,8 +12,8 @@ from typing import Any
 
 from foveal.base.errors import RunFailed, UsageError
 from foveal.base.files import as_json, require_version
+from foveal.base.folders import PREDICTIONS_RECORD
 
-RECORD = ".foveal-predictions.db"
 FORMAT = 2
 _SCHEMA = f"""
 BEGIN;
@@ -114,7 +114,7 @@ class Record:
 @contextlib.contextmanager
 def recording(folder: Path) -> Iterator[Record]:
     """The record of a folder that the caller has locked. A new one that stays empty is removed again."""
-    path = folder / RECORD
+    path = folder / PREDICTIONS_RECORD
     is_new = not path.exists()
     try:
         with _connected(path) as database:
@@ -132,7 +132,7 @@ def recording(folder: Path) -> Iterator[Record]:
 
 def is_recorded(folder: Path, name: str) -> bool:
     """Whether the folder has a record that lists the file `name`."""
-    if not (path := folder / RECORD).exists():
+    if not (path := folder / PREDICTIONS_RECORD).exists():
         return False
     with _connected(path) as database:
         query = "SELECT 1 FROM files WHERE name = ?"
