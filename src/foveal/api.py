@@ -74,7 +74,7 @@ def annotate(images: str | Path, **settings: Any) -> None:
 
 
 def load(run: str | Path, device: str = "auto") -> "Model[Any]":
-    """The best model of a run, or an exported one, ready to predict and evaluate."""
+    """The best model of a run, or an exported one, ready to predict and evaluate. `"sam"` is SAM, which outlines."""
     from foveal.annotate.version_index import require_trained
     from foveal.workflows import model
 

@@ -1,7 +1,6 @@
 """Proposing polygons, with SAM or with foveal's own model as that learns."""
 
 import dataclasses
-import importlib.util
 import itertools
 import threading
 from collections import OrderedDict
@@ -10,11 +9,9 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 from PIL import Image
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 
 from foveal.annotate import version_index
 from foveal.annotate.config import AnnotateConfig
@@ -26,20 +23,16 @@ from foveal.datasets.store import Store
 from foveal.engine.config import TrainConfig
 from foveal.engine.hardware import Hardware, usable_cores
 from foveal.labels import polygons
-from foveal.nn.backbones import Normalise
-from foveal.nn.pretrained import REVISIONS
+from foveal.nn import sam
 from foveal.predict.crops import Frame
-from foveal.predict.outline import ring_from_logits
 from foveal.report.reporter import Reporter
 from foveal.tasks.outline.network import Network
 from foveal.tasks.outline.online import twin_of
 from foveal.tasks.outline.outliner import outliner
+from foveal.tasks.outline.sam import ring_in
 
 _IMAGES_AHEAD = 3
 _PLOTTED_OBJECTS = 500
-_SAM = "facebook/sam2.1-hiera-tiny"
-_SAM_SIDE = 1024
-_CROP_SIDE = 48
 _CACHED_EMBEDDINGS = 8
 
 
@@ -60,10 +53,10 @@ class Assistant:
         self._models.submit(self._follow_versions).result()
         wants_sam = config.sam and not self._index.in_use.ready
         self._sam: Sam | None = None
-        if wants_sam and importlib.util.find_spec("transformers"):
+        if wants_sam and sam.is_installed():
             self._sam = Sam(photos.pixels, self._hardware, self._models, reporter.warn)
         elif wants_sam:
-            reporter.note('Draw the first objects by hand, or let SAM propose them: pip install ".[sam]"')
+            reporter.note(f"Draw the first objects by hand, or let SAM propose them: {sam.INSTALL_LINE}")
 
         device = str(self._hardware.device)
         self.trainer = TrainerProcess(store.path, self.versions.folder.path, device, threads, self._on_message)
@@ -188,10 +181,7 @@ class Sam:
 
     def _work(self) -> None:
         try:
-            from transformers import Sam2Model
-
-            model = Sam2Model.from_pretrained(_SAM, revision=REVISIONS[_SAM]).eval()
-            self._model = self._models.submit(model.to, self._hardware.device).result()
+            self._model = self._models.submit(sam.SamNetwork.pretrained().to, self._hardware.device).result()
         except (OSError, ImportError, RuntimeError, ValueError) as error:
             self.has_failed = True
             self._warn(f"SAM cannot be loaded, so draw the first objects by hand. {str(error).splitlines()[0]}")
@@ -206,20 +196,13 @@ class Sam:
             except Exception as error:  # it reaches whoever waits for this image
                 future.set_exception(error)
 
-    @torch.no_grad()
     def _embed(self, image: Image.Image) -> Any:
-        resized = image.resize((_SAM_SIDE, _SAM_SIDE), Image.Resampling.BILINEAR, reducing_gap=2)
-        pixels = torch.from_numpy(np.array(resized))
-        normalised = Normalise(IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)(pixels.permute(2, 0, 1)[None])
         with self._hardware.autocast():
-            return self._model.get_image_embeddings(normalised.to(self._hardware.device))
+            return self._model.embed(image)
 
-    @torch.no_grad()
-    def _logits(self, embedding: Any, corners: np.ndarray) -> np.ndarray:
-        box = torch.tensor(corners, dtype=torch.float32, device=self._hardware.device).view(1, 1, 4)
+    def _logits(self, embedding: Any, box: np.ndarray) -> np.ndarray:
         with self._hardware.autocast():
-            result = self._model(image_embeddings=embedding, input_boxes=box, multimask_output=False)
-        return result.pred_masks[0, 0, 0].float().cpu().numpy()
+            return self._model.logits(embedding, box)
 
     def outline(
         self, name: str, size: tuple[int, int], frame: Frame, fixed: np.ndarray, detail: float
@@ -227,8 +210,5 @@ class Sam:
         """Wait for the embedding, and return the polygon in the image's pixels, or None if SAM could not be loaded."""
         if (embedding := self.look_ahead([name]).result()) is None:
             return None
-        logits = self._models.submit(self._logits, embedding, frame.box / size * _SAM_SIDE).result()
-        centres = frame.to_image((np.arange(_CROP_SIDE)[:, None] + 0.5) / _CROP_SIDE) / size * len(logits) - 0.5
-        x, y = np.meshgrid(*centres.T.astype(np.float32))
-        crop = cv2.remap(logits, x, y, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
-        return ring_from_logits(crop, frame.to_unit(fixed), frame.reach(size), detail).in_image(frame, size, fixed)
+        logits = self._models.submit(self._logits, embedding, frame.box / size).result()
+        return ring_in(logits, frame, size, fixed, detail).in_image(frame, size, fixed)

@@ -97,13 +97,18 @@ def evaluate(
         (_print_json if json else _print_metrics)(metrics)
 
 
-def predict(run: _Model, /, *inputs: str, out: str, draw: bool = False, device: _Device = "auto", **flags: Any) -> None:
+def predict(run: str, /, *inputs: str, out: str, draw: bool = False, device: _Device = "auto", **flags: Any) -> None:
     """Apply a model to new data.
 
+    :param run: A run folder, an exported .onnx file, or sam. With --boxes it may be left out, and is then sam.
     :param inputs: Images and folders to search for images, or two point clouds.
     :param out: The folder to write the predictions to.
     :param draw: Also write pictures with the predictions drawn on them.
     """
+    from foveal.workflows.model import SAM, names_images
+
+    if "boxes" in flags and names_images(Path(run), is_alone=not inputs):
+        run, inputs = SAM, (run, *inputs)
     model = api.load(run, device)
     count = model.write_predictions(list(inputs), out, draw, **flags)
     _say(f"Wrote the predictions for {counted(count, model.predictor.input_noun)} to {out}")

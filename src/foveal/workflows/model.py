@@ -2,9 +2,10 @@
 
 import importlib.util
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from foveal.base.errors import UsageError
+from foveal.base.folders import IMAGE_SUFFIXES, walk
 from foveal.base.settings import Settings
 from foveal.engine.folder import RunFolder
 from foveal.predict.output_folder import Inputs
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 
 Result = TypeVar("Result")
+SAM = "sam"
+_SAM_NAMES = (SAM, "sam2", "sam2.1", "facebook/sam2.1-hiera-tiny")
 
 
 class Model(Generic[Result]):
@@ -90,6 +93,11 @@ class OutlineModel(Model[list["Outline"]]):
         return self.predictor.outlines(image, [box_xywh], fixed)[0]
 
 
+class SamModel(OutlineModel):
+    def evaluate(self, *_: Any, **__: Any) -> NoReturn:
+        raise UsageError("SAM only predicts. To score an outline model, name a run of foveal train outline.")
+
+
 class RegisterModel(Model["Registration"]):
     predictor: "RegisterPredictor"
 
@@ -99,10 +107,32 @@ class RegisterModel(Model["Registration"]):
 
 
 def load(path: Path, device: str) -> Model[Any]:
-    is_exported = path.suffix.lower() == ".onnx" and not path.is_dir()
-    predictor = _of_file(path, device) if is_exported else predictor_of_run(path, device)
+    if _is_sam(path):
+        from foveal.tasks.outline.sam import SamPredictor
+
+        return SamModel(path, SamPredictor.pretrained(device))
+    predictor = _of_file(path, device) if _is_exported(path) else predictor_of_run(path, device)
     kinds: dict[str, type[Model[Any]]] = {"outline": OutlineModel, "register": RegisterModel}
     return kinds.get(predictor.description.task, Model)(path, predictor)
+
+
+def names_images(path: Path, is_alone: bool) -> bool:
+    """Whether the first argument of `predict` is an input, and no model. A model would have inputs after it."""
+    if _is_sam(path) or _is_run(path) or _is_exported(path):
+        return False
+    return is_alone or path.suffix.lower() in IMAGE_SUFFIXES or (path.is_dir() and any(walk(path, IMAGE_SUFFIXES)))
+
+
+def _is_sam(path: Path) -> bool:
+    return path.as_posix().lower() in _SAM_NAMES and not _is_run(path)
+
+
+def _is_exported(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx" and not path.is_dir()
+
+
+def _is_run(path: Path) -> bool:
+    return RunFolder(path).description.is_file()
 
 
 def predictor_of_run(run: Path, device: str, task: str | None = None) -> Any:
