@@ -131,7 +131,7 @@ def inspect(
 def convert(
     data: str | Path, to: str, out: str | Path, *, mask_values: Sequence[int] = (), ignore: int | None = None
 ) -> Findings:
-    """Copy images and their pixel labels into the new folder `out`, as `coco`, `labelme`, `yolo` or `masks`."""
+    """Copy images and their labels into the new folder `out`, as `coco`, `labelme`, `yolo`, `voc` or `masks`."""
     from foveal.datasets import LabelOptions
     from foveal.datasets.convert import convert as write
 

@@ -68,6 +68,7 @@ FAULTY = [
     (20, 12, 10, 10, {"category_id": 2}),
     (5, 5, 0, 9),
     (90, 90, -9, 9),
+    (0.25, 0.25, 0.5, 0.5),
     (400, 10, 20, 20),
     (300, 150, 40, 20),
     (-1, 100, 11, 10),
@@ -88,7 +89,7 @@ def test_only_usable_boxes_are_given_and_the_others_are_named(tmp_path):
 
     facts = json.loads(json.dumps(result.findings.as_json()))
     assert {fault: [each["xyxy"] for each in found] for fault, found in facts["boxes"].items()} == {
-        "empty": [[5, 5, 5, 14], [90, 90, 81, 99]],
+        "empty": [[5, 5, 5, 14], [90, 90, 81, 99], [0.25, 0.25, 0.75, 0.75]],
         "outside": [[400, 10, 420, 30]],
         "doubled": [[10, 10, 50, 30]],
         "clipped": [[300, 150, 340, 170]],
@@ -203,6 +204,7 @@ def numbers(form, seed):
         (write_coco, "xywh fractions", "seem to be left, top, width and height as fractions"),
         (write_coco, "centred fractions", "seem to be centre x, centre y, width and height as fractions"),
         (write_coco, "xywh percent", "seem to be left, top, width and height in percent"),
+        (write_voc, "xywh percent", "seem to be left, top, width and height in percent"),
         (write_voc, "xywh", "seem to be left, top, width and height in pixels"),
         (write_voc, "xyxy fractions", "seem to be left, top, right and bottom as fractions"),
         (write_voc, "yxyx", "x and y swapped, or to be made for the images before a quarter turn"),

@@ -333,7 +333,6 @@ def test_yolo_without_names(tmp_path):
             "outside",
         ),
         ({"l.json": ""}, r"l\.json is empty"),
-        ({"data.yaml": "names: [yes, no]"}, "in quotes"),
         ({"l.xml": "<annotations><image"}, r"l\.xml is not valid XML"),
         ({"l.xml": '<!DOCTYPE a [<!ENTITY b "c">]><annotations>&b;</annotations>'}, "entities"),
         ({"l.xml": "<annotations><track/></annotations>"}, "CVAT for images"),
@@ -366,7 +365,7 @@ DOCUMENTS = [
 @given(
     st.sampled_from([(document, path) for document in DOCUMENTS for path in places(document) if path]),
     st.sampled_from([None, "", "x", -1, 0.5, float("nan"), float("inf"), True, [], [[]], [None], {}, {"a": 1}]),
-    st.sampled_from([None, Need.MASKS]),
+    st.sampled_from([None, Need.MASKS, Need.BOXES]),
 )
 def test_json_of_any_shape_is_read_or_refused_with_a_message(tmp_path, place, value, need):
     document = parent = copy.deepcopy(place[0])

@@ -25,7 +25,9 @@ _Run = Annotated[str, Parameter(help="A run folder.")]
 _Model = Annotated[str, Parameter(help="A run folder, or an exported .onnx file.")]
 _Device = Annotated[str, Parameter(help="auto, cpu, cuda, cuda:N or mps.", metavar="NAME")]
 _Json = Annotated[bool, Parameter(help="Print one JSON object.")]
-_Format = Annotated[Literal["coco", "labelme", "yolo", "masks"], Parameter(help="The new format.", metavar="NAME")]
+_Format = Annotated[
+    Literal["coco", "labelme", "yolo", "voc", "masks"], Parameter(help="The new format.", metavar="NAME")
+]
 _MOST_CLASSES_IN_A_SUMMARY = 20
 
 

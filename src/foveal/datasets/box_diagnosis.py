@@ -18,7 +18,7 @@ from foveal.labels import boxes
 Screenings = Mapping[LabelledImage, Screening]
 
 _FAULTS = {
-    "empty": "Boxes with no width or height are skipped",
+    "empty": "Boxes with no width or height, or smaller than a pixel, are skipped",
     "outside": "Boxes that lie outside their image are skipped",
     "doubled": "Boxes that are listed twice are used once",
     "clipped": "Boxes that reach beyond their image are clipped",

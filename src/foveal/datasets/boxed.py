@@ -33,6 +33,11 @@ class Boxed:
         objects = dataclasses.replace(objects, xyxy=boxes.clipped(objects.xyxy, (0, 0, *size)))
         return dataclasses.replace(written, objects=objects)
 
+    @property
+    def knows_size(self) -> bool:
+        """Whether the labels say what size their image has, as masks always do."""
+        return not isinstance(self.read, Drawing) or self.read.size is not None
+
     def as_written(self, size: Size) -> Labels:
         """The labels with every box that their file has, and with no map of pixels."""
         labels = self.read(size)
@@ -79,7 +84,8 @@ def screen(objects: Objects, size: Size, read: Callable[[Size], Labels] | None =
     """Find the faults of each box. `read` is what gave the objects, and knows the convention of their file."""
     inside = boxes.clipped(objects.xyxy, (0, 0, *size))
     crowd = np.zeros(len(objects), bool) if objects.crowd is None else objects.crowd
-    empty = ~(np.isfinite(objects.xyxy).all(axis=1) & _has_area(objects.xyxy))
+    spans_a_pixel = boxes.sides(objects.xyxy).max(axis=1) >= 1 - _THINNEST
+    empty = ~(np.isfinite(objects.xyxy).all(axis=1) & _has_area(objects.xyxy) & spans_a_pixel)
     outside = ~empty & ~_has_area(inside)
     present = ~(empty | outside)
     first: dict[bytes, int] = {}

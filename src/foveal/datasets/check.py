@@ -49,6 +49,8 @@ class Summary:
     empty_objects: int = 0
     boxes: Screening | None = None
     """Where boxes are needed, all that the labels have, with their faults."""
+    may_be_turned: bool = False
+    """Whether it has an EXIF quarter turn, and boxes whose file does not show which way up they were drawn."""
 
 
 @dataclass
@@ -254,7 +256,9 @@ def _look_at(image: LabelledImage) -> tuple[bytes, Size, ImageDescriptor]:
 def _summarise_boxes(classes: int, image: LabelledImage) -> Summary:
     """Summarise an image of which only the boxes count."""
     assert isinstance(image.labels_for, Boxed), "the data was read with the same need"
-    _, size, descriptor = _look_at(image)
+    content, size, descriptor = _look_at(image)
+    with opened(image.files[0], content) as stored:
+        is_turned = stored.size != size
     labels = image.labels_for.as_written(size)
     found = screen(labels.objects, size, image.labels_for)
     rows = np.column_stack([found.class_id, found.crowd, found.inside])[found.usable]
@@ -270,6 +274,7 @@ def _summarise_boxes(classes: int, image: LabelledImage) -> Summary:
         crowds=len(rows) - len(areas),
         empty_objects=labels.empty_objects,
         boxes=found,
+        may_be_turned=is_turned and len(rows) > 0 and not image.labels_for.knows_size,
     )
 
 

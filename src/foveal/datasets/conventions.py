@@ -6,7 +6,7 @@ mends those boxes without breaking the rest is the likely one.
 
 import enum
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +27,8 @@ _OVERSIZED_SHARE = 0.25
 _FEWEST_IN_A_CORNER = 20
 _CORNER = 0.7
 """Twenty boxes at random places all end within this share of the width and height less than once in a million sets."""
+_REWRITE_THEM = "Write the numbers as the format means them, or export the labels again."
+_TURN_THEM = "Images are read as displayed, after any EXIF turn: swap or turn the boxes to match, or clear that tag."
 
 
 class Layout(enum.Enum):
@@ -94,7 +96,8 @@ def are_fractions(numbers: np.ndarray) -> np.ndarray:
 
 def suspect(xyxy: np.ndarray, sizes: np.ndarray, own: Convention) -> Suspicion | None:
     """What is amiss with the boxes [N, 4] of one source, which were read by `own` for images of `sizes` [N, 2]."""
-    return _written_otherwise(xyxy, sizes, own) or _too_large(xyxy, sizes) or _in_one_corner(xyxy, sizes, own)
+    written_otherwise = _in_percent(xyxy, sizes, own) or _written_otherwise(xyxy, sizes, own)
+    return written_otherwise or _too_large(xyxy, sizes) or _in_one_corner(xyxy, sizes, own)
 
 
 def _misfits(numbers: np.ndarray, sizes: np.ndarray, convention: Convention) -> np.ndarray:
@@ -114,14 +117,9 @@ def _written_otherwise(xyxy: np.ndarray, sizes: np.ndarray, own: Convention) -> 
         Convention(layout, unit) for unit, layout in itertools.product(units, dict.fromkeys([own.layout, *Layout]))
     ]
     readings = {
-        f"seem to be {other}, where {own} belong. Write them that way": _misfits(numbers, sizes, other)
-        for other in others
-        if other != own
+        f"seem to be {other}, where {own} belong": _misfits(numbers, sizes, other) for other in others if other != own
     }
-    turned = (
-        "seem to have x and y swapped, or to be made for the images before a quarter turn. Images are read as "
-        "displayed, after any EXIF turn: swap or turn the boxes to match, or clear that tag"
-    )
+    turned = "seem to have x and y swapped, or to be made for the images before a quarter turn"
     readings[turned] = _misfits(numbers, sizes[:, ::-1], own)
     text, left = min(readings.items(), key=lambda reading: reading[1].sum())
     mended, broken = int((misfits & ~left).sum()), int((left & ~misfits).sum())
@@ -130,7 +128,8 @@ def _written_otherwise(xyxy: np.ndarray, sizes: np.ndarray, own: Convention) -> 
     evidence = (
         f"{misfits.sum():,} of {len(xyxy):,} do not fit their images, and read like that {left.sum():,} would not"
     )
-    return Suspicion(f"{text}: {evidence}.", mended >= _FEWEST_TO_BE_SURE or mended > len(xyxy) / 2)
+    fix = _TURN_THEM if text == turned else _REWRITE_THEM
+    return Suspicion(f"{text}: {evidence}. {fix}", mended >= _FEWEST_TO_BE_SURE or mended > len(xyxy) / 2)
 
 
 def _too_large(xyxy: np.ndarray, sizes: np.ndarray) -> Suspicion | None:
@@ -151,21 +150,35 @@ def _too_large(xyxy: np.ndarray, sizes: np.ndarray) -> Suspicion | None:
 
 
 def _in_one_corner(xyxy: np.ndarray, sizes: np.ndarray, own: Convention) -> Suspicion | None:
-    """Boxes in percent, or of images that were enlarged afterwards, all lie at the top left."""
+    """Boxes of images that were enlarged afterwards all lie at the top left."""
     if len(xyxy) < _FEWEST_IN_A_CORNER or own.unit is not Unit.PIXELS:
         return None
     across, down = (xyxy[:, 2:] / sizes).max(axis=0)
     if max(across, down) > _CORNER:
         return None
-    reach = xyxy[:, 2:].max(axis=0)
-    if ((reach > 100 * _CORNER) & (reach <= 100 * _LARGEST_FRACTION)).all():
-        return Suspicion(
-            f"seem to be {replace(own, unit=Unit.PERCENT)}, where pixels belong: all {len(xyxy):,} end within the "
-            "first 100 pixels. Multiply them by a hundredth of the image's width and height.",
-            True,
-        )
     return Suspicion(
         f"may be made for smaller images: all {len(xyxy):,} end within {across:.0%} of the width and {down:.0%} of "
         "the height. Look at them with foveal check --out, and if so, scale them as the images were scaled.",
         False,
+    )
+
+
+def _in_percent(xyxy: np.ndarray, sizes: np.ndarray, own: Convention) -> Suspicion | None:
+    """Boxes in percent that are taken for pixels crowd the top left, and read as percent they span their images."""
+    if len(xyxy) < _FEWEST_IN_A_CORNER or own.unit is not Unit.PIXELS:
+        return None
+    numbers = own.numbers(xyxy, sizes)
+    # Objects in the middle of small images have numbers below 100 too, but they pass that middle.
+    passes_middle = (xyxy > np.tile(sizes, 2) / 2).any(axis=1)
+    if numbers.max() > 100 * _LARGEST_FRACTION or passes_middle.mean() > _STRAY_SHARE:
+        return None
+    readings = [Convention(layout, Unit.PERCENT) for layout in (own.layout, *Layout)]
+    best = min(readings, key=lambda reading: _misfits(numbers, sizes, reading).sum())
+    spans_images = (best.corners(numbers)[:, 2:].max(axis=0) > 100 * _CORNER).all()
+    if not spans_images or _misfits(numbers, sizes, best).mean() > _STRAY_SHARE:
+        return None
+    return Suspicion(
+        f"seem to be {best}, where {own} belong: all {len(xyxy):,} lie at the top left, with numbers up to about 100. "
+        + _REWRITE_THEM,
+        True,
     )

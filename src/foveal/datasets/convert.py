@@ -15,14 +15,23 @@ from PIL import ExifTags, ImageOps
 from foveal.base.errors import Findings, UsageError, counted, nearest, some
 from foveal.base.folders import folded
 from foveal.base.images import decode, opened
-from foveal.datasets import LabelOptions, Need
+from foveal.datasets import LabelOptions, Need, box_diagnosis
+from foveal.datasets.boxed import Boxed, screen
 from foveal.datasets.dataset import LabelledImage, LabelledSet, UnknownValue
 from foveal.datasets.export import Export, Item
-from foveal.datasets.formats import annotated, coco_writer, labelme, masks, yolo
+from foveal.datasets.formats import annotated, coco_writer, labelme, masks, voc_xml, yolo
 from foveal.datasets.parsing.drawn import Drawing
 from foveal.datasets.reader import read_labelled
 
-WRITERS = {"coco": coco_writer.write, "labelme": labelme.write, "yolo": yolo.write, "masks": masks.write}
+WRITERS = {
+    "coco": coco_writer.write,
+    "labelme": labelme.write,
+    "yolo": yolo.write,
+    "voc": voc_xml.write,
+    "masks": masks.write,
+}
+_NEEDS = {"masks": Need.MASKS, "voc": Need.BOXES}
+"""What the formats that hold one kind of label need of the data. The others take all of it."""
 _NO_OPTIONS = LabelOptions()
 _TURNS = range(2, 9)
 """The EXIF orientations under which an image is displayed otherwise than it is stored."""
@@ -41,10 +50,10 @@ def convert(data: Path, to: str, out: Path, options: LabelOptions = _NO_OPTIONS)
         raise UsageError(f"--to {to} is not one of {some(WRITERS)}.{nearest(to, WRITERS)}")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists and is not an empty folder. Nothing is overwritten: choose another --out.")
-    labelled = read_labelled(data, options, need=Need.MASKS if to == "masks" else None)
+    labelled = read_labelled(data, options, need=_NEEDS.get(to))
     if out.resolve().is_relative_to(labelled.root.resolve()):
         raise UsageError(f"{out} is inside the data folder {labelled.root}, which is only read. Choose another --out.")
-    if labelled.format == annotated.FORMAT:
+    if labelled.format == annotated.FORMAT and to != "voc":
         labelled = annotated.read_file(labelled.images[0].files[-1], to)
     return write_as(labelled, to, out)
 
@@ -58,7 +67,7 @@ def write_as(labelled: LabelledSet, to: str, out: Path) -> Findings:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-            export = Export(labelled, _items(labelled, findings), Path(scratch))
+            export = Export(labelled, _items(labelled, findings, shares_folders=to == "voc"), Path(scratch))
             WRITERS[to](export)
             target.mkdir(exist_ok=True)
             for path in export.out.iterdir():
@@ -69,11 +78,12 @@ def write_as(labelled: LabelledSet, to: str, out: Path) -> Findings:
     return findings
 
 
-def _items(data: LabelledSet, findings: Findings) -> Iterator[Item]:
-    """Yield each usable image, and name the others in `findings`."""
+def _items(data: LabelledSet, findings: Findings, shares_folders: bool) -> Iterator[Item]:
+    """Yield each usable image, and name the others in `findings`. Splits that share their folders share no stem."""
     has_splits = any(image.split for image in data.images)
     splits = [image.split or "train" if has_splits else "" for image in data.images]
-    stems = _unique_stems(data.images, splits, findings)
+    stems = _unique_stems(data.images, [""] * len(splits) if shares_folders else splits, findings)
+    screenings = {}
     failures = {}
     turned = 0
     for image, split, stem in zip(data.images, splits, stems, strict=True):
@@ -89,10 +99,17 @@ def _items(data: LabelledSet, findings: Findings) -> Iterator[Item]:
             failures[image.name] = str(error)
             continue
         findings.facts["images"] += 1
+        if isinstance(image.labels_for, Boxed):
+            screenings[image] = screen(image.labels_for.as_written(labels.size).objects, labels.size, image.labels_for)
+        elif not data.has_masks:
+            screenings[image] = screen(labels.objects, labels.size, image.labels_for)
         turned += saved_again is not None
         original = image.labels_for.original if isinstance(image.labels_for, Drawing) else None
         yield Item(stem, suffix, split, saved_again or content, labels, original)
 
+    findings.warnings += [each.text for each in box_diagnosis.suspicions(screenings)]
+    if any(isinstance(image.labels_for, Boxed) for image in screenings):  # only those have lost any box
+        box_diagnosis.report_faults(screenings, data.classes, findings)
     if turned:
         findings.notes.append(f"Saved upright, for readers that ignore an EXIF turn: {counted(turned, 'image')}.")
     findings.facts["unreadable"] = [{"path": name, "cause": cause} for name, cause in failures.items()]

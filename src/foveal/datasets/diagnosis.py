@@ -90,6 +90,11 @@ def _report_boxes(checked: "CheckedSet") -> None:
     for suspicion in box_diagnosis.suspicions(screenings):
         (findings.errors if suspicion.is_plain else findings.warnings).append(suspicion.text)
     box_diagnosis.report_faults(screenings, classes, findings)
+    if turned := sorted(image.name for image, summary in checked.usable.items() if summary.may_be_turned):
+        findings.notes.append(
+            f"The boxes of images with an EXIF turn are taken to be drawn on the image as displayed ({len(turned):,}): "
+            f"{some(turned)}. If your tool showed them on their side, clear that tag."
+        )
     objects = [each for summary in checked.usable.values() for each in summary.objects]
     by_class = grouped(objects, lambda each: classes[each[0]])
     sizes = box_diagnosis.size_facts([area for _, area in objects])

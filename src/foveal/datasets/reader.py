@@ -15,10 +15,12 @@ from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.formats import (
     ade20k,
     annotated,
+    box_table,
     cityscapes,
     class_folders,
     coco,
     cvat,
+    label_studio,
     labelme,
     masks,
     via,
@@ -34,8 +36,9 @@ from foveal.datasets.store import is_store
 
 # The more particular layouts come first: any of the first three would also pass for a folder of masks.
 _PARTICULAR = (cityscapes, ade20k, voc)
-_IN_ONE_FILE = (coco, labelme, cvat, via, yolo)
-_FORMATS = (*_PARTICULAR, *_IN_ONE_FILE, masks)
+_IN_ONE_FILE = (coco, labelme, cvat, via, yolo, label_studio)
+# Label Studio's export comes last: beside masks, it may be of a project that only sorted the images.
+_FORMATS = (*_PARTICULAR, *_IN_ONE_FILE[:-1], masks, label_studio)
 _DOCUMENTS = {".json", ".xml", ".yaml", ".yml"}
 _NO_OPTIONS = LabelOptions()
 
@@ -47,7 +50,7 @@ class NoLabels(UsageError):
 def read_labelled(
     data: Path, options: LabelOptions = _NO_OPTIONS, images: Sequence[Path] = (), need: Need | None = None
 ) -> LabelledSet:
-    """Find the format, classes and splits of a folder, or of one COCO, CVAT, VIA or data.yaml file.
+    """Find the format, classes and splits of a folder, or of one file of labels.
 
     The labels may also be of `images` that lie elsewhere. `need` says which of the labels a task will use: it picks
     among formats that lie side by side, and leaves out what the task cannot use. Without it, all is read.
@@ -99,6 +102,10 @@ def _formats_in(source: Source) -> dict[ModuleType, list[Path]]:
     # Pascal VOC has boxes for many more images than it has masks for.
     if (source.need is Need.BOXES or not found) and (paths := voc_xml.find(source)):
         return {voc_xml: paths, **found}
+    # Tables lie beside labels of any kind, so one is looked into only if no format has drawn objects.
+    lacks_boxes = source.need is Need.BOXES and not found.keys() & _IN_ONE_FILE
+    if (lacks_boxes or not found) and (paths := box_table.find(source)):
+        return {box_table: paths, **found}
     return found
 
 
@@ -137,17 +144,26 @@ def _locate(data: Path) -> tuple[Path, Path | None]:
 def _nothing_found(source: Source) -> UsageError:
     if empty := [path for path in source.label_files({".json", ".xml"}) if not mentions(path, r"\S")]:
         return UsageError(f"{empty[0]} is empty. Export the labels again.")
+    if (tables := source.label_files(box_table.SUFFIXES)) and (source.chosen or source.need is Need.BOXES):
+        return UsageError(
+            f"{tables[0]} is not a table of boxes. Give it a header with `path` and `label`, and either "
+            "`xmin,ymin,xmax,ymax` or `x,y,width,height`, where x and y are the top left corner."
+        )
     if source.chosen:
         return UsageError(
-            f"{source.chosen} is not a COCO, LabelMe, CVAT, VIA or data.yaml file. "
+            f"{source.chosen} is not a COCO, Label Studio, LabelMe, CVAT, VIA or data.yaml file. "
             "Pass one of those, or the unpacked folder that holds the images and their labels."
         )
     if is_store(kept := source.root.parent / f"{source.root.name}-labels" / STORE):
         return NoLabels(
             f"{source.root} has only images. The annotator's labels of them are in {kept.parent}: pass that."
         )
+    other_way = (
+        "List the boxes in a CSV file with the header `path,label,xmin,ymin,xmax,ymax`"
+        if source.need is Need.BOXES
+        else "Put photos in `images` and masks of the same names in `masks` or `instances`"
+    )
     return NoLabels(
-        f"{source.root} has {counted(len(source.images), 'image')} and no labels in a known format. "
-        "Put photos in `images` and masks of the same names in `masks` or `instances`, or export the "
-        "labels as COCO, Pascal VOC, LabelMe, YOLO, CVAT XML or VIA JSON."
+        f"{source.root} has {counted(len(source.images), 'image')} and no labels in a known format. {other_way}, "
+        "or export the labels as COCO, Pascal VOC, LabelMe, YOLO, CVAT XML, Label Studio JSON or VIA JSON."
     )

@@ -11,9 +11,11 @@ import numpy as np
 
 from foveal.base.errors import UsageError
 from foveal.base.grouping import grouped
+from foveal.datasets import Need
 from foveal.datasets.conventions import Convention, Layout
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.export import Entry, Header, Original
+from foveal.datasets.formats import label_studio
 from foveal.datasets.parsing import drawn, layout
 from foveal.datasets.parsing.class_table import class_name
 from foveal.datasets.parsing.documents import expecting, mentions, read_json, stated_size, whole
@@ -49,6 +51,8 @@ def find(source: Source) -> list[Path]:
         if mentions(path, r'"(images|annotations|categories)"\s*:\s*\[')
         or re.search(r"^instances_(train|val|test)|\.coco$", path.stem.lower())
     ]
+    # Label Studio's own export has "annotations" too, and its YOLO export lists "categories" in notes.json.
+    paths = [path for path in paths if path.name != "notes.json" and not label_studio.is_export(path)]
     return [path for path in paths if not _OTHER_TASKS & set(layout.words(path.stem))] or paths
 
 
@@ -90,7 +94,7 @@ def _read_file(source: Source, path: Path, skeletons: dict[str, Skeleton]) -> _F
     shapes: dict[str, list[Shape]] = defaultdict(list)
     seen = Counter[str]()
     for position, annotation in enumerate(annotations, 1):
-        with expecting(path, f"annotation {position} of {len(annotations)}"):
+        with drawn.reading_shape(source, path, f"annotation {position} of {len(annotations)}"):
             where = f"annotation {annotation.get('id', position)} of {source.name(path)}"
             image = image_key(annotation["image_id"])
             if "segments_info" in annotation:
@@ -100,7 +104,18 @@ def _read_file(source: Source, path: Path, skeletons: dict[str, Skeleton]) -> _F
                 continue
             shape = Shape(entries=(seen[image],))
             seen[image] += 1
-            if is_drawn := (annotation.get("segmentation") or [[]]) != [[]]:
+            is_drawn = (annotation.get("segmentation") or [[]]) != [[]]
+            if _is_brush_mask(annotation):
+                source.note("CVAT marks every brush mask as a crowd, so each is read as one object.")
+            if source.need is Need.BOXES:
+                shapes[image].append(shape)
+                _read_class(shape, annotation, names)
+                if is_drawn:
+                    with reading_box(source, where, "Masks that are malformed leave their objects just a box"):
+                        _read_segmentation(source, shape, annotation["segmentation"], where)
+                _read_box(shape, annotation, skeletons)
+                continue
+            if is_drawn:
                 _read_class(shape, annotation, names)
                 _read_segmentation(source, shape, annotation["segmentation"], where)
             if not source.needs_masks:  # a large file is read sooner without what no mask needs
@@ -118,9 +133,8 @@ def _read_file(source: Source, path: Path, skeletons: dict[str, Skeleton]) -> _F
             if VOID_KEY in entry:
                 shapes[key].append(Shape(IGNORE, rle=_rle(entry[VOID_KEY])))
             size = stated_size(entry.get("width"), entry.get("height"))
-            drawings.append(
-                Drawing(path, shapes[key], size, entry["file_name"].strip(), split, key, convention=_CONVENTION)
-            )
+            name = entry["coco_url" if "coco_url" in entry and "file_name" not in entry else "file_name"]  # as in LVIS
+            drawings.append(Drawing(path, shapes[key], size, name.strip(), split, key, convention=_CONVENTION))
     return _File(path, split, {name: number for number, name in names.items()}, parents, drawings)
 
 
@@ -167,11 +181,21 @@ def _skeleton(category: Entry) -> Skeleton:
     return Skeleton(tuple(map(str, category.get("keypoints") or [])), tuple(edges))
 
 
+def _cvat_attributes(annotation: Entry) -> Entry:
+    """The attributes of an annotation, if CVAT exported it."""
+    attributes = annotation.get("attributes")
+    return attributes if isinstance(attributes, dict) and "occluded" in attributes else {}
+
+
+def _is_brush_mask(annotation: Entry) -> bool:
+    return isinstance(annotation.get("segmentation"), dict) and bool(_cvat_attributes(annotation))
+
+
 def _read_class(shape: Shape, annotation: Entry, names: dict[int, str]) -> None:
     if (number := whole(annotation["category_id"])) not in names:
         raise ValueError(f'its category {number} is not in "categories"')
     shape.label = names[number]
-    shape.crowd = bool(whole(annotation.get("iscrowd") or 0))
+    shape.crowd = bool(whole(annotation.get("iscrowd") or 0)) and not _is_brush_mask(annotation)
     if isinstance(score := annotation.get("score"), int | float) and math.isfinite(score):
         shape.score = float(score)
 
@@ -189,7 +213,10 @@ def _read_box(shape: Shape, annotation: Entry, skeletons: dict[str, Skeleton]) -
     """Read the box, a rotated box's `corners` as foveal writes them, and the keypoints."""
     if annotation.get("bbox"):
         corner, sides = points(annotation["bbox"])
-        shape.box = np.array([corner, corner + sides])
+        if not shape.has_region:
+            shape.place_box(np.array([corner, corner + sides]), float(_cvat_attributes(annotation).get("rotation", 0)))
+        elif sides.any():  # scripts that have only masks write four zeros
+            shape.box = np.array([corner, corner + sides])
     if annotation.get("corners"):
         shape.corners = points(annotation["corners"]).reshape(4, 2)
     if listed := annotation.get("keypoints"):

@@ -52,12 +52,14 @@ def _drawing(source: Source, path: Path, image: Element, skeletons: dict[str, Sk
     with expecting(path, f"the image with the id {image.get('id')}"):
         name = image.attrib["name"]
         size = stated_size(image.get("width"), image.get("height"))
-    areas, boxes = [], []
+    areas: list[tuple[Shape, int | None]] = []
+    boxes = []
     for element in image:
         where = f"{element.get('label')} in {name}"
         if element.tag in _AREAS:
-            with expecting(path, f"a {element.tag} of {name}"):
-                areas.append((_area(source, element, name), whole(element.get("group_id") or 0) or None))
+            areas.append((Shape(), None))
+            with drawn.reading_shape(source, path, f"a {element.tag} of {name}"):
+                areas[-1] = _area(source, element, name), whole(element.get("group_id") or 0) or None
         elif element.tag in ("box", "skeleton"):
             boxes.append(shape := Shape(where=where))
             with reading_box(source, where):
@@ -73,13 +75,8 @@ def _drawing(source: Source, path: Path, image: Element, skeletons: dict[str, Sk
 
 
 def _read_box(shape: Shape, element: Element) -> None:
-    """CVAT gives a rotated box as it is before it is turned about its centre."""
     box = points([element.attrib[key] for key in ("xtl", "ytl", "xbr", "ybr")])
-    if degrees := float(element.get("rotation", 0)):
-        centre = box.mean(axis=0)
-        shape.corners = points(polygons.turned(polygons.rectangle(*box) - centre, np.radians(degrees)) + centre)
-        box = polygons.extent(shape.corners)
-    shape.box = box
+    shape.place_box(box, float(element.get("rotation", 0)))
 
 
 def _read_keypoints(shape: Shape, element: Element, skeletons: dict[str, Skeleton]) -> None:

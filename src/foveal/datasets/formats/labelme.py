@@ -41,8 +41,9 @@ def find(source: Source) -> list[Path]:
 
 def read(source: Source, paths: list[Path]) -> LabelledSet:
     drawings = drawn.narrowed(source, list(source.read_each(paths, _read_file).values()))
-    table = find_table(source)
-    ids = drawn.numbered([*(table.names if table else []), *drawn.labels_in(drawings)])
+    used = drawn.labels_in(drawings)
+    table = find_table(source, lambda lines: any(line in used for line in lines if line[0].isdigit()))
+    ids = drawn.numbered([*(table.names if table else []), *used])
     if table:
         unlisted = [name for name in ids if name not in table.names]
         source.warn(f"Labels that {source.name(table.path)} does not list are added as classes", *unlisted)
@@ -82,10 +83,10 @@ def _read_file(source: Source, path: Path) -> Drawing:
         entries = list(content["shapes"])
         size = stated_size(content.get("imageWidth"), content.get("imageHeight"))
         image_path = "/".join(path_parts(content.get("imagePath") or ""))
-    shapes = []
-    for position, entry in enumerate(entries, 1):
-        with expecting(path, f"shape {position}"):
-            shapes.append((_shape_of(source, path, entry), entry.get("group_id")))
+    shapes = [(Shape(), None) for _ in entries]
+    for at, entry in enumerate(entries):
+        with drawn.reading_shape(source, path, f"shape {at + 1}"):
+            shapes[at] = _shape_of(source, path, entry), entry.get("group_id")
     extract = _embedded_image if content.get("imageData") else None
     return Drawing(path, merge_groups(shapes), size, image_path, source.split(path), extract=extract, erases=True)
 

@@ -1,14 +1,27 @@
 """Pascal VOC's boxes: an XML file for each image. Coordinates are taken as they are written."""
 
+from collections import defaultdict
 from pathlib import Path
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
 
+import numpy as np
+
+from foveal.base.files import write_text
 from foveal.datasets.dataset import LabelledSet
+from foveal.datasets.export import Export, Item
 from foveal.datasets.parsing import drawn
 from foveal.datasets.parsing.class_table import class_name, find_table
 from foveal.datasets.parsing.documents import expecting, mentions, read_xml, stated_size
 from foveal.datasets.parsing.drawn import Drawing, Shape, points, reading_box
 from foveal.datasets.parsing.pairing import ImageFinder, splits_of
 from foveal.datasets.parsing.source import Source
+from foveal.labels import boxes
+from foveal.labels.labels import Object
+
+_EDGES = ("xmin", "ymin", "xmax", "ymax")
+_DIGITS = 3
+"""A thousandth of a pixel loses nothing, and leaves whole numbers whole after a way through YOLO's fractions."""
 
 
 def find(source: Source) -> list[Path]:
@@ -18,8 +31,11 @@ def find(source: Source) -> list[Path]:
 
 def read(source: Source, paths: list[Path]) -> LabelledSet:
     drawings = drawn.narrowed(source, list(source.read_each(paths, _read_file).values()))
-    table = find_table(source)
-    ids = drawn.numbered([*(table.names if table else []), *drawn.labels_in(drawings)])
+    used = drawn.labels_in(drawings)
+    table = find_table(source, lambda lines: any(line in used for line in lines if line[0].isdigit()))
+    ids = drawn.numbered([*(table.names if table else []), *used])
+    if any(shape.crowd for drawing in drawings for shape in drawing.shapes):
+        source.note("Objects that are marked as difficult are read as crowds, which scores pass over.")
     finder = ImageFinder(source)
     pairs = []
     for drawing in drawings:
@@ -39,7 +55,48 @@ def _read_file(source: Source, path: Path) -> Drawing:
         shapes.append(shape := Shape(where=source.name(path)))
         with reading_box(source, shape.where):
             shape.label = class_name(element.findtext("name"))
-            shape.box = points([element.findtext(f"bndbox/{key}") for key in ("xmin", "ymin", "xmax", "ymax")])
+            shape.crowd = element.findtext("difficult", "").strip().lower() in ("1", "true")
+            degrees = element.findtext("attributes/attribute[name='rotation']/value")
+            shape.place_box(points([element.findtext(f"bndbox/{key}") for key in _EDGES]), float(degrees or 0))
     with expecting(path, "the size of the image"):
         size = stated_size(document.findtext("size/width"), document.findtext("size/height"))
     return Drawing(path, shapes, size, document.findtext("filename") or path.stem, source.split(path))
+
+
+def write(export: Export) -> None:
+    """Write boxes in Pascal's folders, which all splits share. No two items may have the same stem."""
+    ids = export.data.object_ids
+    write_text(export.out / "classes.txt", "".join(f"{export.data.classes[index]}\n" for index in ids))
+    stems = defaultdict[str, list[str]](list)
+    for item in export.items:
+        objects = list(item.labels.objects)
+        export.lose("Masks become the boxes around them", any(each.region for each in objects))
+        export.lose("Crowds are written as difficult objects", any(each.crowd for each in objects))
+        export.lose("Rotated boxes become upright boxes around them", item.labels.objects.corners is not None)
+        export.lose("Scores are not written", item.labels.objects.score is not None)
+        export.lose("Void becomes background", item.labels.void)
+        export.lose("Category ids become the order of classes.txt", list(ids.values()) != list(range(1, len(ids) + 1)))
+        export.lose_keypoints(objects)
+        image = item.write_image(export.out / "JPEGImages")
+        document = _element("annotation", folder=image.parent.name, filename=image.name)
+        document.append(_element("size", width=item.size[0], height=item.size[1], depth=3))
+        document.extend(_object_element(each, export.data.classes[each.class_id], item) for each in objects)
+        ElementTree.indent(document)
+        write_text(export.out / "Annotations" / f"{item.stem}.xml", ElementTree.tostring(document, "unicode") + "\n")
+        stems[item.split or "train"].append(item.stem)
+    for split, own in stems.items():
+        write_text(export.out / "ImageSets" / "Main" / f"{split}.txt", "".join(f"{stem}\n" for stem in own))
+
+
+def _object_element(each: Object, name: str, item: Item) -> Element:
+    element = _element("object", name=name, pose="Unspecified", truncated=0, difficult=int(each.crowd))
+    edges = (np.format_float_positional(at, _DIGITS, trim="-") for at in boxes.clipped(each.xyxy, (0, 0, *item.size)))
+    element.append(_element("bndbox", **dict(zip(_EDGES, edges, strict=True))))
+    return element
+
+
+def _element(tag: str, **children: object) -> Element:
+    element = Element(tag)
+    for child, text in children.items():
+        SubElement(element, child).text = str(text)
+    return element

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from foveal.datasets.export import Export
 from foveal.datasets.parsing import drawn
 from foveal.datasets.parsing.class_table import class_name, find_table, is_class_file
 from foveal.datasets.parsing.documents import expecting, mentions, read_yaml, whole
-from foveal.datasets.parsing.drawn import Drawing, Shape, closed, points
+from foveal.datasets.parsing.drawn import Drawing, Shape, closed, points, reading_box
 from foveal.datasets.parsing.layout import Role, role_of
 from foveal.datasets.parsing.pairing import ImageFinder, first_splits, pair_by_name, splits_of
 from foveal.datasets.parsing.source import Source
@@ -32,6 +33,13 @@ _CONVENTION = Convention(Layout.CENTRED, Unit.FRACTIONS)
 _LARGEST_COORDINATE = 2.0
 # Exports round to about six digits, so the diagonals of a rotated box miss each other's middles by less than this.
 _ROUNDING = 1e-4
+_FILES_TO_TELL_BY = 50
+_MOSTLY = 0.9
+"""Lines have keypoints if this share of those in the first files fits that reading."""
+_KEYPOINT_REACH = 0.55
+"""Keypoints lie within this share of their box's sides from its centre: inside it, or just beyond its edge."""
+_KEYPOINT_SPREAD = 0.25
+"""Keypoints span at least this share of their box. A polygon's points span less of what its first four would make."""
 
 
 def find(source: Source) -> list[Path]:
@@ -39,8 +47,10 @@ def find(source: Source) -> list[Path]:
     configs = [path for path in source.label_files(_YAML) if mentions(path, r"""(?m)^\W*(names|nc)["']?\s*:""")]
     if configs or source.chosen:
         return sorted(configs, key=lambda path: (len(path.parts), path.stem.lower() != "data"))[:1]
-    images = FileFinder(source.images)
-    texts = [path for path in source.label_files({".txt"}) if images.with_stem(path.stem)]
+    images, finder = FileFinder(source.images), ImageFinder(source)
+    texts = [
+        path for path in source.label_files({".txt"}) if images.with_stem(path.stem) or finder.uploaded_as(path.stem)
+    ]
     # A zero byte counts too, so that labels in UTF-16 are refused by name.
     return texts if any(mentions(path, r"^\W*\d+\S*(\s+[-\d.,eE]+){4}|\x00") for path in texts) else []
 
@@ -77,6 +87,11 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
     negatives = source.unmentioned(p for p in photos if p not in label_files and p.parent in labelled_folders)
     source.warn("Images with no label file are taken to have no object, as YOLO takes them", *negatives)
 
+    if not config and (keypoint_shape := _likely_keypoint_shape(list(label_files.values()))):
+        source.note(
+            f"No data.yaml describes the lines, and each is read as a box and {keypoint_shape[0]} keypoints. "
+            "If they are polygons, add a data.yaml with the `names` of the classes."
+        )
     read_file = functools.partial(_read_file, names=names, keypoint_shape=keypoint_shape)
     shapes = source.read_each(label_files.values(), read_file)
     shapes |= {photo: [] for photo in negatives}
@@ -104,6 +119,38 @@ def _keypoint_shape(content: dict[str, Any]) -> tuple[int, int] | None:
     return count, numbers
 
 
+def _likely_keypoint_shape(paths: list[Path]) -> tuple[int, int] | None:
+    """The `kpt_shape` of lines that no data.yaml describes, if they are of one length and no polygons."""
+    rows = [_fields(line)[1:] for path in paths[:_FILES_TO_TELL_BY] for line in _head_lines(path)]
+    rows = [row for row in rows if len(row) > 5 and all(re.fullmatch(r"-?\d*\.?\d+([eE]-?\d+)?", each) for each in row)]
+    if len({len(row) for row in rows}) != 1:
+        return None
+    centres, sides, rest = np.hsplit(np.array(rows, float), [2, 4])
+    for numbers in (3, 2):
+        if rest.shape[1] % numbers:
+            continue
+        keypoints = rest.reshape(len(rows), -1, numbers)
+        visibility = keypoints[..., 2:]
+        if np.isin(visibility, (0, 1, 2)).all() and ((visibility == 2).any() or _fill_boxes(keypoints, centres, sides)):
+            return keypoints.shape[1], numbers
+    return None
+
+
+def _head_lines(path: Path) -> list[str]:
+    """The lines of a file that has only numbers. `_read_file` names the faults of any other."""
+    return read_text(path).split("\n") if mentions(path, r"\A(\xef\xbb\xbf)?[\s\d.,eE-]+\Z") else []
+
+
+def _fill_boxes(keypoints: np.ndarray, centres: np.ndarray, sides: np.ndarray) -> bool:
+    """Whether most objects' keypoints [N, K, 2 or 3] lie in their box and spread over it. The origin is no keypoint."""
+    places = np.ma.masked_array(
+        keypoints[..., :2], np.repeat(~keypoints[..., :2].any(axis=2, keepdims=True), 2, axis=2)
+    )
+    lie_inside = np.abs(places - centres[:, None]).max(axis=1) <= _KEYPOINT_REACH * sides
+    are_spread = places.max(axis=1) - places.min(axis=1) >= _KEYPOINT_SPREAD * sides
+    return bool((lie_inside & are_spread).filled(False).all(axis=1).mean() > _MOSTLY)
+
+
 def _skeletons(content: dict[str, Any], names: dict[int, str], count: int) -> dict[str, Skeleton]:
     named = {whole(number): tuple(map(str, own)) for number, own in (content.get("kpt_names") or {}).items()}
     if any(len(own) != count for own in named.values()):
@@ -114,16 +161,22 @@ def _skeletons(content: dict[str, Any], names: dict[int, str], count: int) -> di
 def _class_names(source: Source, content: dict[str, Any]) -> dict[int, str]:
     names = content.get("names")
     if not names:
-        table = find_table(source)
+        table = find_table(source, functools.partial(_are_names, source))
         return dict(zip(table.values or range(len(table.names)), table.names, strict=True)) if table else {}
     if not isinstance(names, list | dict):
         raise TypeError("`names` should be a list of class names")
     numbered = names if isinstance(names, dict) else dict(enumerate(names))
-    if any(isinstance(name, bool) for name in numbered.values()):
-        raise TypeError("YAML takes yes, no, on and off for true or false: put such names in quotes")
     found = dict(sorted((whole(number), class_name(name)) for number, name in numbered.items()))
     listed = list(found.values())
     return {number: f"{name} ({number})" if listed.count(name) > 1 else name for number, name in found.items()}
+
+
+def _are_names(source: Source, lines: list[str]) -> bool:
+    """Whether the lines of a list are whole names. Numbers before them must count from the first class in use."""
+    numbers = sorted(int(match[0]) if (match := re.match(r"\d+(?= )", line)) else -1 for line in lines)
+    if numbers == list(range(1, len(lines) + 1)):
+        return any(mentions(path, r"(?m)^\W*0[ \t]+[\d.]") for path in _label_texts(source))
+    return numbers != list(range(len(lines)))
 
 
 def _listed_images(source: Source, config: Path, content: dict[str, Any]) -> dict[Path, str]:
@@ -175,31 +228,38 @@ def _read_file(
 ) -> list[Shape]:
     shapes = []
     for row, line in enumerate(read_text(path).split("\n"), 1):
-        # Between spaces, a comma is a decimal comma.
-        fields = line.partition("#")[0].replace(",", ".").split()
-        if not fields:
+        if not (fields := _fields(line)):
             continue
-        with expecting(path, f"line {row}"):
+        shapes.append(shape := Shape())
+        part = f"line {row}"
+        with expecting(path, part) if source.needs_masks else reading_box(source, f"{source.name(path)}: {part}"):
             number = whole(fields[0])
             if number < 0 or (names and number not in names):
                 raise ValueError(f"no class has the number {number}")
-            shape = Shape(names.get(number, f"class_{number}"))
-            if keypoint_shape or len(fields) == 5:
+            shape.label = names.get(number, f"class_{number}")
+            if len(fields) < 5 and not source.needs_masks:
+                raise ValueError("it should have a class and four numbers")
+            if len(fields) == 6 and not keypoint_shape and not source.needs_masks:
+                source.note("A sixth number on a line, which is a track or a confidence, is not used.")
+            if keypoint_shape or len(fields) == 5 or (len(fields) == 6 and not source.needs_masks):
                 centre, sides = _fractions(fields[1:5])
                 shape.box = np.array([centre - sides / 2, centre + sides / 2])
                 shape.keypoints = _keypoints(fields[5:], keypoint_shape) if keypoint_shape and fields[5:] else None
                 shape.where = source.name(path)
             else:
                 shape.polygons = closed(source, [_fractions(fields[1:])], path)
-        if shape.has_place:
-            shapes.append(shape)
-    return shapes
+    return [shape for shape in shapes if shape.has_place or not source.needs_masks]
+
+
+def _fields(line: str) -> list[str]:
+    """The numbers of a line as text. Between spaces, a comma is a decimal comma."""
+    return line.partition("#")[0].replace(",", ".").split()
 
 
 def _fractions(fields: list[str]) -> np.ndarray:
     pairs = points(fields)
     if np.abs(pairs).max(initial=0) > _LARGEST_COORDINATE:
-        raise ValueError("its coordinates should be fractions of the width and height, not pixels")
+        raise ValueError("its coordinates should be fractions of the width and height, not pixels or percent")
     return pairs
 
 

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from foveal.datasets.parsing.source import Source
 
 _FILE_NAME = re.compile(
     r"_?(class(es)?|labels?|colou?rs?|categories|palette)[-_ ]?(names?|dict|map|list|table|colou?rs?)?"
-    r"(_seg)?\.(txt|csv|tsv)|.*\.names|(classes|id2label)\.json",
+    r"(_seg)?\.(txt|csv|tsv)|.*\.names|_darknet\.labels|(classes|id2label)\.json",
     re.IGNORECASE,
 )
 # The headings that a column may have, the surest first, in the order in which a line gives its fields.
@@ -29,8 +30,11 @@ _HEADINGS = {
     "blue": ("b", "blue"),
 }
 _CHANNELS = ("red", "green", "blue")
-_COMMENT = r"\s*(#(?![0-9a-fA-F]{6}\b)|sep=)"
+_COMMENT = r"\s*(#(?!\d|[0-9a-fA-F]{6}\b)|sep=)"
+_QUOTED = re.compile(r'(?<![^\s,;:=|])"([^"]*)"(?![^\s,;:=|])')
+"""A whole field in quotes. Any other quotation mark is part of a name, as in `12" pipe`."""
 
+_COUNTED_NAME = r"\d+ +[^\W\d_]([^,;]*\D)?"
 _GAP = r"[\s,;:=|]+"
 _MARK = r" *[,;:=|\t]\s*"
 _NAME = r"(?P<name>.*?[^\W\d_].*?)"
@@ -77,11 +81,14 @@ def is_class_file(path: Path) -> bool:
     return bool(_FILE_NAME.fullmatch(path.name)) and not mentions(path, r"(?i)\.(jpe?g|png|tiff?|bmp)\b")
 
 
-def find_table(source: Source) -> ClassTable | None:
-    """The list of classes nearest to the root. One with colours is preferred, as it says more."""
+def find_table(source: Source, are_names: Callable[[list[str]], bool] = lambda lines: False) -> ClassTable | None:
+    """The list of classes nearest to the root. One with colours is preferred, as it says more.
+
+    `are_names` tells from the labels whether lines such as `50 cents` are whole names, and not a value and a name.
+    """
     paths = [path for path in source.files if is_class_file(path)]
     depth = min((len(path.parts) for path in paths), default=0)
-    tables = [_read_classes(path) for path in paths if len(path.parts) == depth]
+    tables = [_read_classes(path, are_names) for path in paths if len(path.parts) == depth]
     if not tables:
         return None
     table = max(tables, key=lambda table: table.colours is not None)
@@ -94,13 +101,14 @@ def find_table(source: Source) -> ClassTable | None:
     return table
 
 
-def _read_classes(path: Path) -> ClassTable:
+def _read_classes(path: Path, are_names: Callable[[list[str]], bool]) -> ClassTable:
     with expecting(path, "the list of classes"):
         rows = _json_rows(path) if path.suffix.lower() == ".json" else _text_rows(path)
         rows = [row for row in rows if row not in ("", "__ignore__")]  # LabelMe puts that above class 0
         if not rows:
             raise UsageError(f"{path} names no class. Write one name a line, or remove the file.")
-        table = _parse(path, rows)
+        is_plain = any(re.fullmatch(_COUNTED_NAME, row) for row in rows) and are_names(rows)
+        table = ClassTable(path, list(map(class_name, rows))) if is_plain else _parse(path, rows)
     for kind, entries in (("name", table.names), ("value", table.values), ("colour", table.colours)):
         counts = Counter(entries or ())
         twice = [row for row, entry in zip(rows, entries or (), strict=False) if counts[entry] > 1]
@@ -137,7 +145,7 @@ def _colour(path: Path, text: str) -> int:
 
 def _text_rows(path: Path) -> list[str]:
     """A line for each class. Below a header, it has just the known columns, in the order of `_HEADINGS`."""
-    if path.suffix.lower() == ".txt":
+    if path.suffix.lower() not in (".csv", ".tsv"):
         table = read_table(path, _HEADINGS, {"name"}, delimiters=",;\t ", title_rows=0, comment=_COMMENT)
         fewest_columns = 2  # in a plain list, "label" alone may be a class
     else:
@@ -157,7 +165,7 @@ def _text_rows(path: Path) -> list[str]:
         lines = [", ".join(row.cell(at).removesuffix(".0") for at in columns) for row in table.rows]
     else:
         lines = [line for line in read_text(path).split("\n") if not re.match(_COMMENT, line)]
-    return [line.replace("\xa0", " ").replace('"', "").strip(" \t,;:") for line in lines]
+    return [_QUOTED.sub(r"\1", line.replace("\xa0", " ")).strip(" \t,;:") for line in lines]
 
 
 def _json_rows(path: Path) -> list[str]:

@@ -38,9 +38,20 @@ def read_json(path: Path) -> Any:
         ) from error
 
 
+class _TextLoader(yaml.SafeLoader):
+    """It leaves values as they are written. YAML would take `010` for 8, `12:30` for 750 and `no` for false."""
+
+
+_TextLoader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+
+
 def read_yaml(path: Path) -> Any:
+    """The lists and mappings of a file, in which every value is text or None."""
     try:
-        return yaml.safe_load(read_text(path))
+        return yaml.load(read_text(path), _TextLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}" if mark else ""
@@ -68,8 +79,12 @@ def expecting(path: Path, part: str) -> Iterator[None]:
     except UsageError:
         raise
     except MALFORMED as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-        raise UsageError(f"{path}: {part} is malformed ({cause}). Mend it, or export it again.") from error
+        raise UsageError(f"{path}: {part} is malformed ({cause_of(error)}). Mend it, or export it again.") from error
+
+
+def cause_of(error: Exception) -> str:
+    """What one of `MALFORMED` says of the part of a file that raised it."""
+    return f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
 
 
 def whole(value: Any) -> int:

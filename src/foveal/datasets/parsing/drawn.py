@@ -1,4 +1,4 @@
-"""What the parsers of COCO, LabelMe, YOLO, CVAT, VIA and VOC share.
+"""What the parsers of drawn labels share, such as COCO's, YOLO's and LabelMe's.
 
 A parser gives a `Drawing` for each image, since it knows neither the classes nor the image's size yet. `narrowed`
 leaves of the drawings what the task needs, and `labelled_set` numbers their classes. No `Shape` leaves the formats.
@@ -12,22 +12,25 @@ from typing import Any
 
 import numpy as np
 
+from foveal.base.errors import UsageError, some
 from foveal.base.folders import natural_key
+from foveal.datasets import Need
 from foveal.datasets.conventions import PIXEL_CORNERS, Convention
 from foveal.datasets.dataset import LabelledImage, LabelledSet, require_size
 from foveal.datasets.export import Original
-from foveal.datasets.parsing.documents import MALFORMED
+from foveal.datasets.parsing.documents import MALFORMED, cause_of, expecting
 from foveal.datasets.parsing.pairing import ImageFinder
 from foveal.datasets.parsing.source import Source
 from foveal.labels import masks
 from foveal.labels.labels import BACKGROUND, Labels, Object, Objects, Region, Skeleton, is_background
 from foveal.labels.masks import Rle, Size
-from foveal.labels.polygons import extent
+from foveal.labels.polygons import extent, rectangle, turned
 
 IGNORE = "__ignore__"
 """LabelMe's name for a region that is left unlabelled."""
 # Filling a polygon takes memory in proportion to its length, even where that lies outside the image.
 _FARTHEST = 1e6
+_MALFORMED_BOXES = "Boxes and keypoints that are malformed are skipped"
 
 
 @dataclass(slots=True)
@@ -63,6 +66,13 @@ class Shape:
         is_marked = self.keypoints is not None and self.keypoints[:, 2].any()
         return self.has_region or self.box is not None or bool(is_marked)
 
+    def place_box(self, box: np.ndarray, degrees: float = 0) -> None:
+        """Take a box [2, 2] as CVAT gives it in all its exports: as it is before it is turned about its centre."""
+        if degrees:
+            centre = box.mean(axis=0)
+            self.corners = points(turned(rectangle(*box) - centre, np.radians(degrees)) + centre)
+        self.box = box if self.corners is None else extent(self.corners)
+
 
 def is_class(label: str) -> bool:
     """Whether the shapes with this label are objects, and not unlabelled regions or background."""
@@ -70,13 +80,20 @@ def is_class(label: str) -> bool:
 
 
 @contextlib.contextmanager
-def reading_box(source: Source, where: str) -> Iterator[None]:
+def reading_box(source: Source, where: str, concern: str = _MALFORMED_BOXES) -> Iterator[None]:
     """Inside this block, a malformed value costs one shape its box or keypoints, and does not refuse the file."""
     try:
         yield
-    except MALFORMED:
+    except UsageError:
+        raise
+    except MALFORMED as error:
         if not source.needs_masks:  # otherwise `narrowed` names every box as skipped
-            source.warn("Boxes and keypoints that are malformed are skipped", where)
+            source.warn(concern, f"{where} ({cause_of(error)})")
+
+
+def reading_shape(source: Source, path: Path, part: str) -> contextlib.AbstractContextManager[None]:
+    """A block in which a malformed value refuses the file, or where only boxes are needed, costs just its shape."""
+    return reading_box(source, f"{source.name(path)}: {part}") if source.need is Need.BOXES else expecting(path, part)
 
 
 def points(coordinates: Any) -> np.ndarray:
@@ -101,7 +118,10 @@ def closed(source: Source, outlines: Iterable[np.ndarray], where: Path | str) ->
 
 
 def merge_groups(shapes: Iterable[tuple[Shape, object]]) -> list[Shape]:
-    """Join the shapes that have the same label and group into one object. A group of None is no group."""
+    """Join the shapes that have the same label and group into one object. A group of None is no group.
+
+    A shape with no label stands for a malformed one, and stays to be counted.
+    """
     merged: dict[object, Shape] = {}
     for position, (shape, group) in enumerate(shapes):
         whole = merged.setdefault(position if group is None else (shape.label, str(group)), shape)
@@ -111,7 +131,7 @@ def merge_groups(shapes: Iterable[tuple[Shape, object]]) -> list[Shape]:
             whole.patches += shape.patches
             whole.is_rectangle &= shape.is_rectangle
             whole.corners = None
-    return [shape for shape in merged.values() if shape.has_region]
+    return [shape for shape in merged.values() if shape.has_region or not shape.label]
 
 
 @dataclass(frozen=True)
@@ -146,7 +166,8 @@ class Drawing:
     """What the shapes were imported from, for an export in the same format."""
 
     def __call__(self, size: Size) -> Labels:
-        require_size(self.path, self.size or size, size)
+        if self.size and (not self.relative or self.size == size[::-1]):  # fractions fit a resized image too
+            require_size(self.path, self.size, size)
         objects: list[Object] = []
         void = []
         for shape in self.shapes:
@@ -208,6 +229,8 @@ def _without(item: Object, hole: Rle) -> Object:
 
 def narrowed(source: Source, drawings: list[Drawing]) -> list[Drawing]:
     """What the need of `source` leaves of all the drawings of a data set. Every drawn format passes through here."""
+    if not source.needs_masks:
+        drawings = _without_malformed(source, drawings)
     shapes = [shape for drawing in drawings for shape in drawing.shapes]
     has_only_rectangles = bool(shapes) and all(shape.is_rectangle for shape in shapes)
     if has_only_rectangles and source.needs_masks:
@@ -223,13 +246,31 @@ def narrowed(source: Source, drawings: list[Drawing]) -> list[Drawing]:
     if not masked:
         source.box_file = next(iter(box_files), None)
     if not source.needs_masks:
-        return [replace(each, shapes=[shape for shape in each.shapes if shape.has_place]) for each in drawings]
+        return drawings
 
     boxes = [shape.where for shape in shapes if not shape.has_region]
     source.warn("Boxes are not masks, so objects with only a box are skipped", *boxes)
     source.warn("Files with boxes and no masks are skipped", *box_files)  # their images are no background
     drawings = [each for each in drawings if each.path not in box_files]
     return [replace(each, shapes=[shape for shape in each.shapes if shape.has_region]) for each in drawings]
+
+
+def _without_malformed(source: Source, drawings: list[Drawing]) -> list[Drawing]:
+    """Drop the shapes that could not be read, and the images that have no others, which are no background."""
+    kept = [[shape for shape in each.shapes if shape.has_place] for each in drawings]
+    total = sum(len(each.shapes) for each in drawings)
+    if (lost := total - sum(map(len, kept))) > total / 2 and (causes := source.subjects_of(_MALFORMED_BOXES)):
+        raise UsageError(
+            f"Most labels in {source.chosen or source.root} cannot be read ({lost:,} of {total:,}): "
+            f"{some(causes, 3)}. Mend them, or export the labels again."
+        )
+    sound = []
+    for each, shapes in zip(drawings, kept, strict=True):
+        if shapes or not each.shapes:
+            sound.append(replace(each, shapes=shapes))
+        else:
+            source.warn("Images whose labels are all malformed are skipped", each.image_name or each.path)
+    return sound
 
 
 def _files_with_masks(drawings: Iterable[Drawing]) -> set[Path]:

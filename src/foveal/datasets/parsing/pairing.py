@@ -1,10 +1,13 @@
 """Which image a label belongs to. Where there is doubt, the files are named and nothing is paired."""
 
+import functools
 import os
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from foveal.base.folders import IMAGE_SUFFIXES, FileFinder, folded, path_parts, shared_start
 from foveal.base.grouping import grouped
@@ -18,6 +21,26 @@ Matches = list[tuple[list[Path], list[Path]]]
 
 SHARED_STEM = "Images that share a name, so that their labels cannot be told apart, are skipped"
 NO_IMAGE = "Labels with no image are skipped"
+_UPLOAD_PREFIX = re.compile(r"^([0-9a-f]{8}(-|__))+")
+_UPLOADS = "Labels are paired with images that lack the prefix that Label Studio gives to an upload."
+
+
+def path_in(address: str) -> str:
+    """The path in an image's address, which may be a URL, or a link to one of Label Studio's local files."""
+    if "/?d=" in address:
+        return unquote(address.partition("/?d=")[2])
+    return unquote(urlsplit(address).path) if re.match(r"\w+://[^\[\]/]*/", address) else address
+
+
+def _as_uploaded(stem: str) -> str:
+    """What Label Studio leaves of a file's stem when that is uploaded."""
+    return re.sub(r"[^-\w.]", "", folded(stem).strip().replace(" ", "_"))
+
+
+def _without_upload_prefix(stem: str) -> str | None:
+    """What follows the prefix that Label Studio puts before the name of an upload, if the stem has one."""
+    rest, count = _UPLOAD_PREFIX.subn("", stem)
+    return _as_uploaded(unquote(rest)) if count else None
 
 
 def pair_by_name(source: Source, images: Sequence[Path], labels: Sequence[Path]) -> dict[Path, Path]:
@@ -34,7 +57,7 @@ def pair_by_name(source: Source, images: Sequence[Path], labels: Sequence[Path])
     pairs: dict[Path, Path] = {}
     matched: set[Path] = set()
     for place in places:
-        for match in (_match_stems, _match_words):
+        for match in (_match_stems, _match_words, _match_uploads):
             taken = {path.parent for path in matched}
             free_images, free_labels = ([p for p in side if p.parent not in taken] for side in (images, labels))
             for photos, files in match(source, free_images, free_labels, place):
@@ -88,6 +111,16 @@ def _match_words(source: Source, images: list[Path], labels: list[Path], place: 
     return matches
 
 
+def _match_uploads(source: Source, images: list[Path], labels: list[Path], place: Key) -> Matches:
+    """Match `my cat.jpg` with `3f9a01bc-my_cat.txt`."""
+    if not (uploads := [path for path in labels if _without_upload_prefix(path.stem)]):
+        return []
+    by_stem = grouped(images, lambda path: (place(path), _as_uploaded(path.stem)))
+    if matches := _matches(by_stem, grouped(uploads, lambda path: (place(path), _without_upload_prefix(path.stem)))):
+        source.note(_UPLOADS)
+    return matches
+
+
 def _matches(images: dict[Any, list[Path]], labels: dict[Any, list[Path]]) -> Matches:
     return [(images[key], labels[key]) for key in images if key in labels]
 
@@ -117,7 +150,7 @@ class ImageFinder:
 
     def candidates(self, written: str, label_file: Path, split: str | None) -> list[Path]:
         """The images that fit best. If the data folder has none, the path is followed as it was written."""
-        parts = path_parts(written)
+        parts = path_parts(written := path_in(written))
         folder = folded(parts[-2]) if len(parts) > 1 else None
 
         def fits(path: Path) -> bool:
@@ -139,7 +172,20 @@ class ImageFinder:
         if found := self.files.find(written, fits, rank, any_extension=True):
             return found
         outside = Path(os.path.normpath(label_file.parent / written.replace("\\", "/")))
-        return [outside] if os.path.isfile(outside) else []  # noqa: PTH113, as it never raises
+        if os.path.isfile(outside):  # noqa: PTH113, as it never raises
+            return [outside]
+        stem = Path(parts[-1]).stem if written.lower().endswith(tuple(IMAGE_SUFFIXES)) else "".join(parts[-1:])
+        if found := list(filter(fits, self.uploaded_as(stem))):
+            self.source.note(_UPLOADS)
+        return found
+
+    def uploaded_as(self, stem: str) -> list[Path]:
+        """The images that Label Studio could have given this stem."""
+        return self._by_upload.get(rest, []) if (rest := _without_upload_prefix(stem)) else []
+
+    @functools.cached_property
+    def _by_upload(self) -> dict[str, list[Path]]:
+        return grouped(self.source.images_of(layout.Role.PHOTOS), lambda path: _as_uploaded(path.stem))
 
 
 def splits_of(source: Source, images: Iterable[Path], challenge: str = "segmentation") -> dict[Path, str | None]:

@@ -100,6 +100,9 @@ class Source:
         """Raise a concern about files. All files with the same concern are counted and named in one warning."""
         self._concerns[concern] += [self.name(item) if isinstance(item, Path) else item for item in subjects]
 
+    def subjects_of(self, concern: str) -> list[str]:
+        return self._concerns.get(concern, [])
+
     def read_each(self, paths: Iterable[Path], read: Callable[["Source", Path], Parsed]) -> dict[Path, Parsed]:
         """Read label files of one image each. Those that fail are skipped, unless that leaves nothing."""
         results, failures = {}, []
