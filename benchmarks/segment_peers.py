@@ -138,12 +138,13 @@ def mask_rcnn(data: Path, seconds: float) -> dict:
     return result | coco_ap(images, classes, truths, predictions)
 
 
-def coco_ap(images: list, classes: int, truths: list, predictions: list) -> dict:
+def coco_ap(images: list, classes: int, truths: list, predictions: list, kind: str = "mask") -> dict:
+    """AP by pycocotools, of the `kind` "mask" or "box"."""
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 
     if not predictions:
-        return {"mask_ap": 0.0, "mask_ap50": 0.0}
+        return {f"{kind}_ap": 0.0, f"{kind}_ap50": 0.0}
     with contextlib.redirect_stdout(sys.stderr):
         truth = COCO()
         truth.dataset = {
@@ -152,11 +153,11 @@ def coco_ap(images: list, classes: int, truths: list, predictions: list) -> dict
             "annotations": truths,
         }
         truth.createIndex()
-        evaluation = COCOeval(truth, truth.loadRes(predictions), "segm")
+        evaluation = COCOeval(truth, truth.loadRes(predictions), {"mask": "segm", "box": "bbox"}[kind])
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summarize()
-    return {"mask_ap": evaluation.stats[0], "mask_ap50": evaluation.stats[1]}
+    return {f"{kind}_ap": evaluation.stats[0], f"{kind}_ap50": evaluation.stats[1]}
 
 
 if __name__ == "__main__":
