@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import shapely
 import torch
-from label_files import build, photo
+from label_files import build, coco, photo
 from photos import cli, cli_result
 
 import foveal
@@ -136,3 +136,28 @@ def test_the_real_weights_find_the_shapes(shapes):
     [found] = model.predict([image], boxes=[[masks.box_xywh(rle) for rle in labels.objects.rles]])
     filled = [masks.from_polygons([np.array(each.vertices)], image.size) for each in found]
     assert np.mean([masks.iou([own], true) for own, true in zip(filled, labels.objects.rles, strict=True)]) > 0.8
+
+
+def splits_and_counts(folder):
+    images = read_labelled(folder, need=Need.MASKS).images
+    return [(each.files[0].stem, each.split, len(each.read_labels().objects)) for each in images]
+
+
+def test_splits_from_lists_reach_the_output_and_unfinished_images_are_no_background(stand_in, tmp_path):
+    edges = "<xmin>3</xmin><ymin>2</ymin><xmax>9</xmax><ymax>6</ymax>"
+    cat = f"<annotation><object><name>cat</name><bndbox>{edges}</bndbox></object></annotation>"
+    files = {f"JPEGImages/{stem}.jpg": None for stem in "abcd"} | {f"Annotations/{stem}.xml": cat for stem in "abd"}
+    files |= {"Annotations/c.xml": "<annotation></annotation>"}
+    data = build(tmp_path / "voc", files | {"ImageSets/Main/train.txt": "a\nc\nd", "ImageSets/Main/val.txt": "b"})
+    model, out = foveal.load("sam"), tmp_path / "out"
+    embeddings = mock.patch.object(StandInSam, "get_image_embeddings", side_effect=[None, None, MemoryError])
+    with embeddings, pytest.raises(MemoryError):
+        model.write_predictions(data, out, boxes=data)
+    assert splits_and_counts(out) == [("a", "train", 1), ("b", "val", 1), ("c", "train", 0)]
+
+
+def test_the_output_for_a_coco_file_finds_its_images(stand_in, tmp_path):
+    labels = coco(["a.jpg", "b.jpg"], [{"image_id": 1, "category_id": 1, "bbox": [3, 2, 6, 4]}])
+    data = build(tmp_path / "test/photos", {"a.jpg": None, "b.jpg": None, "boxes.json": labels})
+    assert cli("predict", data, "--boxes", data / "boxes.json", "--out", tmp_path / "out", "--draw") == 0
+    assert splits_and_counts(tmp_path / "out") == [("a", "train", 1), ("b", "train", 0)]

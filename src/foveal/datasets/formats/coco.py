@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from foveal.base.errors import UsageError
 from foveal.base.grouping import grouped
+from foveal.base.text import heading_key, read_table
 from foveal.datasets import Need
 from foveal.datasets.conventions import Convention, Layout
 from foveal.datasets.dataset import LabelledSet
@@ -21,7 +22,7 @@ from foveal.datasets.parsing.class_table import class_name
 from foveal.datasets.parsing.documents import expecting, mentions, read_json, stated_size, whole
 from foveal.datasets.parsing.drawn import IGNORE, Drawing, Shape, closed, points, reading_box
 from foveal.datasets.parsing.source import Source
-from foveal.datasets.splits import SPLITS
+from foveal.datasets.splits import SPLITS, split_named
 from foveal.labels import masks
 from foveal.labels.labels import Skeleton, is_background
 from foveal.labels.masks import Rle
@@ -30,6 +31,8 @@ from foveal.labels.masks import Rle
 VOID_KEY = "unlabelled"
 _CONVENTION = Convention(Layout.XYWH)
 _OTHER_TASKS = {"captions", "keypoints", "panoptic", "stuff", "info"}
+_LISTED = ("image_id", "path", "split")
+"""The columns of the `images.csv` that `predict --boxes` writes beside its `annotations.json`."""
 
 
 @dataclass
@@ -60,12 +63,30 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
     skeletons: dict[str, Skeleton] = {}
     files = [_read_file(source, path, skeletons) for path in paths]
     files.sort(key=lambda file: SPLITS.index(file.split or "train"))
-    drawings = drawn.narrowed(source, [drawing for file in files for drawing in file.drawings])
+    drawings = drawn.narrowed(source, [drawing for file in files for drawing in _as_listed(source, file)])
     used = drawn.labels_in(drawings)
     if any(map(is_background, used)):
         source.note("Annotations of the category background are not objects.")
     ids = _merged_ids(source, files, used)
     return drawn.labelled_set(source, "coco", drawn.pair_with_images(source, drawings), ids, skeletons)
+
+
+def _as_listed(source: Source, file: _File) -> list[Drawing]:
+    """The drawings of a file. If `predict --boxes` wrote it, those that it finished, with their paths and splits."""
+    listing = file.path.with_name("images.csv")
+    if file.path.name != "annotations.json" or not listing.is_file() or not mentions(listing, r"\W+".join(_LISTED)):
+        return file.drawings
+    table = read_table(listing, {name: [heading_key(name)] for name in _LISTED}, _LISTED)
+    cells = ([row.cell(table.columns.get(name)) for name in _LISTED] for row in table.rows)
+    listed = {key: (path, split_named(split)) for key, path, split in cells}
+    drawings = []
+    for each in file.drawings:
+        if each.key in listed:
+            path, split = listed[each.key]
+            drawings.append(replace(each, image_name=path, split=split))
+        else:
+            source.warn(f"Images that {source.name(listing)} does not list are skipped", each.image_name)
+    return drawings
 
 
 def _read_file(source: Source, path: Path, skeletons: dict[str, Skeleton]) -> _File:
