@@ -84,11 +84,11 @@ def from_ids(ids: np.ndarray) -> dict[int, Rle]:
     height, width = ids.shape
     flat = ids.ravel(order="F")
     edges = np.concatenate([[0], np.flatnonzero(flat[1:] != flat[:-1]) + 1, [flat.size]])
-    starts, ends = edges[:-1], edges[1:]
-    values = flat[starts]
+    order = np.argsort(flat[edges[:-1]], kind="stable")
+    values, firsts = np.unique(flat[edges[order]], return_index=True)
     return {
-        int(value): _from_spans(starts[values == value], ends[values == value], (width, height))
-        for value in np.unique(values)
+        int(value): _from_spans(edges[own], edges[own + 1], (width, height))
+        for value, own in zip(values, np.split(order, firsts[1:]), strict=True)
     }
 
 
