@@ -47,7 +47,11 @@ def test_a_value_is_stored_in_its_declared_type(name, given, stored):
         ("keep_best", ["loss", 1], "--keep-best takes text, not 1."),
         ("init", 3, "--init takes a path, not 3."),
         ("init", "", "--init is empty. Give a path, or leave it out."),
-        ("optimizer", "adamv", "--optimizer is one of adamw, adam, sgd, nesterov, not 'adamv'. Did you mean adam?"),
+        (
+            "optimizer",
+            "adamv",
+            "--optimizer is one of adamw, adam, muon, sgd, nesterov, not 'adamv'. Did you mean adam?",
+        ),
     ],
 )
 def test_a_wrong_value_is_refused_with_what_the_setting_takes(name, given, message):

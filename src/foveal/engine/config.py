@@ -10,7 +10,7 @@ from foveal.base.settings import Settings, setting
 
 BUDGETS = ("epochs", "steps", "minutes")
 
-OptimizerName = Literal["adamw", "adam", "sgd", "nesterov"]
+OptimizerName = Literal["adamw", "adam", "muon", "sgd", "nesterov"]
 ScheduleName = Literal["cosine", "poly", "step", "exponential", "constant", "plateau"]
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
 InitialisationName = Literal["normal", "xavier", "kaiming", "orthogonal"]

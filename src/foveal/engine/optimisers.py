@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from foveal.base.grouping import grouped
+from foveal.engine.muon import Muon, suits_muon
 from foveal.engine.world import World
 
 _UNDECAYED = ("weight_hh", "pos_embed", "cls_token", "dist_token", "reg_token", "bias")
@@ -21,12 +22,19 @@ def build_optimiser(
 ) -> torch.optim.Optimizer:
     """An optimiser with a group for each rate and decay. A group's `peak_lr` is its rate in `rates`."""
     undecayed = {parameter for key, parameter in model.named_parameters() if _is_undecayed(key, parameter)}
-    members = grouped(rates, lambda each: (rates[each], 0.0 if each in undecayed else weight_decay))
+    # Muon is for new layers. Pretrained ones, which have lower rates, keep more of what they know under AdamW.
+    top = max(rates.values())
+    orthogonal = {
+        each for each in rates.keys() - undecayed if name == "muon" and rates[each] == top and suits_muon(each)
+    }
+    members = grouped(rates, lambda each: (rates[each], 0.0 if each in undecayed else weight_decay, each in orthogonal))
     groups = [
-        {"params": parameters, "lr": rate, "peak_lr": rate, "weight_decay": decay}
-        for (rate, decay), parameters in members.items()
+        {"params": parameters, "lr": rate, "peak_lr": rate, "weight_decay": decay, "is_orthogonal": is_orthogonal}
+        for (rate, decay, is_orthogonal), parameters in members.items()
     ]
     fused = all(parameter.is_floating_point() for parameter in rates)
+    if name == "muon":
+        return Muon(groups, momentum, fused)
     if name in ("adam", "adamw"):
         adam = torch.optim.AdamW if name == "adamw" else torch.optim.Adam
         return adam(groups, betas=(momentum, 0.999), fused=fused)

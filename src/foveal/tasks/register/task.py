@@ -129,5 +129,5 @@ def _with_defaults(config: RegisterConfig, is_light: bool) -> RegisterConfig:
         val_samples=max(_FEWEST_VAL_PAIRS, min(_MOST_VAL_PAIRS, val_pairs)),
         batch_size=1 if is_light else 4,  # pairs pass one by one, so on a CPU a larger batch only means fewer steps
         lr=0.005 if config.optimizer in ("sgd", "nesterov") else 2e-3,
-        weight_decay=0.05 if config.optimizer == "adamw" else 1e-6,  # the others add it to the gradient
+        weight_decay=0.05 if config.optimizer in ("adamw", "muon") else 1e-6,  # the others add it to the gradient
     )
