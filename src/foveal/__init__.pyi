@@ -15,6 +15,8 @@ from .engine.task import Stage as Stage
 from .engine.task import Task as Task
 from .engine.trainer import Trainer as Trainer
 from .predict.classify import Classification as Classification
+from .predict.dense import Detection as Detection
+from .predict.dense import Detections as Detections
 from .predict.dense import Instance as Instance
 from .predict.dense import Instances as Instances
 from .predict.dense import Segmentation as Segmentation

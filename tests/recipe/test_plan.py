@@ -14,10 +14,11 @@ from foveal.recipe.dense import recipe as dense
 from foveal.recipe.plan import Facts, Timing, plan
 from foveal.tasks import TASKS
 from foveal.tasks.classify import recipe as classify
+from foveal.tasks.detect import recipe as detect
 from foveal.tasks.outline import recipe as outline
 
 CPU = Hardware(torch.device("cpu"))
-IMAGE_TASKS = ("classify", "segment", "instances", "outline")
+IMAGE_TASKS = ("classify", "detect", "segment", "instances", "outline")
 SECONDS = (3, 20, 100, 600, 4000, 50_000)
 
 
@@ -31,14 +32,17 @@ def planned(task, seed, seconds, /, model="dinov2-small", train=None, **settings
         recipe = classify.recipe(config, backbone, CPU, data.train, side, has_head=False)
     elif task == "outline":
         recipe = outline.recipe(config, outline.architecture_of(config, None, CPU), CPU)
+    elif task == "detect":
+        facts = detect.BoxFacts(small_side=side / 20, crowding=10 / side**2)
+        recipe = detect.recipe(config, backbone, CPU, dense.Scales([side], 4 / 3, side / 5), facts)
     else:
-        recipe = dense.recipe(config, backbone, CPU, dense.Scales([side], side / 5 if task == "instances" else None))
+        recipe = dense.recipe(config, backbone, CPU, dense.Scales([side], 1, side / 5 if task == "instances" else None))
     speed = 10 ** draw.uniform(-5.5, -4.5) / (1 if backbone.depth else 20)
     return plan(config, recipe, data, CPU, seconds and Timing(seconds, speed, 1.7 * speed))
 
 
 @pytest.mark.parametrize("model", ["dinov2-small", "resnet18"])
-@pytest.mark.parametrize("task", ["classify", "segment", "instances"])
+@pytest.mark.parametrize("task", ["classify", "detect", "segment", "instances"])
 def test_more_time_buys_a_larger_size_and_never_a_smaller(task, model):
     ladders = [[planned(task, seed, seconds, model) for seconds in SECONDS] for seed in range(8)]
     for plans in ladders:

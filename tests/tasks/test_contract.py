@@ -41,6 +41,13 @@ TINY = {
         overfitted=1.0,
         hazards={"mixup": 0.5, "cutmix": 1.0, "randaugment": 5, "erase": 0.5, "crop": 0.5},
     ),
+    "detect": Tiny(
+        data={"images": 5, "side": 64},
+        settings={"model": "test_resnet", "zoom": 1, "colour": 0, "mosaic": 0},
+        steps_to_overfit=100,
+        overfitted=0.7,
+        hazards={"zoom": 1.5, "colour": 0.3, "mosaic": 0.5},
+    ),
     "segment": Tiny(
         data={"images": 6, "side": 64},
         settings={"model": "hrnet_w18_small", "zoom": 1, "colour": 0, "lr": 0.01},

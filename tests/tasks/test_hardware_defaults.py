@@ -24,7 +24,13 @@ def photos(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("task", "small", "large"),
-    [("classify", 224, 336), ("segment", 224, 224), ("instances", 224, 224), ("outline", 144, 224)],
+    [
+        ("classify", 224, 336),
+        ("detect", 217, 217),
+        ("segment", 224, 224),
+        ("instances", 224, 224),
+        ("outline", 144, 224),
+    ],
 )
 def test_the_default_model_grows_with_the_gpu(task, small, large, photos, shapes, tmp_path, monkeypatch):
     def planned(gigabytes, **settings):

@@ -27,6 +27,7 @@ from foveal.tasks import TASKS
 IMAGES = {"model": "test_resnet", "pretrained": False}
 TINY = {
     "classify": ({"images": 10, "side": 32}, IMAGES | {"size": 32}),
+    "detect": ({"images": 5, "side": 64}, IMAGES),
     "segment": ({"images": 5, "side": 64}, IMAGES),
     "instances": ({"images": 5, "side": 64}, IMAGES),
     "outline": ({"images": 5, "side": 96}, IMAGES | {"size": 64}),
@@ -34,6 +35,7 @@ TINY = {
 }
 TABLES = {
     "classify": "predictions.json",
+    "detect": "annotations.json",
     "segment": "classes.txt",
     "instances": "annotations.json",
     "outline": "annotations.json",
@@ -92,7 +94,7 @@ def predicted(task, out="out"):
     if task == "classify":
         paths = [row["path"] for row in csv.DictReader((out / "predictions.csv").read_text().splitlines())]
         assert paths == [row["path"] for row in table]
-    elif task == "instances":
+    elif task in ("detect", "instances"):
         paths = [image["file_name"] for image in table["images"]]
     elif task == "outline":
         pairs = zip(table["images"], table["annotations"], strict=True)

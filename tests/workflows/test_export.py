@@ -25,6 +25,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "run_onnx.py"
 COMMON = {"pretrained": False, "device": "cpu", "precision": "fp32", "val_every": 10**6}
 RECIPES = {
     "classify": {"model": "test_resnet", "size": 32, "steps": 40, "lr": 0.01},
+    "detect": {"model": "test_resnet", "size": 96, "steps": 60, "batch_size": 4, "width": 48},
     "segment": {"model": "dinov2-small", "blocks": 1, "size": 96, "steps": 20, "batch_size": 4},
     "instances": {"model": "test_resnet", "size": 96, "steps": 60, "lr": 0.01},
 }
@@ -57,7 +58,7 @@ def exported(request, photos, shapes, tmp_path_factory):
 
 
 def scores(metrics):
-    return {name: value for name, value in metrics.items() if name != "per_class"}
+    return {name: value for name, value in metrics.items() if name != "per_class" and value is not None}
 
 
 @pytest.mark.parametrize("task", [*RECIPES, "outline"])
@@ -97,6 +98,8 @@ def test_every_file_predicts_as_its_run_does_with_torch_blocked(exported, tmp_pa
     assert [each["confidence"] for each in own] == pytest.approx([each["confidence"] for each in wanted], abs=1e-3)
     own, wanted = both("segment", "masks", lambda folder: np.array([Image.open(p) for p in sorted(folder.iterdir())]))
     assert len(np.unique(wanted)) > 1 and (own == wanted).mean() > 0.999
+    own, wanted = ([each["bbox"] for each in file["annotations"]] for file in both("detect", "annotations.json"))
+    assert own and np.array(own) == pytest.approx(np.array(wanted), abs=0.05)
     for task in ("instances", "outline"):
         own, wanted = (COCO(tmp_path / task / source / "annotations.json") for source in ("file", "run"))
         assert own.anns.keys() == wanted.anns.keys() != set()

@@ -19,7 +19,7 @@ from foveal.engine.config import TrainConfig
 from foveal.engine.evaluation import spread
 from foveal.engine.folder import RunFolder
 from foveal.engine.hardware import Hardware, with_fewer_on_oom
-from foveal.engine.loading import Loader, length
+from foveal.engine.loading import Collate, Loader, length
 from foveal.engine.profile import section
 from foveal.engine.world import World
 from foveal.report.reporter import Reporter
@@ -115,10 +115,10 @@ class Context:
         path = self.runtime.folder.path / name
         self.runtime.world.on_main(lambda: None if path.exists() else write_sealed(path, state()))
 
-    def batches(self, dataset: Dataset[Any], samples: int, batch_size: int) -> Iterator[Any]:
+    def batches(self, dataset: Dataset[Any], samples: int, batch_size: int, collate: Collate) -> Iterator[Any]:
         """A fixed sample of `dataset`, on the device."""
         indices = spread(length(dataset), samples)
-        with contextlib.closing(Loader(dataset, default_collate).in_order(indices, batch_size, self.hardware)) as parts:
+        with contextlib.closing(Loader(dataset, collate).in_order(indices, batch_size, self.hardware)) as parts:
             yield from (self.hardware.place(part.batch) for part in parts)
 
     @section("frozen features")

@@ -28,8 +28,6 @@ from foveal.report.panels import Scores, pack, unpack
 
 _CLOSING_SECONDS = 2.5
 """The time kept back for the last checkpoint and weights, the report, and Python's exit."""
-_PICTURES_FACTOR = 1.5
-"""Drawing a validation's pictures adds about half to its time."""
 _COMPILING_STEPS = 2
 """The number of first steps that compiling is taken to slow down."""
 
@@ -162,6 +160,8 @@ class Loop:
         task, config, state, bests = self.task, self.config, self.state, self.state.bests
         with state.saved_on_failure(step), stepper.average.applied():
             counts, metrics, by_part = self.evaluator.validate(val, config.val_samples)
+            if after_validation := self.stages[state.at.stage].after_validation:
+                after_validation(counts)
             better = bests.improved(task, metrics, [task.metric, *self._also_followed(metrics)])
             is_best = task.metric in better
             with section("the report"), failing_together(self.world):
@@ -203,7 +203,8 @@ class Loop:
         if config.minutes is None:
             # Past the end only if the data shrank since the checkpoint: one more step closes the stage.
             return BySteps(steps and max(steps, at.stage_step + 1), sampler.steps_per_epoch, at.stage_step)
-        validation = 0.0 if val is None else _PICTURES_FACTOR * self.evaluator.expected_seconds(val, config.val_samples)
+        scoring = 0.0 if val is None else self.evaluator.expected_seconds(val, config.val_samples)
+        validation = (1 + self.task.pictures_share) * scoring
         now = self.runtime.now()
         own = self.shares[at.stage] * (1 - at.progress)
         seconds = (config.minutes * 60 - _CLOSING_SECONDS - now) * own / (own + sum(self.shares[at.stage + 1 :]))

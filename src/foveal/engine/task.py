@@ -81,6 +81,8 @@ class Stage:
     """Modules whose training inputs keep their shapes, so that a long run on a GPU may compile them."""
     calibrate: Callable[[Any], None] | None = None
     """Called with the stage's training data before weights are validated or kept, to set those that no loss uses."""
+    after_validation: Callable[[Counts], None] | None = None
+    """Called with each validation's counts before its weights are kept, to set a threshold among them, say."""
 
 
 class Scorer(ABC):
@@ -89,6 +91,8 @@ class Scorer(ABC):
     metric: str = "loss"
     """The key of `score` that picks the best weights."""
     lower_is_better: frozenset[str] = frozenset({"loss"})
+    pictures_share: float = 0.5
+    """The time that `panels` takes, as a share of a validation's. A budget in minutes keeps it back."""
 
     @property
     def name(self) -> str:

@@ -6,7 +6,7 @@ Positions are x, y in pixels of the image as displayed.
 import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -73,12 +73,12 @@ class Object:
     entries: tuple[int, ...] = ()
 
     @classmethod
-    def of_region(cls, class_id: int, region: Region, **fields: Any) -> Self:
-        return cls(class_id, region.xyxy, region=region, **fields)
+    def of_region(cls, class_id: int, region: Region, **others: Any) -> Self:
+        return cls(class_id, region.xyxy, region=region, **others)
 
     @classmethod
-    def of_rle(cls, class_id: int, rle: Rle, **fields: Any) -> Self:
-        return cls.of_region(class_id, Region.of_rle(rle), **fields)
+    def of_rle(cls, class_id: int, rle: Rle, **others: Any) -> Self:
+        return cls.of_region(class_id, Region.of_rle(rle), **others)
 
     @property
     def rle(self) -> Rle:
@@ -155,11 +155,20 @@ class Objects:
             entries=self.entries[at] if self.entries else (),
         )
 
+    def taken(self, rows: np.ndarray) -> "Objects":
+        """The objects that an array of indices or of bool picks."""
+        indices = np.arange(len(self))[rows]
+
+        def picked(column: Any) -> Any:
+            return column[indices] if isinstance(column, np.ndarray) else column and [column[at] for at in indices]
+
+        return Objects(*(picked(getattr(self, each.name)) for each in fields(self)))
+
     def without_crowds(self) -> "Objects":
-        return self if self.crowd is None else Objects.of(each for each in self if not each.crowd)
+        return self if self.crowd is None else replace(self.taken(~self.crowd), crowd=None)
 
     def scoring_at_least(self, score: float) -> "Objects":
-        return Objects.of(each for each in self if each.score is None or each.score >= score)
+        return self if self.score is None else self.taken(~(self.score < score))
 
     @property
     def rles(self) -> list[Rle]:

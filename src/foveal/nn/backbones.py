@@ -73,10 +73,6 @@ class Backbone(ABC):
         """The step that `Normalise` takes, as `model.json` states it."""
         return {"mean": self.mean, "std": self.std}
 
-    def token_bytes(self, size: int, taps: int) -> int:
-        """The bytes that the cached tokens of one image take."""
-        return math.ceil(size / TOKEN_STRIDE) ** 2 * taps * self.token_width
-
     def check_blocks(self, blocks: int | None) -> None:
         if blocks and not self.depth:
             raise UsageError(f"--blocks is for DINOv2. To freeze part of {self.name}, pass --tune-layers.")
@@ -114,8 +110,11 @@ class Backbone(ABC):
         """The channels and the stride of each map."""
 
     @abstractmethod
-    def tokens(self, module: Any, images: Tensor, taps: int) -> Tensor:
-        """One map [B, H/16, W/16, C] of normalised tokens, each within `TOKEN_LIMIT`."""
+    def tokens(self, module: Any, images: Tensor, taps: int, are_last: bool = False) -> Tensor:
+        """One map [B, H/16, W/16, C] of normalised tokens, each within `TOKEN_LIMIT`.
+
+        The taps are spread over the blocks, unless they `are_last`.
+        """
 
     @abstractmethod
     def token_shape(self, module: Any, taps: int) -> tuple[int, int]:
@@ -213,10 +212,11 @@ class Dinov2Backbone(Backbone):
     def map_shapes(self, module: dinov2.Dinov2, taps: int) -> list[tuple[int, int]]:
         return [(math.prod(self.token_shape(module, taps)), TOKEN_STRIDE)]
 
-    def tokens(self, module: dinov2.Dinov2, images: Tensor, taps: int) -> Tensor:
+    def tokens(self, module: dinov2.Dinov2, images: Tensor, taps: int, are_last: bool = False) -> Tensor:
         rows, columns = (side // TOKEN_STRIDE for side in images.shape[2:])
         images = F.interpolate(images, (rows * dinov2.PATCH, columns * dinov2.PATCH), mode="bilinear")
-        tokens = torch.cat([_normalised(each[:, 1:]) for each in module(images, module.evenly_spaced(taps))], dim=2)
+        blocks = range(len(module.blocks))[-taps:] if are_last else module.evenly_spaced(taps)
+        tokens = torch.cat([_normalised(each[:, 1:]) for each in module(images, blocks)], dim=2)
         return tokens.clamp(-TOKEN_LIMIT, TOKEN_LIMIT).unflatten(1, (rows, columns))
 
     def token_shape(self, module: dinov2.Dinov2, taps: int) -> tuple[int, int]:
@@ -282,7 +282,7 @@ class TimmBackbone(Backbone):
     def map_shapes(self, module: Any, taps: int) -> list[tuple[int, int]]:
         return list(zip(module.feature_info.channels(), module.feature_info.reduction(), strict=True))
 
-    def tokens(self, module: Any, images: Tensor, taps: int) -> Tensor:
+    def tokens(self, module: Any, images: Tensor, taps: int, are_last: bool = False) -> Tensor:
         """The two coarsest maps, joined."""
         size = [side // TOKEN_STRIDE for side in images.shape[2:]]
         parts = [_normalised(resized(each, size).permute(0, 2, 3, 1)) for each in self.maps(module, images, taps)[-2:]]

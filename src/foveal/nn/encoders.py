@@ -1,8 +1,9 @@
 """A backbone with its normalisation, read as pooled features, as tokens, or as a pyramid of feature maps."""
 
 import itertools
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ TOKEN_STEPS = 15.875
 """A cached token is a byte that holds its value times this."""
 NO_TOKENS = torch.empty(0)
 """The tokens of a sample that has none cached. Unlike None, it can be collated."""
+_LEAST_VARIANCE = 0.1
+"""An untrained backbone's tokens may hardly vary at first. They must not be blown up for when they do."""
 
 
 class Encoder(nn.Module, ABC):
@@ -94,6 +97,44 @@ class TokenEncoder(Encoder):
 
     def _packed(self, features: Tensor) -> Tensor:
         return (features * TOKEN_STEPS).round().to(torch.int8).contiguous()
+
+
+class ReducedEncoder(TokenEncoder):
+    """Its features are the first principal components [B, H/16, W/16, width] of the last blocks' tokens.
+
+    They take a quarter of the cache that whole tokens do, and a head on them is quicker and overfits less.
+    """
+
+    mean: Tensor
+    components: Tensor
+
+    def __init__(self, architecture: Architecture, taps: int, width: int, weights: Path | None = None) -> None:
+        super().__init__(architecture, taps, weights)
+        channels = math.prod(self.spec.token_shape(self.backbone, taps))
+        self.register_buffer("mean", torch.zeros(channels))
+        self.register_buffer("components", torch.zeros(channels, width))
+
+    @property
+    def is_fitted(self) -> bool:
+        return bool(self.components.any())
+
+    @torch.no_grad()
+    def fit(self, batches: Iterable[Tensor]) -> None:
+        """Find the components on batches of images, and scale them to a mean variance of 1."""
+        tokens = torch.cat([self._tokens(self.backbone, self.normalise(each)).flatten(0, 2).cpu() for each in batches])
+        self.mean.copy_(tokens.mean(0))
+        variances, axes = torch.linalg.eigh(tokens.T.cov(correction=0))
+        kept = min(self.components.shape)
+        self.components[:, :kept] = axes[:, -kept:].flip(1) / variances[-kept:].mean().clamp_min(_LEAST_VARIANCE).sqrt()
+
+    def _tokens(self, backbone: nn.Module, images: Tensor) -> Tensor:
+        return self.spec.tokens(backbone, images, self.taps, are_last=True)
+
+    def _read(self, backbone: nn.Module, images: Tensor) -> Tensor:
+        return (self._tokens(backbone, images) - self.mean) @ self.components
+
+    def _packed(self, features: Tensor) -> Tensor:
+        return features.half()
 
 
 WIDTHS = (128, 64, 32)

@@ -1,10 +1,10 @@
-"""The predictors that label every pixel: with its class, or with its object."""
+"""The predictors that see an image of any size in tiles, and give its pixels' classes, its masks or its boxes."""
 
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -12,9 +12,10 @@ from PIL import Image
 from foveal.labels import masks
 from foveal.labels.labels import Labels
 from foveal.labels.masks import Size
-from foveal.predict.network import GRID, DenseArchitecture, Signature, scaled_size
-from foveal.predict.options import DenseOptions, InstancesOptions
-from foveal.predict.predictor import ImagePredictor
+from foveal.predict.boxes import SCORE_STEPS, find_boxes
+from foveal.predict.network import GRID, BoxArchitecture, DenseArchitecture, Network, Signature, scaled_size
+from foveal.predict.options import DenseOptions, ObjectOptions
+from foveal.predict.predictor import Description, ImagePredictor
 from foveal.predict.pyramids import find_objects
 from foveal.predict.scale import Resizer
 from foveal.predict.tiles import OVERLAP, TILE, class_map, image_logits
@@ -62,8 +63,31 @@ class Instances:
     """The image's width and height."""
 
 
+@dataclass(frozen=True)
+class Detection:
+    label: str
+    category_id: int
+    """The id that the training data gave its class."""
+    score: float
+    xyxy: tuple[float, float, float, float]
+    """Its left, top, right and bottom, in pixels of the image."""
+
+    @property
+    def box_xywh(self) -> tuple[float, float, float, float]:
+        left, top, right, bottom = self.xyxy
+        return left, top, round(right - left, 2), round(bottom - top, 2)
+
+
+@dataclass(frozen=True)
+class Detections:
+    objects: list[Detection]
+    """The objects, best first."""
+    size: Size
+    """The image's width and height."""
+
+
 class DensePredictor(ImagePredictor[DenseArchitecture, Options]):
-    architecture_type = DenseArchitecture
+    architecture_type: ClassVar[type] = DenseArchitecture
     batch_size = 1
     outputs: ClassVar[tuple[str, ...]]
 
@@ -102,8 +126,8 @@ class SegmentPredictor(DensePredictor[DenseOptions]):
         return MaskWriter(self.description.classes)
 
 
-class InstancesPredictor(DensePredictor[InstancesOptions]):
-    options_type = InstancesOptions
+class InstancesPredictor(DensePredictor[ObjectOptions]):
+    options_type = ObjectOptions
     outputs = ("logits", "cells_16", "cells_8", "cells_4", "log_sharpness")
 
     def labels_at(self, image: Image.Image, working: Size) -> Labels:
@@ -118,6 +142,36 @@ class InstancesPredictor(DensePredictor[InstancesOptions]):
             Instance(classes[each.class_id], ids[each.class_id], each.score or 0, each.rle) for each in labels.objects
         ]
         return Instances(found, labels.size)
+
+    def writer(self) -> ObjectWriter:
+        return ObjectWriter(self.description.classes, dict(self.description.category_ids))
+
+
+class DetectPredictor(DensePredictor[ObjectOptions]):
+    architecture_type = BoxArchitecture
+    options_type = ObjectOptions
+    outputs = ("scores", "boxes", "min_score")
+
+    @classmethod
+    def of(cls, network: Network, description: Description[DenseArchitecture]) -> Self:
+        """Its `min_score` is the one that was chosen on val, which the network gives with any image."""
+        *_, min_score = network(np.zeros((1, 3, GRID, GRID), np.uint8))
+        return cls(network, description, ObjectOptions(min_score=round(min_score.item() * SCORE_STEPS) / SCORE_STEPS))
+
+    def signature(self) -> Signature:
+        return dataclasses.replace(super().signature(), ranks_cells=True)
+
+    def labels_at(self, image: Image.Image, working: Size) -> Labels:
+        objects = find_boxes(self.network, image, working)
+        return Labels(image.size, objects=objects.scoring_at_least(self.options.min_score))
+
+    def result(self, labels: Labels) -> Detections:
+        classes, ids = self.description.classes, dict(self.description.category_ids)
+        found = [
+            Detection(classes[each.class_id], ids[each.class_id], each.score or 0, tuple(each.xyxy.tolist()))
+            for each in labels.objects
+        ]
+        return Detections(found, labels.size)
 
     def writer(self) -> ObjectWriter:
         return ObjectWriter(self.description.classes, dict(self.description.category_ids))

@@ -36,6 +36,14 @@ class DenseArchitecture(Architecture):
 
 
 @dataclass(frozen=True)
+class BoxArchitecture(DenseArchitecture):
+    width: int = 96
+    """The channels of the heads."""
+    proposals: int = 25
+    """How many boxes are refined for every 100 tokens of an image."""
+
+
+@dataclass(frozen=True)
 class OutlineArchitecture(Architecture):
     preset: str | None = None
     """The size of the recurrent model, or None for the default model."""
@@ -63,6 +71,8 @@ class Signature:
     outputs: tuple[str, ...]
     preprocessing: dict[str, Any]
     """How an image becomes the inputs, for a program that has only the file."""
+    ranks_cells: bool = False
+    """Whether the network works further on its best cells, so that rounding may swap two that all but tie."""
 
     def noise(self, batch: int, **sides: int) -> list[np.ndarray]:
         generator = np.random.default_rng(batch)

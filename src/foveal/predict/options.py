@@ -17,15 +17,20 @@ MENDED_IOU = 0.8
 class DenseOptions(Settings):
     scale: float | None = setting(
         None,
-        "segment, instances: resize images by this factor; 0 fits each to the trained size. By default from the image.",
+        "detect, segment, instances: resize images by this factor; 0 fits each to the trained size [from the image].",
         at_least=0,
         at_most=16,
     )
 
 
 @dataclass(frozen=True, kw_only=True)
-class InstancesOptions(DenseOptions):
-    min_score: float = setting(SURE_SCORE, "instances: drop objects below it.", at_least=0, at_most=1)
+class ObjectOptions(DenseOptions):
+    min_score: float = setting(
+        SURE_SCORE,
+        "detect, instances: drop objects below it. For detect the default is chosen on val.",
+        at_least=0,
+        at_most=1,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

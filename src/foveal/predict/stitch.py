@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -54,21 +54,27 @@ def stitched(pieces: Sequence[Piece], working: Size) -> Iterator[Piece]:
             claimed |= inside
 
 
-def _same_objects(pieces: Sequence[Piece]) -> list[list[Piece]]:
-    """Groups with at most one piece from each tile. The pairs that agree best are joined first."""
-    by_tile = grouped(pieces, lambda piece: piece.tile)
-    matches = [
-        match
-        for one, other in itertools.combinations(by_tile, 2)
-        if (overlap := _intersection(in_cells(one.box), in_cells(other.box)))
-        for match in _matches(by_tile[one], by_tile[other], overlap)
-    ]
-    group_of = {piece: [piece] for piece in pieces}
+def across_tiles(tile_of: Sequence[Hashable], matches: Iterable[tuple[float, int, int]]) -> list[list[int]]:
+    """Group the numbers of pieces, with at most one from each tile. The strongest `matches` are joined first."""
+    group_of = [[at] for at in range(len(tile_of))]
     for _, first, second in sorted(matches, key=lambda match: -match[0]):
         group = group_of[first] + group_of[second]
-        if len({piece.tile for piece in group}) == len(group):
-            group_of.update(dict.fromkeys(group, group))
-    return [group for piece, group in group_of.items() if group[0] is piece]
+        if len({tile_of[at] for at in group}) == len(group):
+            for at in group:
+                group_of[at] = group
+    return [group for at, group in enumerate(group_of) if group[0] == at]
+
+
+def _same_objects(pieces: Sequence[Piece]) -> list[list[Piece]]:
+    by_tile = grouped(pieces, lambda piece: piece.tile)
+    numbers = {piece: at for at, piece in enumerate(pieces)}
+    matches = [
+        (iou, numbers[first], numbers[second])
+        for one, other in itertools.combinations(by_tile, 2)
+        if (overlap := _intersection(in_cells(one.box), in_cells(other.box)))
+        for iou, first, second in _matches(by_tile[one], by_tile[other], overlap)
+    ]
+    return [[pieces[at] for at in group] for group in across_tiles([piece.tile for piece in pieces], matches)]
 
 
 def _matches(ones: list[Piece], others: list[Piece], overlap: Box) -> Iterator[tuple[float, Piece, Piece]]:

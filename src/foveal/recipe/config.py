@@ -55,7 +55,7 @@ class LabelledConfig(ImageConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class DenseConfig(LabelledConfig):
-    """The settings of the tasks that label every pixel."""
+    """The settings of the tasks that take images of any size."""
 
     class_weights: Literal["none", "sqrt", "balanced"] = setting("sqrt", "Weigh rare classes more.")
     scale: float | None = setting(

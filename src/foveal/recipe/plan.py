@@ -15,17 +15,17 @@ import torch
 from foveal.engine.context import Context
 from foveal.engine.hardware import Hardware
 from foveal.engine.profile import section
-from foveal.nn.backbones import Backbone, Rung
+from foveal.nn.backbones import TOKEN_STRIDE, Backbone, Rung
 from foveal.nn.encoders import PooledEncoder, TokenEncoder
-from foveal.predict.network import Architecture
-from foveal.predict.tiles import TILE
+from foveal.predict.network import Architecture, on_grid
+from foveal.predict.tiles import tiles_of
 from foveal.recipe.config import ALL_LAYERS, ImageConfig, LabelledConfig
 
 C = TypeVar("C", bound=ImageConfig)
 
 POOLED = 0
 """The taps of a recipe whose network pools the backbone's features over the image."""
-TOKENS_SHARE = 0.4
+_TOKENS_SHARE = 0.4
 """The share of the time for caching tokens. The rest goes to the decoder, which needs many epochs on them."""
 _STEP_PASSES = 3.5
 """What training on a sample costs, in forward passes: one forward, two for the backward, and the optimiser."""
@@ -87,6 +87,10 @@ class Recipe:
     backbone: Backbone
     taps: int
     """The number of blocks that the network's tokens come from, or `POOLED`."""
+    token_bytes: int | None = None
+    """What a cached token takes, if the task caches less than all of its taps."""
+    aspect: float | None = None
+    """A typical image's longer side over its shorter one, if images keep their shape and large ones are tiled."""
     ladder: Sequence[Rung]
     """The sizes and depths to choose from, best first."""
     timed: Rung
@@ -97,7 +101,7 @@ class Recipe:
     """The budget if the user gives none."""
     least_epochs: float = 0
     """A rung is too costly if it leaves a backbone that is tuned fewer epochs."""
-    features_share: float = TOKENS_SHARE
+    features_share: float = _TOKENS_SHARE
     """A rung is too costly if the features of a frozen backbone take a larger share of the time."""
     most_untimed_pixels: float = math.inf
     """Without a clock, a rung is too costly for a CPU if a pass over the data has more pixels."""
@@ -115,6 +119,10 @@ class Recipe:
     layer_decay: float
     own_settings: Callable[[Any, Plan], dict[str, Any]]
     """The task's own choices, from the settings so far and the plan. They go before the planner's."""
+
+    def view_bytes(self, size: int) -> int:
+        """What the cached tokens of one image take."""
+        return math.ceil(size / TOKEN_STRIDE) ** 2 * (self.token_bytes or self.taps * self.backbone.token_width)
 
 
 def plan(config: C, recipe: Recipe, data: Facts, hardware: Hardware, timing: Timing | None) -> C:
@@ -141,7 +149,7 @@ def plan(config: C, recipe: Recipe, data: Facts, hardware: Hardware, timing: Tim
     config = config.filled(size=chosen.rung.size, blocks=chosen.rung.blocks, tune_layers=layers)
 
     # Where not even one view fits in memory, the backbone runs in every step.
-    view_bytes = data.train * recipe.backbone.token_bytes(chosen.rung.size, recipe.taps)
+    view_bytes = data.train * recipe.view_bytes(chosen.rung.size)
     views = min(max(chosen.views, 1), _MOST_VIEWS, (config.cache_mb << 20) // view_bytes) if caches_views else 0
     # Frozen pooled features of validation are computed once, and stop when their time is up.
     val_samples = recipe.validation.untimed if recipe.taps == POOLED and not config.tune_layers else chosen.val_samples
@@ -150,7 +158,7 @@ def plan(config: C, recipe: Recipe, data: Facts, hardware: Hardware, timing: Tim
     return config.filled(
         val_samples=min(val_samples, data.val) or None,
         lr=recipe.lr,
-        weight_decay=_ADAMW_DECAY if config.optimizer == "adamw" else recipe.l2_penalty,
+        weight_decay=_ADAMW_DECAY if config.optimizer in ("adamw", "muon") else recipe.l2_penalty,
         layer_decay=recipe.layer_decay,
     )
 
@@ -189,8 +197,12 @@ def _by_time(config: ImageConfig, recipe: Recipe, data: Facts, timing: Timing, c
 
 def _work(recipe: Recipe, rung: Rung) -> float:
     """The work for one sample. A large image goes through the backbone in tiles."""
-    tile = min(rung.size, TILE)
-    return (rung.size / tile) ** 2 * recipe.backbone.work(Rung(tile, rung.blocks), recipe.taps == POOLED)
+    if recipe.aspect is None:
+        return recipe.backbone.work(rung, recipe.taps == POOLED)
+    stretch = math.sqrt(recipe.aspect)
+    tiles = tiles_of((on_grid(rung.size * stretch), on_grid(rung.size / stretch)))
+    left, top, right, bottom = tiles[0].box
+    return len(tiles) * recipe.backbone.work(rung._replace(size=math.isqrt((right - left) * (bottom - top))), False)
 
 
 @torch.no_grad()
@@ -203,8 +215,10 @@ def time_backbone(recipe: Recipe, context: Context) -> Timing:
     shape = recipe.timed_batch, 3, architecture.size, architecture.size
     images = torch.randint(256, shape, dtype=torch.uint8, device=context.hardware.device)
 
+    work = recipe.backbone.work(recipe.timed, recipe.taps == POOLED)
+
     def seconds_per_work(features: Callable[[torch.Tensor], object]) -> float:
-        return context.seconds_per_sample(lambda: features(images), len(images)) / _work(recipe, recipe.timed)
+        return context.seconds_per_sample(lambda: features(images), len(images)) / work
 
     frozen = seconds_per_work(encoder.frozen(context.hardware.precision, images))
     exact = seconds_per_work(encoder.features) if recipe.taps == POOLED else frozen

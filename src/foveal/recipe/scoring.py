@@ -120,6 +120,7 @@ class ScoredImages(Dataset[ScoredImage]):
     numbers: np.ndarray
     """The model's number for each class of the data, and last of all `VOID` for itself."""
     largest_batch: int
+    has_pixels: bool
 
     def __len__(self) -> int:
         return len(self.images)
@@ -133,7 +134,7 @@ class ScoredImages(Dataset[ScoredImage]):
         if labels.classes is not None:
             return Labels(size, classes=np.bincount(self.numbers[labels.classes.nonzero()]))
         objects = dataclasses.replace(labels.objects, class_id=self.numbers[labels.objects.class_id])
-        return Labels(size, objects=objects, pixels=self.numbers[labels.class_map])
+        return Labels(size, objects=objects, pixels=self.numbers[labels.class_map] if self.has_pixels else None)
 
     def is_leaked(self, index: int) -> bool:
         return self.images[index].is_leaked
@@ -145,6 +146,8 @@ class ImageScoring(Scoring):
     data: ScoredImages
     largest_batch: ClassVar[int] = 1
     """Whole images are predicted one by one anyway, and workers would hold hundreds."""
+    has_pixels: ClassVar[bool] = True
+    """Whether pixels are scored. If only boxes are, the background is no class."""
 
     def __init__(
         self,
@@ -153,7 +156,8 @@ class ImageScoring(Scoring):
         images: list[LabelledImage],
         read: Callable[[LabelledImage], Image.Image] = LabelledImage.read_image,
     ) -> None:
-        self._present = sorted({image.label for image in images if image.label}) or labelled.classes
+        declared = labelled.classes if self.has_pixels else [labelled.classes[at] for at in labelled.category_ids]
+        self._present = sorted({image.label for image in images if image.label}) or declared
         self.names = list(dict.fromkeys([*description.classes, *self._present]))
         """The model's classes, and then any that only the data has."""
         places = {name: at for at, name in enumerate(self.names)}
@@ -162,7 +166,7 @@ class ImageScoring(Scoring):
             {at for at, _ in description.category_ids} | {int(numbers[at]) for at in labelled.category_ids}
         )
         """The classes that have objects."""
-        self.data = ScoredImages(images, read, numbers, self.largest_batch)
+        self.data = ScoredImages(images, read, numbers, self.largest_batch, self.has_pixels)
 
     @property
     @abstractmethod

@@ -17,7 +17,7 @@ from foveal.nn.backbones import Backbone, backbone_named
 from foveal.nn.encoders import Encoder, TokenEncoder
 from foveal.recipe.config import CHECK_SHARE, ImageConfig
 from foveal.recipe.features import FeatureCache
-from foveal.recipe.plan import TOKENS_SHARE, Facts, Recipe, plan, time_backbone
+from foveal.recipe.plan import Facts, Recipe, plan, time_backbone
 from foveal.recipe.scoring import ScoredTask
 from foveal.recipe.warm_start import WarmStart
 
@@ -142,8 +142,8 @@ class ImageTask(ScoredTask, Generic[C]):
     ) -> list[Tensor]:
         """The tokens of as many of the first `views` as the budget allows."""
         cache = FeatureCache(encoder, self.context.hardware, calibration)
-        seconds = self.context.seconds_left()
-        return cache.precompute(self.context, views, batch_size, seconds and _TOKENS_OVERRUN * TOKENS_SHARE * seconds)
+        seconds, share = self.context.seconds_left(), _TOKENS_OVERRUN * self.recipe().features_share
+        return cache.precompute(self.context, views, batch_size, seconds and share * seconds)
 
     def fingerprint(self) -> dict[str, str]:
         return self.checked.fingerprint()

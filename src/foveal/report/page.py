@@ -34,14 +34,17 @@ class _Chart:
     MOST_POINTS = 120
     """A longer line is averaged down to this many points."""
 
-    def __init__(self, title: str, lines: Mapping[str, Sequence[Point]], last_step: int) -> None:
+    def __init__(
+        self, title: str, lines: Mapping[str, Sequence[Point]], last_step: int, shown: Sequence[float] = ()
+    ) -> None:
+        """The vertical axis reaches over the lines' values and those `shown`."""
         self.title = title
         self.last_step = last_step
         self.lines = {
             name: [group.mean(axis=0) for group in np.array_split(points, min(len(points), self.MOST_POINTS))]
             for name, points in lines.items()
         }
-        values = [value for points in self.lines.values() for _, value in points]
+        values = [*shown, *(value for points in self.lines.values() for _, value in points)]
         low, high = min(values), max(values)
         margin = (abs(low) or 1) / 20 if high - low < 1e-12 else 0  # for a level line
         self.low, self.high = low - margin, high + margin
@@ -118,6 +121,9 @@ def _rendered(title: str, scores: Scores | None, sections: Sequence[_Section]) -
 def _as_shown(section: _Section) -> _Section:
     if isinstance(section, Plot):
         last_step = int(max(x for points in section.lines.values() for x, _ in points))
+        if section.is_apart:
+            charts = [_Chart(name, {"": points}, last_step, (0, 1)) for name, points in section.lines.items()]
+            return _Charts(section.title, charts)
         return _Charts(section.title, [_Chart(section.measure, section.lines, last_step)])
     if isinstance(section, Confusion) and len(section.classes) > _MOST_CLASSES_IN_A_MATRIX:
         return _commonest_confusions(section)

@@ -42,6 +42,8 @@ class Plot:
     measure: str
     lines: dict[str, list[Point]]
     """The points of each line, by its name. The first line stands out."""
+    is_apart: bool = False
+    """Whether each line has a chart of its own, under its name. The lines are then shares, from 0 to 1."""
 
 
 @dataclass(frozen=True)

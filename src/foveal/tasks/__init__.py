@@ -2,10 +2,11 @@
 
 from foveal.base.errors import UsageError, nearest
 from foveal.datasets import Need
-from foveal.predict.options import DenseOptions, InstancesOptions, OutlineEvalFlags, OutlinePredictFlags
+from foveal.predict.options import DenseOptions, ObjectOptions, OutlineEvalFlags, OutlinePredictFlags
 from foveal.recipe.config import DenseConfig, InstancesConfig
 from foveal.recipe.spec import Lazy, TaskSpec
 from foveal.tasks.classify.config import ClassifyConfig
+from foveal.tasks.detect.config import DetectConfig
 from foveal.tasks.outline.config import OutlineConfig
 from foveal.tasks.register.config import RegisterConfig, RegisterEvalFlags, RegisterPredictFlags
 
@@ -24,6 +25,20 @@ _SPECS = (
         scoring=Lazy("foveal.tasks.classify.scoring:ClassifyScoring"),
         demo_data=Lazy("foveal.datasets.generated:write_class_folders"),
         demo_settings=_QUICK_DEMO | {"size": 48, "crop": 0.8},
+    ),
+    TaskSpec(
+        name="detect",
+        summary="image to a box, class and score for each object",
+        config=DetectConfig,
+        need=Need.BOXES,
+        network=Lazy("foveal.tasks.detect.network:BoxNetwork"),
+        task=Lazy("foveal.tasks.detect.task:DetectTask"),
+        predictor=Lazy("foveal.predict.dense:DetectPredictor"),
+        scoring=Lazy("foveal.tasks.detect.scoring:DetectScoring"),
+        demo_data=Lazy("foveal.datasets.generated:write_scenes"),
+        demo_settings=_QUICK_DEMO | {"model": "resnet10t"},
+        eval_flags=DenseOptions,
+        predict_flags=ObjectOptions,
     ),
     TaskSpec(
         name="segment",
@@ -51,7 +66,7 @@ _SPECS = (
         demo_data=Lazy("foveal.datasets.generated:write_scenes"),
         demo_settings=_QUICK_DEMO | {"model": "resnet10t"},
         eval_flags=DenseOptions,
-        predict_flags=InstancesOptions,
+        predict_flags=ObjectOptions,
     ),
     TaskSpec(
         name="outline",

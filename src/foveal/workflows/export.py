@@ -36,6 +36,8 @@ _CHECKED_BATCHES = 3
 _CALIBRATION_BATCHES = 12
 _SCORED_BATCHES = 125
 _TIMINGS = 5
+_MOST_SWAPPED = 0.002
+"""The share of the outputs that may differ by more, where a network ranks its cells."""
 
 Batch = list[np.ndarray]
 
@@ -110,7 +112,8 @@ def _largest_difference(predictor: Predictor[Any, Any], graph: onnx.ModelProto, 
     wanted = _outputs(predictor.network, *batches)
     if found.shape != wanted.shape:
         raise _unexportable(predictor, "its graph gives outputs of the wrong shapes.")
-    difference = float((np.abs(found - wanted) / np.abs(wanted).clip(min=1)).max())
+    share = 1 - _MOST_SWAPPED if predictor.signature().ranks_cells else 1
+    difference = float(np.quantile(np.abs(found - wanted) / np.abs(wanted).clip(min=1), share))
     if not difference <= TOLERANCE:
         raise RunFailed(
             f"The graph's outputs differ from PyTorch's by {difference:.2g}, over the limit of {TOLERANCE:g}, so "

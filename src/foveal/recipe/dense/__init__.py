@@ -1,1 +1,1 @@
-"""What the tasks that label every pixel share in training."""
+"""What the tasks that take images of any size share in training: detect, segment and instances."""

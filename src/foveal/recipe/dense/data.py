@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from foveal.base.reading import ArrayCache
+from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledImage
 from foveal.labels import masks
 from foveal.labels.labels import VOID, largest_first
@@ -86,7 +87,8 @@ class Tiles:
     images: list[LabelledImage]
     sizes: list[Size]
     architecture: DenseArchitecture
-    with_objects: bool
+    need: Need
+    """With `Need.BOXES` a canvas's labels have no planes, and only with `Need.MASKS` do they tell objects apart."""
     cache: ArrayCache
 
     def __post_init__(self) -> None:
@@ -106,8 +108,12 @@ class Tiles:
         return Canvas(image, labels).cut(box)
 
     def _read(self, number: int) -> Canvas:
+        if self.need is Need.BOXES:
+            image = self.images[number].read_image()
+            pixels = np.asarray(image.resize(self.architecture.working_size(image.size), Image.Resampling.BILINEAR))
+            return Canvas(pixels, pixels[..., :0])
         image, labels = self.images[number].read()
-        objects = largest_first([each for each in labels.objects if self.with_objects and not each.crowd])
+        objects = largest_first([each for each in labels.objects if self.need is Need.MASKS and not each.crowd])
         owners = masks.paint([each.rle for each in objects], range(1, len(objects) + 1), image.size)
         planes = np.dstack([labels.class_map, owners.astype(np.int16)])
         return Canvas(np.asarray(image), planes).resized(self.architecture.working_size(image.size))
@@ -176,13 +182,13 @@ class Crops(Dataset[Crop]):
             cached = range(tile, len(self.tokens), len(self.tiles))
             number = cached[np.random.randint(len(cached))]
             view = Views(self.tiles, config).view(number, canvas)
-            corner = _corner(view.size, self.side, step=TOKEN_STRIDE)
-            tokens = _square_of(self.tokens[number], *(each // TOKEN_STRIDE for each in (*corner, self.side)))
+            corner = random_corner(view.size, (self.side, self.side), step=TOKEN_STRIDE)
+            tokens = window_of(self.tokens[number], *(each // TOKEN_STRIDE for each in (*corner, self.side, self.side)))
         else:
             zoom = config.zoom ** np.random.uniform(-1, 1)
             width, height = canvas.size
             view = View((round(width * zoom), round(height * zoom)), bool(config.flip) and np.random.random() < 0.5)
-            corner = _corner(view.size, self.side, step=1)
+            corner = random_corner(view.size, (self.side, self.side), step=1)
             tokens = NO_TOKENS
         image, labels = map(torch.from_numpy, canvas.window(view, corner, self.side))
         return Crop(image.permute(2, 0, 1), colour, labels[..., 0].long(), labels[..., 1], tokens)
@@ -214,14 +220,16 @@ def _mosaic(one: Crop, other: Crop) -> Crop:
     )
 
 
-def _corner(size: Size, side: int, step: int) -> tuple[int, int]:
-    """The corner of a random square. Draws past the edge are moved inside, or the edges would seldom be seen."""
-    rooms = (max(0, each - side) // step for each in size)
+def random_corner(size: Size, window: Size, step: int) -> tuple[int, int]:
+    """The corner of a random window. Draws past the edge are moved inside, or the edges would seldom be seen."""
+    rooms = (max(0, whole - part) // step for whole, part in zip(size, window, strict=True))
     left, top = (min(room, max(0, np.random.randint(-(room // 4), room + room // 4 + 1))) * step for room in rooms)
     return left, top
 
 
-def _square_of(tokens: Tensor, left: int, top: int, side: int) -> Tensor:
-    """A square of a map [H, W, C], padded where it reaches past the map."""
-    part = tokens[top : top + side, left : left + side]
-    return part if part.shape[:2] == (side, side) else F.pad(part, (0, 0, 0, side - part.shape[1], 0, side - len(part)))
+def window_of(tokens: Tensor, left: int, top: int, width: int, height: int) -> Tensor:
+    """A window of a map [H, W, C], padded where it reaches past the map."""
+    part = tokens[top : top + height, left : left + width]
+    if part.shape[:2] == (height, width):
+        return part
+    return F.pad(part, (0, 0, 0, width - part.shape[1], 0, height - len(part)))

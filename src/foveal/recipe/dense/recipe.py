@@ -1,4 +1,4 @@
-"""What the tasks that label every pixel tell the planner."""
+"""What the tasks that see whole images, in tiles, tell the planner."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +16,7 @@ from foveal.recipe.plan import Plan, Recipe, Validation
 
 _LARGEST_SIZE = 4096
 _SMALLEST_SIZE = 192
-_SIZE_STEP = 0.9
+SIZE_STEP = 0.9
 """Each rung has this share of the side of the one above, and so about a fifth fewer pixels."""
 _LARGEST_OBJECT = 96
 """A typical object's mean side at the working size: more pixels than that cost time and add nothing."""
@@ -29,6 +29,8 @@ class Scales:
     """How large the training images and their objects are, as mean sides in pixels."""
 
     sides: list[float]
+    aspect: float
+    """The median image's longer side over its shorter one."""
     object_side: float | None
     """The median object's side, if objects are to be found."""
 
@@ -60,6 +62,7 @@ def recipe(config: DenseConfig, backbone: Backbone, hardware: Hardware, data: Sc
     return Recipe(
         backbone=backbone,
         taps=TAPS,
+        aspect=data.aspect,
         ladder=[Rung(size, config.blocks or backbone.depth or None) for size in _sizes(config, data, hardware)],
         timed=Rung(320, 3),
         timed_batch=1 if hardware.is_cpu else 8,
@@ -88,8 +91,13 @@ def _sizes(config: DenseConfig, data: Scales, hardware: Hardware) -> list[int]:
         smallest = data.side * min(1.0, _SMALLEST_OBJECT / data.object_side)
     else:  # photos from many cameras are read whole, and no larger than a tile or so
         largest = data.side if data.has_one_scale else min(data.side, 512 if hardware.is_light else 768)
+    largest, smallest = size_limits(config, data, largest, smallest)
+    sizes = (largest * SIZE_STEP**step for step in range(20))
+    return [round(size) for size in sizes if size >= smallest]
+
+
+def size_limits(config: DenseConfig, data: Scales, largest: float, smallest: float) -> tuple[float, float]:
+    """The largest and the smallest size that the data calls for, within what a backbone is good for."""
     # Small images are enlarged to the size that a backbone was pretrained on.
     largest = max(min(largest, _LARGEST_SIZE), 224 if config.pretrained else min(224, data.side))
-    smallest = min(largest, max(smallest, _SMALLEST_SIZE, largest / 4))
-    sizes = (largest * _SIZE_STEP**step for step in range(20))
-    return [round(size) for size in sizes if size >= smallest]
+    return largest, min(largest, max(smallest, _SMALLEST_SIZE, largest / 4))

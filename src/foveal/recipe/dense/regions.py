@@ -1,7 +1,7 @@
 """Thumbnails of labelled regions, from which `mirroring` learns whether classes differ by side."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import cv2
@@ -30,7 +30,7 @@ class _Region(NamedTuple):
     """Which pixels [H, W] of its box belong to it."""
 
 
-def region_thumbnails(tiles: Tiles, pixels: np.ndarray) -> list[Thumbnail]:
+def region_thumbnails(tiles: Tiles, pixels: np.ndarray, canvas_of: Callable[[int], Canvas]) -> list[Thumbnail]:
     """Each class gets up to an equal share of them. `pixels` [images, classes] counts its pixels in each image."""
     thumbnails = []
     taken = Counter[int]()
@@ -42,7 +42,7 @@ def region_thumbnails(tiles: Tiles, pixels: np.ndarray) -> list[Thumbnail]:
         for image, tile in sample:
             if taken[label] >= share:
                 break
-            for each in _of_tile(tiles[tile], label, image):
+            for each in _of_tile(canvas_of(tile), label, image):
                 if taken[each.label] < share:
                     taken[each.label] += 1
                     thumbnails.append(each)

@@ -1,4 +1,4 @@
-"""What the engine sees of both tasks: one stage on crops, validated on whole images."""
+"""What the engine sees of the tasks that take images of any size: one stage on crops, validated on whole images."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ from foveal.engine.evaluation import spread
 from foveal.engine.folder import RunFolder
 from foveal.engine.task import Objective, Stage
 from foveal.nn.augment import recoloured
-from foveal.nn.encoders import TAPS
+from foveal.nn.encoders import TokenEncoder
 from foveal.predict.network import DenseArchitecture
 from foveal.predict.predictor import Description
 from foveal.predict.scale import GAUGE_IMAGES, ScaleGauge
@@ -39,39 +39,47 @@ _CALIBRATION_CROPS = 6
 
 
 class DenseTask(ImageTask[DenseConfig]):
-    scratch_backbone = "hrnet_w18_small"
+    """A task on the tiles of whole images. A subclass cuts its crops from them."""
 
     @functools.cached_property
     def scales(self) -> Scales:
         summaries = [self.checked.usable[image] for image in _shuffled(self.checked.splits["train"])]
-        areas = [area for summary in summaries for _, area in summary.objects] if self.spec.need is Need.MASKS else []
+        areas = (
+            [area for summary in summaries for _, area in summary.objects] if self.spec.need is not Need.PIXELS else []
+        )
         sides = [(summary.size[0] * summary.size[1]) ** 0.5 for summary in summaries]
-        return Scales(sides, float(np.median(areas)) ** 0.5 if areas else None)
+        aspect = float(np.median([max(summary.size) / min(summary.size) for summary in summaries]))
+        return Scales(sides, aspect, float(np.median(areas)) ** 0.5 if areas else None)
 
-    def recipe(self) -> Recipe:
-        return recipe(self.config, self.backbone, self.context.hardware, self.scales)
+    @property
+    def crop_size(self) -> int:
+        return self.config.crop_size or 256
+
+    def architecture_at(self, size: int) -> DenseArchitecture:
+        return DenseArchitecture(self.backbone.name, size, self.config.blocks, self.config.scale or None)
+
+    def category_ids(self) -> list[tuple[int, int]]:
+        return sorted(self.checked.data.category_ids.items())
 
     def set_up(self) -> None:
+        assert self.spec.need
         config = self.config
         train, val = (_shuffled(self.checked.splits[split]) for split in ("train", "val"))
         size = config.size or round(self.scales.side)
-        self.architecture = DenseArchitecture(self.backbone.name, size, config.blocks, config.scale or None)
+        self.architecture = self.architecture_at(size)
 
-        token_bytes = (config.views or 0) * len(train) * self.backbone.token_bytes(size, TAPS)
+        token_bytes = (config.views or 0) * len(train) * self.recipe().view_bytes(size)
         cache = ArrayCache[np.ndarray](megabytes_for_images(config.cache_mb, token_bytes))
         sizes = [self.checked.usable[image].size for image in train]
-        self.tiles = Tiles(train, sizes, self.architecture, self.spec.need is Need.MASKS, cache)
+        self.tiles = Tiles(train, sizes, self.architecture, self.spec.need, cache)
         if self.context.hardware.workers:
             cache.fill(self.tiles.__getitem__, len(self.tiles))
 
-        self.pixels = np.array([self.checked.usable[image].pixels for image in train])
-        weights = class_weights(torch.from_numpy(self.pixels.sum(0)), config.class_weights)
-        self.class_weights = weights.to(self.context.hardware.device)
         self.description = Description(
             task=self.name,
             architecture=self.architecture,
             classes=self.classes,
-            category_ids=sorted(self.checked.data.category_ids.items()),
+            category_ids=self.category_ids(),
             scale_gauge=self._scale_gauge(),
             labels=config.label_options,
             preprocessing=self.backbone.normalisation,
@@ -86,19 +94,42 @@ class DenseTask(ImageTask[DenseConfig]):
         sample = [Image.fromarray(self.tiles[at].image) for at in spread(len(self.tiles), GAUGE_IMAGES)]
         return ScaleGauge.fit(sample, self.scales.sides, self.architecture.size)
 
-    def may_mirror(self) -> bool:
-        return may_mirror(region_thumbnails(self.tiles, self.pixels), self.classes, self.context, needs_proof=False)
-
     def plan_in_words(self) -> str:
         how = "trained with the decoder" if self.config.tune_layers else "frozen"
         how += f", on {counted(self.config.views, 'view')} of each image" if self.config.views else ""
         return f"{self.backbone.name}, {how}; a typical image has a mean side of {self.architecture.size} px"
 
+    def with_tokens(self, crops: Any, encoder: TokenEncoder) -> Any:
+        """The data set `crops`, cut from the cached tokens of as many views as the budget allows."""
+        calibration = [each.image[0] for each in self.context.batches(crops, _CALIBRATION_CROPS, 1, self.collate)]
+        tokens = self.cached_tokens(encoder, Views(self.tiles, self.config), calibration, batch_size=1)
+        self.context.warn_of_short_budget(len(tokens), len(self.tiles), "tile")
+        return dataclasses.replace(crops, tokens=tokens)
+
+
+class PixelTask(DenseTask):
+    """A task whose network has a semantic head."""
+
+    scratch_backbone = "hrnet_w18_small"
+
+    def recipe(self) -> Recipe:
+        return recipe(self.config, self.backbone, self.context.hardware, self.scales)
+
+    def set_up(self) -> None:
+        super().set_up()
+        self.pixels = np.array([self.checked.usable[image].pixels for image in self.tiles.images])
+        weights = class_weights(torch.from_numpy(self.pixels.sum(0)), self.config.class_weights)
+        self.class_weights = weights.to(self.context.hardware.device)
+
+    def may_mirror(self) -> bool:
+        thumbnails = region_thumbnails(self.tiles, self.pixels, self.tiles.__getitem__)
+        return may_mirror(thumbnails, self.classes, self.context, needs_proof=False)
+
     def class_layers(self, model: DenseNetwork) -> list[nn.Module]:
         return [model.coarse_classes, model.fine_classes]
 
     def train_data(self) -> Crops:
-        return Crops(self.tiles, self.config, self.config.crop_size or 256)
+        return Crops(self.tiles, self.config, self.crop_size)
 
     def units(self, batch: Crop) -> dict[str, float]:
         return {"semantic": labelled_pixels(batch.classes).item()}
@@ -110,11 +141,7 @@ class DenseTask(ImageTask[DenseConfig]):
         return [Stage("train", objectives, data=data, on_device=recoloured, compilable=compilable)]
 
     def _data_with_tokens(self, model: DenseNetwork) -> tuple[Crops, Dataset[Any]]:
-        crops = self.train_data()
-        calibration = [crops[at * len(crops) // _CALIBRATION_CROPS].image for at in range(_CALIBRATION_CROPS)]
-        tokens = self.cached_tokens(model.pyramid, Views(self.tiles, self.config), calibration, batch_size=1)
-        self.context.warn_of_short_budget(len(tokens), len(self.tiles), "tile")
-        return dataclasses.replace(crops, tokens=tokens), self.val_data()
+        return self.with_tokens(self.train_data(), model.pyramid), self.val_data()
 
 
 def _shuffled(images: list[LabelledImage]) -> list[LabelledImage]:

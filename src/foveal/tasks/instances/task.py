@@ -8,15 +8,15 @@ import torch
 from foveal.engine.task import Losses
 from foveal.recipe.dense.data import Crop
 from foveal.recipe.dense.network import semantic_loss
-from foveal.recipe.dense.task import DenseTask
+from foveal.recipe.dense.task import PixelTask
 from foveal.tasks.instances.loss import Truth, pyramid_losses
 from foveal.tasks.instances.model import InstanceNetwork, by_image
 
 
-class InstancesTask(DenseTask):
+class InstancesTask(PixelTask):
     @staticmethod
     def collate(samples: list[Any]) -> Any:
-        batch = DenseTask.collate(samples)
+        batch = PixelTask.collate(samples)
         if not isinstance(batch, Crop):
             return batch
         return batch._replace(object_pixels=[np.bincount(each[each > 0])[1:] for each in batch.owners.numpy()])

@@ -15,7 +15,7 @@ from foveal.recipe.task import ImageTask
 from foveal.tasks.outline import recurrent_loss, replay
 from foveal.tasks.outline.config import SMALLEST_AREA, STAGES, OutlineConfig
 from foveal.tasks.outline.data import Augmentation, Cases, Samples, Views
-from foveal.tasks.outline.network import TAPS, Batch, MaskNetwork, Network, mask_loss
+from foveal.tasks.outline.network import Batch, MaskNetwork, Network, mask_loss
 from foveal.tasks.outline.outliner import describe
 from foveal.tasks.outline.recipe import architecture_of, recipe
 from foveal.tasks.outline.recurrent import RecurrentNetwork
@@ -52,7 +52,7 @@ class OutlineTask(ImageTask[OutlineConfig]):
 
     def set_up(self) -> None:
         config = self.config
-        token_bytes = (config.views or 0) * len(self.train) * self.backbone.token_bytes(self.architecture.size, TAPS)
+        token_bytes = (config.views or 0) * len(self.train) * self.recipe().view_bytes(self.architecture.size)
         self.train = self.train.first(None, megabytes_for_images(config.cache_mb, token_bytes))
         self.val = self.val.first(config.val_samples, config.cache_mb // 8)
         if self.context.hardware.workers:

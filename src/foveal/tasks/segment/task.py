@@ -16,7 +16,7 @@ from foveal.labels.labels import VOID
 from foveal.nn.encoders import resized
 from foveal.recipe.dense.data import Crop, Crops
 from foveal.recipe.dense.network import DenseNetwork, semantic_loss
-from foveal.recipe.dense.task import DenseTask
+from foveal.recipe.dense.task import PixelTask
 
 _CALIBRATION_CROPS = 128
 _CALIBRATION_BATCH = 4
@@ -26,7 +26,7 @@ _ROUNDS = 10
 _MOST_CORRECTION = 2.0
 
 
-class SegmentTask(DenseTask):
+class SegmentTask(PixelTask):
     def loss(self, model: DenseNetwork, batch: Crop) -> Losses:
         return {"semantic": semantic_loss(_logits_without_offsets(model, batch), batch.classes, self.class_weights)}
 
@@ -35,7 +35,7 @@ class SegmentTask(DenseTask):
         return [dataclasses.replace(stage, calibrate=calibrate) for stage in super().stages(model)]
 
     def _calibrate(self, model: DenseNetwork, crops: Crops) -> None:
-        batches = self.context.batches(crops.unvaried(), _CALIBRATION_CROPS, _CALIBRATION_BATCH)
+        batches = self.context.batches(crops.unvaried(), _CALIBRATION_CROPS, _CALIBRATION_BATCH, self.collate)
         pairs = ((_logits_without_offsets(model, each), each.classes) for each in batches)
         model.offsets.copy_(area_offsets(pairs, self.class_weights))
 

@@ -1,0 +1,111 @@
+"""From a detector's cells to an image's objects: suppress duplicates in each tile, and join what the tiles saw."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from foveal.labels import boxes
+from foveal.labels.labels import Objects
+from foveal.labels.masks import Size
+from foveal.predict.network import Network
+from foveal.predict.stitch import across_tiles
+from foveal.predict.tiles import Tile, tile_pixels
+
+LEAST_SCORE = 0.01
+"""The lowest score that is kept. Average precision is taken over all that is kept."""
+SCORE_STEPS = 10_000
+"""Scores and thresholds are rounded to one part in this many."""
+_CLASSES_OF_A_CELL = 2
+"""A cell proposes its likeliest classes only, so that the work does not grow with the number of classes."""
+_DUPLICATE_IOU = 0.7
+"""Boxes of a class that overlap this much are of one object. It gets their mean, as each cell's guess is noisy."""
+_FADING_IOU = 0.7
+"""A box that overlaps a better one less may be a neighbour or a duplicate. At this IoU its score would fall to 1/e."""
+_JOINING_IOU = 0.4
+"""Two tiles saw one object from this IoU where they overlap. It is low, as a cut object's box is rough."""
+_CUT_MARGIN = 8
+"""A box that ends within this many pixels of another tile's part of the image may be cut short."""
+
+
+def find_boxes(network: Network, image: Image.Image, working: Size) -> Objects:
+    """The objects of an image that is seen at the `working` size, best first, in the image's own pixels."""
+    tiles, found = [], []
+    for tile, pixels in tile_pixels(image, working):
+        scores, shares, _ = (output[0] for output in network(pixels))
+        corner, opposite = np.reshape(tile.box, (2, 2))
+        tiles.append(tile)
+        found.append(_distinct(scores, shares * np.tile(opposite - corner, 2) + np.tile(corner, 2)))
+    class_id, xyxy, score = found[0] if len(tiles) == 1 else _joined(found, tiles, working)
+    own_xyxy = (xyxy * np.tile(np.divide(image.size, working), 2)).round(2)
+    order = np.argsort(-score, kind="stable")
+    objects = Objects(class_id, own_xyxy, score=(score.astype(float) * SCORE_STEPS).round() / SCORE_STEPS)
+    return objects.taken(order[boxes.areas(own_xyxy)[order] > 0])
+
+
+Found = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""The classes [N], boxes [N, 4] and scores [N] of objects, in working pixels of the whole image."""
+
+
+def _distinct(scores: np.ndarray, xyxy: np.ndarray) -> Found:
+    """The objects of one tile, from its cells' scores [A, classes] and boxes [A, 4]."""
+    cells = np.flatnonzero((scores.max(1) >= LEAST_SCORE) & (boxes.areas(xyxy) > 0))
+    likeliest = np.argsort(-scores[cells], axis=1, kind="stable")[:, :_CLASSES_OF_A_CELL]
+    cells, class_id = cells.repeat(likeliest.shape[1]), likeliest.ravel()
+    is_likely = scores[cells, class_id] >= LEAST_SCORE
+    class_id, xyxy, score = (each[is_likely] for each in (class_id, xyxy[cells], scores[cells, class_id]))
+
+    xywh = np.hstack([xyxy[:, :2], boxes.sides(xyxy)])
+    best = cv2.dnn.NMSBoxesBatched(xywh, score, class_id, 0, _DUPLICATE_IOU)  # type: ignore[arg-type]
+    kept = np.array(best, np.int64)
+    rows, voters = boxes.touching(xyxy[kept], xyxy)
+    overlaps = boxes.paired_iou(xyxy[kept[rows]], xyxy[voters]) * (class_id[kept[rows]] == class_id[voters])
+    weights = (overlaps >= _DUPLICATE_IOU) * overlaps * score[voters] ** 2
+    sums = np.column_stack([np.bincount(rows, weights * edge, len(kept)) for edge in xyxy[voters].T])
+    return _faded(class_id[kept], sums / np.bincount(rows, weights, len(kept))[:, None], score[kept])
+
+
+def _faded(class_id: np.ndarray, xyxy: np.ndarray, score: np.ndarray) -> Found:
+    """Soft suppression (Bodla et al., 2017). Boxes come best first, and each fades by its overlap with a better one."""
+    ones, others = boxes.touching(xyxy, xyxy)
+    is_rival = (others < ones) & (class_id[ones] == class_id[others])
+    highest = np.zeros(len(xyxy))
+    np.maximum.at(highest, ones, boxes.paired_iou(xyxy[ones], xyxy[others]) * is_rival)
+    score = score * np.exp(-((highest / _FADING_IOU) ** 2))
+    is_likely = score >= LEAST_SCORE
+    return class_id[is_likely], xyxy[is_likely], score[is_likely]
+
+
+def _joined(found: Sequence[Found], tiles: Sequence[Tile], working: Size) -> Found:
+    """Each object once. It has the box of the best tile that shows it whole, or else the box around its pieces."""
+    class_id, xyxy, score = map(np.concatenate, zip(*found, strict=True))
+    tile_of = np.repeat(range(len(tiles)), [len(each[0]) for each in found])
+    windows, cores = np.array([(tile.box, tile.core) for tile in tiles])[tile_of].swapaxes(0, 1)
+    is_cut = ((np.abs(xyxy - windows) < _CUT_MARGIN) & (windows != (0, 0, *working))).any(1)
+
+    ones, others = boxes.touching(xyxy, xyxy)
+    is_possible = (tile_of[ones] < tile_of[others]) & (class_id[ones] == class_id[others])
+    ones, others = ones[is_possible], others[is_possible]
+    overlaps = boxes.paired_iou(*(_within(xyxy[a], windows[b]) for a, b in ((ones, others), (others, ones))))
+    # Sure pieces are joined first, so that a doubtful duplicate never takes the place of one.
+    strengths = overlaps * np.minimum(score[ones], score[others])
+    matches = (each[overlaps >= _JOINING_IOU].tolist() for each in (strengths, ones, others))
+
+    leaders = []
+    for group in across_tiles(tile_of.tolist(), zip(*matches, strict=True)):
+        leader = max(group, key=lambda at: (not is_cut[at], score[at]))
+        if is_cut[leader]:
+            xyxy[leader] = np.hstack([xyxy[group, :2].min(0), xyxy[group, 2:].max(0)])
+        # The tile with the best view of the object's middle must be among those that saw it.
+        middle = boxes.centres(xyxy[leader])
+        is_in_core = ((cores[group, :2] <= middle) & (middle < cores[group, 2:])).all(1)
+        if is_in_core.any():
+            score[leader] = score[group][is_in_core][0]
+            leaders.append(leader)
+    return class_id[leaders], xyxy[leaders], score[leaders]
+
+
+def _within(xyxy: np.ndarray, windows: np.ndarray) -> np.ndarray:
+    """The part of each box that lies in the window of its row."""
+    return xyxy.clip(np.tile(windows[:, :2], 2), np.tile(windows[:, 2:], 2))

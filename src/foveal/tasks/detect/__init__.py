@@ -1,0 +1,1 @@
+"""Image to a box, a class and a score for each object."""

@@ -1,0 +1,93 @@
+"""What `detect` tells the planner."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from foveal.datasets.check import Summary
+from foveal.engine.hardware import Hardware
+from foveal.nn.backbones import TOKEN_STRIDE, Backbone
+from foveal.predict.network import BoxArchitecture, on_grid
+from foveal.recipe.dense import recipe as dense
+from foveal.recipe.plan import Plan, Recipe, Validation
+from foveal.tasks.detect.config import MOST_PROPOSALS, DetectConfig
+
+_TYPICAL_OBJECT = 64
+_SMALL_OBJECT = 28
+"""Images are worth enlarging until a typical object and a small one have these sides."""
+_SMALL_PERCENT = 10
+_LEAST_TYPICAL_OBJECT = 24
+"""They are not shrunk until a typical object is under this: a token would then hold several."""
+_MOST_ZOOM = 1.25
+_MOST_ZOOM_FOR_TINY = 4.0
+_TINY_OBJECT = 32
+"""Enlarging adds no detail. It pays only while a typical object is under two tokens a side."""
+_CROWDED_PERCENT = 95
+_PROPOSALS_OF_AN_OBJECT = 3
+"""An object may have a peak on each level."""
+_DECAY = 0.2
+"""Cached tokens tell every training object from every other, so the heads soon learn the labels' noise by heart."""
+
+
+class BoxFacts(NamedTuple):
+    """What the plan takes from the training boxes, in pixels of the images as they are."""
+
+    small_side: float
+    """The side of a small object. Every class counts alike in the score, and so it does here."""
+    crowding: float
+    """The objects for each pixel of a crowded image."""
+
+    @classmethod
+    def of(cls, summaries: Sequence[Summary]) -> Self:
+        class_id, areas = np.array([each for summary in summaries for each in summary.objects] or [(0, 1)]).T
+        weights = 1 / np.bincount(class_id)[class_id]
+        small = np.percentile(areas.clip(min=1), _SMALL_PERCENT, weights=weights, method="inverted_cdf")
+        crowding = np.percentile([len(each.objects) / math.prod(each.size) for each in summaries], _CROWDED_PERCENT)
+        return cls(math.sqrt(small), float(crowding))
+
+
+def recipe(config: DetectConfig, backbone: Backbone, hardware: Hardware, data: dense.Scales, facts: BoxFacts) -> Recipe:
+    shared = dense.recipe(config, backbone, hardware, data)
+    crop_size, batch_size, width = (288, 6, 96) if hardware.is_light else (512, 16, 192)
+    width = config.width or width
+
+    def own_settings(config: DetectConfig, plan: Plan) -> dict[str, Any]:
+        token_pixels = (TOKEN_STRIDE * data.side / plan.rung.size) ** 2
+        proposals = round(100 * token_pixels * facts.crowding * _PROPOSALS_OF_AN_OBJECT)
+        return shared.own_settings(config, plan) | {
+            "crop_size": min(crop_size, on_grid(plan.rung.size)),
+            "width": width,
+            "proposals": min(max(proposals, BoxArchitecture.proposals), MOST_PROPOSALS),
+            "weight_decay": _DECAY if config.optimizer in ("adamw", "muon") else shared.l2_penalty,
+        }
+
+    ladder = shared.ladder
+    if data.object_side and not (config.size or config.scale):
+        sizes = _sizes(config, data, data.object_side, facts.small_side)
+        ladder = [ladder[0]._replace(size=size) for size in sizes]
+    return dataclasses.replace(
+        shared,
+        ladder=ladder,
+        token_bytes=2 * 2 * width,  # twice the width of components, in 16 bits
+        # The heads learn all that they can in a few epochs, so pixels are worth more to them than steps.
+        features_share=0.6,
+        # The threshold is chosen on these images too, so they get more time than other tasks give them.
+        validation=Validation(untimed=200, share=0.08, least=8, passes=1.3, overhead=0.02),
+        batch_size=batch_size,
+        lr=shared.lr if config.uses_sgd else 6e-3,
+        own_settings=own_settings,
+    )
+
+
+def _sizes(config: DetectConfig, data: dense.Scales, typical: float, small: float) -> list[int]:
+    """Mean sides for the typical image, best first. The image's own is among them, where it is in their range."""
+    most = min(_MOST_ZOOM_FOR_TINY, max(_MOST_ZOOM, _TINY_OBJECT / typical))
+    largest = data.side * min(most, max(_TYPICAL_OBJECT / typical, _SMALL_OBJECT / small))
+    smallest = data.side * min(1.0, _LEAST_TYPICAL_OBJECT / typical)
+    largest, smallest = dense.size_limits(config, data, largest, smallest)
+    first = round(math.log(largest / data.side, dense.SIZE_STEP))
+    sizes = [round(data.side * dense.SIZE_STEP**step) for step in range(first, first + 20)]
+    return [size for size in sizes if size >= min(smallest, sizes[0])]

@@ -1,0 +1,118 @@
+"""How `detect` is scored, and what its report shows."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from PIL import Image
+
+from foveal.base.errors import Findings
+from foveal.engine.task import Counts
+from foveal.labels import boxes
+from foveal.labels.labels import BACKGROUND, Objects
+from foveal.metrics.boxes import RECALLS, BoxMetric, Outcomes
+from foveal.predict.boxes import LEAST_SCORE
+from foveal.recipe.scoring import ImageScoring, Request, ScoredImage
+from foveal.report import drawing
+from foveal.report.panels import Confusion, Gallery, Panel, Plot, jpeg, per_class_table
+
+_MOST_SHOWN = 10
+_MOST_OF_AN_IMAGE = 2
+_MOST_CURVES = 8
+_CLOSE_UP_SIDE = 200
+_CONTEXT = 2.5
+"""A close-up shows this many times the longer side of its box."""
+_COLOURS = {"labelled": (40, 220, 120), "predicted": (255, 90, 60)}
+
+
+class _Mistake(NamedTuple):
+    badness: float
+    image: int
+    """The place of its image in the data."""
+    xyxy: np.ndarray
+    caption: str
+    truths: Objects
+    predictions: Objects
+
+
+class DetectScoring(ImageScoring):
+    metric = "box_ap"
+    has_pixels = False
+    min_score: float | None = None
+    """The threshold of a trained model. In training there is none, and each validation chooses its own."""
+
+    @property
+    def measure(self) -> BoxMetric:
+        return BoxMetric(self.names, self.min_score)
+
+    @classmethod
+    def requested(cls, request: Request) -> tuple[Self, Findings]:
+        scoring, findings = super().requested(request)
+        scoring.min_score = request.predictor.options.min_score
+        return scoring, findings
+
+    def count(self, predictor: Any, batch: list[ScoredImage], samples: int) -> Counts:
+        """Average precision takes the doubtful predictions too."""
+        return super().count(predictor.with_options(min_score=LEAST_SCORE), batch, samples)
+
+    def panels(self, predictor: Any, counts: Counts) -> list[Panel]:
+        min_score = self.measure.threshold(counts["tally"])
+        confusion = np.zeros((len(self.names) + 1,) * 2, int)  # the background is last, which is where -1 points
+        misses, alarms = [], []
+        for (_, index), image in zip(counts["ranks"], counts["tally"].images, strict=True):
+            outcomes = Outcomes.of(image, min_score)
+            np.add.at(confusion, tuple(outcomes.pairs.T), 1)
+            shown = image.truths, image.predictions.scoring_at_least(min_score)
+            misses += _worst(
+                _Mistake(boxes.areas(each.xyxy).item(), index, each.xyxy, self.names[each.class_id], *shown)
+                for each in image.truths.taken(outcomes.missed)
+            )[:_MOST_OF_AN_IMAGE]
+            alarms += [
+                _Mistake(each.score, index, each.xyxy, f"{self.names[each.class_id]} {each.score:.2f}", *shown)
+                for each in image.predictions.taken(outcomes.false[:_MOST_OF_AN_IMAGE])
+            ]
+        at_threshold = f"at the chosen score of {min_score:.2f} and an IoU of 0.5"
+        return [
+            per_class_table(self.score(counts)["per_class"]),
+            *self._curves(counts),
+            Confusion(f"Confusion matrix, {at_threshold}", [*self.names, BACKGROUND], confusion.tolist()),
+            self._close_ups("Misses, largest first", misses),
+            self._close_ups("False alarms, surest first", alarms),
+        ]
+
+    def _curves(self, counts: Counts) -> list[Panel]:
+        """The mean curve, and beside it those of the weakest classes."""
+        if not (curves := self.measure.curves(counts["tally"])):
+            return []
+
+        def line(precisions: np.ndarray) -> list[tuple[float, float]]:
+            return list(zip((100 * RECALLS).round().tolist(), precisions.tolist(), strict=True))
+
+        weakest = sorted(curves, key=lambda name: curves[name].mean())[: _MOST_CURVES * (len(curves) > 1)]
+        lines = {"mean of the classes": line(np.mean(list(curves.values()), axis=0))}
+        lines |= {name: line(curves[name]) for name in weakest}
+        return [Plot("Precision against recall in percent, at an IoU of 0.5", "", lines, is_apart=True)]
+
+    def _close_ups(self, title: str, mistakes: list[_Mistake]) -> Gallery:
+        pictures = []
+        for each in _worst(mistakes)[:_MOST_SHOWN]:
+            labelled = self.data.images[each.image]
+            pictures.append((jpeg(_close_up(self.data.read(labelled), each)), f"{each.caption}\n{labelled.name}"))
+        return Gallery(title, pictures, [(name, f"#{bytes(colour).hex()}") for name, colour in _COLOURS.items()])
+
+
+def _worst(mistakes: Iterable[_Mistake]) -> list[_Mistake]:
+    return sorted(mistakes, key=lambda each: -each.badness)
+
+
+def _close_up(image: Image.Image, mistake: _Mistake) -> Image.Image:
+    """The square around a mistake, with every box that lies in it."""
+    side = _CONTEXT * max(boxes.sides(mistake.xyxy).max(), 16)
+    corner = boxes.centres(mistake.xyxy) - side / 2
+    window = boxes.clipped(np.hstack([corner, corner + side]), (0, 0, *image.size)).round()
+    picture = drawing.fitted(image.crop(tuple(window)), _CLOSE_UP_SIDE)
+    zoom = np.tile(picture.size / boxes.sides(window), 2)
+    for objects, colour in zip((mistake.truths, mistake.predictions), _COLOURS.values(), strict=True):
+        xyxy = (objects.xyxy - np.tile(window[:2], 2)) * zoom
+        picture = drawing.boxes(picture, xyxy, np.tile(colour, (len(xyxy), 1)))
+    return picture

@@ -1,0 +1,123 @@
+"""`detect` as the engine sees it: both stages learn together on crops, and validation chooses the threshold."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Dataset
+
+from foveal.engine.task import Counts, Losses, Objective, Stage
+from foveal.labels.labels import BACKGROUND
+from foveal.nn.augment import recoloured
+from foveal.nn.backbones import Backbone
+from foveal.nn.inference import TorchNetwork
+from foveal.predict.boxes import SCORE_STEPS
+from foveal.predict.dense import DetectPredictor
+from foveal.predict.network import BoxArchitecture
+from foveal.predict.options import ObjectOptions
+from foveal.recipe.dense.regions import region_thumbnails
+from foveal.recipe.dense.task import DenseTask
+from foveal.recipe.mirroring import may_mirror
+from foveal.recipe.plan import Recipe
+from foveal.recipe.task import class_weights
+from foveal.tasks.detect.config import DetectConfig
+from foveal.tasks.detect.data import IGNORED, BoxCrop, BoxCrops, padded, painted, tile_objects
+from foveal.tasks.detect.loss import Truth, cell_losses, proposals, refiner_losses
+from foveal.tasks.detect.network import BoxNetwork
+from foveal.tasks.detect.recipe import BoxFacts, recipe
+from foveal.tasks.detect.scoring import DetectScoring
+
+_REDUCTION_CROPS = 48
+_REDUCTION_SIDE = 192
+"""The tokens' principal components are fitted on so many crops of this side: about 7,000 tokens, in a few seconds."""
+
+
+class DetectTask(DenseTask):
+    scratch_backbone = "resnet18"
+    pictures_share = 0.05
+    config: DetectConfig
+    scoring: DetectScoring
+
+    def choose_backbone(self) -> Backbone:
+        if self.start.earlier:
+            self.config = self.config.filled(width=self.start.earlier.architecture.width)
+        return super().choose_backbone()
+
+    def recipe(self) -> Recipe:
+        summaries = [self.checked.usable[image] for image in self.checked.splits["train"]]
+        return recipe(self.config, self.backbone, self.context.hardware, self.scales, BoxFacts.of(summaries))
+
+    def architecture_at(self, size: int) -> BoxArchitecture:
+        assert self.config.width and self.config.proposals, "the plan has settled both"
+        shared = vars(super().architecture_at(size))
+        return BoxArchitecture(**shared, width=self.config.width, proposals=self.config.proposals)
+
+    def category_ids(self) -> list[tuple[int, int]]:
+        return list(enumerate(own for _, own in super().category_ids()))
+
+    def set_up(self) -> None:
+        super().set_up()
+        numbers = np.full(len(self.checked.data.classes), IGNORED)
+        numbers[sorted(self.checked.data.category_ids)] = range(len(self.classes))
+        self.objects = tile_objects(self.tiles, numbers)
+        counts = self.checked.count("objects", "train")
+        weights = class_weights(
+            torch.tensor([max(1, counts[name]) for name in self.classes]), self.config.class_weights
+        )
+        self.class_weights = weights.double().numpy()
+
+    def may_mirror(self) -> bool:
+        counts = np.zeros((len(self.tiles.images), 1 + len(self.classes)), int)
+        for (image, _), objects in zip(self.tiles.boxes, self.objects, strict=True):
+            np.add.at(counts[image], 1 + objects.class_id[objects.class_id != IGNORED], 1)
+        thumbnails = region_thumbnails(self.tiles, counts, lambda at: painted(self.tiles[at], self.objects[at]))
+        return may_mirror(thumbnails, [BACKGROUND, *self.classes], self.context, needs_proof=False)
+
+    def class_layers(self, model: BoxNetwork) -> list[nn.Module]:
+        return [*model.proposer.classes, model.refiner.classes]
+
+    def train_data(self) -> BoxCrops:
+        return BoxCrops(self.tiles, self.objects, self.class_weights, self.config, self.crop_size)
+
+    @staticmethod
+    def collate(samples: list[Any]) -> Any:
+        return DenseTask.collate(padded(samples) if isinstance(samples[0], BoxCrop) else samples)
+
+    def stages(self, model: BoxNetwork) -> list[Stage]:
+        stage = Stage(
+            "train",
+            [Objective(self.loss, self.layer_rates(model, model.encoder))],
+            data=functools.partial(self._data, model),
+            on_device=recoloured,
+            compilable=model.encoder.compilable(),
+            after_validation=functools.partial(self._keep_threshold, model),
+        )
+        return [stage]
+
+    def _data(self, model: BoxNetwork) -> tuple[BoxCrops, Dataset[Any]]:
+        """The encoder is fitted here, as its tokens are cached next. One that a checkpoint or `--init` gave is kept."""
+        crops = self.train_data()
+        if not model.encoder.is_fitted:
+            sample = dataclasses.replace(crops, side=min(crops.side, _REDUCTION_SIDE))
+            images = (batch.image for batch in self.context.batches(sample, _REDUCTION_CROPS, 4, self.collate))
+            model.encoder.fit(images)
+            self.context.runtime.world.copy_from_main(model.encoder)
+        return self.with_tokens(crops, model.encoder) if self.config.views else crops, self.val_data()
+
+    def loss(self, model: BoxNetwork, batch: BoxCrop) -> Losses:
+        features = model.features(batch.image, batch.tokens)
+        cells = model.cells(batch.image, features)
+        truth = Truth(batch.xyxy, batch.class_id)
+        proposed = proposals(cells, truth, batch.image.shape[-1])
+        logits, refined = model.refiner(batch.image, features, proposed)
+        return cell_losses(cells, truth) | refiner_losses(proposed, logits, refined, truth)
+
+    def predictor(self, model: nn.Module) -> DetectPredictor:
+        """Validation has no use for the stored threshold, so the network is not asked for it."""
+        return DetectPredictor(TorchNetwork(model), self.description, ObjectOptions())
+
+    def _keep_threshold(self, model: BoxNetwork, counts: Counts) -> None:
+        model.min_score.fill_(round(self.scoring.measure.threshold(counts["tally"]) * SCORE_STEPS))

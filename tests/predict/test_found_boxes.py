@@ -1,0 +1,61 @@
+"""What the predictor makes of a network that is right about every tile."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from foveal.labels import boxes
+from foveal.predict.boxes import find_boxes
+from foveal.predict.tiles import tiles_of
+
+
+def found_by_oracle(xyxy, class_id, size, scale=1):
+    """Each tile gives three slightly different boxes of all that it shows of each object."""
+    tiles, generator = iter(tiles_of(size)), np.random.default_rng(0)
+
+    def network(pixels):
+        window = np.array(next(tiles).box)
+        shown = boxes.clipped(xyxy, window)
+        rows = np.flatnonzero(boxes.sides(shown).min(1) > 4).repeat(3)
+        rough = shown[rows] - np.tile(window[:2], 2) + generator.uniform(-0.2, 0.2, (len(rows), 4))
+        scores = np.eye(2)[class_id[rows]] * generator.uniform(0.6, 0.9, (len(rows), 1))
+        shares = (rough / np.tile(pixels.shape[:1:-1], 2)).clip(0, 1)
+        return scores[None].astype(np.float32), shares[None].astype(np.float32), np.ones(1)
+
+    return find_boxes(network, Image.new("RGB", (size[0] * scale, size[1] * scale)), size)
+
+
+def assert_each_once(found, xyxy, class_id, tolerance=0.5):
+    nearest = boxes.iou(found.xyxy, xyxy).argmax(1)
+    assert sorted(nearest) == list(range(len(xyxy)))
+    assert found.xyxy == pytest.approx(xyxy[nearest], abs=tolerance)
+    assert (found.class_id == class_id[nearest]).all()
+    assert (np.diff(found.score) <= 0).all()
+
+
+@given(st.integers(0, 10_000), st.sampled_from([(1504, 1120), (704, 320), (2400, 672)]))
+def test_an_object_of_any_size_comes_out_once_and_whole(seed, size):
+    generator = np.random.default_rng(seed)
+    sides = np.minimum(np.exp(generator.uniform(np.log(12), np.log(1500), 2)), size)
+    corner = generator.uniform(0, size - sides)
+    xyxy, class_id = np.hstack([corner, corner + sides])[None], np.array([1])
+    assert_each_once(found_by_oracle(xyxy, class_id, size), xyxy, class_id)
+
+
+def test_thousands_of_touching_objects_all_come_out_once_in_the_image_s_own_pixels():
+    corners = np.indices((60, 45)).reshape(2, -1).T * 25.0
+    xyxy, class_id = np.hstack([corners, corners + 24]), np.zeros(2700, int)
+    assert_each_once(found_by_oracle(xyxy, class_id, (1504, 1152), scale=2), 2 * xyxy, class_id, tolerance=1)
+
+
+def test_nested_and_overlapping_objects_across_a_border_stay_apart():
+    xyxy = np.array([[200, 50, 900, 400], [450, 150, 650, 300], [530, 200, 570, 240], [500, 130, 720, 290]], float)
+    class_id = np.array([0, 0, 0, 1])
+    assert_each_once(found_by_oracle(xyxy, class_id, (1120, 448)), xyxy, class_id)
+
+
+@pytest.mark.parametrize("size", [(64, 64), (1120, 448)])
+def test_an_empty_image_has_no_objects(size):
+    assert len(found_by_oracle(np.zeros((0, 4)), np.zeros(0, int), size)) == 0
