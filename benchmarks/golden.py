@@ -31,6 +31,8 @@ CASES = {
     "classify-tuned": ("classify", "unsplit", "--steps 4 --size 56 --blocks 4 --tune-layers 2"),
     "classify-timm": ("classify", "classes", "--steps 4 --size 64 --model resnet18"),
     "classify-scratch": ("classify", "unsplit", "--steps 12 --no-pretrained --mixup 0.3"),
+    "detect-frozen": ("detect", "people", "--steps 60 --size 160 --blocks 4"),
+    "detect-timm": ("detect", "coco", "--steps 6 --size 128 --model resnet18"),
     "segment-frozen": ("segment", "streets", "--steps 12 --size 128 --blocks 4 --batch-size 4"),
     "segment-timm": ("segment", "streets", "--steps 6 --size 128 --model resnet18 --batch-size 4"),
     "instances-frozen": ("instances", "people", "--steps 100 --size 160 --blocks 4"),

@@ -16,6 +16,7 @@ RUNS = [
     ("classify", "trashnet", "top1", []),
     ("classify", "trashnet", "top1", ["--precision", "fp32"]),
     ("classify", "trashnet", "top1", ["--compile"]),
+    ("detect", "aquarium", "box_ap", []),
     ("segment", "camvid", "miou", []),
     ("instances", "pennfudan", "mask_ap", []),
     ("outline", "coco-mini", "iou", []),

@@ -2,7 +2,7 @@
 
 python benchmarks/run.py DATA --out DIR [NAME...]       DATA holds the data sets of docs/benchmarks.md
 
-All take about six hours on two cores, which must be otherwise idle. Those that DIR has results for are passed over.
+All take about eight hours on two cores, which must be otherwise idle. Those that DIR has results for are passed over.
 """
 
 import argparse
@@ -13,9 +13,16 @@ from pathlib import Path
 
 from foveal.base.files import write_text
 
+BOXED = ("aquarium", "blood-cells")
+STAGES = ("--search 2", "--budgets 2 5 --keep {runs}")
 # A command is a script of this folder, or foveal itself. Later benchmarks use the runs that earlier ones keep.
 BENCHMARKS = {
     "classify": ["classify.py {data}/eurosat {data}/trashnet --minutes 5 --budgets 0.5 1 2 --seeds 3 --keep {runs}"],
+    "detect": [
+        *(f"detect.py {{data}}/{name} --results {{runs}}/boxes.jsonl {flags}" for name in BOXED for flags in STAGES),
+        *(f"counts.py {{runs}}/{name}-5 {{data}}/{name}" for name in BOXED),
+        "detect_growth.py",
+    ],
     "segment": ["segment.py segment {data}/camvid --minutes 5 --keep {runs}"],
     "instances": [
         "segment.py instances {data}/pennfudan --minutes 5 --keep {runs}",
