@@ -59,3 +59,25 @@ def test_nested_and_overlapping_objects_across_a_border_stay_apart():
 @pytest.mark.parametrize("size", [(64, 64), (1120, 448)])
 def test_an_empty_image_has_no_objects(size):
     assert len(found_by_oracle(np.zeros((0, 4)), np.zeros(0, int), size)) == 0
+
+
+@pytest.mark.parametrize(
+    ("pieces", "expected", "least_score"),
+    [
+        ([(200, 598, 0.9), (416, 900, 0.9)], (200, 900), 0.9),
+        ([(100, 580, 0.8), (426, 580, 0.85)], (100, 580), 0.8),
+        ([(100, 608, 0.9), (430, 700, 0.02)], (100, 608), 0.5),
+        ([(100, 608, 0.9), (416, 950, 0.3)], (100, 950), 0.5),
+    ],
+)
+def test_a_rough_or_doubtful_piece_does_not_spoil_its_object(pieces, expected, least_score):
+    """Each of two tiles sees one piece, from a left to a right edge. They overlap from 416 to 608."""
+    seen = zip(tiles_of((1024, 512)), pieces, strict=True)
+
+    def network(_):
+        tile, (left, right, score) = next(seen)
+        shares = [(left - tile.box[0]) / 608, 0.25, (right - tile.box[0]) / 608, 0.75]
+        return np.full((1, 1, 1), score), np.array([[shares]]), np.ones(1)
+
+    (found,) = find_boxes(network, Image.new("RGB", (1024, 512)), (1024, 512))
+    assert found.xyxy[::2] == pytest.approx(expected) and found.score >= least_score

@@ -27,6 +27,8 @@ _JOINING_IOU = 0.4
 """Two tiles saw one object from this IoU where they overlap. It is low, as a cut object's box is rough."""
 _CUT_MARGIN = 8
 """A box that ends within this many pixels of another tile's part of the image may be cut short."""
+_SURE_SHARE = 0.25
+"""A piece has no say in its object's box if it scores under this share of the best piece."""
 
 
 def find_boxes(network: Network, image: Image.Image, working: Size) -> Objects:
@@ -82,7 +84,7 @@ def _joined(found: Sequence[Found], tiles: Sequence[Tile], working: Size) -> Fou
     class_id, xyxy, score = map(np.concatenate, zip(*found, strict=True))
     tile_of = np.repeat(range(len(tiles)), [len(each[0]) for each in found])
     windows, cores = np.array([(tile.box, tile.core) for tile in tiles])[tile_of].swapaxes(0, 1)
-    is_cut = ((np.abs(xyxy - windows) < _CUT_MARGIN) & (windows != (0, 0, *working))).any(1)
+    is_at_edge = ((np.abs(xyxy - windows) < _CUT_MARGIN) & (windows != (0, 0, *working))).any(1)
 
     ones, others = boxes.touching(xyxy, xyxy)
     is_possible = (tile_of[ones] < tile_of[others]) & (class_id[ones] == class_id[others])
@@ -93,16 +95,23 @@ def _joined(found: Sequence[Found], tiles: Sequence[Tile], working: Size) -> Fou
     matches = (each[overlaps >= _JOINING_IOU].tolist() for each in (strengths, ones, others))
 
     leaders = []
-    for group in across_tiles(tile_of.tolist(), zip(*matches, strict=True)):
-        leader = max(group, key=lambda at: (not is_cut[at], score[at]))
-        if is_cut[leader]:
-            xyxy[leader] = np.hstack([xyxy[group, :2].min(0), xyxy[group, 2:].max(0)])
+    for group in map(np.array, across_tiles(tile_of.tolist(), zip(*matches, strict=True))):
+        sure = group[score[group] >= _SURE_SHARE * score[group].max()]
+        around = np.hstack([xyxy[sure, :2].min(0), xyxy[sure, 2:].max(0)])
+        # A cut piece may stop short of its tile's edge, but then another tile sees the object go on past that.
+        goes_on = (np.abs(around - _within(around, windows[sure])) > _CUT_MARGIN).any(1)
+        whole = sure[~is_at_edge[sure] & ~goes_on]
+        leader = max(whole if len(whole) else sure, key=lambda at: score[at])
         # The tile with the best view of the object's middle must be among those that saw it.
-        middle = boxes.centres(xyxy[leader])
-        is_in_core = ((cores[group, :2] <= middle) & (middle < cores[group, 2:])).all(1)
-        if is_in_core.any():
-            score[leader] = score[group][is_in_core][0]
-            leaders.append(leader)
+        middle = boxes.centres(xyxy[leader] if len(whole) else around)
+        in_core = group[((cores[group, :2] <= middle) & (middle < cores[group, 2:])).all(1)]
+        if not len(in_core):
+            continue
+        if len(whole):
+            score[leader] = score[in_core[0]]
+        else:
+            score[leader], xyxy[leader] = np.average(score[group], weights=boxes.areas(xyxy[group])), around
+        leaders.append(leader)
     return class_id[leaders], xyxy[leaders], score[leaders]
 
 
