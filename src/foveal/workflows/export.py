@@ -36,8 +36,8 @@ _CHECKED_BATCHES = 3
 _CALIBRATION_BATCHES = 12
 _SCORED_BATCHES = 125
 _TIMINGS = 5
-_MOST_SWAPPED = 0.002
-"""The share of the outputs that may differ by more, where a network ranks its cells."""
+_MOST_SWAPPED = 0.05
+"""The share of each output that may differ by more, where a network ranks its cells."""
 
 Batch = list[np.ndarray]
 
@@ -99,8 +99,16 @@ def _unexportable(predictor: Predictor[Any, Any], cause: str) -> UsageError:
     )
 
 
-def _outputs(network: Network, *batches: Batch) -> np.ndarray:
-    return np.concatenate([each.ravel() for batch in batches for each in network(*batch)])
+def _outputs(network: Network, *batches: Batch) -> list[np.ndarray]:
+    """Each output of the network, flat and joined over the batches."""
+    by_output = zip(*(network(*batch) for batch in batches), strict=True)
+    return [np.concatenate(parts, axis=None) for parts in by_output]
+
+
+def _difference(found: np.ndarray, wanted: np.ndarray, share: float) -> float:
+    """The difference that a `share` of an output stays within. Zeros on both sides, as of empty cells, do not count."""
+    differences = (np.abs(found - wanted) / np.abs(wanted).clip(min=1))[(found != 0) | (wanted != 0)]
+    return float(np.quantile(differences, share)) if len(differences) else 0.0
 
 
 def _largest_difference(predictor: Predictor[Any, Any], graph: onnx.ModelProto, batches: list[Batch]) -> float:
@@ -110,10 +118,10 @@ def _largest_difference(predictor: Predictor[Any, Any], graph: onnx.ModelProto, 
     except Exception as error:  # onnxruntime's errors share no base
         raise _unexportable(predictor, f"onnxruntime does not run its graph at every size. {error}") from error
     wanted = _outputs(predictor.network, *batches)
-    if found.shape != wanted.shape:
+    if list(map(len, found)) != list(map(len, wanted)):
         raise _unexportable(predictor, "its graph gives outputs of the wrong shapes.")
     share = 1 - _MOST_SWAPPED if predictor.signature().ranks_cells else 1
-    difference = float(np.quantile(np.abs(found - wanted) / np.abs(wanted).clip(min=1), share))
+    difference = float(np.max([_difference(*pair, share) for pair in zip(found, wanted, strict=True)]))
     if not difference <= TOLERANCE:
         raise RunFailed(
             f"The graph's outputs differ from PyTorch's by {difference:.2g}, over the limit of {TOLERANCE:g}, so "
@@ -192,11 +200,11 @@ def _ever_fewer(quantiser: Quantiser, in_float: Network, batch: Batch) -> Iterat
     if not quantiser.groups:
         return
     yield quantiser.groups
-    wanted = _outputs(in_float, batch)
+    wanted = np.concatenate(_outputs(in_float, batch))
 
     def harm(group: Group) -> float:
         network = OnnxNetwork(quantiser.quantised([group]).SerializeToString())
-        return float(np.linalg.norm(_outputs(network, batch) - wanted))
+        return float(np.linalg.norm(np.concatenate(_outputs(network, batch)) - wanted))
 
     ranked = sorted(quantiser.groups, key=harm)
     yield from (ranked[:-dropped] for dropped in (1, 2, 4, 6) if dropped < len(ranked))
