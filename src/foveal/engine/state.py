@@ -67,10 +67,13 @@ class Bests:
     panels: list[dict[str, Any]] = field(default_factory=list)
 
     def improved(self, task: Task, metrics: Metrics, names: list[str]) -> dict[str, list[float]]:
-        """The metrics by which a validation is the best so far, each with its merit. The loss breaks a tie."""
+        """The metrics by which a validation is the best so far, each with its merit.
+
+        The loss breaks a tie. If that leaves one, the later weights win, as they have trained for longer.
+        """
         tie_break = [merit(task, metrics, "loss")] if "loss" in metrics else []
         merits = {name: [merit(task, metrics, name), *tie_break] for name in names}
-        return {name: new for name, new in merits.items() if name not in self.merits or new > self.merits[name]}
+        return {name: new for name, new in merits.items() if name not in self.merits or new >= self.merits[name]}
 
 
 def merit(task: Task, metrics: Metrics, name: str) -> float:

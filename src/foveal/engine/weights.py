@@ -18,7 +18,7 @@ from foveal.base.files import require_version, write_bytes
 FORMAT = 1
 Tensors = dict[str, Tensor]
 _WORD = 8  # bytes: of the length that opens a safetensors file, and the multiple to which its header is padded
-_WRAPPERS = ("module.", "model.", "_orig_mod.", "pyramid.", "backbone.")
+_WRAPPERS = ("module.", "model.", "_orig_mod.", "pyramid.", "encoder.", "backbone.")
 
 
 def write_weights(path: Path, model: nn.Module) -> None:

@@ -62,9 +62,10 @@ class _Ranking(NamedTuple):
     def precisions(self) -> np.ndarray:
         """[classes, sizes, IoUs, recalls] of the best precision at each recall or beyond, or NaN with no objects."""
         table = np.full((self.wanted.shape[1], len(_SIZES), len(_IOUS), len(RECALLS)), np.nan)
+        counts = np.bincount(self.class_id, minlength=len(table))
+        of_class = np.split(np.argsort(self.class_id, kind="stable"), counts.cumsum())
         for size, class_id in np.argwhere(self.wanted):
-            is_own = self.class_id == class_id
-            hits, errors = (each[size][:, is_own].cumsum(1) for each in (self.is_hit, self.is_false))
+            hits, errors = (each[size][:, of_class[class_id]].cumsum(1) for each in (self.is_hit, self.is_false))
             precision = np.pad(hits / np.maximum(hits + errors, 1), ((0, 0), (0, 1)))
             envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
             reached = [row.searchsorted(RECALLS) for row in hits / self.wanted[size, class_id]]

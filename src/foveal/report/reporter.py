@@ -84,8 +84,9 @@ class Reporter:
         self._log(message)
 
     def warn(self, message: str) -> None:
-        self._warnings.append(message)
-        self.note(f"warning: {message}", "yellow")
+        if message not in self._warnings:
+            self._warnings.append(message)
+            self.note(f"warning: {message}", "yellow")
 
     def tell(self, findings: Findings) -> None:
         """Pass on what a check of the data found, and stop if it found an error."""

@@ -201,3 +201,21 @@ def test_training_on_from_a_run_keeps_its_components_and_its_classes_rows(run, d
 def test_any_backbone_trains(model, data, tmp_path):
     settings = TINY | {"model": model, "max_images": 6, "batch_size": 2}
     assert foveal.train("detect", data, out=tmp_path, steps=1, **settings).steps == 1
+
+
+def test_a_run_of_another_task_lends_its_backbone(data, tmp_path):
+    write_scenes(tmp_path / "masks", images=8, side=64)
+    first = foveal.train("instances", tmp_path / "masks", out=tmp_path / "first", steps=1, **TINY).folder
+    later = foveal.train("detect", data, out=tmp_path / "later", init=first, steps=1, lr=1e-9, seed=1, **TINY).folder
+    old, new = (load_file(each / "model.safetensors") for each in (first, later))
+    (name,) = (name for name in old if name.endswith("backbone.conv1.0.weight"))
+    torch.testing.assert_close(new["encoder.backbone.conv1.0.weight"], old[name])
+
+
+def test_a_val_with_no_objects_keeps_the_last_weights_and_says_so(tmp_path):
+    write_yolo(tmp_path / "data", "train", [cells(np.random.default_rng(at), 2, 2) for at in range(3)], ["a", "b"])
+    write_yolo(tmp_path / "data", "val", [(Image.effect_noise((64, 64), 30).convert("RGB"), [])], ["a", "b"])
+    run = foveal.train("detect", tmp_path / "data", out=tmp_path / "run", **TINY | {"steps": 3, "val_every": 1})
+    best, last = (load_file(run.folder / f"{name}.safetensors") for name in ("model", "last"))
+    assert best["lateral.0.weight"].equal(last["lateral.0.weight"])
+    assert (run.folder / "report.html").read_text().count("rest on 0 objects") == 1

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
+from foveal.base.errors import counted
 from foveal.engine.task import Counts, Losses, Objective, Stage
 from foveal.labels.labels import BACKGROUND
 from foveal.nn.augment import recoloured
@@ -33,6 +34,7 @@ from foveal.tasks.detect.scoring import DetectScoring
 _REDUCTION_CROPS = 48
 _REDUCTION_SIDE = 192
 """The tokens' principal components are fitted on so many crops of this side: about 7,000 tokens, in a few seconds."""
+_FEW_OBJECTS = 30
 
 
 class DetectTask(DenseTask):
@@ -121,3 +123,9 @@ class DetectTask(DenseTask):
 
     def _keep_threshold(self, model: BoxNetwork, counts: Counts) -> None:
         model.min_score.fill_(round(self.scoring.measure.threshold(counts["tally"]) * SCORE_STEPS))
+        objects = sum(int(image.wanted[0].sum()) for image in counts["tally"].images)
+        if objects < _FEW_OBJECTS:
+            self.context.warn(
+                f"The scores and the threshold rest on {counted(objects, 'object')}, so predicted counts may be far "
+                "off. Put more labelled images in val, or raise --val-samples."
+            )
