@@ -27,7 +27,7 @@ class TrainConfig(Settings):
     minutes: float | None = setting(None, "Budget: wall-clock minutes for the whole command.", above=0)
 
     batch_size: int | None = setting(None, "Samples in a step, over all processes.", at_least=1)
-    optimizer: OptimizerName = setting("adamw", "The optimiser; sgd and nesterov use --momentum.")
+    optimizer: OptimizerName | None = setting(None, "The optimiser; sgd and nesterov use --momentum.")
     lr: float | None = setting(None, "The peak learning rate.", above=0)
     momentum: float = setting(0.9, "SGD's momentum, or Adam's first beta.", at_least=0, at_most=0.9999)
     weight_decay: float | None = setting(None, "Spares norms, biases and recurrent weights.", at_least=0)

@@ -77,8 +77,8 @@ def read_recipe(path: Path) -> Recipe:
     require_version(path, run.get("format"), RECIPE_FORMAT)
     data = Path(run["data"]) if "data" in run else None
     chosen = run.get("chosen", [])
-    if run["format"] == 1 and settings.get("flip"):
-        chosen = [*chosen, "flip"]
+    if run["format"] == 1:  # these had fixed defaults
+        chosen += [name for name, value in {"flip": True, "optimizer": "adamw"}.items() if settings.get(name) == value]
     return Recipe(run.get("task", ""), data, settings, chosen)
 
 

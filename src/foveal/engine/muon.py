@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 _RANKS = range(16, 257)
-"""A thinner matrix is an output layer. A wider one takes a CPU longer to orthogonalise than it saves in steps."""
+"""A thinner matrix has too few directions to even out. A wider one takes a CPU longer than it saves in steps."""
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 _ITERATIONS = 5
 _ADAMW_RMS = 0.2

@@ -131,7 +131,7 @@ class Stepper:
         if not rates:
             raise UsageError("An objective has no parameters to train. A generator of them can be used only once.")
         decay = config.weight_decay if objective.weight_decay is None else objective.weight_decay
-        name = objective.optimizer or config.optimizer
+        name = objective.optimizer or config.optimizer or "adamw"
         optimiser = build_optimiser(self.model, rates, name, config.momentum, decay or 0.0)
         scale = LossScale(self.hardware.device) if self.hardware.precision == "fp16" else None
         return _Update(objective, objective.units or task_units, list(rates), Gradients(rates), optimiser, scale)

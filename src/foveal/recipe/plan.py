@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from foveal.engine.config import OptimizerName
 from foveal.engine.context import Context
 from foveal.engine.hardware import Hardware
 from foveal.engine.profile import section
@@ -113,6 +114,7 @@ class Recipe:
     """The number of views to cache without a clock, if the backbone is frozen. With 0, none are ever cached."""
     validation: Validation
 
+    optimizer: OptimizerName = "adamw"
     batch_size: int
     lr: float
     l2_penalty: float
@@ -129,7 +131,7 @@ def plan(config: C, recipe: Recipe, data: Facts, hardware: Hardware, timing: Tim
     """`config` with nothing left open. It reads no clock: `timing` is None under any budget but --minutes."""
     if not config.budget:
         config = config.filled(epochs=recipe.epochs)
-    config = config.filled(batch_size=recipe.batch_size)
+    config = config.filled(optimizer=recipe.optimizer, batch_size=recipe.batch_size)
 
     if recipe.views and isinstance(config, LabelledConfig) and config.views:
         config = config.filled(tune_layers=0)  # no gradient passes through cached features

@@ -71,6 +71,7 @@ def recipe(config: DenseConfig, backbone: Backbone, hardware: Hardware, data: Sc
         views=2 if can_cache and config.views != 0 else 0,  # each image as it is, and mirrored
         # Validation has no 8-bit layers, and runs the decoder too.
         validation=Validation(untimed=200, share=0.05, least=4, passes=1.7, overhead=0.05),
+        optimizer="muon" if config.pretrained else "adamw",  # Muon is measured only for a decoder on trained features
         batch_size=batch_size,
         lr=0.01 if config.uses_sgd else 4e-3,  # SGD's rate and penalty are HRNet's published ones
         l2_penalty=5e-4,

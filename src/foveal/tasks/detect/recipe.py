@@ -76,6 +76,7 @@ def recipe(config: DetectConfig, backbone: Backbone, hardware: Hardware, data: d
         features_share=0.6,
         # The threshold is chosen on these images too, so they get more time than other tasks give them.
         validation=Validation(untimed=200, share=0.08, least=8, passes=1.3, overhead=0.02),
+        optimizer="muon",
         batch_size=batch_size,
         lr=shared.lr if config.uses_sgd else 6e-3,
         own_settings=own_settings,

@@ -120,6 +120,7 @@ class RegisterTask(ScoredTask):
 
 def _with_defaults(config: RegisterConfig, is_light: bool) -> RegisterConfig:
     """Fill in the settings that do not depend on the data."""
+    config = config.filled(optimizer="adamw")
     val_pairs = round(_VALIDATION_SHARE * (config.minutes or _ASSUMED_MINUTES) * 60 / _SECONDS_FOR_A_PAIR)
     return config.filled(
         model="invariant",
