@@ -71,6 +71,15 @@ class TrainConfig(Settings):
                 raise UsageError(f"--keep-best takes the names of metrics, such as loss, not {metric!r}.")
 
     @property
+    def uses_sgd(self) -> bool:
+        return self.optimizer in ("sgd", "nesterov")
+
+    @property
+    def has_decoupled_decay(self) -> bool:
+        """Whether the optimiser shrinks the weights itself. The others add an L2 penalty to the gradient."""
+        return self.optimizer in ("adamw", "muon")
+
+    @property
     def budget(self) -> str:
         """The budget in words, or nothing if none is set."""
         return "".join(f"{amount:g} {name}" for name in BUDGETS if (amount := getattr(self, name)) is not None)

@@ -193,7 +193,6 @@ def _telling_how_to_resume(state: State) -> Iterator[None]:
 
 def _with_fallbacks(config: TrainConfig) -> TrainConfig:
     """Fill in what neither the user nor the task chose."""
-    is_sgd = config.optimizer in ("sgd", "nesterov")
     config = config.filled(optimizer="adamw", batch_size=32)
-    config = config.filled(lr=0.01 if is_sgd else 1e-3, weight_decay=1e-4 if is_sgd else 0.01)
+    config = config.filled(lr=0.01 if config.uses_sgd else 1e-3, weight_decay=1e-4 if config.uses_sgd else 0.01)
     return config if config.budget else config.filled(epochs=10)

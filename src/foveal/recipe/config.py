@@ -32,10 +32,6 @@ class ImageConfig(TrainConfig):
         return self.pretrained or self.init is not None
 
     @property
-    def uses_sgd(self) -> bool:
-        return self.optimizer in ("sgd", "nesterov")
-
-    @property
     def label_options(self) -> LabelOptions:
         return LabelOptions()
 

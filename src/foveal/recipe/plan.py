@@ -160,7 +160,7 @@ def plan(config: C, recipe: Recipe, data: Facts, hardware: Hardware, timing: Tim
     return config.filled(
         val_samples=min(val_samples, data.val) or None,
         lr=recipe.lr,
-        weight_decay=_ADAMW_DECAY if config.optimizer in ("adamw", "muon") else recipe.l2_penalty,
+        weight_decay=_ADAMW_DECAY if config.has_decoupled_decay else recipe.l2_penalty,
         layer_decay=recipe.layer_decay,
     )
 

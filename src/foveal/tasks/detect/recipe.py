@@ -61,7 +61,7 @@ def recipe(config: DetectConfig, backbone: Backbone, hardware: Hardware, data: d
             "crop_size": min(crop_size, on_grid(plan.rung.size)),
             "width": width,
             "proposals": min(max(proposals, BoxArchitecture.proposals), MOST_PROPOSALS),
-            "weight_decay": _DECAY if config.optimizer in ("adamw", "muon") else shared.l2_penalty,
+            "weight_decay": _DECAY if config.has_decoupled_decay else shared.l2_penalty,
         }
 
     ladder = shared.ladder

@@ -129,6 +129,6 @@ def _with_defaults(config: RegisterConfig, is_light: bool) -> RegisterConfig:
         steps=None if config.budget else _DEFAULT_STEPS,
         val_samples=max(_FEWEST_VAL_PAIRS, min(_MOST_VAL_PAIRS, val_pairs)),
         batch_size=1 if is_light else 4,  # pairs pass one by one, so on a CPU a larger batch only means fewer steps
-        lr=0.005 if config.optimizer in ("sgd", "nesterov") else 2e-3,
-        weight_decay=0.05 if config.optimizer in ("adamw", "muon") else 1e-6,  # the others add it to the gradient
+        lr=0.005 if config.uses_sgd else 2e-3,
+        weight_decay=0.05 if config.has_decoupled_decay else 1e-6,
     )
