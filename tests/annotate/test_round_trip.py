@@ -70,8 +70,9 @@ def test_labelme_changes_only_by_the_vertex_that_was_moved(labelme):
     edit(project[1], "a.png", lambda objects: move_vertex(objects[1], [27, 20]))
     edit(project[1], "a.png", lambda objects: move_vertex(objects[0], [0, 2]))
     out = exported(project, "labelme")
-    *others, roof, tree = read(out / "a.json")["shapes"]  # after the hole, which must not cut them again
-    assert others == expected["shapes"][2:]
+    # They move after the hole, which must not cut them again, and the unlabelled region stays over them.
+    *others, roof, tree, ignored = read(out / "a.json")["shapes"]
+    assert [ignored, *others] == expected["shapes"][2:]
     assert roof == expected["shapes"][0] | {"points": [[0, 2], *corners(1, 1, 9, 9)[1:]]}
     assert tree == expected["shapes"][1] | {"shape_type": "polygon", "points": [[27, 20], *tree["points"][1:]]}
     assert read(out / "a.json") | {"shapes": []} == expected | {"shapes": []}

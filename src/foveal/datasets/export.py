@@ -5,7 +5,7 @@ An `Original` keeps imported labels as their file had them, so that an export in
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import numpy as np
 from foveal.base.files import write_bytes
 from foveal.datasets.dataset import LabelledSet
 from foveal.labels import masks
-from foveal.labels.labels import VOID, Labels, Object, is_background
+from foveal.labels.labels import VOID, Labels, Object, Objects, is_background
 from foveal.labels.masks import Size
 
 Entry = dict[str, Any]
@@ -102,7 +102,7 @@ class Export:
         self.lose("Keypoints are not written", any(each.keypoints is not None for each in objects))
 
     def objects(self, item: Item) -> list[Object]:
-        """The labels of an image for a format that holds nothing but objects."""
+        """The labels of an image for a format that holds nothing but objects. They have layers only if those show."""
         semantic = item.labels.class_map
         if not self.data.category_ids:
             self.lose("The source does not tell objects apart, so all of a class in an image is one object")
@@ -112,7 +112,14 @@ class Export:
         labelled = np.array([not is_background(name) for name in self.data.classes])[semantic] & (semantic != VOID)
         stuff = labelled & ~covered(objects, item.size)
         self.lose("Pixels that have a class but no object, such as sky or road, become background", stuff.any())
-        return objects
+        flat = [replace(each, layer=0) for each in objects]
+        return flat if item.labels.objects.layer is None or look_alike(objects, flat, item.size) else objects
+
+
+def look_alike(some: Sequence[Object], others: Sequence[Object], size: Size) -> bool:
+    """Whether two lists of objects give each pixel the same class."""
+    first, second = (Labels(size, objects=Objects.of(each)).class_map for each in (some, others))
+    return np.array_equal(first, second)
 
 
 def same_polygons(some: Sequence[np.ndarray], others: Sequence[np.ndarray]) -> bool:

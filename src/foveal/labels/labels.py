@@ -71,6 +71,7 @@ class Object:
     crowd: bool = False
     track_id: int | None = None
     entries: tuple[int, ...] = ()
+    layer: int = 0
 
     @classmethod
     def of_region(cls, class_id: int, region: Region, **others: Any) -> Self:
@@ -116,6 +117,8 @@ class Objects:
     """[N], the same for one object in every frame, or -1."""
     entries: Sequence[tuple[int, ...]] | None = None
     """For each object, the positions that it was read from among the label file's entries for the image."""
+    layer: np.ndarray | None = None
+    """[N]. Where masks overlap, the higher layer shows, and within a layer the smaller object."""
 
     @classmethod
     def of(cls, rows: Iterable[Object]) -> Self:
@@ -123,6 +126,7 @@ class Objects:
         regions = [each.region for each in rows]
         crowd = np.array([each.crowd for each in rows])
         entries = [each.entries for each in rows]
+        layer = np.array([each.layer for each in rows])
         return cls(
             class_id=np.array([each.class_id for each in rows], int),
             xyxy=np.array([each.xyxy for each in rows], float).reshape(-1, 4),
@@ -133,6 +137,7 @@ class Objects:
             crowd=crowd if crowd.any() else None,
             track_id=_column([each.track_id for each in rows], -1),
             entries=entries if any(entries) else None,
+            layer=layer if layer.any() else None,
         )
 
     def __len__(self) -> int:
@@ -153,6 +158,7 @@ class Objects:
             crowd=self.crowd is not None and bool(self.crowd[at]),
             track_id=None if self.track_id is None or self.track_id[at] < 0 else int(self.track_id[at]),
             entries=self.entries[at] if self.entries else (),
+            layer=0 if self.layer is None else int(self.layer[at]),
         )
 
     def taken(self, rows: np.ndarray) -> "Objects":
@@ -202,7 +208,7 @@ class Labels:
         """[H, W] of each pixel's class: `pixels`, or else the objects' regions on class 0, with crowds as `VOID`."""
         if self.pixels is not None:
             return self.pixels
-        ordered = largest_first(each for each in self.objects if each.region)
+        ordered = back_to_front(each for each in self.objects if each.region)
         rles = [each.rle for each in ordered] + [each.rle for each in self.void]
         values = [VOID if each.crowd else each.class_id for each in ordered] + [VOID] * len(self.void)
         return masks.paint(rles, values, self.size).astype(np.int16)
@@ -217,9 +223,9 @@ def is_background(name: str) -> bool:
     return re.sub(r"[\W_]", "", name).casefold() in (BACKGROUND, "bg")
 
 
-def largest_first(objects: Iterable[Object]) -> list[Object]:
-    """The order in which masks are painted, so that a cup shows on its table."""
-    return sorted(objects, key=lambda each: -masks.area(each.rle))
+def back_to_front(objects: Iterable[Object]) -> list[Object]:
+    """The order in which masks are painted: by layer, and then the largest first, so that a cup shows on its table."""
+    return sorted(objects, key=lambda each: (each.layer, -masks.area(each.rle) if each.region else 0))
 
 
 def _column(cells: list[Any], missing: float) -> np.ndarray | None:

@@ -29,6 +29,8 @@ from foveal.labels.masks import Rle
 
 # COCO has no way to say "unlabelled". Other tools pass over this key of an image.
 VOID_KEY = "unlabelled"
+# Nor has it layers. This key of an annotation has the name that CVAT gives them.
+LAYER_KEY = "z_order"
 _CONVENTION = Convention(Layout.XYWH)
 _OTHER_TASKS = {"captions", "keypoints", "panoptic", "stuff", "info"}
 _LISTED = ("image_id", "path", "split")
@@ -147,6 +149,15 @@ def _read_file(source: Source, path: Path, skeletons: dict[str, Skeleton]) -> _F
                 shape.where = "" if shape.has_region else where
                 shapes[image].append(shape)
 
+    if sum(shape.crowd for own in shapes.values() for shape in own) > max(1, len(annotations) / 2):
+        source.warn(
+            "Files that mark most annotations as crowds, which are neither learned nor scored, "
+            'need "iscrowd": 0 on those that are one object',
+            path,
+        )
+    if any("not_exhaustive_category_ids" in entry for entry in entries.values()):
+        source.note("LVIS labels only some classes in each image. Objects of the others train as background.")
+    is_cvat = any(isinstance(each, dict) and _cvat_attributes(each) for each in annotations[:1])
     split = source.split_of_labels(path)
     drawings = []
     for key, entry in entries.items():
@@ -155,7 +166,8 @@ def _read_file(source: Source, path: Path, skeletons: dict[str, Skeleton]) -> _F
                 shapes[key].append(Shape(IGNORE, rle=_rle(entry[VOID_KEY])))
             size = stated_size(entry.get("width"), entry.get("height"))
             name = entry["coco_url" if "coco_url" in entry and "file_name" not in entry else "file_name"]  # as in LVIS
-            drawings.append(Drawing(path, shapes[key], size, name.strip(), split, key, convention=_CONVENTION))
+            drawing = Drawing(path, shapes[key], size, name.strip(), split, key, convention=_CONVENTION, erases=is_cvat)
+            drawings.append(drawing)
     return _File(path, split, {name: number for number, name in names.items()}, parents, drawings)
 
 
@@ -216,7 +228,9 @@ def _read_class(shape: Shape, annotation: Entry, names: dict[int, str]) -> None:
     if (number := whole(annotation["category_id"])) not in names:
         raise ValueError(f'its category {number} is not in "categories"')
     shape.label = names[number]
-    shape.crowd = bool(whole(annotation.get("iscrowd") or 0)) and not _is_brush_mask(annotation)
+    is_crowd = bool(whole(annotation.get("iscrowd") or 0)) and not _is_brush_mask(annotation)
+    shape.crowd = is_crowd or annotation.get("ignore") == 1
+    shape.layer = layer if isinstance(layer := annotation.get(LAYER_KEY), int) else 0
     if isinstance(score := annotation.get("score"), int | float) and math.isfinite(score):
         shape.score = float(score)
 

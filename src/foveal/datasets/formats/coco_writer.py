@@ -28,6 +28,8 @@ def annotation_of(item: Object, category_id: int, skeleton: Skeleton | None = No
     annotation = {"category_id": category_id, **_geometry(item)}
     if item.corners is not None:
         annotation["corners"] = item.corners.ravel().round(_DIGITS).tolist()
+    if item.layer:
+        annotation[coco.LAYER_KEY] = item.layer
     if item.score is not None:
         annotation["score"] = item.score
     if item.keypoints is not None:
@@ -135,6 +137,8 @@ def write(export: Export) -> None:
     for item in export.items:
         objects = export.objects(item)
         image = _image_entry(export, item, objects)
+        is_layered = any(each.layer for each in objects)
+        export.lose(f'Layers are kept under "{coco.LAYER_KEY}", which other tools pass over', is_layered)
         if item.original:
             files[item.split].adopt(item.original.header, image)
             if item.original.header not in adopted:

@@ -64,6 +64,7 @@ def _drawing(source: Source, path: Path, image: Element, skeletons: dict[str, Sk
             boxes.append(shape := Shape(where=where))
             with reading_box(source, where):
                 shape.label = class_name(element.attrib["label"])
+                shape.crowd = _is_crowd(element)
                 if element.tag == "box":
                     _read_box(shape, element)
                 else:
@@ -71,7 +72,13 @@ def _drawing(source: Source, path: Path, image: Element, skeletons: dict[str, Sk
         elif element.tag != "tag":
             source.warn(f"Shapes of the type {element.tag} are skipped", where)
     split = layout.split_in(image.get("subset", "")) or source.split_of_labels(path)
-    return Drawing(path, merge_groups(areas) + boxes, size, name, split)
+    return Drawing(path, merge_groups(areas) + boxes, size, name, split, erases=True)
+
+
+def _is_crowd(element: Element) -> bool:
+    """CVAT has no crowds of its own: a project adds the attribute `is_crowd`."""
+    marks = [each.text or "" for each in element.findall("attribute") if each.get("name") in ("is_crowd", "iscrowd")]
+    return any(mark.strip().lower() in ("1", "true") for mark in marks)
 
 
 def _read_box(shape: Shape, element: Element) -> None:
@@ -92,7 +99,7 @@ def _read_keypoints(shape: Shape, element: Element, skeletons: dict[str, Skeleto
 
 def _area(source: Source, element: Element, image: str) -> Shape:
     fields = element.attrib
-    shape = Shape(class_name(fields["label"]))
+    shape = Shape(class_name(fields["label"]), crowd=_is_crowd(element), layer=whole(fields.get("z_order") or 0))
     if element.tag == "polygon":
         shape.polygons = closed(source, [points(re.findall(r"[^,;\s]+", fields["points"]))], image)
     elif element.tag == "ellipse":

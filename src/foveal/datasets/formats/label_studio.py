@@ -153,7 +153,8 @@ def _drawing(source: Source, path: Path, image: str, regions: list[Entry], has_l
         with reading_box(source, shape.where) if "height" in region else drawn.reading_shape(source, path, part):
             shape.label = _class_of(region) if has_labels else "object"
             _read_geometry(source, shape, region, size)
-    return Drawing(path, shapes, size, name, source.split_of_labels(path), relative=True, convention=_CONVENTION)
+    split = source.split_of_labels(path)
+    return Drawing(path, shapes, size, name, split, relative=True, convention=_CONVENTION, erases=True)
 
 
 def _class_of(region: Entry) -> str:
@@ -206,11 +207,12 @@ def _brush_mask(packed: list[int], width: int, height: int) -> Rle:
         raise ValueError(f"its brush mask is not of {width}×{height} pixels")
     value_bits = take(5) + 1
     length_bits = [take(4) + 1 for _ in range(4)]
-    is_painted = np.zeros(total, bool)
+    values = np.zeros(total, np.uint8 if value_bits <= 8 else np.uint32)
     start = 0
     while start < total:
         repeats = take(1)
         length = take(length_bits[take(2)]) + 1
-        is_painted[start : start + length] = take(value_bits) if repeats else [take(value_bits) for _ in range(length)]
+        values[start : start + length] = take(value_bits) if repeats else [take(value_bits) for _ in range(length)]
         start += length
-    return masks.encode(is_painted.reshape(height, width, 4)[..., 3])
+    alpha = values.reshape(height, width, 4)[..., 3]
+    return masks.encode(alpha > alpha.max() // 2)  # a stroke fades out at its edge

@@ -6,6 +6,7 @@ Labels that came from LabelMe are written with their shape types and every field
 import base64
 import io
 import itertools
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from foveal.base.folders import folded, path_parts
 from foveal.base.images import opened
 from foveal.datasets import LabelOptions
 from foveal.datasets.dataset import LabelledSet
-from foveal.datasets.export import Entry, Export, Header, Item, Original, same_polygons
+from foveal.datasets.export import Entry, Export, Header, Item, Original, look_alike, same_polygons
 from foveal.datasets.parsing import drawn
 from foveal.datasets.parsing.class_table import class_name, find_table
 from foveal.datasets.parsing.documents import expecting, mentions, read_json, stated_size
@@ -25,7 +26,7 @@ from foveal.datasets.parsing.drawn import IGNORE, Drawing, Shape, closed, merge_
 from foveal.datasets.parsing.pairing import NO_IMAGE, ImageFinder, splits_of
 from foveal.datasets.parsing.source import Source
 from foveal.labels import masks, polygons
-from foveal.labels.labels import VOID, Object, is_background
+from foveal.labels.labels import VOID, Object, back_to_front, is_background
 from foveal.labels.masks import Rle, Size
 
 # LabelMe draws lines and points in these sizes when it exports masks.
@@ -86,7 +87,7 @@ def _read_file(source: Source, path: Path) -> Drawing:
     shapes = [(Shape(), None) for _ in entries]
     for at, entry in enumerate(entries):
         with drawn.reading_shape(source, path, f"shape {at + 1}"):
-            shapes[at] = _shape_of(source, path, entry), entry.get("group_id")
+            shapes[at] = _shape_of(source, path, entry, at), entry.get("group_id")
     extract = _embedded_image if content.get("imageData") else None
     return Drawing(path, merge_groups(shapes), size, image_path, source.split(path), extract=extract, erases=True)
 
@@ -97,8 +98,8 @@ def originals(path: Path) -> dict[str, Original]:
     return {"": Original(_HEADER, fields | {"shapes": [], "imageData": None}, list(fields["shapes"]))}
 
 
-def _shape_of(source: Source, path: Path, entry: dict[str, Any]) -> Shape:
-    shape = Shape(class_name(entry["label"]))
+def _shape_of(source: Source, path: Path, entry: dict[str, Any], position: int) -> Shape:
+    shape = Shape(class_name(entry["label"]), layer=position)  # LabelMe paints each shape over those before it
     vertices = points(entry["points"])
     kind = entry.get("shape_type") or "polygon"
     if kind == "mask":
@@ -156,14 +157,17 @@ def _shapes(export: Export, item: Item, objects: list[Object]) -> list[Entry]:
     """The shapes of an image: those that were imported in their old order, and then the new ones."""
     entries = item.original.entries if item.original else []
     source = Source(export.out, [], LabelOptions())  # its remarks were made at the import
-    parsed = [_shape_of(source, export.out, entry) for entry in entries]
+    parsed = [_shape_of(source, export.out, entry, at) for at, entry in enumerate(entries)]
     old = {at: [entry] for at, entry in item.original.carried.items()} if item.original else {}
     new: list[Entry] = []
     # A background shape cuts a hole in those before it, which an outline that was edited has already.
     last_hole = max((at for at, shape in enumerate(parsed) if is_background(shape.label)), default=-1)
     groups = _Groups(entries)
 
-    for each, own in zip(objects, item.entries_of(objects), strict=True):
+    entries_of = dict(zip(objects, item.entries_of(objects), strict=True))
+    as_listed = [replace(each, layer=at) for at, each in enumerate(objects)]
+    for each in objects if look_alike(objects, as_listed, item.size) else back_to_front(objects):
+        own = entries_of[each]
         label = export.data.classes[each.class_id]
         kept, redrawn = _parts(each, own, parsed, item.size)
         fields = groups.fields(label, list(own.values()), len(kept) + len(redrawn))
@@ -172,12 +176,22 @@ def _shapes(export: Export, item: Item, objects: list[Object]) -> list[Entry]:
             place = old.setdefault(at, []) if at is not None and at > last_hole else new
             place.append({"label": label} | part | fields)
 
-    ignored = {at: shape for at, shape in enumerate(parsed) if shape.label == IGNORE and shape.has_region}
+    ignored = [at for at, shape in enumerate(parsed) if shape.label == IGNORE and shape.has_region]
     void = item.labels.class_map == VOID
-    if not np.array_equal(void, Drawing(export.out, list(ignored.values()))(item.size).class_map == VOID):
-        old = {at: parts for at, parts in old.items() if at not in ignored}
-        new += [{"label": IGNORE, **_mask_part(masks.encode(void))}] if void.any() else []
-    return [part for at in sorted(old) for part in old[at]] + new
+    others = [part for at in sorted(old.keys() - ignored) for part in old[at]] + new
+    if ignored:  # they stay in their place, or else move over the shapes that now cover them
+        in_place = [part for at in sorted(old) for part in old[at]] + new
+        for shapes in (in_place, others + [part for at in ignored for part in old.get(at, [])]):
+            if np.array_equal(void, _void_of(source, shapes, item.size)):
+                return shapes
+    return others + ([{"label": IGNORE, **_mask_part(masks.encode(void))}] if void.any() else [])
+
+
+def _void_of(source: Source, entries: list[Entry], size: Size) -> np.ndarray:
+    """The pixels [H, W] that these shapes leave unlabelled."""
+    shapes = merge_groups((_shape_of(source, source.root, entry, at), None) for at, entry in enumerate(entries))
+    class_ids = drawn.numbered(shape.label for shape in shapes)
+    return Drawing(source.root, shapes, class_ids=class_ids, erases=True)(size).class_map == VOID
 
 
 def _parts(

@@ -23,7 +23,7 @@ from foveal.datasets.parsing.rasters import WHITES, survey
 from foveal.datasets.parsing.source import Source
 from foveal.datasets.splits import stable_rank
 from foveal.labels import masks
-from foveal.labels.labels import BACKGROUND, VOID, Labels, Object, Objects, is_background, largest_first
+from foveal.labels.labels import BACKGROUND, VOID, Labels, Object, Objects, back_to_front, is_background
 from foveal.labels.masks import Rle, Size
 
 _ROLES = (Role.PHOTOS, Role.MASKS, Role.INSTANCES)
@@ -174,7 +174,7 @@ def write(export: Export) -> None:
 def _object_ids(export: Export, item: Item) -> np.ndarray:
     objects = export.without_crowds(list(item.labels.objects))
     numbers = {each: at + (at >= 255) for at, each in enumerate(objects, 1)}  # 255 would read as void
-    ordered = largest_first(objects)
+    ordered = back_to_front(objects)
     ids = masks.paint([each.rle for each in ordered], [numbers[each] for each in ordered], item.size)
     ids[item.labels.class_map == VOID] = 0
     hidden = np.count_nonzero(ids) < sum(masks.area(each.rle) for each in objects)

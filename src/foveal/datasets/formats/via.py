@@ -40,7 +40,7 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
             if not shape.label:
                 source.warn(f'Regions with no "{key}" are skipped', written)
         shapes = [shape for shape, _ in regions if shape.label]
-        drawings.append(Drawing(path, shapes, image_name=written, split=source.split_of_labels(path)))
+        drawings.append(Drawing(path, shapes, image_name=written, split=source.split_of_labels(path), erases=True))
     pairs = drawn.pair_with_images(source, drawn.narrowed(source, drawings))
     return drawn.labelled_set(source, "via", pairs, drawn.numbered(names))
 

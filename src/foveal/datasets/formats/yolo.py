@@ -291,6 +291,7 @@ def write(export: Export) -> None:
     for item in export.items:
         objects = export.objects(item)
         single = export.without_crowds(objects)
+        export.lose("Layers are not written, so smaller objects cover larger ones", any(each.layer for each in single))
         export.lose("Void becomes background", (item.labels.class_map == VOID).any())
         export.lose("Category ids are numbered again from 0", export.data.category_ids and numbers != ids)
         if not skeletons:

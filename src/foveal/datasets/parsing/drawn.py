@@ -5,12 +5,14 @@ leaves of the drawings what the task needs, and `labelled_set` numbers their cla
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import shapely
 
 from foveal.base.errors import UsageError, some
 from foveal.base.folders import natural_key
@@ -55,6 +57,10 @@ class Shape:
     """The positions that it was read from, among the entries that the label file has for its image."""
     where: str = ""
     """How a warning names a shape that has no region."""
+    layer: int = 0
+    """It covers the shapes of lower layers, and the larger ones of its own."""
+    pieces: Sequence["Shape"] = ()
+    """The shapes that it was joined from, if there were several. Its layer is the highest of theirs."""
 
     @property
     def has_region(self) -> bool:
@@ -122,16 +128,25 @@ def merge_groups(shapes: Iterable[tuple[Shape, object]]) -> list[Shape]:
 
     A shape with no label stands for a malformed one, and stays to be counted.
     """
-    merged: dict[object, Shape] = {}
+    groups: dict[object, list[Shape]] = {}
     for position, (shape, group) in enumerate(shapes):
-        whole = merged.setdefault(position if group is None else (shape.label, str(group)), shape)
-        whole.entries += (position,)
-        if whole is not shape:
-            whole.polygons += shape.polygons
-            whole.patches += shape.patches
-            whole.is_rectangle &= shape.is_rectangle
-            whole.corners = None
-    return [shape for shape in merged.values() if shape.has_region or not shape.label]
+        shape.entries = (position,)
+        groups.setdefault(position if group is None else (shape.label, str(group)), []).append(shape)
+    merged = [_joined(pieces) if pieces[1:] else pieces[0] for pieces in groups.values()]
+    return [shape for shape in merged if shape.has_region or not shape.label]
+
+
+def _joined(pieces: list[Shape]) -> Shape:
+    return Shape(
+        pieces[0].label,
+        [polygon for each in pieces for polygon in each.polygons],
+        [patch for each in pieces for patch in each.patches],
+        is_rectangle=all(each.is_rectangle for each in pieces),
+        crowd=any(each.crowd for each in pieces),
+        entries=tuple(at for each in pieces for at in each.entries),
+        layer=max(each.layer for each in pieces),
+        pieces=pieces,
+    )
 
 
 @dataclass(frozen=True)
@@ -159,7 +174,7 @@ class Drawing:
     convention: Convention = PIXEL_CORNERS
     """How the label file writes a box."""
     erases: bool = False
-    """Whether a background shape cuts a hole in those before it."""
+    """Whether a background shape cuts a hole in those that it covers."""
     fills: bool = False
     """Whether polygons are filled at once, so that each box is that of a mask and empty masks are left out."""
     original: Original | None = None
@@ -170,15 +185,15 @@ class Drawing:
             require_size(self.path, self.size, size)
         objects: list[Object] = []
         void = []
-        for shape in self.shapes:
-            shape = _scaled(shape, size) if self.relative else shape
-            region = self._region(shape, size)
+        shapes = [_scaled(shape, size) if self.relative else shape for shape in self.shapes]
+        regions = [self._region(shape, size) for shape in shapes]
+        cut = self._cut(shapes, size) if self.erases else {}
+        for at, (shape, region) in enumerate(zip(shapes, regions, strict=True)):
             if is_class(shape.label):
-                objects.append(self._object(shape, region, size))
+                item = self._object(shape, region, size)
+                objects.append(replace(item, region=cut[at], xyxy=cut[at].xyxy) if at in cut else item)
             elif region and shape.label == IGNORE:
-                void.append(region)
-            elif region and self.erases:
-                objects = [_without(item, region.rle) for item in objects]
+                void.append(cut.get(at, region))
         labels = Labels(size, objects=Objects.of(objects), void=tuple(void))
         return labels.without_empty_masks() if self.fills else labels
 
@@ -192,6 +207,34 @@ class Drawing:
         if shape.polygons:
             parts.append(masks.from_polygons(shape.polygons, size))
         return Region.of_rle(masks.union(parts))
+
+    def _cut(self, shapes: list[Shape], size: Size) -> dict[int, Region]:
+        """By position, what is left of each shape that loses pixels which the order of painting would leave to it.
+
+        Background is not painted, unlabelled regions are painted last, and a group is painted in its highest layer.
+        """
+        if all(is_class(shape.label) and not shape.pieces for shape in shapes):
+            return {}
+        pieces = [
+            _Piece(at, piece.label, piece.layer, region.rle)
+            for at, shape in enumerate(shapes)
+            for piece in shape.pieces or [shape]
+            if shape.has_region and (region := self._region(piece, size))
+        ]
+        holes = [piece for piece in pieces if is_background(piece.label)]
+        left: dict[int, list[Rle]] = {}
+        changed = set()
+        for piece in pieces:
+            top = math.inf if piece.label == IGNORE else shapes[piece.owner].layer
+            covers = [hole for hole in holes if hole.depth > piece.depth]
+            if piece.layer < top:
+                covers += [each for each in pieces if piece.layer < each.layer <= top and each.label != piece.label]
+            rle = piece.rle
+            if covers and masks.iou([rle], cover := masks.union([each.rle for each in covers])).any():
+                rle = masks.encode(masks.decode(rle) & ~masks.decode(cover))
+                changed.add(piece.owner)
+            left.setdefault(piece.owner, []).append(rle)
+        return {at: Region.of_rle(masks.union(left[at])) for at in changed}
 
     def _object(self, shape: Shape, region: Region | None, size: Size) -> Object:
         if region and (self.fills or (shape.box is None and region.given_rle)):
@@ -207,7 +250,23 @@ class Drawing:
         if keypoints is not None:
             keypoints = np.pad(keypoints, [(0, self.keypoint_count - len(keypoints)), (0, 0)])
         class_id = self.class_ids[shape.label]
-        return Object(class_id, xyxy, shape.corners, region, keypoints, shape.score, shape.crowd, entries=shape.entries)
+        return Object(
+            class_id, xyxy, shape.corners, region, keypoints, shape.score, shape.crowd, None, shape.entries, shape.layer
+        )
+
+
+class _Piece(NamedTuple):
+    """A shape as it was drawn, before any grouping."""
+
+    owner: int
+    label: str
+    layer: int
+    rle: Rle
+
+    @property
+    def depth(self) -> tuple[int, int]:
+        """It rises from back to front."""
+        return self.layer, -masks.area(self.rle)
 
 
 def _scaled(shape: Shape, size: Size) -> Shape:
@@ -218,13 +277,6 @@ def _scaled(shape: Shape, size: Size) -> Shape:
         corners=None if shape.corners is None else shape.corners * size,
         keypoints=None if shape.keypoints is None else shape.keypoints * (*size, 1),
     )
-
-
-def _without(item: Object, hole: Rle) -> Object:
-    if not item.region or not masks.iou([item.rle], hole).any():
-        return item
-    region = Region.of_rle(masks.encode(masks.decode(item.rle) & ~masks.decode(hole)))
-    return replace(item, region=region, xyxy=region.xyxy)
 
 
 def narrowed(source: Source, drawings: list[Drawing]) -> list[Drawing]:
@@ -248,11 +300,24 @@ def narrowed(source: Source, drawings: list[Drawing]) -> list[Drawing]:
     if not source.needs_masks:
         return drawings
 
+    hidden = [f"{shape.label} in {each.image_name or each.path.name}" for each in drawings for shape in _hidden(each)]
+    source.warn("Shapes that lie wholly under a later or higher one are not learned; bring them to the front", *hidden)
     boxes = [shape.where for shape in shapes if not shape.has_region]
     source.warn("Boxes are not masks, so objects with only a box are skipped", *boxes)
     source.warn("Files with boxes and no masks are skipped", *box_files)  # their images are no background
     drawings = [each for each in drawings if each.path not in box_files]
     return [replace(each, shapes=[shape for shape in each.shapes if shape.has_region]) for each in drawings]
+
+
+def _hidden(drawing: Drawing) -> list[Shape]:
+    """The polygons that one in a higher layer covers."""
+    shapes = [shape for shape in drawing.shapes if len(shape.polygons) == 1 and is_class(shape.label)]
+    if len({shape.layer for shape in shapes}) < 2:
+        return []
+    outlines = [shapely.Polygon(shape.polygons[0]) for shape in shapes]
+    valid = np.array([outline if outline.is_valid else None for outline in outlines])
+    pairs = shapely.STRtree(valid).query(valid, "covers").T
+    return [shapes[under] for over, under in pairs if shapes[over].layer > shapes[under].layer]
 
 
 def _without_malformed(source: Source, drawings: list[Drawing]) -> list[Drawing]:

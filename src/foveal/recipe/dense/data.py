@@ -16,7 +16,7 @@ from foveal.base.reading import ArrayCache
 from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledImage
 from foveal.labels import masks
-from foveal.labels.labels import VOID, largest_first
+from foveal.labels.labels import VOID, back_to_front
 from foveal.labels.masks import Size
 from foveal.nn.augment import GREY, colour_matrix
 from foveal.nn.backbones import TOKEN_STRIDE
@@ -113,7 +113,7 @@ class Tiles:
             pixels = np.asarray(image.resize(self.architecture.working_size(image.size), Image.Resampling.BILINEAR))
             return Canvas(pixels, pixels[..., :0])
         image, labels = self.images[number].read()
-        objects = largest_first([each for each in labels.objects if self.need is Need.MASKS and not each.crowd])
+        objects = back_to_front([each for each in labels.objects if self.need is Need.MASKS and not each.crowd])
         owners = masks.paint([each.rle for each in objects], range(1, len(objects) + 1), image.size)
         planes = np.dstack([labels.class_map, owners.astype(np.int16)])
         return Canvas(np.asarray(image), planes).resized(self.architecture.working_size(image.size))
