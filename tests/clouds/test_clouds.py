@@ -97,7 +97,7 @@ def test_points_with_nan_are_dropped_and_counted(tmp_path):
         ("a.ply", PLY.replace("40", "9000000000"), "past the limit"),
         ("a.ply", PLY + "1 2 3\n", "a.ply cannot be read"),
         ("a.bin", "12345", "16 bytes"),
-        ("a.e57", "x", "not a cloud file"),
+        ("a.doc", "x", "not a cloud file"),
     ],
     ids=lambda value: value[:20],
 )

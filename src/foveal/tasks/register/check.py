@@ -15,7 +15,7 @@ from foveal.base.errors import Findings, counted, some
 from foveal.datasets.splits import NO_HISTORY, SPLITS, UNUSED, VAL_SHARE, FingerprintEntry, History, hold_out
 from foveal.report.panels import Panel, Table
 from foveal.tasks.register.config import RegisterConfig
-from foveal.tasks.register.scenes import CELLS, Pair, ScanReader, Scene, find_scenes, read_pairs
+from foveal.tasks.register.scenes import CELLS, Pair, ScanReader, Scene, find_scenes, read_pairs, unread_files
 from foveal.tasks.register.seen import Originals, sides_in
 
 _FEWEST_SCANS = 8
@@ -57,7 +57,7 @@ class CheckedScans:
 
 
 def check(data: Path, config: RegisterConfig) -> tuple[Findings, list[Panel]]:
-    reader = ScanReader(data, config.cells or CELLS, config.voxel_size)
+    reader = ScanReader(data, config.cells or CELLS, config.voxel_size, config.fields)
     checked = check_scenes(find_scenes(data, config.poses), reader, SPLITS)
     rows = checked.findings.facts["scenes"]
     return checked.findings, [Table("Scenes", list(rows[0]), [list(row.values()) for row in rows])] if rows else []
@@ -230,6 +230,8 @@ def _report(checked: CheckedScans, wanted: Sequence[str]) -> None:
     if unreadable := findings.facts["unreadable"]:
         names = some(each["path"] for each in unreadable)
         findings.warnings.append(f"Skipped {counted(len(unreadable), 'file')}: {names}. {unreadable[0]['cause']}")
+    if unread := unread_files(reader.root):
+        findings.warnings.append(unread)
     dropped = {reader.name(path): facts.dropped for path, facts in reader.facts.items() if facts.dropped}
     findings.facts["dropped_points"] = dropped
     if dropped:

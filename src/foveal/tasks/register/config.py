@@ -15,6 +15,7 @@ class RegisterConfig(TrainConfig):
     cells: int | None = setting(None, "About how many cells a cloud is thinned to.", at_least=200, at_most=50000)
     voxel_size: float | None = setting(None, "A cell's side in the files' units.", above=0, reads_labels=True)
     poses: bool = setting(True, "Use the poses; without, pairs are cut from single scans.", reads_labels=True)
+    fields: str | None = setting(None, "The fields of clouds with no header, as in xyzi or pnezd.", reads_labels=True)
     max_scans: int | None = setting(None, "Use only the first N scans of each scene.", at_least=1)
     saliency_after: float = setting(0.1, "The matching recall that switches saliency on.", at_least=0, at_most=1)
     precision: PrecisionName = setting("fp32", "These small layers are slower in 16 bits on a CPU.")
@@ -24,6 +25,7 @@ class RegisterConfig(TrainConfig):
 @dataclass(frozen=True, kw_only=True)
 class RegisterOptions(Settings):
     voxel_size: float | None = setting(None, "register: a cell's side; 0 lets foveal choose.", at_least=0)
+    fields: str | None = setting(None, "register: the fields of clouds with no header, as in xyzi or pnezd.")
     estimator: Literal["consistency", "ransac"] = setting("consistency", "register: how wrong matches are rejected.")
     sampling: Literal["scores", "random"] = setting("scores", "register: which points are matched.")
 

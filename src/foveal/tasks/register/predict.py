@@ -1,5 +1,6 @@
 """The predictor of the transform between two clouds, and the list of pairs that it takes."""
 
+import unicodedata
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -103,11 +104,12 @@ class RegisterPredictor(Predictor[Architecture, RegisterOptions]):
         self, source: CloudSource, target: CloudSource, note: Callable[[str], None], draw: bool = False
     ) -> tuple[Registration, list[bytes]]:
         """The result, and with `draw` the aligned cloud as PLY and a picture as JPEG."""
-        points = _points_of(source, note)
-        own = Scan.of(points, self.architecture.cells, self.options.voxel_size or None)
+        cells, voxel_size = self.architecture.cells, self.options.voxel_size or None
+        points = _points_of(source, self.options.fields, note)
+        own = Scan.of(points, cells, voxel_size)
         if not draw:
             del points  # they may take gigabytes
-        other = Scan.of(_points_of(target, note), self.architecture.cells, self.options.voxel_size or None)
+        other = Scan.of(_points_of(target, self.options.fields, note), cells, voxel_size)
         alignment = self.align(own, other)
         contents = []
         if draw:
@@ -124,8 +126,8 @@ class RegisterPredictor(Predictor[Architecture, RegisterOptions]):
         )
 
 
-def _points_of(source: CloudSource, note: Callable[[str], None]) -> np.ndarray:
-    cloud = read_cloud(source)
+def _points_of(source: CloudSource, fields: str | None, note: Callable[[str], None]) -> np.ndarray:
+    cloud = read_cloud(source, fields)
     if cloud.dropped:
         note(f"Dropped {counted(cloud.dropped, 'point')} with NaN or infinity from {source}.")
     return cloud.points
@@ -173,4 +175,6 @@ def read_pair_list(path: Path) -> list[tuple[Path, Path]]:
 def _located(listed: str, pair_list: Path) -> Path:
     """A relative path is taken from the working folder, or else from that of the list."""
     ways = [Path(listed), pair_list.parent / listed, pair_list.parent / listed.replace("\\", "/")]
+    # macOS and Windows spell an accent in different ways.
+    ways += [Path(unicodedata.normalize(form, str(way))) for way in ways for form in ("NFC", "NFD")]
     return next((way for way in ways if way.exists()), ways[0])

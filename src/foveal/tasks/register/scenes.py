@@ -11,13 +11,14 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from foveal.base.checksums import short_digest
-from foveal.base.errors import Findings, UsageError, some
-from foveal.base.folders import walk
+from foveal.base.errors import Findings, UsageError, counted, some
+from foveal.base.folders import names_below, walk
 from foveal.base.grouping import grouped
 from foveal.base.reading import ArrayCache
 from foveal.base.text import read_table
 from foveal.clouds import geometry
-from foveal.clouds.files import CLOUD_SUFFIXES, UnreadableCloud, read_cloud
+from foveal.clouds.fields import AmbiguousFields
+from foveal.clouds.files import CLOUD_SUFFIXES, CONVERT_ADVICE, UNREAD_KINDS, UnreadableCloud, read_cloud
 from foveal.clouds.geometry import compose, moved
 from foveal.clouds.poses import calibration_of, read_log, read_poses
 from foveal.datasets.parsing import layout
@@ -123,12 +124,13 @@ class ScanReader:
     root: Path
     cells: int
     voxel_size: float | None
+    fields: str | None = None
     cache: ArrayCache[Scan] = field(default_factory=lambda: ArrayCache(2048))
     facts: dict[Path, ScanFacts] = field(default_factory=dict)
 
     def __getitem__(self, path: Path) -> Scan:
         if not (scan := self.cache.get(path)):
-            cloud = read_cloud(path)
+            cloud = read_cloud(path, self.fields)
             self.cache.put(path, scan := Scan.of(cloud.points, self.cells, self.voxel_size).lighter())
             digest = short_digest(cloud.points.tobytes())
             self.facts[path] = ScanFacts(len(cloud.points), cloud.dropped, scan.cell, digest)
@@ -159,7 +161,8 @@ def find_scenes(root: Path, use_poses: bool) -> list[Scene]:
     ]
     scans = _without_notes(scans)
     if not scans:
-        raise UsageError(f"{root} has no point clouds. Their names end in {some(sorted(CLOUD_SUFFIXES), 20)}.")
+        advice = unread_files(root) or f"Their names end in {some(sorted(CLOUD_SUFFIXES), 20)}."
+        raise UsageError(f"{root} has no point clouds that foveal reads. {advice}")
     folders = grouped(scans, lambda path: path.parent)
     scenes = []
     for members in folders.values():
@@ -178,6 +181,13 @@ def find_scenes(root: Path, use_poses: bool) -> list[Scene]:
     return scenes
 
 
+def unread_files(root: Path) -> str | None:
+    """What to say of the files that hold points in a kind that is not read, if there are any."""
+    names = list(names_below(root, UNREAD_KINDS))
+    kinds = some(f"{name} ({UNREAD_KINDS[Path(name).suffix.lower()]})" for name in names)
+    return f"Left out {counted(len(names), 'file')} of another kind: {kinds}. {CONVERT_ADVICE}" if names else None
+
+
 def _without_notes(files: list[Path]) -> list[Path]:
     """A text file that is no cloud is a damaged scan if others are named like it, and else somebody's notes."""
 
@@ -189,6 +199,8 @@ def _without_notes(files: list[Path]) -> list[Path]:
             return False
         try:
             read_cloud(path)
+        except AmbiguousFields:
+            return False
         except UnreadableCloud:
             return len(files) > 1  # or nothing would be left to say what is wrong with
         return False
@@ -252,11 +264,12 @@ def _listed_overlaps(path: Path) -> dict[tuple[int, int], float]:
     for row in table.rows:
         try:
             i, j, overlap = (float(row.cell(at).replace(",", ".")) for at in table.columns.values())
-        except ValueError as error:
+            pair = int(i), int(j)
+        except (ValueError, OverflowError) as error:
             raise UsageError(f"{path}, line {row.line}: i, j and overlap are not three numbers.") from error
         if not 0 <= overlap <= 1:
             raise UsageError(f"{path}, line {row.line}: an overlap is from 0 to 1, not {overlap:g}.")
-        overlaps[int(i), int(j)] = overlap
+        overlaps[pair] = overlap
     return overlaps
 
 

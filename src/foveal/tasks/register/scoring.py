@@ -61,7 +61,8 @@ class RegisterScoring(Scoring):
         findings = Findings()
         assert isinstance(predictor, RegisterPredictor)
         scenes = find_scenes(request.data, request.flags.poses)
-        reader = ScanReader(request.data, predictor.architecture.cells, predictor.options.voxel_size or None)
+        options = predictor.options
+        reader = ScanReader(request.data, predictor.architecture.cells, options.voxel_size or None, options.fields)
         split, scenes = scenes_to_score(scenes, request.split, request.history, reader, findings)
         checked = check_scenes(scenes, reader, (split,), request.history)
         checked.findings.notes += findings.notes
