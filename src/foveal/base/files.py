@@ -171,7 +171,7 @@ def read_json(path: Path, known_format: int) -> dict[str, Any]:
     """A JSON object that foveal stored, in a format that this version knows."""
     try:
         stored = json.loads(path.read_bytes())
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is damaged: {error}. Restore it from a copy.") from error
     require_version(path, stored.get("format") if isinstance(stored, dict) else None, known_format)
     return stored

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import re
 import tomllib
 import types
 import typing
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from foveal.base.errors import UsageError, nearest
-from foveal.base.text import read_text
+from foveal.base.limits import MOST_LEVELS, read_document, too_deep
 
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 
@@ -73,6 +74,8 @@ class Setting:
             raise self._refusal(text) from None
 
     def _checked(self, value: Any) -> Any:
+        if isinstance(value, int) and value.bit_length() > 64:
+            raise UsageError(f"{self.flag} is a number of over 64 bits, which is the limit. Give a smaller one.")
         if self.kind is Path:
             return self._absolute(value)
         if self.kind in (int, float) and hasattr(value, "tolist"):  # pydantic knows no NumPy numbers
@@ -147,8 +150,15 @@ class Settings:
 
 def read_toml(path: Path) -> dict[str, Any]:
     """Read the settings in a TOML file. Its keys may be spelt as the flags are, with hyphens."""
+
+    def parse(text: str) -> dict[str, Any]:
+        # The parser's time and memory grow with the square of a dotted key's length.
+        if re.search(rf"(?m)^([^.,=#\n]*\.){{{MOST_LEVELS}}}", text):
+            raise too_deep(path)
+        return tomllib.loads(text)
+
     try:
-        table = tomllib.loads(read_text(path))
+        table = read_document(path, "TOML", parse)
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from error
     values = {key.replace("-", "_"): value for key, value in table.items()}

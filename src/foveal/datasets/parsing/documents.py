@@ -1,6 +1,7 @@
 """JSON, YAML and XML files, with every fault in them turned into a message that names the file."""
 
 import contextlib
+import functools
 import json
 import re
 from collections.abc import Iterator
@@ -11,9 +12,9 @@ from xml.etree import ElementTree
 import yaml
 
 from foveal.base.errors import UsageError
-from foveal.base.text import read_text
+from foveal.base.limits import MOST_BYTES, read_document, too_large
 
-MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError)
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RecursionError)
 """What Python raises where a file lacks a key or has a value of the wrong kind."""
 _HEAD_BYTES = 65536
 
@@ -30,7 +31,7 @@ def mentions(path: Path, pattern: str) -> bool:
 
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(read_text(path), strict=False)
+        return read_document(path, "JSON", functools.partial(json.loads, strict=False))
     except json.JSONDecodeError as error:
         raise UsageError(
             f"{path} is not valid JSON at line {error.lineno}, column {error.colno} ({error.msg}). "
@@ -46,12 +47,15 @@ _TextLoader.yaml_implicit_resolvers = {
     first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
     for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
 }
+_TextLoader.yaml_constructors = yaml.SafeLoader.yaml_constructors | {
+    f"tag:yaml.org,2002:{tag}": yaml.SafeLoader.construct_yaml_str for tag in ("bool", "float", "int", "timestamp")
+}
 
 
 def read_yaml(path: Path) -> Any:
     """The lists and mappings of a file, in which every value is text or None."""
     try:
-        return yaml.load(read_text(path), _TextLoader)
+        return read_document(path, "YAML", functools.partial(_parse_yaml, path))
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}" if mark else ""
@@ -61,12 +65,29 @@ def read_yaml(path: Path) -> Any:
         ) from error
 
 
+def _parse_yaml(path: Path, text: str) -> Any:
+    """Aliases of aliases make a huge value of a few lines, so its size is measured before it is built."""
+
+    @functools.cache
+    def size(node: yaml.Node) -> int:
+        if isinstance(node, yaml.MappingNode):
+            return 1 + sum(size(key) + size(value) for key, value in node.value)
+        return 1 + (sum(map(size, node.value)) if isinstance(node, yaml.SequenceNode) else len(node.value))
+
+    loader = _TextLoader(text)
+    if (root := loader.get_single_node()) and size(root) > MOST_BYTES["YAML"]:
+        raise too_large(path, "YAML", "has aliases that expand to")
+    return root and loader.construct_document(root)
+
+
 def read_xml(path: Path) -> ElementTree.Element:
-    text = read_text(path).lstrip()
-    if "<!ENTITY" in text:  # entities can read other files, or expand without end
-        raise UsageError(f"{path} declares XML entities, which are not read. Remove its DOCTYPE.")
+    def parse(text: str) -> ElementTree.Element:
+        if "<!ENTITY" in text:  # entities can read other files, or expand without end
+            raise UsageError(f"{path} declares XML entities, which are not read. Remove its DOCTYPE.")
+        return ElementTree.fromstring(text.lstrip())
+
     try:
-        return ElementTree.fromstring(text)
+        return read_document(path, "XML", parse)
     except ElementTree.ParseError as error:
         raise UsageError(f"{path} is not valid XML ({error}). Mend it, or export it again.") from error
 
