@@ -6,6 +6,7 @@ Text must be UTF-8. A guess at any other encoding could garble names without a w
 import codecs
 import csv
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,11 +28,16 @@ def read_text(path: Path) -> str:
         raise not_utf8(path) from error
     if "\0" in text:  # UTF-16 without its mark is valid UTF-8
         raise not_utf8(path)
-    return text.rstrip(_CTRL_Z)
+    return text.rstrip(_CTRL_Z).replace("\n\ufeff", "\n")  # files that were joined end to end have a mark each
 
 
 def not_utf8(path: Path) -> UsageError:
     return UsageError(f'{path} is not UTF-8 text. Save it as UTF-8; in Excel, choose Save As and the type "CSV UTF-8".')
+
+
+def as_typed(text: str) -> str:
+    """Text without the differences that no one sees: no-break and zero-width spaces, and macOS's two-part accents."""
+    return unicodedata.normalize("NFC", re.sub(r"[^\S\x00-\x7f]", " ", re.sub("[\u200b\ufeff]", "", text)))
 
 
 class Row(NamedTuple):

@@ -12,6 +12,7 @@ from foveal.base.files import encoded
 from foveal.base.images import read_image
 from foveal.base.text import write_table
 from foveal.datasets.formats.coco_writer import annotation_of, write_coco
+from foveal.datasets.parsing.class_table import as_lines
 from foveal.labels.labels import BACKGROUND, Labels
 from foveal.labels.palette import palette, with_palette
 from foveal.predict.object_table import OBJECTS, ObjectRow, write_objects
@@ -82,7 +83,7 @@ class MaskWriter:
         return drawing.overlay(read_image(path, drawing.LARGEST), labels.class_map, self.classes)
 
     def _write_classes(self, file: BinaryIO, _: Rows) -> None:
-        file.write(encoded("".join(f"{name}\n" for name in self.classes)))
+        file.write(encoded(as_lines(self.classes)))
 
     @staticmethod
     def _write_index(file: BinaryIO, rows: Rows) -> None:

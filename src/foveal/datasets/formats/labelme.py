@@ -43,7 +43,7 @@ def find(source: Source) -> list[Path]:
 def read(source: Source, paths: list[Path]) -> LabelledSet:
     drawings = drawn.narrowed(source, list(source.read_each(paths, _read_file).values()))
     used = drawn.labels_in(drawings)
-    table = find_table(source, lambda lines: any(line in used for line in lines if line[0].isdigit()))
+    table = find_table(source, used=used)
     ids = drawn.numbered([*(table.names if table else []), *used])
     if table:
         unlisted = [name for name in ids if name not in table.names]

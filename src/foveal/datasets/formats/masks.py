@@ -15,7 +15,7 @@ from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledImage, LabelledSet
 from foveal.datasets.export import Export, Item
 from foveal.datasets.parsing import layout, rasters
-from foveal.datasets.parsing.class_table import ClassTable, find_table
+from foveal.datasets.parsing.class_table import ClassTable, as_lines, find_table
 from foveal.datasets.parsing.layout import Role
 from foveal.datasets.parsing.legend import Legend, infer_legend
 from foveal.datasets.parsing.pairing import pair_by_name, splits_of
@@ -160,7 +160,7 @@ def _one_class(source: Source, table: ClassTable | None) -> list[str]:
 def write(export: Export) -> None:
     """Write labels that were read with `Need.MASKS`, which has left out and named any boxes."""
     classes = export.data.classes
-    write_text(export.out / "classes.txt", "".join(f"{name}\n" for name in classes))
+    write_text(export.out / "classes.txt", as_lines(classes))
     for item in export.items:
         item.write_image(export.out / "images" / item.split)
         semantic = item.labels.class_map.astype(np.uint8 if len(classes) <= 255 else np.uint16)  # VOID is white

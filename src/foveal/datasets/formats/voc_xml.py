@@ -32,7 +32,7 @@ def find(source: Source) -> list[Path]:
 def read(source: Source, paths: list[Path]) -> LabelledSet:
     drawings = drawn.narrowed(source, list(source.read_each(paths, _read_file).values()))
     used = drawn.labels_in(drawings)
-    table = find_table(source, lambda lines: any(line in used for line in lines if line[0].isdigit()))
+    table = find_table(source, used=used)
     ids = drawn.numbered([*(table.names if table else []), *used])
     if any(shape.crowd for drawing in drawings for shape in drawing.shapes):
         source.note("Objects that are marked as difficult are read as crowds, which scores pass over.")

@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,7 @@ from foveal.datasets.parsing.drawn import Drawing, Shape, closed, points, readin
 from foveal.datasets.parsing.layout import Role, role_of
 from foveal.datasets.parsing.pairing import ImageFinder, first_splits, pair_by_name, splits_of
 from foveal.datasets.parsing.source import Source
+from foveal.datasets.parsing.yolo_lines import fields_of, has_visibilities, likely_keypoint_shape
 from foveal.datasets.splits import SPLITS, split_named
 from foveal.labels import masks, polygons
 from foveal.labels.labels import VOID, Object, Skeleton
@@ -33,13 +35,6 @@ _CONVENTION = Convention(Layout.CENTRED, Unit.FRACTIONS)
 _LARGEST_COORDINATE = 2.0
 # Exports round to about six digits, so the diagonals of a rotated box miss each other's middles by less than this.
 _ROUNDING = 1e-4
-_FILES_TO_TELL_BY = 50
-_MOSTLY = 0.9
-"""Lines have keypoints if this share of those in the first files fits that reading."""
-_KEYPOINT_REACH = 0.55
-"""Keypoints lie within this share of their box's sides from its centre: inside it, or just beyond its edge."""
-_KEYPOINT_SPREAD = 0.25
-"""Keypoints span at least this share of their box. A polygon's points span less of what its first four would make."""
 
 
 def find(source: Source) -> list[Path]:
@@ -87,7 +82,7 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
     negatives = source.unmentioned(p for p in photos if p not in label_files and p.parent in labelled_folders)
     source.warn("Images with no label file are taken to have no object, as YOLO takes them", *negatives)
 
-    if not config and (keypoint_shape := _likely_keypoint_shape(list(label_files.values()))):
+    if not config and (keypoint_shape := likely_keypoint_shape(list(label_files.values()))):
         source.note(
             f"No data.yaml describes the lines, and each is read as a box and {keypoint_shape[0]} keypoints. "
             "If they are polygons, add a data.yaml with the `names` of the classes."
@@ -119,38 +114,6 @@ def _keypoint_shape(content: dict[str, Any]) -> tuple[int, int] | None:
     return count, numbers
 
 
-def _likely_keypoint_shape(paths: list[Path]) -> tuple[int, int] | None:
-    """The `kpt_shape` of lines that no data.yaml describes, if they are of one length and no polygons."""
-    rows = [_fields(line)[1:] for path in paths[:_FILES_TO_TELL_BY] for line in _head_lines(path)]
-    rows = [row for row in rows if len(row) > 5 and all(re.fullmatch(r"-?\d*\.?\d+([eE]-?\d+)?", each) for each in row)]
-    if len({len(row) for row in rows}) != 1:
-        return None
-    centres, sides, rest = np.hsplit(np.array(rows, float), [2, 4])
-    for numbers in (3, 2):
-        if rest.shape[1] % numbers:
-            continue
-        keypoints = rest.reshape(len(rows), -1, numbers)
-        visibility = keypoints[..., 2:]
-        if np.isin(visibility, (0, 1, 2)).all() and ((visibility == 2).any() or _fill_boxes(keypoints, centres, sides)):
-            return keypoints.shape[1], numbers
-    return None
-
-
-def _head_lines(path: Path) -> list[str]:
-    """The lines of a file that has only numbers. `_read_file` names the faults of any other."""
-    return read_text(path).split("\n") if mentions(path, r"\A(\xef\xbb\xbf)?[\s\d.,eE-]+\Z") else []
-
-
-def _fill_boxes(keypoints: np.ndarray, centres: np.ndarray, sides: np.ndarray) -> bool:
-    """Whether most objects' keypoints [N, K, 2 or 3] lie in their box and spread over it. The origin is no keypoint."""
-    places = np.ma.masked_array(
-        keypoints[..., :2], np.repeat(~keypoints[..., :2].any(axis=2, keepdims=True), 2, axis=2)
-    )
-    lie_inside = np.abs(places - centres[:, None]).max(axis=1) <= _KEYPOINT_REACH * sides
-    are_spread = places.max(axis=1) - places.min(axis=1) >= _KEYPOINT_SPREAD * sides
-    return bool((lie_inside & are_spread).filled(False).all(axis=1).mean() > _MOSTLY)
-
-
 def _skeletons(content: dict[str, Any], names: dict[int, str], count: int) -> dict[str, Skeleton]:
     named = {whole(number): tuple(map(str, own)) for number, own in (content.get("kpt_names") or {}).items()}
     if any(len(own) != count for own in named.values()):
@@ -161,21 +124,44 @@ def _skeletons(content: dict[str, Any], names: dict[int, str], count: int) -> di
 def _class_names(source: Source, content: dict[str, Any]) -> dict[int, str]:
     names = content.get("names")
     if not names:
-        table = find_table(source, functools.partial(_are_names, source))
-        return dict(zip(table.values or range(len(table.names)), table.names, strict=True)) if table else {}
+        return _listed_names(source)
     if not isinstance(names, list | dict):
         raise TypeError("`names` should be a list of class names")
     numbered = names if isinstance(names, dict) else dict(enumerate(names))
+    if None in numbered.values():
+        raise ValueError("a class has no name; one that starts with # or is null needs quotes")
     found = dict(sorted((whole(number), class_name(name)) for number, name in numbered.items()))
-    listed = list(found.values())
-    return {number: f"{name} ({number})" if listed.count(name) > 1 else name for number, name in found.items()}
+    counts = Counter(found.values())
+    return {number: f"{name} ({number})" if counts[name] > 1 else name for number, name in found.items()}
+
+
+def _listed_names(source: Source) -> dict[int, str]:
+    """The names in a list of classes. Its numbers are not those of the labels if they count from 1 and those from 0."""
+    if not (table := find_table(source, functools.partial(_are_names, source))):
+        return {}
+    count = len(table.names)
+    numbers = table.values or list(range(count))
+    if sorted(numbers) == list(range(1, count + 1)):
+        if _is_in_use(source, 0):
+            numbers = [number - 1 for number in numbers]
+            source.note(f"{source.name(table.path)} counts from 1 and the labels from 0, so its 1 is their 0.")
+        elif not _is_in_use(source, count):
+            source.findings.warnings.append(
+                f"No label has the class 0 or {count}, so the labels are taken to count from 1, as "
+                f"{source.name(table.path)} does. If they count from 0, give the `names` in a data.yaml."
+            )
+    return dict(zip(numbers, table.names, strict=True))
+
+
+def _is_in_use(source: Source, number: int) -> bool:
+    return any(mentions(path, rf"(?m)^\W*{number}(\.0*)?[ \t]+[\d.]") for path in _label_texts(source))
 
 
 def _are_names(source: Source, lines: list[str]) -> bool:
     """Whether the lines of a list are whole names. Numbers before them must count from the first class in use."""
     numbers = sorted(int(match[0]) if (match := re.match(r"\d+(?= )", line)) else -1 for line in lines)
     if numbers == list(range(1, len(lines) + 1)):
-        return any(mentions(path, r"(?m)^\W*0[ \t]+[\d.]") for path in _label_texts(source))
+        return _is_in_use(source, 0)
     return numbers != list(range(len(lines)))
 
 
@@ -228,7 +214,7 @@ def _read_file(
 ) -> list[Shape]:
     shapes = []
     for row, line in enumerate(read_text(path).split("\n"), 1):
-        if not (fields := _fields(line)):
+        if not (fields := fields_of(line)):
             continue
         shapes.append(shape := Shape())
         part = f"line {row}"
@@ -246,14 +232,11 @@ def _read_file(
                 shape.box = np.array([centre - sides / 2, centre + sides / 2])
                 shape.keypoints = _keypoints(fields[5:], keypoint_shape) if keypoint_shape and fields[5:] else None
                 shape.where = source.name(path)
+            elif has_visibilities(fields[5:]):
+                raise ValueError("it has a box and keypoints, so a data.yaml should give their `kpt_shape`")
             else:
                 shape.polygons = closed(source, [_fractions(fields[1:])], path)
     return [shape for shape in shapes if shape.has_place or not source.needs_masks]
-
-
-def _fields(line: str) -> list[str]:
-    """The numbers of a line as text. Between spaces, a comma is a decimal comma."""
-    return line.partition("#")[0].replace(",", ".").split()
 
 
 def _fractions(fields: list[str]) -> np.ndarray:
@@ -269,6 +252,8 @@ def _keypoints(fields: list[str], keypoint_shape: tuple[int, int]) -> np.ndarray
         raise ValueError(f"it should have a box and {keypoint_shape[0]} keypoints, as `kpt_shape` says")
     values = np.array(fields, float).reshape(keypoint_shape)
     visibility = values[:, 2] if keypoint_shape[1] == 3 else 2 * (values > 0).any(axis=1)
+    is_confidence = (visibility > 0) & (visibility < 1)  # as in saved predictions
+    visibility = np.where(is_confidence, 2 * visibility.round(), visibility)
     return np.column_stack([points(values[:, :2]), visibility])
 
 

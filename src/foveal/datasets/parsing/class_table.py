@@ -1,15 +1,14 @@
 """Files that list the classes: names alone, or with the value or colour that each has in a mask."""
 
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from foveal.base.errors import UsageError, some
-from foveal.base.text import read_table, read_text
+from foveal.base.text import as_typed, read_table, read_text
 from foveal.datasets.parsing import layout
 from foveal.datasets.parsing.documents import expecting, mentions, read_json
 from foveal.datasets.parsing.rasters import colour_code
@@ -33,9 +32,10 @@ _CHANNELS = ("red", "green", "blue")
 _COMMENT = r"\s*(#(?!\d|[0-9a-fA-F]{6}\b)|sep=)"
 _QUOTED = re.compile(r'(?<![^\s,;:=|])"([^"]*)"(?![^\s,;:=|])')
 """A whole field in quotes. Any other quotation mark is part of a name, as in `12" pipe`."""
+_LONGEST_NAME = 1000
 
 _COUNTED_NAME = r"\d+ +[^\W\d_]([^,;]*\D)?"
-_GAP = r"[\s,;:=|]+"
+_GAP = r"(?: +[-\u2013] +|[\s,;:=|]+)"
 _MARK = r" *[,;:=|\t]\s*"
 _NAME = r"(?P<name>.*?[^\W\d_].*?)"
 _VALUE = r"(?P<value>-?\d+)[.)]?"
@@ -66,10 +66,32 @@ class ClassTable:
 
 def class_name(label: Any) -> str:
     """A label as a class name: on one line, and without what typing and exporting leave around it."""
-    name = " ".join(unicodedata.normalize("NFC", str(label)).replace("\0", "").split())
+    name = " ".join(as_typed(str(label)).replace("\0", "").split())
     if not name or not isinstance(label, str | int | float):
         raise ValueError("it has no class name")
+    if len(name) > _LONGEST_NAME:
+        raise ValueError(f"a class name has over {_LONGEST_NAME:,} characters")
     return name
+
+
+def as_lines(names: Sequence[str]) -> str:
+    """The text of a `classes.txt`. If it would be read as other names, those that cause this are put in quotes."""
+    is_misread = sum(map(bool, _best_form(names))) > len(names) / 2 or not all(map(_stays_whole, names))
+    is_misread |= len(names) == 1 and _is_special(names[0])
+    return "".join(f'"{name}"\n' if is_misread and _is_special(name) else f"{name}\n" for name in names)
+
+
+def _is_special(name: str) -> bool:
+    """Whether a line with just this name could be taken for something else: a comment, or several fields."""
+    return not _stays_whole(name) or any(_best_form([name])) or re.search("[,;]", name) is not None
+
+
+def _stays_whole(line: str) -> bool:
+    return not re.match(_COMMENT, line) and _unwrapped(line) == line
+
+
+def _unwrapped(line: str) -> str:
+    return _QUOTED.sub(r"\1", as_typed(line)).strip(" \t,;:")
 
 
 def is_void(name: str) -> bool:
@@ -81,14 +103,17 @@ def is_class_file(path: Path) -> bool:
     return bool(_FILE_NAME.fullmatch(path.name)) and not mentions(path, r"(?i)\.(jpe?g|png|tiff?|bmp)\b")
 
 
-def find_table(source: Source, are_names: Callable[[list[str]], bool] = lambda lines: False) -> ClassTable | None:
+def find_table(
+    source: Source, are_names: Callable[[list[str]], bool] = lambda lines: False, used: Collection[str] = ()
+) -> ClassTable | None:
     """The list of classes nearest to the root. One with colours is preferred, as it says more.
 
     `are_names` tells from the labels whether lines such as `50 cents` are whole names, and not a value and a name.
+    Where the labels have names of their own, those that are `used` tell it.
     """
     paths = [path for path in source.files if is_class_file(path)]
     depth = min((len(path.parts) for path in paths), default=0)
-    tables = [_read_classes(path, are_names) for path in paths if len(path.parts) == depth]
+    tables = [_read_classes(path, are_names, used) for path in paths if len(path.parts) == depth]
     if not tables:
         return None
     table = max(tables, key=lambda table: table.colours is not None)
@@ -101,13 +126,14 @@ def find_table(source: Source, are_names: Callable[[list[str]], bool] = lambda l
     return table
 
 
-def _read_classes(path: Path, are_names: Callable[[list[str]], bool]) -> ClassTable:
+def _read_classes(path: Path, are_names: Callable[[list[str]], bool], used: Collection[str]) -> ClassTable:
     with expecting(path, "the list of classes"):
-        rows = _json_rows(path) if path.suffix.lower() == ".json" else _text_rows(path)
+        names = _whole_lines(path, used)
+        rows = names or (_json_rows(path) if path.suffix.lower() == ".json" else _text_rows(path))
         rows = [row for row in rows if row not in ("", "__ignore__")]  # LabelMe puts that above class 0
         if not rows:
             raise UsageError(f"{path} names no class. Write one name a line, or remove the file.")
-        is_plain = any(re.fullmatch(_COUNTED_NAME, row) for row in rows) and are_names(rows)
+        is_plain = names or (any(re.fullmatch(_COUNTED_NAME, row) for row in rows) and are_names(rows))
         table = ClassTable(path, list(map(class_name, rows))) if is_plain else _parse(path, rows)
     for kind, entries in (("name", table.names), ("value", table.values), ("colour", table.colours)):
         counts = Counter(entries or ())
@@ -117,9 +143,25 @@ def _read_classes(path: Path, are_names: Callable[[list[str]], bool]) -> ClassTa
     return table
 
 
-def _parse(path: Path, rows: list[str]) -> ClassTable:
+def _whole_lines(path: Path, used: Collection[str]) -> list[str]:
+    """The names in a plain list that shows its lines to be whole names: one is in quotes, or is in use as it stands."""
+    if path.suffix.lower() in (".json", ".csv", ".tsv"):
+        return []
+    lines = [as_typed(line).strip() for line in read_text(path).split("\n")]
+    lines = [line for line in lines if line in used or not re.match(_COMMENT, line)]
+    quoted = {line: line[1:-1] for line in lines if re.fullmatch(r'"(?!.*"[\s,;]+").+"', line) and line not in used}
+    is_shown = quoted or any(line in used and _is_special(line) for line in lines)
+    return [quoted.get(line, line) for line in lines] if is_shown else []
+
+
+def _best_form(rows: Sequence[str]) -> list[re.Match[str] | None]:
+    """How each row fits the form that the most of them fit."""
     fits = [[form.fullmatch(row) for row in rows] for form in _FORMS]
-    best = max(fits, key=lambda matches: sum(map(bool, matches)))
+    return max(fits, key=lambda matches: sum(map(bool, matches)))
+
+
+def _parse(path: Path, rows: list[str]) -> ClassTable:
+    best = _best_form(rows)
     fields = [match.groupdict() for match in best if match]
     if len(fields) == len(rows):
         return ClassTable(
@@ -131,7 +173,10 @@ def _parse(path: Path, rows: list[str]) -> ClassTable:
     if len(fields) > len(rows) / 2:
         odd = rows[best.index(None)]
         usual = next(filter(None, best)).string
-        raise UsageError(f'{path} has the line "{odd}" among lines like "{usual}". Write them all one way.')
+        raise UsageError(
+            f'{path} has the line "{odd}" among lines like "{usual}". Write them all one way. '
+            "If each line is a whole name, put it in double quotes."
+        )
     names = re.split("[,;]", rows[0]) if len(rows) == 1 else rows
     return ClassTable(path, [class_name(name) for name in names if name.strip()])
 
@@ -161,11 +206,13 @@ def _text_rows(path: Path) -> list[str]:
     for row in table.rows:
         if not all(row.cell(at).removesuffix(".0").isdecimal() for at in channels):
             raise UsageError(f"{path}, line {row.line}: red, green and blue should each be a number from 0 to 255.")
+        if len(columns) >= fewest_columns and not row.cell(table.columns["name"]):
+            raise UsageError(f"{path}, line {row.line}: it has no name. Name its class, or remove the line.")
     if len(columns) >= fewest_columns:
         lines = [", ".join(row.cell(at).removesuffix(".0") for at in columns) for row in table.rows]
     else:
         lines = [line for line in read_text(path).split("\n") if not re.match(_COMMENT, line)]
-    return [_QUOTED.sub(r"\1", line.replace("\xa0", " ")).strip(" \t,;:") for line in lines]
+    return list(map(_unwrapped, lines))
 
 
 def _json_rows(path: Path) -> list[str]:

@@ -60,11 +60,7 @@ def infer_legend(source: Source, masks: Sequence[Path], table: ClassTable | None
     values = list(stated) if stated else _guess_values(source, found, seen, table)
     entries = dict(zip(values, _names_for(values, table), strict=True))
     if 0 in seen and 0 not in entries and options.ignore != 0 and not options.mask_values:
-        source.findings.warnings.append(
-            f"The masks have the value 0 besides one for each class, so it is read as {BACKGROUND}. If 0, "
-            f'or the highest value, means "unlabelled", pass it to --ignore.'
-        )
-        entries = {0: BACKGROUND, **entries}
+        entries = _with_zero(source, entries, seen, table)
 
     # A void entry before other classes stays a class, so that indices remain the masks' own values.
     voids = [value for value, name in entries.items() if is_void(name) and (stated or value == values[-1])]
@@ -84,6 +80,26 @@ def infer_legend(source: Source, masks: Sequence[Path], table: ClassTable | None
     if classes and is_background(classes[0]):
         classes[0] = BACKGROUND  # one spelling, whichever tool wrote the list
     return Legend(classes, indices, by_colour, advice)
+
+
+def _with_zero(source: Source, entries: dict[int, str], seen: set[int], table: ClassTable | None) -> dict[int, str]:
+    """The name of each value, where the masks have a 0 that `entries` lack."""
+    if not table or not any(map(is_background, entries.values())):
+        source.findings.warnings.append(
+            f"The masks have the value 0 besides one for each class, so it is read as {BACKGROUND}. If 0, "
+            f'or the highest value, means "unlabelled", pass it to --ignore.'
+        )
+        return {0: BACKGROUND, **entries}
+    if sorted(entries) != list(range(1, len(entries) + 1)) or len(entries) in seen:
+        raise UsageError(
+            f"The masks have the value 0, and {table.path} gives the background another. "
+            'If 0 means "unlabelled", pass --ignore 0. If it is a class, add it to the list.'
+        )
+    source.findings.warnings.append(
+        f"{source.name(table.path)} counts from 1 and the masks from 0, so its 1 is their 0. "
+        'If 0 means "unlabelled", pass --ignore 0.'
+    )
+    return {value - 1: name for value, name in entries.items()}
 
 
 def _is_settled(seen: set[int], table: ClassTable | None) -> bool:
