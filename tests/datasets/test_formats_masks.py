@@ -179,7 +179,7 @@ def as_jpeg(mask):
     ("mask", "table", "options", "message"),
     [
         (stripes(BLACK, RED), THREE, {}, r"a\.png is a colour mask.*NAME RED GREEN BLUE"),
-        (as_jpeg(stripes(0, 255)), None, {}, r"a\.png is a JPEG.*PNG"),
+        (as_jpeg(stripes(0, 1, 2)), None, {}, r"a\.png is a JPEG.*PNG"),
         (stripes(0, 255), THREE, {}, r"a\.png.*--ignore 255"),
         (np.linspace(0, 255, 96).astype(np.uint8).reshape(8, 12), None, {}, r"a\.png has 96 grey levels"),
         (stripes(0, 1, 7), THREE, {}, r"a\.png has values that are no class: 7"),

@@ -30,7 +30,7 @@ WRITERS = {
     "voc": voc_xml.write,
     "masks": masks.write,
 }
-_NEEDS = {"masks": Need.MASKS, "voc": Need.BOXES}
+_NEEDS = {"masks": Need.PIXELS, "voc": Need.BOXES}
 """What the formats that hold one kind of label need of the data. The others take all of it."""
 _NO_OPTIONS = LabelOptions()
 _TURNS = range(2, 9)

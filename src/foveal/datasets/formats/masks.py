@@ -8,16 +8,18 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from foveal.base.errors import UsageError, some
 from foveal.base.files import replacing, write_text
 from foveal.base.grouping import grouped
 from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledImage, LabelledSet
 from foveal.datasets.export import Export, Item
+from foveal.datasets.formats import split_masks
 from foveal.datasets.parsing import layout, rasters
 from foveal.datasets.parsing.class_table import ClassTable, as_lines, find_table
 from foveal.datasets.parsing.layout import Role
 from foveal.datasets.parsing.legend import Legend, infer_legend
+from foveal.datasets.parsing.mask_sets import find_sets
+from foveal.datasets.parsing.object_ids import hold_ids
 from foveal.datasets.parsing.pairing import pair_by_name, splits_of
 from foveal.datasets.parsing.rasters import WHITES, survey
 from foveal.datasets.parsing.source import Source
@@ -45,8 +47,9 @@ def _read_labels(
     size: Size,
 ) -> Labels:
     regions = masks.from_ids(rasters.read_values(instances, size)) if instances else {}
-    # In an image of 255 objects, the last is not void.
-    void = {value for value in void_ids if value not in WHITES or value - 1 not in regions}
+    # White is no void in an image of 255 objects, nor among higher numbers.
+    highest = max((value for value in regions if value not in void_ids and not rasters.is_colour(value)), default=0)
+    void = {value for value in void_ids if value not in WHITES or highest < value - 1}
     outlines = [rle for value, rle in regions.items() if value != 0 and value not in void]
     if semantic and legend:
         return _classify(outlines, legend.read(semantic, size), legend.classes)
@@ -77,12 +80,26 @@ def find(source: Source) -> list[Path]:
 
 
 def read(source: Source, _: list[Path]) -> LabelledSet:
-    return read_files(source, "masks", _sort_files(source), find_table(source))
+    files, table = _sort_files(source), find_table(source)
+    paths = files.semantic + files.instances
+    sets = None if files.semantic and files.instances else find_sets(source, files.photos, paths)
+    split = sets and split_masks.read(source, sets, files.photos, paths, table)
+    return split or read_files(source, "masks", files, table)
 
 
 def _sort_files(source: Source) -> MaskFiles:
     """Tell photos from masks, by the names of their folders or else by a word at one end of their own."""
     files = MaskFiles(*map(source.images_of, _ROLES))
+    # `masks/image_7/1.png` is a mask of `image_7.png`, whatever the name of its folder says.
+    stems = {path.stem for path in files.photos}
+    nested = {
+        path
+        for path in files.photos
+        if path.parent.name in stems and layout.role_in("".join(source.folders(path)[-2:-1])) is Role.MASKS
+    }
+    files = MaskFiles(
+        [path for path in files.photos if path not in nested], files.semantic + sorted(nested), files.instances
+    )
     if files.semantic or files.instances:
         return files
     by_role = grouped(files.photos, _role_in_name)
@@ -115,9 +132,11 @@ def read_files(source: Source, format: str, files: MaskFiles, table: ClassTable 
     # Nothing may be learned from the test split, not even which classes there are.
     sample = [photo for photo in photos if splits[photo] != "test"] or photos
     sample = sorted(sample, key=lambda photo: stable_rank(source.name(photo)))
+    if format == "masks" and not instances and hold_ids(source, [semantic[photo] for photo in sample], table):
+        semantic, instances = {}, semantic
     legend = infer_legend(source, [semantic[photo] for photo in sample], table) if semantic else None
     void_ids = _void_ids(source, [instances[photo] for photo in sample], legend) if instances else frozenset()
-    classes = legend.classes if legend else _one_class(source, table)
+    classes = legend.classes if legend else [BACKGROUND, split_masks.one_class(source, table)]
     things = {index: index for index, name in enumerate(classes) if instances and not is_background(name)}
 
     images = []
@@ -144,21 +163,8 @@ def _void_ids(source: Source, paths: Sequence[Path], legend: Legend | None) -> f
     return frozenset({*WHITES, rasters.VOC_OUTLINE})
 
 
-def _one_class(source: Source, table: ClassTable | None) -> list[str]:
-    if not table:
-        source.note('No classes.txt was found, so the objects are of one class, "object".')
-        return [BACKGROUND, "object"]
-    names = [name for name in table.names if not is_background(name)]
-    if len(names) != 1:
-        raise UsageError(
-            f"{table.path} lists {some(table.names)}, but instance masks do not say which class an object "
-            "is. Add a `masks` folder with the class of each pixel, or list just one class."
-        )
-    return [BACKGROUND, *names]
-
-
 def write(export: Export) -> None:
-    """Write labels that were read with `Need.MASKS`, which has left out and named any boxes."""
+    """Write labels that were read with `Need.PIXELS`, which has left out and named any boxes."""
     classes = export.data.classes
     write_text(export.out / "classes.txt", as_lines(classes))
     for item in export.items:

@@ -41,7 +41,7 @@ def role_in(name: str) -> Role | None:
 
 def role_of(folders: Sequence[str]) -> Role:
     """What the images below these nested folders are. `images` outweighs a subject such as `with_mask`."""
-    telling = [*filter(_is_plain, reversed(folders)), *reversed(folders)]
+    telling = [*filter(is_plain, reversed(folders)), *reversed(folders)]
     return next(filter(None, map(role_in, telling)), Role.PHOTOS)
 
 
@@ -54,10 +54,10 @@ def split_in(name: str) -> str | None:
 def split_of(folders: Sequence[str]) -> str | None:
     """The split that nested folders name: `val` or `val_images`, but not `train_station`."""
     exact = map(split_named, folders)
-    worded = (split_in(name) for name in reversed(folders) if _is_plain(name))
+    worded = (split_in(name) for name in reversed(folders) if is_plain(name))
     return next(filter(None, exact), None) or next(filter(None, worded), None)
 
 
-def _is_plain(name: str) -> bool:
+def is_plain(name: str) -> bool:
     """Whether a name speaks only of the layout, and not of a subject."""
     return all(word in _FILLERS or word.isdigit() or split_named(word) for word in own_words(name))

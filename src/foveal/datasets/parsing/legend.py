@@ -30,10 +30,12 @@ class Legend:
     by_colour: bool = False
     advice: str = "Mend the mask."
     """What to do about any other value."""
+    levels: tuple[int, ...] = ()
+    """The values that a blurred mask is restored to."""
 
     def read(self, path: Path, size: Size) -> np.ndarray:
         """The class of each pixel [H, W] of a mask."""
-        values = rasters.read_values(path, size, self.by_colour)
+        values = rasters.read_values(path, size, self.by_colour, self.levels)
         if values.dtype == np.uint8:
             semantic = np.array([self.indices.get(value, _UNKNOWN) for value in range(256)], np.int16).take(values)
         else:
@@ -49,7 +51,9 @@ class Legend:
 def infer_legend(source: Source, masks: Sequence[Path], table: ClassTable | None) -> Legend:
     """The legend of `masks`, with a note or a warning for all that had to be assumed."""
     options = source.options
-    found = survey(masks, lambda sample: bool(options.mask_values) or _is_settled(sample.values, table))
+    levels = _levels(source, table)
+    found = survey(masks, lambda sample: bool(options.mask_values) or _is_settled(sample.values, table), levels)
+    note_blur(source, found, levels)
     colours = None if options.mask_values else _table_colours(found, table)
     by_colour = bool(colours) or (found.palettes_differ and not options.mask_values)
     seen = found.colours if by_colour else found.values
@@ -79,7 +83,24 @@ def infer_legend(source: Source, masks: Sequence[Path], table: ClassTable | None
     classes = list(kept.values())
     if classes and is_background(classes[0]):
         classes[0] = BACKGROUND  # one spelling, whichever tool wrote the list
-    return Legend(classes, indices, by_colour, advice)
+    return Legend(classes, indices, by_colour, advice, levels if found.blurred or seen <= set(levels) else ())
+
+
+def _levels(source: Source, table: ClassTable | None) -> tuple[int, ...]:
+    """The values that blurred masks would have been painted in: those that are stated, or else black and white."""
+    options = source.options
+    stated = options.mask_values or (table and (table.colours or table.values))
+    levels = [*(stated or rasters.BLACK_AND_WHITE), *([] if options.ignore is None else [options.ignore])]
+    # A list of classes often leaves out the black ground.
+    return (() if options.mask_values else rasters.as_levels([*levels, 0])) or rasters.as_levels(levels)
+
+
+def note_blur(source: Source, found: Survey, levels: Sequence[int]) -> None:
+    if found.blurred:
+        source.note(
+            f"Compression or smoothing has blurred masks such as {source.name(found.blurred[0])}, so each pixel is "
+            f"read as the nearest of {some(map(rasters.describe, levels))}."
+        )
 
 
 def _with_zero(source: Source, entries: dict[int, str], seen: set[int], table: ClassTable | None) -> dict[int, str]:
@@ -173,8 +194,9 @@ def _refuse_soft_edges(found: Survey, table: ClassTable | None) -> None:
         if len(values) > most and max(values) == 255 and sum(value > 200 for value in values) > 4:
             raise UsageError(
                 f"{path} has {len(values)} grey levels, as a mask has after smoothing, resizing or JPEG "
-                "compression. Threshold the masks, or resize them with nearest-neighbour. If each level is "
-                "a class, name them all in classes.txt."
+                "compression, and they are not just the edges of white on black. If it was painted in a few greys, "
+                "list those with --mask-values; or else threshold the masks. If each level is a class, name them all "
+                "in classes.txt."
             )
 
 
