@@ -83,10 +83,12 @@ def read_table(
         start = next((at for at, row in enumerate(top) if is_data and any(map(is_data, row.cells))), None)
         named = {at: _columns_named(row.cells, headings) for at, row in enumerate(top[:start])}
         # One known word such as "Labels" may be a title, or else data if nothing shows where the data starts.
-        may_have_one = [0] if start is None else [at for at in named if len(rows[at].cells) > 1]
+        filled = {at: sum(map(bool, rows[at].cells)) for at in named}
+        wide = [at for at in named if filled[at] > 1]
+        may_have_one = [0, *wide[:1]] if start is None else wide
         headers = [at for at, found in named.items() if len(found) > 1 or at in may_have_one]
         if headers := [at for at in headers if named[at].keys() >= set(needed)]:
-            at = max(headers, key=lambda at: (len(named[at]), len(rows[at].cells)))
+            at = max(headers, key=lambda at: (len(named[at]), filled[at]))
             header = rows[at].cells
             # Files that were joined end to end repeat their header.
             return Table(header, named[at], [row for row in rows[at + 1 :] if row.cells != header or len(header) == 1])

@@ -1,10 +1,15 @@
 """Labelled images on disk: reading, splitting, checking and converting them.
 
-The registry and the settings name the two types here, and `--help` must not wait for NumPy and Pillow.
+The registry and the settings name the types here, and `--help` must not wait for NumPy and Pillow.
 """
 
 from dataclasses import dataclass
 from enum import Enum, auto
+
+from foveal.base.settings import Settings, setting
+
+FOLDERS = "folders"
+"""The value of --label-column that takes the classes from the folders' names, whatever table lies beside them."""
 
 
 class Need(Enum):
@@ -22,9 +27,20 @@ class Need(Enum):
 
 @dataclass(frozen=True)
 class LabelOptions:
-    """What mask files cannot say about themselves."""
+    """What masks and tables cannot say about themselves."""
 
     mask_values: tuple[int, ...] = ()
     """The pixel values of class 0, 1, ... in a mask."""
     ignore: int | None = None
     """The pixel value that means "unlabelled". By default 255, except in masks of just 0 and 255."""
+    label_column: tuple[str, ...] = ()
+    """The heading of a table's column of labels, or of each class's column of 0 and 1."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableSettings(Settings):
+    """The flags of `check`, `train` and `eval` for the tasks whose labels may be a table."""
+
+    label_column: tuple[str, ...] = setting(
+        (), "classify, detect: the table's column of labels, or each class's column of 0 and 1.", reads_labels=True
+    )

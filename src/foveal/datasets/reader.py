@@ -56,7 +56,7 @@ def read_labelled(
     among formats that lie side by side, and leaves out what the task cannot use. Without it, all is read.
     """
     if need is Need.CLASSES:
-        return class_folders.read(Path(data))
+        return class_folders.read(Path(data), options)
     labelled = _read_regions(Path(data), options, images, need)
     return as_boxes(labelled) if need is Need.BOXES else labelled
 
@@ -87,7 +87,9 @@ def _read_regions(data: Path, options: LabelOptions, images: Sequence[Path], nee
             f"The {labelled.format} labels are read, and not those in another format, such as {others[0]}. "
             "To use those, pass their file as the data, or move the other labels away."
         )
-    if options != _NO_OPTIONS and module not in (masks, voc):
+    if options.label_column and module is not box_table:
+        findings.warnings.append(f"--label-column is not needed for {labelled.format} labels.")
+    if (options.mask_values or options.ignore is not None) and module not in (masks, voc):
         findings.warnings.append(f"--mask-values and --ignore are not needed for {labelled.format} labels.")
     findings.warnings += [f"A file that may hold labels is skipped. {error}" for error in undecodable[:1]]
     return labelled

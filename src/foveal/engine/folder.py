@@ -157,12 +157,12 @@ class RunFolder:
         return read_json(self.description, MODEL_FORMAT)
 
     def differences_from(self, description: Mapping[str, Any]) -> list[str]:
-        """The keys in which `description` is not the stored one. An earlier format may lack some, at any depth."""
+        """The keys in which `description` is not the stored one. That may lack inner keys that were added later."""
         stored = self.read_description()
         now = json.loads(json.dumps(description))
-        if stored["format"] < MODEL_FORMAT:
+        if stored["format"] < MODEL_FORMAT:  # it may lack outer keys too
             now = _with_keys_of(stored, now)
-        return [key for key, value in now.items() if stored.get(key) != value]
+        return [key for key, value in now.items() if stored.get(key) != _with_keys_of(stored.get(key), value)]
 
     def record_data(self, fingerprint: Mapping[str, str], files: Mapping[str, str] | None = None) -> None:
         """Write `data.json`. `files` lists the whole data, for a run whose `fingerprint` is only of a sample."""

@@ -40,7 +40,7 @@ class Description(pydantic.BaseModel, Generic[A], frozen=True):
     """For each class that has objects, its index and the id that the training data gave it."""
     scale_gauge: ScaleGauge | None = None
     labels: LabelOptions = LabelOptions()
-    """How the run read its masks, so that `eval` reads them alike."""
+    """How the run read its masks or tables, so that `eval` reads them alike."""
     trained_on: list[str] | dict[str, str] = []
     """In an exported file, the digests of the training images. Format 1 has a few, by the digests of their names."""
     held_out: list[str] = []

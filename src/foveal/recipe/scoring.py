@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from foveal.base.errors import Findings, UsageError, some
+from foveal.datasets import TableSettings
 from foveal.datasets.check import CheckedSet
 from foveal.datasets.dataset import LabelledImage, LabelledSet
 from foveal.datasets.scoring import check_for_scoring
@@ -50,7 +51,10 @@ class Request:
 
     def checked(self, **options: Any) -> CheckedSet:
         assert self.spec.need
-        reading = self.data, self.spec.need, self.description.labels
+        labels = self.description.labels
+        if isinstance(self.flags, TableSettings) and self.flags.label_column:
+            labels = dataclasses.replace(labels, label_column=self.flags.label_column)
+        reading = self.data, self.spec.need, labels
         return check_for_scoring(*reading, self.split, self.history, self.limit, self.spec.has_classes, **options)
 
 

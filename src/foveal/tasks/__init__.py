@@ -1,12 +1,12 @@
 """The built-in tasks: a folder and a row for each."""
 
 from foveal.base.errors import UsageError, nearest
-from foveal.datasets import Need
+from foveal.datasets import Need, TableSettings
 from foveal.predict.options import DenseOptions, ObjectOptions, OutlineEvalFlags, OutlinePredictFlags
 from foveal.recipe.config import DenseConfig, InstancesConfig
 from foveal.recipe.spec import Lazy, TaskSpec
 from foveal.tasks.classify.config import ClassifyConfig
-from foveal.tasks.detect.config import DetectConfig
+from foveal.tasks.detect.config import DetectConfig, DetectEvalFlags
 from foveal.tasks.outline.config import OutlineConfig
 from foveal.tasks.register.config import RegisterConfig, RegisterEvalFlags, RegisterPredictFlags
 
@@ -25,6 +25,7 @@ _SPECS = (
         scoring=Lazy("foveal.tasks.classify.scoring:ClassifyScoring"),
         demo_data=Lazy("foveal.datasets.generated:write_class_folders"),
         demo_settings=_QUICK_DEMO | {"size": 48, "crop": 0.8},
+        eval_flags=TableSettings,
     ),
     TaskSpec(
         name="detect",
@@ -37,7 +38,7 @@ _SPECS = (
         scoring=Lazy("foveal.tasks.detect.scoring:DetectScoring"),
         demo_data=Lazy("foveal.datasets.generated:write_scenes"),
         demo_settings=_QUICK_DEMO | {"model": "resnet10t"},
-        eval_flags=DenseOptions,
+        eval_flags=DetectEvalFlags,
         predict_flags=ObjectOptions,
     ),
     TaskSpec(

@@ -7,15 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
+from foveal.base.errors import UsageError
 from foveal.base.folders import IMAGE_SUFFIXES
 from foveal.base.grouping import grouped
-from foveal.base.text import Row, read_table
+from foveal.base.text import Row, Table, read_table
 from foveal.datasets.conventions import Convention, Layout, Unit, are_fractions
 from foveal.datasets.dataset import LabelledSet
-from foveal.datasets.parsing import drawn, layout
+from foveal.datasets.parsing import cells, drawn, layout
 from foveal.datasets.parsing.class_table import class_name
 from foveal.datasets.parsing.documents import mentions, stated_size
 from foveal.datasets.parsing.drawn import Drawing, Shape, points, reading_box
+from foveal.datasets.parsing.label_columns import column_named
 from foveal.datasets.parsing.source import Source
 from foveal.labels.masks import Size
 
@@ -76,18 +78,18 @@ _MOSTLY = 0.9
 
 @dataclass(frozen=True)
 class _Table:
-    rows: list[Row]
+    content: Table
     columns: dict[str, int]
     box_columns: tuple[str, ...]
 
     def cell(self, row: Row, column: str) -> str:
         """The text in a column. It is empty where a data frame has written that a value is missing."""
         text = row.cell(self.columns.get(column))
-        return "" if column != "label" and text.casefold() in _MISSING else text
+        return cells.label_in(text) if column == "label" else "" if text.casefold() in _MISSING else text
 
     def box_cells(self, row: Row) -> list[str]:
-        cells = [self.cell(row, column) for column in self.box_columns]
-        return re.findall(r"[^\s,;()\[\]]+", cells[0]) if len(cells) == 1 else cells
+        texts = [self.cell(row, column) for column in self.box_columns]
+        return re.findall(r"[^\s,;()\[\]]+", texts[0]) if len(texts) == 1 else texts
 
 
 def find(source: Source) -> list[Path]:
@@ -97,6 +99,7 @@ def find(source: Source) -> list[Path]:
 def read(source: Source, paths: list[Path]) -> LabelledSet:
     written = [each for path in paths if (table := _read_table(path)) for each in _drawings(source, path, table)]
     drawings = drawn.narrowed(source, written)
+    source.findings.warnings += cells.doubts_about(drawn.labels_in(drawings))
     pairs = drawn.pair_with_images(source, drawings)
     # Roboflow exports only labelled images, and gives those that show nothing no row.
     complete = {path.parent: path for path in paths if path.name == _ROBOFLOW}
@@ -120,7 +123,7 @@ def _read_table(path: Path) -> _Table | None:
     if files and columns.get("path") not in files:
         columns = {column: at for column, at in columns.items() if at != files[0]} | {"path": files[0]}
     box_columns = next((each for each in _LAYOUTS if columns.keys() >= {"path", *each}), None)
-    return _Table(table.rows, columns, box_columns) if box_columns and "x3" not in columns else None
+    return _Table(table, columns, box_columns) if box_columns and "x3" not in columns else None
 
 
 def _is_retinanet(path: Path, rows: list[Row]) -> bool:
@@ -134,12 +137,20 @@ def _is_retinanet(path: Path, rows: list[Row]) -> bool:
 
 def _drawings(source: Source, path: Path, table: _Table) -> list[Drawing]:
     convention = Convention(_LAYOUTS[table.box_columns])
-    if "label" not in table.columns:
-        source.note(f'{source.name(path)} has no column of labels, so its boxes are of one class, "object".')
+    if asked := source.options.label_column:
+        if len(asked) > 1:
+            raise UsageError(f"--label-column names one column of a table of boxes, and not {len(asked)}.")
+        table = replace(table, columns=table.columns | {"label": column_named(path, table.content, asked[0])})
+    elif "label" not in table.columns:
+        source.note(
+            f'{source.name(path)} has no column of labels, so its boxes are of one class, "object". '
+            "If a column has their classes, head it `label` or name it with --label-column."
+        )
+    restored = cells.id_restorer(source.images)
     number = _number_reader(table)
     drawings = []
     for (name, split), rows in grouped(
-        table.rows, lambda row: (table.cell(row, "path"), table.cell(row, "split"))
+        table.content.rows, lambda row: (restored(table.cell(row, "path")), table.cell(row, "split"))
     ).items():
         shapes, size = [], None
         for row in rows:
@@ -158,7 +169,9 @@ def _drawings(source: Source, path: Path, table: _Table) -> list[Drawing]:
 
 def _number_reader(table: _Table) -> Callable[[str], float]:
     """How to read the numbers of a table. Either mark may be the decimal one, and the other may group thousands."""
-    with_comma = (cell for row in table.rows for cell in table.box_cells(row) if re.fullmatch(r"-?\d+,\d+", cell))
+    with_comma = (
+        cell for row in table.content.rows for cell in table.box_cells(row) if re.fullmatch(r"-?\d+,\d+", cell)
+    )
     grouping_mark = "," if all(map(_THOUSANDS.fullmatch, with_comma)) else "."
 
     def number(cell: str) -> float:
@@ -178,9 +191,9 @@ def _read_row(
     """Fill in `shape`, and return the size that the row gives for its image."""
     if not table.cell(row, "path"):
         raise ValueError("it names no image")
-    if len(cells := table.box_cells(row)) != 4:
+    if len(numbers := table.box_cells(row)) != 4:
         raise ValueError("its box is not four numbers")
-    box = points(convention.corners(np.array(list(map(number, cells)))))
+    box = points(convention.corners(np.array(list(map(number, numbers)))))
     size = None
     if table.columns.get("image width") not in [table.columns[column] for column in table.box_columns]:
         stated = np.array([number(table.cell(row, column) or "0") for column in ("image width", "image height")])

@@ -1,15 +1,16 @@
 """The settings of `classify`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from foveal.base.settings import setting
+from foveal.datasets import LabelOptions, TableSettings
 from foveal.recipe.config import ImageConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassifyConfig(ImageConfig):
+class ClassifyConfig(TableSettings, ImageConfig):
     fit_head: bool | None = setting(None, "First fit the head on frozen features, in closed form.")
     keep_head: bool | None = setting(None, "Fit it starting from the head of --init, and not from nothing.")
     crop: float | None = setting(None, "The least share of an image that a crop keeps.", above=0, at_most=1)
@@ -24,6 +25,10 @@ class ClassifyConfig(ImageConfig):
     distill: Literal["soft", "hard"] = setting("soft", "Learn the teacher's distribution, or its top class.")
     distill_weight: float = setting(0.5, "The teacher's share of the loss.", at_least=0, at_most=1)
     temperature: float = setting(3.0, "Softens both distributions in soft distillation.", above=0)
+
+    @property
+    def label_options(self) -> LabelOptions:
+        return replace(super().label_options, label_column=self.label_column)
 
     @property
     def asks_for_augmentation(self) -> bool:

@@ -73,6 +73,8 @@ class ClassifyTask(ImageTask[ClassifyConfig]):
         self.description = Description(
             task=self.name, architecture=self.architecture, classes=self.classes, preprocessing=steps
         )
+        if config.label_column:
+            self.description = self.description.model_copy(update={"labels": config.label_options})
         val = self.checked.splits["val"][: config.val_samples]
         self.scoring = ClassifyScoring(self.description, self.checked.data, val, self._cache)
         self.train = self._images(self.checked.splits["train"])

@@ -1,0 +1,189 @@
+"""Which columns of a table have the images, their classes and their splits: by the headings, or else by the cells."""
+
+import functools
+import re
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from foveal.base.errors import UsageError, nearest, some
+from foveal.base.folders import IMAGE_SUFFIXES
+from foveal.base.text import Row, Table, heading_key, read_table
+from foveal.datasets.parsing.cells import label_in
+from foveal.datasets.parsing.pairing import path_in
+from foveal.datasets.splits import split_named
+
+# The headings that a column may have, the surest first.
+_HEADINGS = {
+    "path": ("path", "filepath", "imagepath", "file", "filename", "image", "img", "imagename", "imageid", "name", "id"),
+    "label": ("label", "labelname", "classname", "class", "category", "categoryname", "target", "labels", "classid"),
+    "split": ("split", "subset", "partition", "isvalid", "isval"),
+}
+_SCORES = frozenset({"confidence", "conf", "score", "probability", "prob"})
+_BOOKKEEPING = re.compile(r"annotator|(created|updated)at|leadtime|agreement|width|height|k?fold")
+"""The headings of what tools note beside a label."""
+_ROW_NUMBERS = re.compile(r"|unnamed0|index|.*id")
+_MARKS = {"1": True, "true": True, "0": False, "false": False, "": False}
+_IS_VALID = {"true": "val", "1": "val", "false": "train", "0": "train"}  # as fastai's tables have it
+_UNASSIGNED = "unassigned"  # as Google's AutoML has it
+_ROWS_TO_TELL_BY = 30
+_LONGEST_CELL = 4096
+"""The longest path that Linux allows."""
+
+
+@dataclass(frozen=True)
+class ImageTable:
+    """A table with a row for each image."""
+
+    file: Path
+    table: Table
+    path_column: int
+
+    @functools.cached_property
+    def keys(self) -> dict[int, str]:
+        """The `heading_key` of each column that is not empty. Without a header, it is the column's number."""
+        header = Row(0, self.table.header)
+        filled = sorted({at for row in self.table.rows for at, cell in enumerate(row.cells) if cell})
+        return {at: heading_key(header.cell(at)) if header.cells else str(at + 1) for at in filled}
+
+    @functools.cached_property
+    def split_column(self) -> int | None:
+        """The column that is headed as splits are, or else one that holds nothing but their names."""
+        if "split" in self.table.columns:
+            return self.table.columns["split"]
+        others = (at for at in self.keys if at not in (self.path_column, self.table.columns.get("label")))
+        named = ((at, {cell for cell in self._cells(at) if cell.lower() != _UNASSIGNED}) for at in others)
+        return next((at for at, cells in named if all(map(split_named, cells))), None)
+
+    def split_in(self, row: Row) -> str | None:
+        cell = row.cell(self.split_column)
+        if self.split_column in self.keys and self.keys[self.split_column].startswith("isval"):
+            cell = _IS_VALID.get(label_in(cell).lower(), cell)
+        if cell.lower() not in ("", _UNASSIGNED) and not split_named(cell):
+            raise UsageError(f"{self.file}, line {row.line}: the split {cell!r} is not train, val or test.")
+        return split_named(cell)
+
+    def name_of(self, column: int) -> str:
+        return repr(self.table.header[column]) if column < len(self.table.header) else str(column + 1)
+
+    def in_words(self, label_columns: Sequence[int]) -> str:
+        """Where the paths, the labels and any splits are."""
+        labels = f"column{'s' * (len(label_columns) > 1)} {some(map(self.name_of, label_columns))}"
+        splits = "" if self.split_column is None else f", the splits are in column {self.name_of(self.split_column)}"
+        return f"the paths are in column {self.name_of(self.path_column)}, the labels are in {labels}{splits}"
+
+    def has_labels(self, keys: Collection[str]) -> bool:
+        """Whether a column that is not empty is headed as labels are, or with one of `keys`."""
+        return any(key in keys or key in _HEADINGS["label"] for at, key in self.keys.items() if at != self.path_column)
+
+    def label_columns(self, asked: Sequence[str]) -> list[int]:
+        """The column of labels, or several that each stand for a class. `asked` is what --label-column names."""
+        if asked:
+            return [column_named(self.file, self.table, name) for name in asked]
+        if self.table.columns.get("label", self.path_column) != self.path_column:
+            key = heading_key(self.table.header[self.table.columns["label"]])
+            found = [at for at, heading in enumerate(self.table.header) if heading_key(heading) == key]
+            is_clear = len(found) == 1
+        else:
+            found = [at for at in self.keys if at not in (self.path_column, self.split_column)]
+            found = [at for at in found if not self._is_bookkeeping(at, is_alone=len(found) == 1)]
+            is_one_hot = len(found) > 1 and bool(self.table.header) and all(map(self._has_marks, found))
+            is_clear = is_one_hot or (len(found) == 1 and not self._has_scores(found[0]))
+        if not self.table.rows:
+            raise UsageError(f"{self.file} has no rows below its header. Export the labels again.")
+        if not is_clear:
+            choices = some(map(self.name_of, found or self.keys), 12)
+            raise UsageError(
+                f"{self.file}: it is not clear which column has the labels, among {choices}. Head it `label`, or name "
+                "it with --label-column. If each class has a column of 0 and 1, name them all: --label-column A,B."
+            )
+        return found
+
+    def require_sound(self, row: Row, label_columns: Sequence[int]) -> None:
+        """Refuse a row whose cells have run together or fallen apart."""
+        texts = [row.cell(at) for at in (self.path_column, *label_columns)]
+        if any("\n" in text for text in texts):
+            problem = "a path or label runs over several lines. Close its quote."
+        elif self.table.header and any(row.cells[len(self.table.header) :]):
+            problem = "it has more cells than the header. Quote text that holds the delimiter."
+        elif max(map(len, texts)) > _LONGEST_CELL:
+            problem = f"a path or label has over {_LONGEST_CELL:,} characters. Name other columns, or shorten it."
+        else:
+            return
+        raise UsageError(f"{self.file}, line {row.line}: {problem}")
+
+    def marked(self, row: Row, columns: Sequence[int]) -> list[str]:
+        """The headings of those of `columns` in which the row has a 1."""
+        cells = {at: label_in(row.cell(at)).lower() for at in columns}
+        if odd := [at for at, cell in cells.items() if cell not in _MARKS]:
+            raise UsageError(
+                f"{self.file}, line {row.line}: column {self.name_of(odd[0])} has {row.cell(odd[0])!r}, and not 0 or 1."
+                " Name one column of labels with --label-column, or one column of 0 and 1 for each class."
+            )
+        return [Row(0, self.table.header).cell(at) or str(at + 1) for at, cell in cells.items() if _MARKS[cell]]
+
+    def _cells(self, column: int) -> set[str]:
+        return {row.cell(column) for row in self.table.rows} - {""}
+
+    def _is_bookkeeping(self, column: int, is_alone: bool) -> bool:
+        """An `id` that several images share may be their class."""
+        if _ROW_NUMBERS.fullmatch(self.keys[column]) and not is_alone:
+            return len(self._cells(column)) >= len(self._cells(self.path_column))
+        return bool(_BOOKKEEPING.fullmatch(self.keys[column]))
+
+    def _has_marks(self, column: int) -> bool:
+        return self.keys[column] not in _SCORES and all(label_in(c).lower() in _MARKS for c in self._cells(column))
+
+    def _has_scores(self, column: int) -> bool:
+        are_fractions = all(re.fullmatch(r"[01][.,]\d\d+|[01]", cell) for cell in self._cells(column))
+        return self.keys[column] in _SCORES or (are_fractions and not self._has_marks(column))
+
+
+def column_named(file: Path, table: Table, name: str) -> int:
+    """The column that --label-column means: by its heading, or by its number in a table that has no header."""
+    headings = table.header or [str(at + 1) for at in range(max((len(row.cells) for row in table.rows), default=0))]
+    found = [at for at, heading in enumerate(headings) if heading == name]
+    if not (found := found or [at for at, each in enumerate(headings) if heading_key(each) == heading_key(name)]):
+        raise UsageError(
+            f"{file} has no column {name!r}. Give --label-column one of {some(headings, 12)}.{nearest(name, headings)}"
+        )
+    return found[0]
+
+
+def has_label_heading(file: Path) -> bool:
+    return bool(read_table(file, _HEADINGS, {"label"}, is_data=_is_image_name).header)
+
+
+def read_image_table(file: Path, asked: Sequence[str], is_id: Callable[[str], bool]) -> ImageTable | None:
+    """A table, if a column of it names images. `is_id` says whether a cell names one without its suffix."""
+    keys = tuple(heading_key(name) for name in asked if not name.isdecimal())  # a number could be any row's label
+    headings = _HEADINGS | {"label": keys or _HEADINGS["label"]}
+    read = functools.partial(read_table, file, headings, is_data=_is_image_name)
+    table = bare = read({"label"})
+    if not table.header and not (table := read({"path"})).header:
+        table = read(())
+        if any(any(row.cells[len(table.header) :]) for row in table.rows[:1]):  # that was a title
+            table = bare
+    if (column := _path_column(table, is_id)) is None:
+        return None
+    is_first_row = table is not bare and is_id(Row(0, table.header).cell(column))
+    return ImageTable(file, bare if is_first_row else table, column)
+
+
+def _path_column(table: Table, is_id: Callable[[str], bool]) -> int | None:
+    rows = table.rows[:_ROWS_TO_TELL_BY]
+    keys = list(map(heading_key, table.header))
+    headed = [keys.index(key) for key in _HEADINGS["path"] if key in keys]
+    files = [at for row in rows for at, cell in enumerate(row.cells) if _is_image_name(cell)]
+    if files:
+        return next((at for at in headed if at in files), files[0])
+    # A column with no heading beside others is a data frame's index, which would fit images that are numbered.
+    columns = [at for at in range(max((len(row.cells) for row in rows), default=0)) if keys[at : at + 1] != [""]]
+    found = {at: sum(map(is_id, {row.cell(at) for row in rows})) for at in columns}
+    unheaded = [at for at in columns if found[at] == max(found.values()) > len(rows) / 2]
+    likely = [at for at in headed if found.get(at)] or (unheaded if len(unheaded) == 1 else headed)
+    return next(iter(likely), None)
+
+
+def _is_image_name(cell: str) -> bool:
+    return PurePosixPath(path_in(cell)).suffix.lower() in IMAGE_SUFFIXES
