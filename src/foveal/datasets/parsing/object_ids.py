@@ -38,6 +38,8 @@ def hold_ids(source: Source, paths: Sequence[Path], table: ClassTable | None) ->
     names = [name for name in table.names if not is_background(name)] if table else []
     if source.options.mask_values or (table and (len(table.names) > 2 or len(names) != 1 or table.colours)):
         return False
+    if table and max(table.values or [0]) > 1:  # the list says what the values mean
+        return False
     results = read_each(lambda path: _content(path, source.options.ignore), paths[:_SAMPLE])
     found = [each for each in results if isinstance(each, _Content) and each.values]  # reading names the others
     several = [each for each in found if len(each.values) > 1]
