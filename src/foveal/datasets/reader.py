@@ -20,6 +20,7 @@ from foveal.datasets.formats import (
     class_folders,
     coco,
     cvat,
+    geojson,
     label_studio,
     labelme,
     masks,
@@ -37,9 +38,14 @@ from foveal.datasets.store import is_store
 # The more particular layouts come first: any of the first three would also pass for a folder of masks.
 _PARTICULAR = (cityscapes, ade20k, voc)
 _IN_ONE_FILE = (coco, labelme, cvat, via, yolo, label_studio)
-# Label Studio's export comes last: beside masks, it may be of a project that only sorted the images.
-_FORMATS = (*_PARTICULAR, *_IN_ONE_FILE[:-1], masks, label_studio)
-_DOCUMENTS = {".json", ".xml", ".yaml", ".yml"}
+# Two come after masks: Label Studio may only have sorted the images, and GeoJSON may only outline the area.
+_FORMATS = (*_PARTICULAR, *_IN_ONE_FILE[:-1], masks, label_studio, geojson)
+_DOCUMENTS = {".geojson", ".json", ".xml", ".yaml", ".yml"}
+_UNREAD = {
+    (".shp", ".gpkg", ".kml"): "Export its polygons as GeoJSON, from QGIS or with ogr2ogr.",
+    ("_seg.npy",): "It is a pickle, which could run code. In Cellpose, save the masks as PNG or TIFF.",
+}
+"""The endings of label files that are not read, and what to do with them."""
 _NO_OPTIONS = LabelOptions()
 
 
@@ -97,7 +103,7 @@ def _read_regions(data: Path, options: LabelOptions, images: Sequence[Path], nee
 
 def _formats_in(source: Source) -> dict[ModuleType, list[Path]]:
     """The label files of each format that the folder holds, in the order of preference."""
-    formats = _IN_ONE_FILE if source.chosen else _FORMATS
+    formats = (*_IN_ONE_FILE, geojson) if source.chosen else _FORMATS
     found = {module: paths for module in formats if (paths := module.find(source))}
     if found.keys() & _PARTICULAR:
         found.pop(masks, None)
@@ -115,6 +121,8 @@ def _read_best(source: Source, found: dict[ModuleType, list[Path]]) -> tuple[Mod
     """Read the first format that has what is needed: objects for `Need.BOXES`, and otherwise masks."""
     lacking = []
     for module, paths in found.items():
+        if module is geojson and masks in found:
+            continue
         reading = dataclasses.replace(source)  # each format has findings of its own
         labelled: LabelledSet = module.read(reading, paths)
         if labelled.category_ids if source.need is Need.BOXES else labelled.has_masks:
@@ -153,9 +161,12 @@ def _nothing_found(source: Source) -> UsageError:
         )
     if source.chosen:
         return UsageError(
-            f"{source.chosen} is not a COCO, Label Studio, LabelMe, CVAT, VIA or data.yaml file. "
+            f"{source.chosen} is not a COCO, Label Studio, LabelMe, CVAT, VIA, GeoJSON or data.yaml file. "
             "Pass one of those, or the unpacked folder that holds the images and their labels."
         )
+    for ending, fix in _UNREAD.items():
+        if unread := [path for path in source.files if path.name.lower().endswith(ending)]:
+            return NoLabels(f"{unread[0]} is not read. {fix}")
     if is_store(kept := source.root.parent / f"{source.root.name}-labels" / STORE):
         return NoLabels(
             f"{source.root} has only images. The annotator's labels of them are in {kept.parent}: pass that."
@@ -167,5 +178,5 @@ def _nothing_found(source: Source) -> UsageError:
     )
     return NoLabels(
         f"{source.root} has {counted(len(source.images), 'image')} and no labels in a known format. {other_way}, "
-        "or export the labels as COCO, Pascal VOC, LabelMe, YOLO, CVAT XML, Label Studio JSON or VIA JSON."
+        "or export the labels as COCO, Pascal VOC, LabelMe, YOLO, CVAT XML, Label Studio JSON, VIA JSON or GeoJSON."
     )

@@ -14,7 +14,9 @@ from foveal.datasets.parsing.source import Source
 from foveal.labels import polygons
 
 # VIA has no field for the class: people add an attribute. These are its likely names, the likeliest first.
-_CLASS_WORDS = ("class", "classes", "category", "label", "labels", "type", "object", "objects", "name", "names")
+_CLASS_WORDS = (
+    "class", "classes", "classification", "category", "label", "labels", "type", "object", "objects", "name", "names",
+)  # fmt: skip
 
 Attributes = dict[str, str]
 """The attributes of a region that are filled in."""
@@ -27,7 +29,7 @@ def find(source: Source) -> list[Path]:
 def read(source: Source, paths: list[Path]) -> LabelledSet:
     entries = [(path, *entry) for path in paths for entry in _read_file(source, path)]
     filled_in = [attributes for _, _, regions in entries for _, attributes in regions]
-    key = _class_attribute(source, filled_in)
+    key = class_attribute(source, filled_in)
     names = sorted({attributes[key] for attributes in filled_in if key in attributes}, key=natural_key)
     names = names or ["object"]
     # With one class there is no doubt about a region that was left blank.
@@ -92,13 +94,20 @@ def _attributes(region: dict[str, Any]) -> Attributes:
     return filled_in
 
 
-def _class_attribute(source: Source, regions: list[Attributes]) -> str:
+def names_class(key: str) -> bool:
+    """Whether an attribute has one of the usual names for the class."""
+    return any(word in _CLASS_WORDS for word in layout.words(key))
+
+
+def class_attribute(source: Source, regions: list[Attributes]) -> str:
     """The attribute whose name is likeliest to mean the class, among those that most regions have."""
 
-    def rank(key: str) -> tuple[bool, int, int, str]:
+    def rank(key: str) -> tuple[bool, int, bool, int, str]:
         values = [attributes[key] for attributes in regions if key in attributes]
         likely = [_CLASS_WORDS.index(word) for word in layout.words(key) if word in _CLASS_WORDS]
-        return len(values) < len(regions) / 2, min(likely, default=len(_CLASS_WORDS)), len(set(values)), key
+        is_rare = len(values) < len(regions) / 2
+        is_number = all(value.isdigit() for value in values)  # `class_name` says more than `class_id`
+        return is_rare, min(likely, default=len(_CLASS_WORDS)), is_number and bool(likely), len(set(values)), key
 
     keys = sorted(set().union(*regions), key=rank)
     if not keys:

@@ -43,11 +43,14 @@ def _without_upload_prefix(stem: str) -> str | None:
     return _as_uploaded(unquote(rest)) if count else None
 
 
-def pair_by_name(source: Source, images: Sequence[Path], labels: Sequence[Path]) -> dict[Path, Path]:
+def pair_by_name(
+    source: Source, images: Sequence[Path], labels: Sequence[Path], loosely: bool = False
+) -> dict[Path, Path]:
     """The label file of each image that has one of its own.
 
     Folders that mirror each other are paired first. Looser rules apply only to folders in which nothing
-    has been paired, so a stray label never takes an image that merely lacks its own.
+    has been paired, so a stray label never takes an image that merely lacks its own. With `loosely`, names
+    may differ in all that the files of their folders have in common.
     """
     places: list[Key] = [
         lambda path: tuple(filter(None, map(layout.own_words, source.folders(path)))),
@@ -57,7 +60,7 @@ def pair_by_name(source: Source, images: Sequence[Path], labels: Sequence[Path])
     pairs: dict[Path, Path] = {}
     matched: set[Path] = set()
     for place in places:
-        for match in (_match_stems, _match_words, _match_uploads):
+        for match in (_match_stems, _match_words, _match_uploads, *[_match_differences] * loosely):
             taken = {path.parent for path in matched}
             free_images, free_labels = ([p for p in side if p.parent not in taken] for side in (images, labels))
             for photos, files in match(source, free_images, free_labels, place):
@@ -118,6 +121,24 @@ def _match_uploads(source: Source, images: list[Path], labels: list[Path], place
     by_stem = grouped(images, lambda path: (place(path), _as_uploaded(path.stem)))
     if matches := _matches(by_stem, grouped(uploads, lambda path: (place(path), _without_upload_prefix(path.stem)))):
         source.note(_UPLOADS)
+    return matches
+
+
+def _match_differences(source: Source, images: list[Path], labels: list[Path], place: Key) -> Matches:
+    """Match `RGB_Vegas_img7.tif` with `buildings_Vegas_img7.geojson`, if most images find a file in that way."""
+
+    def by_difference(paths: list[Path]) -> dict[Any, list[Path]]:
+        keys: dict[Path, tuple[str, ...]] = {}
+        for siblings in grouped(paths, lambda path: path.parent).values():
+            names = [layout.words(path.stem) for path in siblings]
+            start, end = shared_start(*names), shared_start(*map(reversed, names))
+            keys |= {path: tuple(name[start : len(name) - end]) for path, name in zip(siblings, names, strict=True)}
+        return grouped((path for path in paths if keys[path]), lambda path: (place(path), keys[path]))
+
+    matches = _matches(by_difference(images), by_difference(labels))
+    if sum(len(photos) for photos, _ in matches) <= len(images) / 2:
+        return []
+    source.note(f"Files are paired as {source.name(matches[0][0][0])} is with {source.name(matches[0][1][0])}.")
     return matches
 
 
