@@ -138,6 +138,12 @@ def test_a_mask_for_each_class(tmp_path, names):
     assert np.array_equal(class_map(read_labelled(tmp_path / "out")), LEFT + 2 * RIGHT)
 
 
+@pytest.mark.parametrize("name", ["masks/{{n}}_{}_1.png", "masks/{}/{{n}}_1.png"])
+def test_a_mask_for_each_object_of_each_class(tmp_path, name):
+    data = read_labelled(several(tmp_path, "images/{n}.jpg", name.format("cat"), name.format("dog")))
+    assert objects_of(data) == expected(("cat", LEFT), ("dog", RIGHT))
+
+
 def test_masks_of_one_region_are_refused_until_they_are_listed_as_classes(tmp_path):
     disc, cup = block(1, 1, 9, 7), block(2, 1, 8, 7)
     several(tmp_path, "images/{n}.jpg", "masks/{n}_disc.png", "masks/{n}_cup.png", (disc, cup))

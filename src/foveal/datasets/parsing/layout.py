@@ -1,6 +1,7 @@
 """What the names of folders and files say about what they hold."""
 
 import enum
+import functools
 import re
 from collections.abc import Sequence
 
@@ -29,6 +30,7 @@ def words(name: str) -> list[str]:
     return [word.casefold() for word in _WORD.findall(name)]
 
 
+@functools.lru_cache(1 << 16)  # pairing asks for each name many times
 def own_words(name: str) -> tuple[str, ...]:
     """The words that are the same in the name of an image or its folder, and in that of its mask."""
     return tuple(split_named(word) or word for word in words(name) if word not in _ROLE_OF_WORD)
