@@ -24,13 +24,14 @@ BENCHMARKS = {
         "detect_growth.py",
     ],
     "segment": ["segment.py segment {data}/camvid --minutes 5 --keep {runs}"],
+    "thin": ["segment.py segment {data}/road-cracks --minutes 3 --peer U-Net --keep {runs}"],
+    "depths": ["depths.py {data}/eurosat"],
     "instances": [
         "segment.py instances {data}/pennfudan --minutes 5 --keep {runs}",
         "segment.py instances {data}/rooftops --minutes 10 --keep {runs}",
     ],
     "scale": ["scale.py {runs}/pennfudan {data}/pennfudan", "scale.py {runs}/rooftops {data}/rooftops --join"],
     "areas": [
-        "foveal train segment {data}/road-cracks --out {runs}/road-cracks --minutes 3",
         "areas.py {runs}/road-cracks {data}/road-cracks",
         "areas.py {runs}/camvid {data}/camvid",
     ],
@@ -48,6 +49,11 @@ BENCHMARKS = {
     "register-ablations": ["register.py {data}/indoor-scans {runs}/scans --ablations"],
     "large-clouds": ["large_clouds.py {runs}/scans {data}/indoor-scans/val"],
     "large-image": ["large_image.py {runs}/camvid {data}/camvid/images --out {runs}/large-image"],
+    "large-map": [
+        "foveal train segment {data}/rooftops --out {runs}/roofs --minutes 2 --model mobilenetv4_conv_small --scale 1",
+        "large_map.py {runs}/roofs {data}/rooftops/images --out {runs}/large-map",
+    ],
+    "text-clouds": ["text_clouds.py"],
     "annotator": ["annotate.py {data}/rooftops {runs}/first", "annotate_limits.py {runs}/first"],
     "inference": [
         "foveal train classify {data}/trashnet --out {runs}/resnet18 --model resnet18 --size 224 --epochs 2",

@@ -16,6 +16,7 @@ import numpy as np
 import timm
 import torch
 import torch.nn.functional as F
+from classify_peers import autocast
 from torchvision.transforms import v2
 
 from foveal.datasets import Need
@@ -49,30 +50,41 @@ def fit(model: torch.nn.Module, next_loss, lr: float, seconds: float) -> dict:
 
 
 def fpn(data: Path, seconds: float) -> dict:
-    """Cross-entropy and Dice on batches of eight 224 px crops, with random scale and flips."""
+    return semantic("FPN", data, seconds, crop_side=224, zoom=1.3)
+
+
+def unet(data: Path, seconds: float) -> dict:
+    """For thin structures: small crops at full resolution."""
+    return semantic("Unet", data, seconds, crop_side=128, zoom=1)
+
+
+def semantic(kind: str, data: Path, seconds: float, crop_side: int, zoom: float) -> dict:
+    """Cross-entropy and Dice on batches of eight crops, with flips, in bf16 where that is native."""
     import segmentation_models_pytorch as smp
     from sklearn.metrics import jaccard_score
 
     train, val, classes = read(data)
-    model = smp.FPN(f"tu-{BACKBONE}", encoder_weights=True, classes=classes).to(memory_format=torch.channels_last)
+    model = getattr(smp, kind)(f"tu-{BACKBONE}", encoder_weights=True, classes=classes)
+    model.to(memory_format=torch.channels_last)
     normalise = v2.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
     dice = smp.losses.DiceLoss("multiclass", ignore_index=-1)
 
     def crop():
         image, labels = random.choice(train)
-        side = min(round(224 * 1.3 ** random.uniform(-1, 1)), *image.shape[1:])
+        side = min(round(crop_side * zoom ** random.uniform(-1, 1)), *image.shape[1:])
         top, left = (random.randint(0, each - side) for each in image.shape[1:])
         window = (..., slice(top, top + side), slice(left, left + side))
-        pixels = F.interpolate(image[window][None], 224, mode="bilinear")[0]
+        pixels = F.interpolate(image[window][None], crop_side, mode="bilinear")[0]
         target = F.interpolate(
-            torch.from_numpy(labels.class_map)[window][None, None].float(), 224, mode="nearest-exact"
+            torch.from_numpy(labels.class_map)[window][None, None].float(), crop_side, mode="nearest-exact"
         )
         pair = normalise(pixels), target[0, 0].long()
         return [each.flip(-1) for each in pair] if random.random() < 0.5 else pair
 
     def next_loss():
         images, targets = map(torch.stack, zip(*(crop() for _ in range(8)), strict=True))
-        logits = model(images.contiguous(memory_format=torch.channels_last))
+        with autocast():
+            logits = model(images.contiguous(memory_format=torch.channels_last)).float()
         return F.cross_entropy(logits, targets, ignore_index=-1) + dice(logits, targets)
 
     result = fit(model, next_loss, 1e-3, seconds)
@@ -82,7 +94,8 @@ def fpn(data: Path, seconds: float) -> dict:
         logits = model(F.pad(normalise(image), (0, -width % 32, 0, -height % 32))[None])[0, :, :height, :width]
         truths.append(labels.class_map[labels.class_map >= 0])
         predictions.append(logits.max(0).indices.numpy()[labels.class_map >= 0].astype(np.int16))
-    return result | {"miou": jaccard_score(np.concatenate(truths), np.concatenate(predictions), average="macro")}
+    ious = jaccard_score(np.concatenate(truths), np.concatenate(predictions), average=None)
+    return result | {"miou": ious.mean(), "per_class": {at: {"iou": iou} for at, iou in enumerate(ious)}}
 
 
 def mask_rcnn(data: Path, seconds: float) -> dict:
@@ -163,5 +176,5 @@ def coco_ap(images: list, classes: int, truths: list, predictions: list, kind: s
 if __name__ == "__main__":
     torch.manual_seed(0)
     random.seed(0)
-    run = {"segment": fpn, "instances": mask_rcnn}[sys.argv[1]]
+    run = {"FPN": fpn, "U-Net": unet, "Mask R-CNN": mask_rcnn}[sys.argv[1]]
     print(json.dumps(run(Path(sys.argv[2]), float(sys.argv[3]) * 60)))

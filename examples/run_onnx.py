@@ -13,6 +13,8 @@ from PIL import Image, ImageOps
 session = onnxruntime.InferenceSession(sys.argv[1])
 metadata = session.get_modelmeta().custom_metadata_map
 task, classes, steps = (json.loads(metadata[key]) for key in ("task", "classes", "preprocessing"))
+if steps["channels"] != "RGB":
+    sys.exit("This example reads photos. For deep images, apply the file's `contrast`: see docs/export.md.")
 
 
 def logits_of(image: Image.Image, size: tuple[int, int]) -> np.ndarray:

@@ -125,8 +125,8 @@ class CountWriter:
     def outputs(self, image, labels, folder):
         return {"path": str(image.absolute), "counts": self.predictor.result(labels)}, {}
 
-    def overlay(self, path, labels):
-        return drawing.captioned(self.predictor.read(path), f"{labels.classes.sum():.0f}")
+    def overlay(self, image, labels):
+        return drawing.captioned(image, f"{labels.classes.sum():.0f}")
 
 
 @dataclass(frozen=True)

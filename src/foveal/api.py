@@ -118,7 +118,7 @@ def inspect(
     if out is not None:
         _require_outside(Path(out), Path(data))
     if spec.need and isinstance(config, ImageConfig):
-        findings, panels = check_images(Path(data), spec.need, config.label_options, spec.has_classes)
+        findings, panels = check_images(Path(data), spec.need, config, spec.has_classes)
     else:
         assert spec.check
         findings, panels = spec.check.load()(Path(data), config)

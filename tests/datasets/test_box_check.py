@@ -9,6 +9,7 @@ import pytest
 from label_files import annotation, block, build, coco, photo, said
 from PIL import Image
 
+from foveal.base.contrast import PHOTOS
 from foveal.datasets import LabelOptions, Need
 from foveal.datasets.check import check_labelled
 from foveal.datasets.reader import read_labelled
@@ -16,6 +17,7 @@ from foveal.datasets.scoring import check_for_scoring
 from foveal.datasets.splits import NO_HISTORY
 from foveal.labels import masks
 from foveal.labels.palette import palette
+from foveal.recipe.config import ImageConfig
 from foveal.workflows.check import check
 
 SIZE = (320, 200)
@@ -154,7 +156,7 @@ def test_class_masks_give_a_box_for_each_connected_region(tmp_path):
 def test_scoring_reads_the_boxes_of_its_split(tmp_path):
     write_coco(tmp_path, [[(1, 1, 9, 9)]])
     write_coco(tmp_path, [[(1, 1, 5, 4)], []], "val")
-    result = check_for_scoring(tmp_path, Need.BOXES, LabelOptions(), None, NO_HISTORY)
+    result = check_for_scoring(tmp_path, Need.BOXES, LabelOptions(), PHOTOS, None, NO_HISTORY)
     assert result.findings.ok
     assert [summary.objects for summary in result.usable.values()] == [[(1, 20)], []]
 
@@ -247,7 +249,7 @@ def test_the_formats_own_convention_raises_no_suspicion(tmp_path, write, form, r
 def test_the_check_draws_the_boxes_and_shows_those_with_faults(tmp_path):
     write_coco(tmp_path, [[(40, 40, 200, 100), (400, 10, 20, 20)]])
     build(tmp_path, {"train/train0.jpg": Image.new("RGB", SIZE)})
-    _, (counts, sizes, overlays, faulty) = check(tmp_path, Need.BOXES, LabelOptions())
+    _, (counts, sizes, overlays, faulty) = check(tmp_path, Need.BOXES, ImageConfig(out="unused"))
     assert counts.rows == [["cat", 1], ["dog", 0], ["all", 1]]
     assert sizes.rows[:2] == [["cat", 0, 0, 1, 141, 141, 141], ["dog", 0, 0, 0, None, None, None]]
     assert [name for name, _ in overlays.legend] == ["cat", "dog"]

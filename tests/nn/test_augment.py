@@ -63,7 +63,7 @@ def test_recolouring_is_opencvs_transform(seed):
 def test_a_window_is_a_crop_of_the_resized_canvas_with_its_labels_in_place(size, is_mirrored, left, top):
     y, x = np.mgrid[:64, :96]
     canvas = Canvas(np.dstack([2 * x, 3 * y, x + y]).astype(np.uint8), np.dstack([x, y]).astype(np.int16))
-    image, labels = canvas.window(View(size, is_mirrored), (left, top), 64)
+    image, labels = canvas.window(View(size, is_mirrored), (left, top), 64, stride=2)
     whole = np.asarray(Image.fromarray(canvas.image).resize(size, Image.Resampling.BILINEAR))
     wanted = whole[:, :: -1 if is_mirrored else 1][top : top + 64, left : left + 64]
     inner = np.s_[1 : wanted.shape[0] - 1, 1 : wanted.shape[1] - 1]

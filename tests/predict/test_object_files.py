@@ -69,18 +69,17 @@ def test_a_folder_without_the_table_gains_it_with_its_earlier_rows(tmp_path):
     assert [row[0] for row in table(out)] == [(tmp_path / name).as_posix() for name in ("b.png", "a.png")]
 
 
-def test_boxes_are_drawn_in_their_class_s_colour_where_they_lie_in_a_shrunk_overlay(tmp_path, monkeypatch):
-    monkeypatch.setattr("foveal.report.drawing.LARGEST", 200)
-    Image.new("RGB", (400, 400)).save(path := tmp_path / "a.png")
-    overlay = np.array(WRITER.overlay(path, boxed((400, 400), (1, (20, 20, 180, 180)), (2, (220, 220, 380, 380)))))
+def test_boxes_are_drawn_in_their_class_s_colour_where_they_lie_in_a_shrunk_overlay():
+    image = Image.new("RGB", (200, 200))
+    overlay = np.array(WRITER.overlay(image, boxed((400, 400), (1, (20, 20, 180, 180)), (2, (220, 220, 380, 380)))))
     assert np.array_equal(overlay[[90, 190], [90, 190]], palette(3)[1:])
-    assert not np.array(WRITER.overlay(path, Labels((400, 400)))).any()
+    assert not np.array(WRITER.overlay(image, Labels((400, 400)))).any()
 
 
 @pytest.mark.parametrize(("count", "is_captioned"), [(10, True), (100, False)])
-def test_captions_are_left_out_where_they_would_hide_the_image(tmp_path, count, is_captioned):
-    Image.new("RGB", (400, 400)).save(path := tmp_path / "a.png")
-    overlay = np.array(WRITER.overlay(path, boxed((400, 400), *[(1, (3 * at, 9, 390, 99)) for at in range(count)])))
+def test_captions_are_left_out_where_they_would_hide_the_image(count, is_captioned):
+    image = Image.new("RGB", (400, 400))
+    overlay = np.array(WRITER.overlay(image, boxed((400, 400), *[(1, (3 * at, 9, 390, 99)) for at in range(count)])))
     assert (overlay.min(axis=2) > 200).any() == is_captioned
 
 

@@ -78,6 +78,12 @@ def test_cached_views_fit_in_memory(task):
         assert views == min(8, cache_mb // megabytes_a_view)
 
 
+def test_a_detectors_further_views_leave_its_heads_most_of_the_time():
+    for seconds in (200, 400, 800):
+        detector, instances = (planned(task, 3, seconds, train=200, size=320) for task in ("detect", "instances"))
+        assert detector.views == instances.views
+
+
 def test_classify_tunes_more_layers_as_the_time_grows():
     layers = [planned("classify", 0, 2**power, train=500, size=112).tune_layers for power in range(1, 14)]
     assert [each for each, _ in itertools.groupby(layers)] == [0, 4, ALL_LAYERS]

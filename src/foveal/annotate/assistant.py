@@ -48,6 +48,7 @@ class Assistant:
         self._models = ThreadPoolExecutor(1, "models", torch.set_num_threads, (threads,))
         if config.run:
             self._start_from(Path(config.run))
+        reporter.tell(photos.fit_contrast(config.band_options, self.versions.contrast if self.versions.exist else None))
         self._index = version_index.VersionIndex(current=None, origin=None, kept=[])
         self._network: Network | None = None
         self._models.submit(self._follow_versions).result()
@@ -59,7 +60,14 @@ class Assistant:
             reporter.note(f"Draw the first objects by hand, or let SAM propose them: {sam.INSTALL_LINE}")
 
         device = str(self._hardware.device)
-        self.trainer = TrainerProcess(store.path, self.versions.folder.path, device, threads, self._on_message)
+        self.trainer = TrainerProcess(
+            store.path,
+            self.versions.folder.path,
+            device,
+            threads,
+            dataclasses.asdict(photos.contrast),
+            self._on_message,
+        )
 
     def _start_from(self, run: Path) -> None:
         """Begin anew from `run`, unless the model that has learned from these labels began as that run."""

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from foveal.base.settings import Settings, setting
+from foveal.base.settings import setting
+from foveal.recipe.config import BandSettings
 
 PORT = 8765
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnnotateConfig(Settings):
+class AnnotateConfig(BandSettings):
     run: Path | str | None = setting(None, "The outline run to start from. It is only read.")
     labels: Path | str | None = setting(None, "The folder to keep labels in, or labels to correct [IMAGES-labels].")
     import_from: Path | str | None = setting(None, "Labels in any format, for the images not worked on yet.")

@@ -6,14 +6,20 @@ import io
 import os
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 from PIL import ExifTags, Image
 
 from foveal.base import images
-from foveal.base.errors import UsageError
+from foveal.base.contrast import PHOTOS, Contrast
+from foveal.base.errors import Findings, UsageError
 from foveal.base.folders import IMAGE_SUFFIXES, names_below
 from foveal.base.images import UnreadableImage
+from foveal.base.pictures import shown
+from foveal.datasets import BandOptions
+from foveal.datasets.bands import contrast_of
 from foveal.datasets.parsing.layout import Role, role_of
 
 _LONGEST_SIDE = 16384
@@ -42,6 +48,8 @@ class ImageFolder:
             raise UsageError(f"There are no images in {root}.")
         self.broken: dict[str, str] = {}
         """The cause of the failure of each image that could not be opened."""
+        self.contrast = PHOTOS
+        """It is set before any image is decoded."""
         self._known = set(self.names)
         self._decoding = threading.Lock()
         self._decoded = functools.lru_cache(maxsize=3)(self._decode)
@@ -52,6 +60,13 @@ class ImageFolder:
         if not (path := self.root / name).resolve().is_relative_to(self._real_root):
             raise UnreadableImage(Path(name), "it is a link that leads out of the folder of images")
         return path
+
+    def fit_contrast(self, options: BandOptions, earlier: Contrast | None) -> Findings:
+        """Choose how the images are shown. That of an `earlier` model is kept if it suits them."""
+        order = np.random.default_rng(0).permutation(len(self.names))
+        sample = (functools.partial(self._opened, self.names[at]) for at in order)
+        self.contrast = contrast_of(sample, findings := Findings(), replace(options, as_shown=True), earlier)
+        return findings
 
     def size(self, name: str) -> tuple[int, int]:
         with self._opened(name) as image:
@@ -69,31 +84,36 @@ class ImageFolder:
 
     def _decode(self, name: str) -> Image.Image:
         with self._opened(name) as image:
-            return images.decode(image)
+            return shown(images.decode(image, None, self.contrast))
 
     def jpeg(self, name: str, side: int) -> bytes:
         """Encode the image so that a browser shows it as foveal reads it. A `side` above 0 bounds its long side."""
         with self._opened(name) as stored:
             side = min(side or _LONGEST_SIDE, _LONGEST_SIDE)
             is_whole = max(stored.size) <= side
-            is_plain = stored.mode == "RGB" and not stored.has_transparency_data and "icc_profile" not in stored.info
-            is_upright = stored.getexif().get(ExifTags.Base.Orientation, 1) == 1
             short_side = max(1, side * min(stored.size) // max(stored.size))
-            image = self.pixels(name) if is_whole else images.decode(stored, short_side)
-            if is_whole and is_plain and is_upright and stored.format == "JPEG":
+            is_as_stored = is_whole and not self.contrast.bands and _is_plain_jpeg(stored)
+            image = self.pixels(name) if is_whole else shown(images.decode(stored, short_side, self.contrast))
+            if is_as_stored:
                 return self.path(name).read_bytes()
         encoded = io.BytesIO()
         image.save(encoded, "JPEG", quality=95 if is_whole else 88, subsampling=0 if is_whole else 2)
         return encoded.getvalue()
 
     @contextlib.contextmanager
-    def _opened(self, name: str) -> Iterator[Image.Image]:
+    def _opened(self, name: str) -> Iterator[images.Stored]:
         try:
             with images.opened(self.path(name)) as image:
                 yield image
         except UnreadableImage as error:
             self.broken[name] = error.cause
             raise UnreadableImage(Path(name), error.cause) from error
+
+
+def _is_plain_jpeg(stored: images.Stored) -> bool:
+    if not isinstance(stored, Image.Image) or (stored.format, stored.mode) != ("JPEG", "RGB"):
+        return False
+    return "icc_profile" not in stored.info and stored.getexif().get(ExifTags.Base.Orientation, 1) == 1
 
 
 def _is_unicode(name: str) -> bool:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from queue import Empty, Queue
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from foveal.annotate.trainer_process import Message
 from foveal.annotate.versions import Versions
 from foveal.base.errors import RunFailed, UsageError
 from foveal.base.images import read_image
+from foveal.base.pictures import shown
 from foveal.datasets.formats.annotated import objects_of
 from foveal.datasets.store import AcceptedObject, Store
 from foveal.engine.checkpoints import Checkpoints
@@ -148,7 +150,7 @@ class OnlineTrainer:
     def _examples(self, batch: list[AcceptedObject]) -> list[tuple[AcceptedObject, Example]]:
         if not batch:
             return []
-        image = _read(self.store.images / batch[0].image)
+        image = shown(_read(self.store.images / batch[0].image, None, self.versions.contrast))
         labels = self.store.labels(batch[0].image)
         items = {each["id"]: each for each in labels.objects}
         examples = []
@@ -199,7 +201,13 @@ _read = functools.lru_cache(maxsize=1)(read_image)
 
 
 def train(
-    store: Path, model: Path, device: str, threads: int, orders: Queue[Message | None], send: Callable[[Message], None]
+    store: Path,
+    model: Path,
+    device: str,
+    threads: int,
+    contrast: dict[str, Any],
+    orders: Queue[Message | None],
+    send: Callable[[Message], None],
 ) -> None:
     """Train until `orders` gives None."""
     hardware = Hardware.set_up(TrainConfig(out=model, device=device, threads=threads))
@@ -207,6 +215,7 @@ def train(
     try:
         with versions.locked():
             versions.begin_untrained(lambda warning: send({"warning": warning}))
+            versions.use_contrast(contrast)
             OnlineTrainer(Store(store), versions, hardware, send).run(orders)
     except (UsageError, RunFailed, OSError) as error:
         send({"error": str(error)})

@@ -28,11 +28,18 @@ _PIPE_CLOSED = (errno.EPIPE, errno.EINVAL)
 
 class TrainerProcess:
     def __init__(
-        self, store: Path, model: Path, device: str, threads: int, on_message: Callable[[Message], None]
+        self,
+        store: Path,
+        model: Path,
+        device: str,
+        threads: int,
+        contrast: dict[str, Any],
+        on_message: Callable[[Message], None],
     ) -> None:
         self.status: Message = {"busy": False}
         """The latest value of each key that the process has sent."""
         command = [sys.executable, "-P", "-m", __name__, str(store), str(model), device, str(threads)]
+        command.append(json.dumps(contrast))
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
         if hasattr(os, "setpriority"):
             os.setpriority(os.PRIO_PROCESS, self._process.pid, _LOWEST_PRIORITY)
@@ -73,7 +80,7 @@ def _send(pipe: IO[bytes], message: Message) -> None:
             raise
 
 
-def _main(store: str, model: str, device: str, threads: str) -> None:
+def _main(store: str, model: str, device: str, threads: str, contrast: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches this process too; the server ends it in order
     set_up_own_process()
     from foveal.annotate.trainer import train  # torch is imported only once the collector is set up
@@ -87,7 +94,9 @@ def _main(store: str, model: str, device: str, threads: str) -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     with open(sys.stdout.fileno(), "wb", buffering=0, closefd=False) as pipe:
-        train(Path(store), Path(model), device, int(threads), orders, functools.partial(_send, pipe))
+        train(
+            Path(store), Path(model), device, int(threads), json.loads(contrast), orders, functools.partial(_send, pipe)
+        )
 
 
 if __name__ == "__main__":

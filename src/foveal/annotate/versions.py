@@ -12,11 +12,13 @@ from torch import Tensor
 
 from foveal.annotate.version_index import INDEX, Version, VersionIndex, require_trained
 from foveal.base.checksums import short_digest
+from foveal.base.contrast import Contrast
 from foveal.base.errors import UsageError
 from foveal.base.files import write_bytes
 from foveal.engine.folder import RunFolder
 from foveal.engine.weights import read_weights, write_tensors, write_weights
 from foveal.nn.backbones import backbone_named
+from foveal.predict.outline import OutlinePredictor
 from foveal.tasks.outline import replay
 from foveal.tasks.outline.network import Network, build_network
 from foveal.tasks.outline.online import learned_weights
@@ -49,6 +51,15 @@ class Versions:
     @property
     def is_ready(self) -> bool:
         return self.index().in_use.ready
+
+    @property
+    def contrast(self) -> Contrast:
+        return OutlinePredictor.described(self.folder.read_description(), self.folder.description).contrast
+
+    def use_contrast(self, contrast: dict[str, Any]) -> None:
+        """Have the model read images as the annotator shows them. `contrast` is a `Contrast` as JSON."""
+        if contrast["bands"] or self.contrast.bands:
+            self.folder.describe_model(self.folder.read_description() | {"contrast": contrast})
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:

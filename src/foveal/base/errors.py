@@ -1,9 +1,11 @@
 """The two ways a command ends badly, what a check finds in data, and how their messages name things."""
 
 import difflib
+import importlib.util
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 
@@ -55,3 +57,10 @@ def counted(number: int, noun: str, plural: str | None = None) -> str:
 def printable(text: str) -> str:
     """Users' text without the control characters that a terminal would obey."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """A module that only the `extra` installs. If it is missing, the error has the line that installs it."""
+    if not importlib.util.find_spec(module):
+        raise UsageError(f"{purpose} needs {module}; install it with pip install 'foveal[{extra}]'")
+    return importlib.import_module(module)

@@ -23,8 +23,7 @@ _held: set[Path] = set()  # the system's locks keep out other processes, but not
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` once it is whole and on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    # No two writers share this name, and it fits where the name of `path` only just does.
-    partial = path.with_name(f"{_PARTIAL_PREFIX}{secrets.token_hex(6)}{PARTIAL_SUFFIX}")
+    partial = partial_in(path.parent)
     try:
         with partial.open("w+b") as file:
             yield file
@@ -38,6 +37,11 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def partial_in(folder: Path) -> Path:
+    """A name that no two writers share, for a file that is not whole yet. It is short, so it always fits."""
+    return folder / f"{_PARTIAL_PREFIX}{secrets.token_hex(6)}{PARTIAL_SUFFIX}"
 
 
 def remove_partials(folder: Path) -> None:

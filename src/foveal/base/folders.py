@@ -12,9 +12,7 @@ from foveal.base.grouping import grouped
 
 IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp"}
-    | {".jp2", ".pbm", ".pgm", ".pnm", ".ppm"}
-    # Pillow cannot decode these, but they are photos: named as unreadable, not passed over.
-    | {".heic", ".heif"}
+    | {".dcm", ".dicom", ".heic", ".heif", ".hif", ".jp2", ".pbm", ".pgm", ".pnm", ".ppm"}
 )
 PREDICTIONS_MARK = ".foveal-predictions"
 """The file that marks a folder of predictions of format 1. It says that `predict` wrote there, but not what."""

@@ -4,20 +4,18 @@ Coordinates are always x, y: east before north, and longitude before latitude.
 """
 
 import importlib.util
-import struct
+import os
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import TiffImagePlugin
 
 from foveal.base.errors import UsageError
+from foveal.base.images import tiff_header
 
 WGS84 = "urn:ogc:def:crs:OGC:1.3:CRS84"
 """Longitude and latitude, which is what GeoJSON holds unless it names another system."""
-_GEO_KEYS = 34735
-"""The tag that makes a TIFF a GeoTIFF."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ class Place:
 
 def place_of(path: Path) -> Place | None:
     """The place of a GeoTIFF, or of an image beside GDAL's `.aux.xml`. None for an image that has none."""
-    if not (_has_geo_keys(path) or path.with_name(f"{path.name}.aux.xml").is_file()):
+    if not (claims_a_place(path) or os.path.isfile(f"{path}.aux.xml")):  # noqa: PTH113, as the name may be too long
         return None
     if not importlib.util.find_spec("rasterio"):
         raise UsageError(f"{path} is a map, which needs rasterio. Install it: pip install 'foveal[maps]'")
@@ -75,16 +73,8 @@ def reprojected(coordinates: np.ndarray, source: str, target: str) -> np.ndarray
         raise ValueError(str(error)) from error
 
 
-def _has_geo_keys(path: Path) -> bool:
-    """It reads the tags alone, since Pillow opens neither every kind of TIFF nor every size."""
-    try:
-        with path.open("rb") as file:
-            header = file.read(16)
-            if header[:4] not in TiffImagePlugin.PREFIXES:
-                return False
-            tags = TiffImagePlugin.ImageFileDirectory_v2(header if b"+" in header[2:4] else header[:8])
-            file.seek(tags.next)
-            tags.load(file)
-    except (OSError, struct.error) as error:
-        raise UsageError(f"{path} cannot be read: {getattr(error, 'strerror', None) or 'it is cut short'}.") from error
-    return _GEO_KEYS in tags
+def claims_a_place(path: Path) -> bool:
+    """Whether a file says anything of where it lies. Control points or a world file alone give no `Place`."""
+    if not (tiff := tiff_header(path)):
+        return False
+    return tiff.has_map_tags or path.with_suffix(".tfw").is_file()

@@ -16,7 +16,9 @@ from foveal.base.errors import RunFailed, UsageError, printable
 from foveal.base.process import set_up_own_process
 from foveal.base.settings import Setting, Settings
 from foveal.cli import commands
+from foveal.datasets import LabelOptions
 from foveal.engine.config import TrainConfig
+from foveal.recipe.config import LabelledConfig
 from foveal.tasks import TASKS
 from foveal.tasks.outline.config import AdaptConfig
 
@@ -78,7 +80,9 @@ def _app() -> App:
     app.command(_with_flags(commands.predict, _declared(*(task.predict_flags for task in TASKS.values()))))
     app.command(_with_flags(commands.adapt, [each for each in _declared(AdaptConfig) if each.name != "init"]))
     app.command(_with_flags(commands.annotate, _declared(AnnotateConfig)))
-    app.command(_with_flags(commands.convert, _for_labels(TASKS["segment"].config)))
+    app.command(
+        _with_flags(commands.convert, [each for each in _declared(LabelledConfig) if each.name in vars(LabelOptions())])
+    )
     return app
 
 

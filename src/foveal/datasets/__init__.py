@@ -44,3 +44,15 @@ class TableSettings(Settings):
     label_column: tuple[str, ...] = setting(
         (), "classify, detect: the table's column of labels, or each class's column of 0 and 1.", reads_labels=True
     )
+
+
+@dataclass(frozen=True)
+class BandOptions:
+    """What to read of images that are more than photos."""
+
+    bands: tuple[int, ...] = ()
+    """The bands to use, counted from 1. By default all."""
+    window: tuple[float, ...] = ()
+    """The values that become black and white in every band. By default they are fitted for each."""
+    as_shown: bool = False
+    """Whether to read no more than people are shown: three bands of a file's first page."""

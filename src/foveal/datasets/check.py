@@ -11,12 +11,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from foveal.base.checksums import short_digest
+from foveal.base.contrast import Contrast
 from foveal.base.errors import Findings, UsageError
 from foveal.base.images import decode, opened, upright_size
+from foveal.base.pictures import Picture, flat_colour, is_dark
 from foveal.base.reading import read_each
-from foveal.datasets import Need
+from foveal.datasets import BandOptions, Need
+from foveal.datasets.bands import contrast_of
 from foveal.datasets.boxed import Boxed, Screening, screen
 from foveal.datasets.dataset import ImageCache, LabelledImage, LabelledSet, decoded_side
 from foveal.datasets.diagnosis import diagnose
@@ -51,6 +55,9 @@ class Summary:
     """Where boxes are needed, all that the labels have, with their faults."""
     may_be_turned: bool = False
     """Whether it has an EXIF quarter turn, and boxes whose file does not show which way up they were drawn."""
+    flat: tuple[int, ...] | None = None
+    """The colour of an image that shows nothing else."""
+    is_dark: bool = False
 
 
 @dataclass
@@ -69,6 +76,7 @@ class CheckedSet:
     """How many images were read. As `limit`, it repeats the sample that a `TimeLimit` gave."""
     total: int
     """How many images there were to read."""
+    contrast: Contrast
 
     @property
     def images(self) -> list[LabelledImage]:
@@ -121,6 +129,22 @@ class TimeLimit(NamedTuple):
     """Takes how many images this process has read by then, and gives the number that all processes are to use."""
 
 
+class Fitting(NamedTuple):
+    """What a contrast is fitted with, where no model dictates one."""
+
+    options: BandOptions = BandOptions()
+    earlier: Contrast | None = None
+    """That of the model which training starts from."""
+
+    def on(self, images: Sequence[LabelledImage], findings: Findings) -> Contrast:
+        train = [image for image in images if image.split == "train"] or images
+        order = interleave([image.name for image in train], [image.label for image in train])
+        return contrast_of((train[at].opened for at in order), findings, self.options, self.earlier)
+
+
+_FITTED = Fitting()
+
+
 def check_labelled(
     data: LabelledSet,
     need: Need,
@@ -132,6 +156,7 @@ def check_labelled(
     limit: int | None = None,
     time_limit: TimeLimit | None = None,
     cache: ImageCache | None = None,
+    contrast: Contrast | Fitting = _FITTED,
 ) -> CheckedSet:
     """Read the images of `splits`, or a stable sample of them, and no others unless val must be chosen among them.
 
@@ -144,7 +169,8 @@ def check_labelled(
         images = _provisionally_split(images, findings)
         policy = SplitPolicy.HOLD_OUT
     to_read = {*splits, "train", "val"} if policy is SplitPolicy.HOLD_OUT else splits
-    wanted = [image for image in images if image.split in to_read]
+    first = contrast if isinstance(contrast, Contrast) else contrast.on(images, Findings())
+    wanted = [dataclasses.replace(image, contrast=first) for image in images if image.split in to_read]
     if need is Need.CLASSES:
         summarise = functools.partial(_summarise_whole, cache or ImageCache(decoded_side(None)))
     else:
@@ -159,11 +185,16 @@ def check_labelled(
     summaries = {image: each for image in distinct if isinstance(each := results.get(image), Summary)}
     descriptors = {image: summary.descriptor for image, summary in summaries.items()}
     assigned = assign_splits(descriptors, policy or SplitPolicy.GIVEN, history, findings)
+    # Images have moved between the splits since, or been left out. The contrast is that of what is trained on.
+    final = contrast.on(assigned, findings) if isinstance(contrast, Fitting) and first.bands else first
+    if cache and final != first:
+        cache.clear()
+    assigned = [dataclasses.replace(image, contrast=final) for image in assigned]
     usable = [each for each in zip(assigned, summaries.values(), strict=True) if each[0].split in splits]
     if need is not Need.CLASSES:
         usable.sort(key=lambda each: splits.index(each[0].split))
     failures = {image: result for image, result in results.items() if isinstance(result, UsageError)}
-    checked = CheckedSet(data, need, splits, dict(usable), failures, findings, len(results), len(wanted))
+    checked = CheckedSet(data, need, splits, dict(usable), failures, findings, len(results), len(wanted), final)
     diagnose(checked, by_class)
     return checked
 
@@ -237,26 +268,35 @@ def _summarise_whole(cache: ImageCache, image: LabelledImage) -> Summary:
     content = image.read_bytes()
     with opened(image.files[0], content) as stored:
         size = upright_size(stored)
-        decoded = decode(stored, cache.short_side)
+        decoded = decode(stored, cache.short_side, image.contrast)
     pixels = np.asarray(decoded)
     cache.put(image, pixels)
     descriptor = ImageDescriptor(image.name, short_digest(content), thumbnail(decoded))
-    return Summary(size, descriptor, short_digest(pixels.tobytes()), image.label or "")
+    return Summary(
+        size,
+        descriptor,
+        short_digest(pixels.tobytes()),
+        image.label or "",
+        flat=flat_colour(decoded),
+        is_dark=is_dark(decoded),
+    )
 
 
-def _look_at(image: LabelledImage) -> tuple[bytes, Size, ImageDescriptor]:
-    """The file, the size and the descriptor of an image that can be decoded."""
+def _look_at(image: LabelledImage) -> tuple[bytes, Size, ImageDescriptor, Picture]:
+    """The file, the size, the descriptor and a picture of an image that can be decoded."""
     content = image.read_bytes()
     with opened(image.files[0], content) as stored:
         size = upright_size(stored)
-        stored.draft(None, (DECODED_SIDE, DECODED_SIDE))  # a JPEG shows its damage at an eighth of its size too
-        return content, size, ImageDescriptor(image.name, short_digest(content), thumbnail(decode(stored)))
+        if isinstance(stored, Image.Image):
+            stored.draft(None, (DECODED_SIDE, DECODED_SIDE))  # a JPEG shows its damage at an eighth of its size too
+        picture = decode(stored, None, image.contrast)
+    return content, size, ImageDescriptor(image.name, short_digest(content), thumbnail(picture)), picture
 
 
 def _summarise_boxes(classes: int, image: LabelledImage) -> Summary:
     """Summarise an image of which only the boxes count."""
     assert isinstance(image.labels_for, Boxed), "the data was read with the same need"
-    content, size, descriptor = _look_at(image)
+    content, size, descriptor, picture = _look_at(image)
     with opened(image.files[0], content) as stored:
         is_turned = stored.size != size
     labels = image.labels_for.as_written(size)
@@ -273,6 +313,8 @@ def _summarise_boxes(classes: int, image: LabelledImage) -> Summary:
         objects=list(zip(found.class_id[single].tolist(), areas.tolist(), strict=True)),
         crowds=len(rows) - len(areas),
         empty_objects=labels.empty_objects,
+        flat=flat_colour(picture),
+        is_dark=is_dark(picture),
         boxes=found,
         may_be_turned=is_turned and len(rows) > 0 and not image.labels_for.knows_size,
     )
@@ -280,7 +322,7 @@ def _summarise_boxes(classes: int, image: LabelledImage) -> Summary:
 
 def _summarise_regions(classes: int, image: LabelledImage) -> Summary:
     """Summarise an image whose labels are masks or polygons."""
-    content, size, descriptor = _look_at(image)
+    content, size, descriptor, picture = _look_at(image)
     labels = image.labels_for(size)
 
     # Counting and hashing the runs of one class, not the pixels, is several times quicker.
@@ -303,4 +345,6 @@ def _summarise_regions(classes: int, image: LabelledImage) -> Summary:
         objects=objects,
         crowds=len(labels.objects) - len(objects),
         empty_objects=labels.empty_objects,
+        flat=flat_colour(picture),
+        is_dark=is_dark(picture),
     )

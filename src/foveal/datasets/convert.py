@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from PIL import ExifTags, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from foveal.base.errors import Findings, UsageError, counted, nearest, some
 from foveal.base.folders import folded
-from foveal.base.images import decode, opened
+from foveal.base.images import opened, page_named, verified_size
 from foveal.datasets import LabelOptions, Need, box_diagnosis
 from foveal.datasets.boxed import Boxed, screen
 from foveal.datasets.dataset import LabelledImage, LabelledSet, UnknownValue
@@ -91,7 +91,8 @@ def _items(data: LabelledSet, findings: Findings, shares_folders: bool) -> Itera
             content = image.read_bytes()
             with opened(image.files[0], content) as stored:
                 suffix = f".{stored.format}".lower() if image.extract else image.files[0].suffix
-                labels = image.labels_for(decode(stored).size).without_empty_masks()
+                suffix = ".tif" if page_named(image.files[0]) else suffix
+                labels = image.labels_for(verified_size(stored)).without_empty_masks()
             saved_again = upright(image.files[0], content)
         except UnknownValue:
             raise
@@ -123,7 +124,7 @@ def _items(data: LabelledSet, findings: Findings, shares_folders: bool) -> Itera
 def upright(path: Path, content: bytes) -> bytes | None:
     """An image's file with its EXIF turn applied, so that every reader sees what was labelled. None if it has none."""
     with opened(path, content) as stored:
-        if stored.getexif().get(ExifTags.Base.Orientation) not in _TURNS:
+        if not isinstance(stored, Image.Image) or stored.getexif().get(ExifTags.Base.Orientation) not in _TURNS:
             return None
         kind = "JPEG" if stored.format == "MPO" else stored.format  # phones add a second picture to their JPEGs
         image = ImageOps.exif_transpose(stored)

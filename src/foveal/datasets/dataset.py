@@ -1,15 +1,17 @@
 """A data set of labelled images, whichever format it came in."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from foveal.base import images
 from foveal.base.checksums import short_digest
+from foveal.base.contrast import PHOTOS, Contrast
 from foveal.base.errors import Findings, UsageError
+from foveal.base.pictures import Picture, picture_of
 from foveal.base.reading import ArrayCache
 from foveal.labels.labels import Labels, Skeleton, is_background
 from foveal.labels.masks import Size
@@ -43,6 +45,8 @@ class LabelledImage:
     """The name of the whole image's class, where it has one. It is known before the image is read."""
     is_leaked: bool = False
     """Whether the check found that it is scored, though it or a near copy of it is trained on."""
+    contrast: Contrast = PHOTOS
+    """How its numbers are read. The check chooses it."""
 
     def read_bytes(self) -> bytes:
         """The image as it is stored."""
@@ -55,24 +59,31 @@ class LabelledImage:
         except UsageError:
             return None
 
-    def read_image(self, short_side: int | None = None) -> Image.Image:
-        """The image in RGB, as displayed. One that is larger than `short_side` is shrunk to it."""
-        with images.opened(self.files[0], self._embedded()) as image:
-            return images.decode(image, short_side)
+    def opened(self) -> AbstractContextManager[images.Stored]:
+        return images.opened(self.files[0], self.extract(self.files[0]) if self.extract else None)
+
+    def read_image(self, short_side: int | None = None) -> Picture:
+        """The image as displayed. One that is larger than `short_side` is shrunk to it."""
+        with self.opened() as image:
+            return images.decode(image, short_side, self.contrast)
 
     def read_labels(self) -> Labels:
         """Labels that line up with `read_image()`."""
-        with images.opened(self.files[0], self._embedded()) as image:
+        with self.opened() as image:
             size = images.upright_size(image)
         return self.labels_for(size)
 
-    def read(self) -> tuple[Image.Image, Labels]:
+    def read(self) -> tuple[Picture, Labels]:
         """The image and its labels, opening the image only once."""
         image = self.read_image()
         return image, self.labels_for(image.size)
 
-    def _embedded(self) -> bytes | None:
-        return self.extract(self.files[0]) if self.extract else None
+    def pages(self, contrast: Contrast) -> list["LabelledImage"]:
+        """Each page of a stack with the labels of the whole, unless its pages are the bands of `contrast`."""
+        folder = self.name[: self.name.rfind("/") + 1]
+        pages = images.pages_of(self.files[0], contrast)
+        own = [replace(self, name=folder + page.name, files=(page, *self.files[1:])) for page in pages]
+        return own if len(pages) > 1 else [self]
 
 
 class ImageCache:
@@ -80,14 +91,19 @@ class ImageCache:
 
     def __init__(self, short_side: int, megabytes: int = 0) -> None:
         self.short_side = short_side
-        self._arrays = ArrayCache[np.ndarray](megabytes)
+        self._megabytes = megabytes
+        self.clear()
+
+    def clear(self) -> None:
+        self._arrays = ArrayCache[np.ndarray](self._megabytes)
 
     def put(self, image: LabelledImage, pixels: np.ndarray) -> None:
         self._arrays.put(image.files[0], pixels)
 
-    def read(self, image: LabelledImage) -> Image.Image:
-        pixels = self._arrays.get(image.files[0])
-        return image.read_image(self.short_side) if pixels is None else Image.fromarray(pixels)
+    def read(self, image: LabelledImage) -> Picture:
+        if (pixels := self._arrays.get(image.files[0])) is None:
+            self.put(image, pixels := np.asarray(image.read_image(self.short_side)))
+        return picture_of(pixels)
 
 
 def decoded_side(size: int | None) -> int:
@@ -117,6 +133,10 @@ class LabelledSet:
     def object_ids(self) -> dict[int, int]:
         """`category_ids`; where the format has no objects, each class but the background under its index."""
         return self.category_ids or {at: at for at, name in enumerate(self.classes) if not is_background(name)}
+
+    def by_page(self, contrast: Contrast = PHOTOS) -> "LabelledSet":
+        """The set with each stack as its `LabelledImage.pages`."""
+        return replace(self, images=[page for image in self.images for page in image.pages(contrast)])
 
 
 def require_size(path: Path, labelled: Size, displayed: Size) -> None:

@@ -3,9 +3,12 @@
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from foveal.base.errors import UsageError, counted, nearest, some
 from foveal.base.grouping import grouped
 from foveal.base.images import UnreadableImage
+from foveal.base.pictures import FLAT_LEVELS
 from foveal.datasets import Need, box_diagnosis
 from foveal.datasets.dataset import LabelledImage, SizeMismatch, UnknownValue
 from foveal.labels.labels import is_background
@@ -24,6 +27,7 @@ def diagnose(checked: "CheckedSet", by_class: bool) -> None:
     """Add the facts, errors, warnings and notes to the findings of `checked`."""
     checked.findings.facts = _facts(checked) | checked.findings.facts
     _report_failures(checked)
+    _report_flat_images(checked)
     _report_duplicates(checked)
     if checked.need is Need.BOXES:
         _report_boxes(checked)
@@ -49,6 +53,7 @@ def _facts(checked: "CheckedSet") -> dict[str, Any]:
         "classes": checked.classes,
         "splits": {split: _facts_of_split(checked, split) for split, images in checked.splits.items() if images},
         "sizes": {name: list(sizes[rank]) for name, rank in ranks.items()},
+        "bands": [vars(band) for band in checked.contrast.bands],
     }
 
 
@@ -152,6 +157,31 @@ def _failure_facts(image: LabelledImage, error: UsageError) -> dict[str, str]:
 def _cause(image: LabelledImage, error: UsageError) -> str:
     """Why an image was skipped. It names the file at fault, unless that is the image's own."""
     return error.cause if isinstance(error, UnreadableImage) and error.path == image.files[0] else str(error)
+
+
+def _report_flat_images(checked: "CheckedSet") -> None:
+    """Flat images of several colours may be what the classes are. Those of one colour were saved or read wrongly."""
+    flat = {image.name: summary.flat for image, summary in checked.usable.items() if summary.flat}
+    if dark := sorted(image.name for image, each in checked.usable.items() if each.is_dark and not each.flat):
+        checked.findings.warnings.append(
+            f"Images that are all but black as the network sees them ({len(dark):,}): {some(dark)}. "
+            "If they have fewer bits or other units than the rest, convert them to the same range."
+        )
+    if not flat:
+        return
+    names = sorted(flat)
+    checked.findings.facts["flat"] = names
+    colours = np.array([flat[name] for name in names])
+    usual = np.median(colours, axis=0).round().astype(int)
+    alike = [name for name, colour in zip(names, colours, strict=True) if np.abs(colour - usual).max() <= FLAT_LEVELS]
+    if 2 * len(alike) > len(checked.usable):
+        checked.findings.errors.append(
+            f"{len(alike):,} of {counted(len(checked.usable), 'image')} decode to the one flat colour "
+            f"{tuple(usual.tolist())}, so they show nothing: {some(alike)}. Export them again, or pick other bands "
+            "with --bands, or another range with --window."
+        )
+    else:
+        checked.findings.warnings.append(f"Images that are one flat colour ({len(names):,}): {some(names)}.")
 
 
 def _report_duplicates(checked: "CheckedSet") -> None:

@@ -1,12 +1,14 @@
 """Keeping near copies on one side of a split, and naming those that lie across one."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 
 from foveal.base.errors import Findings, counted, some
 from foveal.base.grouping import grouped
+from foveal.base.images import page_named
 from foveal.datasets.dataset import LabelledImage
 from foveal.datasets.near_copies import Link, connected, find_groups
 from foveal.datasets.splits import NO_HISTORY, VAL_SHARE, History, ImageDescriptor, hold_out
@@ -43,7 +45,7 @@ def assign_splits(
     links = find_groups(known, wanted) if wanted else []
     if policy is SplitPolicy.HOLD_OUT:
         pool = {at: image.label for at, image in enumerate(images) if image.split != "test"}
-        held = _held_out(known, links, pool, history)
+        held = _held_out(known, links + _within_stacks(images), pool, history)
         splits = ["val" if at in held else "train" if at in pool else "test" for at in range(len(splits))]
         _report_hold_out(len(held), len(pool), findings)
     originals = _originals(known, links, splits, history)
@@ -55,6 +57,13 @@ def assign_splits(
             originals = {at: original for at, original in originals.items() if at not in new}
     _report_leaks({known[at].name: name for at, name in originals.items()}, splits, policy, history, findings)
     return [dataclasses.replace(image, split=splits[at], is_leaked=at in originals) for at, image in enumerate(images)]
+
+
+def _within_stacks(images: list[LabelledImage]) -> list[Link]:
+    """Weak links from each page of a stack to the next. They show one specimen, however unlike they are."""
+    pages = {at: page for at, image in enumerate(images) if (page := page_named(image.files[0]))}
+    stacks = grouped(sorted(pages, key=pages.__getitem__), lambda at: pages[at][0]).values()
+    return [Link(one, other, 0, math.inf) for stack in stacks for one, other in itertools.pairwise(stack)]
 
 
 def _held_out(known: list[ImageDescriptor], links: list[Link], pool: _Pool, history: History) -> set[int]:

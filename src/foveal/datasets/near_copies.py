@@ -18,6 +18,7 @@ from scipy.spatial.distance import cdist
 
 from foveal.base.folders import natural_key
 from foveal.base.grouping import grouped
+from foveal.base.pictures import BandStack, Picture
 from foveal.datasets.splits import ImageDescriptor
 
 SIDE = 32
@@ -81,9 +82,12 @@ class Link(NamedTuple):
     """The largest difference that is left anywhere once they are aligned, in grey levels."""
 
 
-def thumbnail(image: Image.Image) -> bytes:
-    """The image in grey, squashed to a small square."""
-    return image.convert("L").resize((SIDE, SIDE), Image.Resampling.BILINEAR, reducing_gap=3).tobytes()
+def thumbnail(picture: Picture) -> bytes:
+    """The picture in grey, squashed to a small square. Every band has a share in it."""
+    if isinstance(picture, BandStack):
+        parts = [np.frombuffer(thumbnail(each), np.uint8) for each in picture.triples]
+        return np.mean(parts, axis=0).round().astype(np.uint8).tobytes()
+    return picture.convert("L").resize((SIDE, SIDE), Image.Resampling.BILINEAR, reducing_gap=3).tobytes()
 
 
 def find_groups(images: Sequence[ImageDescriptor], wanted: Iterable[int]) -> list[Link]:

@@ -8,6 +8,7 @@ from types import ModuleType
 
 from foveal.base.errors import UsageError, counted
 from foveal.base.folders import walk
+from foveal.base.image_kinds import UNREAD_SUFFIXES, unread_files
 from foveal.base.text import not_utf8
 from foveal.datasets import LabelOptions, Need
 from foveal.datasets.boxed import as_boxes
@@ -61,10 +62,22 @@ def read_labelled(
     The labels may also be of `images` that lie elsewhere. `need` says which of the labels a task will use: it picks
     among formats that lie side by side, and leaves out what the task cannot use. Without it, all is read.
     """
-    if need is Need.CLASSES:
-        return class_folders.read(Path(data), options)
-    labelled = _read_regions(Path(data), options, images, need)
+    data = Path(data)
+    try:
+        labelled = (
+            class_folders.read(data, options) if need is Need.CLASSES else _read_regions(data, options, images, need)
+        )
+    except UsageError as error:
+        if not isinstance(error.__cause__, OSError) and (unread := _unread_files(data)):
+            raise UsageError(f"{error}\n{unread}") from error
+        raise
+    if unread := _unread_files(data):
+        labelled.findings.warnings.append(unread)
     return as_boxes(labelled) if need is Need.BOXES else labelled
+
+
+def _unread_files(data: Path) -> str:
+    return unread_files(walk(data, UNREAD_SUFFIXES)) if data.is_dir() else ""
 
 
 def _read_regions(data: Path, options: LabelOptions, images: Sequence[Path], need: Need | None) -> LabelledSet:

@@ -3,7 +3,9 @@
 import dataclasses
 from collections.abc import Set
 from pathlib import Path
+from typing import Any
 
+from foveal.base.contrast import Contrast
 from foveal.base.errors import UsageError, counted
 from foveal.datasets import LabelOptions, Need
 from foveal.datasets.check import CheckedSet, check_labelled, split_by_names
@@ -21,6 +23,7 @@ def check_for_scoring(
     data: Path,
     need: Need,
     options: LabelOptions,
+    contrast: Contrast,
     split: str | None,
     history: History,
     limit: int | None = None,
@@ -31,7 +34,7 @@ def check_for_scoring(
 
     Where the data has no val split, the model's `history` says which images it has not been trained on.
     """
-    labelled = read_labelled(data, options, need=need)
+    labelled = read_labelled(data, options, need=need).by_page(contrast)
     target = split_to_score(split, {image.split for image in labelled.images})
     images, policy = _choose(labelled, split, target, history)
     if policy is SplitPolicy.HOLD_OUT:
@@ -39,9 +42,8 @@ def check_for_scoring(
     labelled.images = [
         dataclasses.replace(image, split="train" if policy is SplitPolicy.HOLD_OUT else target) for image in images
     ]
-    return check_labelled(
-        labelled, need, by_class=by_class, splits=(target,), policy=policy, history=history, limit=limit, cache=cache
-    )
+    sample: dict[str, Any] = {"splits": (target,), "policy": policy, "history": history, "limit": limit}
+    return check_labelled(labelled, need, by_class=by_class, cache=cache, contrast=contrast, **sample)
 
 
 def split_to_score(asked: str | None, named: Set[str | None]) -> str:

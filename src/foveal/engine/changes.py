@@ -19,7 +19,7 @@ from foveal.engine.folder import RunFolder, read_recipe, shown
 
 S = TypeVar("S", bound=Settings)
 _NAMES_SHOWN = 20
-_LABEL_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".json", ".xml", ".yaml", ".yml", ".log", ".sqlite"})
+_LABEL_SUFFIXES = frozenset({".csv", ".tsv", ".txt", ".json", ".geojson", ".xml", ".yaml", ".yml", ".log", ".sqlite"})
 
 
 @dataclass(frozen=True)

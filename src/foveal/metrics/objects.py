@@ -19,6 +19,8 @@ from foveal.metrics.pixels import PixelCounts, PixelMetric
 _THRESHOLDS = 10
 """COCO's AP is the mean over the IoU thresholds 0.5, 0.55, ..., 0.95."""
 _MATCHING_IOU = 0.5
+_OF_PIXELS = ("iou", "accuracy", "pixels")
+"""Beside a class's AP, a precision or a recall would be taken for that of its objects."""
 
 
 class ImageAnnotations(NamedTuple):
@@ -62,7 +64,9 @@ class MaskMetric:
         present = {index: row for index, row in zip(self.things, table, strict=True) if objects[index]}
         pixels = PixelMetric(self.names).score(counts.pixels)
         per_class = {
-            name: _summary(present.get(index)) | {"objects": objects[index]} | pixels["per_class"][name]
+            name: _summary(present.get(index))
+            | {"objects": objects[index]}
+            | {key: pixels["per_class"][name][key] for key in _OF_PIXELS}
             for index, name in enumerate(self.names)
             if index in self.things
         }

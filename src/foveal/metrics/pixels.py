@@ -1,5 +1,6 @@
-"""IoU and accuracy of each pixel's class, from one confusion matrix."""
+"""The scores of each pixel's class: from one confusion matrix, and forgiving what is two pixels off."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -11,12 +12,21 @@ from foveal.metrics.metric import Scores, Tally
 
 _STRIP_ROWS = 512
 """A large image is counted a strip at a time, which bounds the memory."""
+_TOLERANCE = 2
+"""People's own lines differ by this many pixels."""
+_NEAR = [
+    step
+    for step in itertools.product(range(-_TOLERANCE, _TOLERANCE + 1), repeat=2)
+    if 0 < math.hypot(*step) <= _TOLERANCE
+]
 
 
 @dataclass(frozen=True)
 class PixelCounts(Tally):
     confusion: np.ndarray
     """A row for each true class, and a column for each predicted one."""
+    near_misses: np.ndarray
+    """[2, C] of each class's false pixels that lie near a true one, and its missed ones near a predicted one."""
     loss: float
     cells: int
     """How many cells of the predicted logits the loss is summed over."""
@@ -31,32 +41,62 @@ class PixelMetric:
         """An image's own score is its pixel accuracy."""
         classes = len(self.names)
         pairs = np.zeros(classes**2, np.int64)
+        near_misses = np.zeros((2, classes), np.int64)
         for top in range(0, truth.size[1], _STRIP_ROWS):
+            near_misses += _near_misses(truth.class_map, predicted.class_map, top, classes)
             truths, predictions = (each.class_map[top : top + _STRIP_ROWS] for each in (truth, predicted))
             labelled = truths != VOID
             pairs += np.bincount(truths[labelled].astype(np.int64) * classes + predictions[labelled], None, classes**2)
         confusion = pairs.reshape(classes, classes)
         loss = (0.0, 0) if predicted.logits is None else _cross_entropy(predicted.logits, truth.class_map)
-        return PixelCounts(confusion, *loss), float(confusion.trace() / pairs.sum()) if pairs.any() else 1.0
+        accuracy = float(confusion.trace() / pairs.sum()) if pairs.any() else 1.0
+        return PixelCounts(confusion, near_misses, *loss), accuracy
 
     @np.errstate(invalid="ignore")
     def score(self, counts: PixelCounts) -> Scores:
         """A class is present if it is in the labels or in the predictions, as in scikit-learn."""
         hits = counts.confusion.diagonal()
         truths = counts.confusion.sum(axis=1)
-        iou = hits / (truths + counts.confusion.sum(axis=0) - hits)
-        accuracy = hits / truths
+        predictions = counts.confusion.sum(axis=0)
+        iou = hits / (truths + predictions - hits)
+        near_precision, near_recall = (hits + counts.near_misses) / np.maximum(1, [predictions, truths])
+        near_f1 = np.nan_to_num(2 * near_precision * near_recall / (near_precision + near_recall))
+        columns = {
+            "iou": iou,
+            "accuracy": hits / truths,
+            "precision": hits / predictions,
+            "recall": hits / truths,
+            "dice": 2 * hits / (truths + predictions),
+            "f1_2px": np.where(np.isnan(iou), np.nan, near_f1),
+        }
         return {
             "miou": _mean_of_defined(iou),
             "fw_iou": float(np.nansum(iou * truths) / truths.sum()),
             "pixel_accuracy": float(hits.sum() / truths.sum()),
-            "class_accuracy": _mean_of_defined(accuracy),
+            "class_accuracy": _mean_of_defined(columns["accuracy"]),
+            "dice": _mean_of_defined(columns["dice"]),
+            "f1_2px": _mean_of_defined(columns["f1_2px"]),
             "loss": counts.loss / counts.cells if counts.cells else math.nan,
             "per_class": {
-                name: {"iou": _or_none(iou[at]), "accuracy": _or_none(accuracy[at]), "pixels": int(truths[at])}
+                name: {key: _or_none(column[at]) for key, column in columns.items()} | {"pixels": int(truths[at])}
                 for at, name in enumerate(self.names)
             },
         }
+
+
+def _near_misses(truth: np.ndarray, predicted: np.ndarray, top: int, classes: int) -> np.ndarray:
+    """`PixelCounts.near_misses` of the strip from the row `top`. Only wrong pixels are looked at, as they are few."""
+    rows = slice(top, top + _STRIP_ROWS)
+    y, x = np.nonzero((truth[rows] != predicted[rows]) & (truth[rows] != VOID))
+    y += top
+    true, said = truth[y, x], predicted[y, x]
+    is_near = np.zeros((2, len(y)), bool)
+    for down, across in _NEAR:
+        place = (y + down).clip(0, truth.shape[0] - 1), (x + across).clip(0, truth.shape[1] - 1)
+        is_near |= [truth[place] == said, predicted[place] == true]
+    return np.stack(
+        [np.bincount(own[near], minlength=classes) for own, near in zip((said, true), is_near, strict=True)]
+    )
 
 
 def _cross_entropy(logits: np.ndarray, truth: np.ndarray) -> tuple[float, int]:

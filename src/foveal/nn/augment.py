@@ -52,7 +52,16 @@ def colour_matrix(strength: float) -> Tensor:
 
 
 def recoloured(batch: Any) -> Any:
-    """The named tuple `batch`, with each `image` of bytes [B, 3, H, W] put through its `colour` matrix."""
-    images, matrices = batch.image, batch.colour
+    """The named tuple `batch`, with the first three channels of each `image` put through its `colour` matrix."""
+    images, matrices = batch.image[:, :3], batch.colour
     mixed = torch.baddbmm(matrices[..., 3:] + 0.5, matrices[..., :3], images.flatten(2).float())
-    return batch._replace(image=mixed.clamp_(0, 255).to(torch.uint8).view(images.shape))
+    colours = mixed.clamp_(0, 255).to(torch.uint8).view(images.shape)
+    return batch._replace(image=torch.cat([colours, batch.image[:, 3:]], dim=1))
+
+
+def noisy(tokens: Tensor, deviation: float) -> Tensor:
+    """Cached tokens [B, H, W, C] with noise of up to twice `deviation`, so that they are not learnt by heart."""
+    if not (deviation and tokens.numel()):
+        return tokens
+    strengths = torch.rand(len(tokens), 1, 1, 1, device=tokens.device) * (2 * deviation)
+    return torch.addcmul(tokens, torch.randn(tokens.shape, device=tokens.device), strengths)

@@ -58,6 +58,8 @@ class Backbone(ABC):
     token_width: int = 384
     pooled_width: int = 2048
     """The channels of a tap's token and of a pooled vector. They plan a cache, so for timm they are typical values."""
+    passes: int = 1
+    """How often it runs on an image, which is once for every three channels. That plans the time."""
     rates: Rates = Rates(lr=1e-3, decay=0.9, share_of_decoder_lr=0.25, decay_below_decoder=1.0)
 
     has_strong_features: ClassVar[bool]
@@ -343,7 +345,7 @@ def _read(weights: Path) -> dict[str, Tensor]:
 
 
 class Normalise(nn.Module):
-    """Images [B, 3, H, W], as bytes or from 0 to 1, to what a backbone was pretrained on."""
+    """Images [B, channels, H, W], as bytes or from 0 to 1, to what a backbone was pretrained on."""
 
     mean: Tensor
     std: Tensor

@@ -23,17 +23,21 @@ _LEAST_VARIANCE = 0.1
 
 
 class Encoder(nn.Module, ABC):
-    """Images are [B, 3, H, W], as bytes or from 0 to 1."""
+    """Images are [B, channels, H, W], as bytes or from 0 to 1.
+
+    A pretrained backbone knows three channels. So it reads each three as an image, and their features are joined.
+    """
 
     backbone: nn.Module
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.spec = backbone_named(architecture.backbone)
-        self.normalise = Normalise(self.spec.mean, self.spec.std)
+        self.passes = architecture.channels // 3
+        self.normalise = Normalise(self.spec.mean * self.passes, self.spec.std * self.passes)
 
     def features(self, images: Tensor) -> Tensor:
-        return self._read(self.backbone, self.normalise(images))
+        return self._read_all(self.backbone, self.normalise(images))
 
     def compilable(self) -> list[nn.Module]:
         return self.spec.compilable(self.backbone)
@@ -45,15 +49,28 @@ class Encoder(nn.Module, ABC):
         if calibration.is_cpu and (quantised := self.spec.quantised(backbone)) is not None:
             backbone = quantised
             precision = "fp32"
-            self._read(backbone, self.normalise(calibration))
+            self._read_all(backbone, self.normalise(calibration))
         dtype = torch.float16 if precision == "fp16" else torch.bfloat16
 
         def features(images: Tensor) -> Tensor:
             images = self.normalise(images)
             with torch.autocast(images.device.type, dtype, enabled=precision != "fp32"):
-                return self._packed(self._read(backbone, images).float())
+                return self._packed(self._read_all(backbone, images).float())
 
         return features
+
+    def _read_all(self, backbone: nn.Module, images: Tensor) -> Tensor:
+        return self._joined(self._read(backbone, self._triples(images)))
+
+    def _triples(self, images: Tensor) -> Tensor:
+        """Each three channels as an image of the batch."""
+        if self.passes == 1:
+            return images
+        return images.unflatten(1, (self.passes, 3)).flatten(0, 1).contiguous(memory_format=torch.channels_last)
+
+    def _joined(self, features: Tensor, dim: int = -1) -> Tensor:
+        """The features of each image's `_triples`, joined along `dim`."""
+        return features if self.passes == 1 else torch.cat(features.unflatten(0, (-1, self.passes)).unbind(1), dim)
 
     @abstractmethod
     def _read(self, backbone: nn.Module, images: Tensor) -> Tensor: ...
@@ -71,7 +88,8 @@ class PooledEncoder(Encoder):
         try:
             self.backbone = self.spec.build_for_pooling(Rung(size, architecture.blocks), weights)
             with torch.no_grad():
-                _, self.head_count, self.width = self.eval().features(torch.zeros(1, 3, size, size)).shape
+                black = torch.zeros(1, architecture.channels, size, size)
+                _, self.head_count, self.width = self.eval().features(black).shape
         except (RuntimeError, AssertionError, TypeError) as error:
             problem = f"{self.spec.name} does not work at --size {size} ({error})."
             raise UsageError(f"{problem} Try {self.spec.size}.") from error
@@ -121,7 +139,8 @@ class ReducedEncoder(TokenEncoder):
     @torch.no_grad()
     def fit(self, batches: Iterable[Tensor]) -> None:
         """Find the components on batches of images, and scale them to a mean variance of 1."""
-        tokens = torch.cat([self._tokens(self.backbone, self.normalise(each)).flatten(0, 2).cpu() for each in batches])
+        triples = (self._triples(self.normalise(each)) for each in batches)
+        tokens = torch.cat([self._tokens(self.backbone, each).flatten(0, 2).cpu() for each in triples])
         self.mean.copy_(tokens.mean(0))
         variances, axes = torch.linalg.eigh(tokens.T.cov(correction=0))
         kept = min(self.components.shape)
@@ -156,18 +175,19 @@ class FeaturePyramid(TokenEncoder):
         super().__init__(architecture, TAPS, weights)
         shapes = self.spec.map_shapes(self.backbone, TAPS)
         self._used = [at for at, (_, stride) in enumerate(shapes) if stride >= STRIDES[-1]]
-        shapes = [shapes[at] for at in self._used]
-        self.decoder = HrnetHead(shapes) if self.spec.name.startswith("hrnet") else LightDecoder(shapes)
+        shapes = [(shapes[at][0] * self.passes, shapes[at][1]) for at in self._used]
+        is_hrnet = self.spec.name.startswith("hrnet")
+        self.decoder = HrnetHead(shapes) if is_hrnet else LightDecoder(shapes, architecture.channels)
         self.widths: tuple[int, ...] = self.decoder.widths
         self.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor, cached: Tensor = NO_TOKENS) -> list[Tensor]:
-        """Maps at `STRIDES` of images [B, 3, H, W] whose sides 32 divides. `cached` tokens replace the backbone."""
+        """Maps at `STRIDES` of images whose sides 32 divides. `cached` tokens replace the backbone."""
         images = self.normalise(images)
         if cached.numel():
             return self.decoder(images, [cached.permute(0, 3, 1, 2) / TOKEN_STEPS])
-        maps = self.spec.maps(self.backbone, images, TAPS)
-        return self.decoder(images, [maps[at] for at in self._used])
+        maps = self.spec.maps(self.backbone, self._triples(images), TAPS)
+        return self.decoder(images, [self._joined(maps[at], dim=1) for at in self._used])
 
 
 class LightDecoder(nn.Module):
@@ -175,13 +195,12 @@ class LightDecoder(nn.Module):
 
     widths = WIDTHS
 
-    def __init__(self, shapes: list[tuple[int, int]]) -> None:
+    def __init__(self, shapes: list[tuple[int, int]], bands: int) -> None:
         super().__init__()
-        has_detail = min(stride for _, stride in shapes) <= STRIDES[-1]
-        self.detail = nn.ModuleList(
-            [] if has_detail else [nn.Sequential(conv(3, 16, stride=2), conv(16, 32, stride=2)), conv(32, 64, stride=2)]
-        )
-        shapes = shapes if has_detail else [*shapes, (32, 4), (64, 8)]
+        self.detail = nn.ModuleList()
+        if min(stride for _, stride in shapes) > STRIDES[-1]:
+            self.detail += [nn.Sequential(conv(bands, 16, stride=2), conv(16, 32, stride=2)), conv(32, 64, stride=2)]
+            shapes = [*shapes, (32, 4), (64, 8)]
         self._levels = [0 if stride > 11 else 1 if stride > 5 else 2 for _, stride in shapes]
         self.laterals = nn.ModuleList(
             conv(channels, WIDTHS[level], 1) for (channels, _), level in zip(shapes, self._levels, strict=True)

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import cv2
 import numpy as np
-from PIL import Image
 
+from foveal.base.pictures import Resizable
 from foveal.labels import boxes
 from foveal.labels.labels import Objects
 from foveal.labels.masks import Size
 from foveal.predict.network import Network
 from foveal.predict.stitch import across_tiles
-from foveal.predict.tiles import Tile, tile_pixels
+from foveal.predict.tiles import Tile, tile_outputs
 
 LEAST_SCORE = 0.01
 """The lowest score that is kept. Average precision is taken over all that is kept."""
@@ -31,11 +31,10 @@ _SURE_SHARE = 0.25
 """A piece has no say in its object's box if it scores under this share of the best piece."""
 
 
-def find_boxes(network: Network, image: Image.Image, working: Size) -> Objects:
+def find_boxes(network: Network, image: Resizable, working: Size) -> Objects:
     """The objects of an image that is seen at the `working` size, best first, in the image's own pixels."""
     tiles, found = [], []
-    for tile, pixels in tile_pixels(image, working):
-        scores, shares, _ = (output[0] for output in network(pixels))
+    for tile, (scores, shares, _) in tile_outputs(network, image, working):
         corner, opposite = np.reshape(tile.box, (2, 2))
         tiles.append(tile)
         found.append(_distinct(scores, shares * np.tile(opposite - corner, 2) + np.tile(corner, 2)))

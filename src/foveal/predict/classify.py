@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from foveal.base.images import ImageSource, read_image
+from foveal.base.pictures import Picture
 from foveal.base.settings import Settings
 from foveal.datasets.dataset import decoded_side
 from foveal.labels.labels import Labels
@@ -25,12 +26,13 @@ class Classification:
 
 class ClassifyPredictor(ImagePredictor[Architecture, Settings]):
     architecture_type = Architecture
+    overlay_side = 512
 
-    def read(self, source: ImageSource) -> Image.Image:
+    def read(self, source: ImageSource) -> Picture:
         size = self.architecture.size
-        return squashed(read_image(source, decoded_side(size)), size)
+        return squashed(read_image(source, decoded_side(size), self.description.contrast), size)
 
-    def __call__(self, images: Sequence[Image.Image], warn: Callable[[str], None] | None = None) -> list[Labels]:
+    def __call__(self, images: Sequence[Picture], warn: Callable[[str], None] | None = None) -> list[Labels]:
         (logits,) = self.network(np.stack([np.asarray(image) for image in images]).transpose(0, 3, 1, 2))
         return [Labels(image.size, classes=row) for image, row in zip(images, softmax(logits), strict=True)]
 
@@ -44,10 +46,10 @@ class ClassifyPredictor(ImagePredictor[Architecture, Settings]):
     def signature(self) -> Signature:
         size = self.architecture.size
         steps = {"short_side": decoded_side(size), "squash_to": size, "resample": "bicubic"}
-        return Signature({"image": (3, size, size)}, ("logits",), steps)
+        return Signature({"image": (self.architecture.channels, size, size)}, ("logits",), steps)
 
 
-def squashed(image: Image.Image, size: int) -> Image.Image:
+def squashed(image: Picture, size: int) -> Picture:
     """The image as a square. A crop could cut off what tells its class."""
     return image.resize((size, size), Image.Resampling.BICUBIC)
 

@@ -4,21 +4,29 @@ import dataclasses
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar, Self, TypeVar
 
 import numpy as np
 from PIL import Image
 
+from foveal.base.errors import UsageError, counted
+from foveal.base.images import ImageSource, page_named
+from foveal.base.maps import claims_a_place, place_of
+from foveal.base.pictures import Picture, Resizable, fitting, shown
 from foveal.labels import masks
 from foveal.labels.labels import Labels
 from foveal.labels.masks import Size
 from foveal.predict.boxes import SCORE_STEPS, find_boxes
+from foveal.predict.map_writers import MapMaskWriter, MapObjectWriter, Maps
 from foveal.predict.network import GRID, BoxArchitecture, DenseArchitecture, Network, Signature, scaled_size
-from foveal.predict.options import DenseOptions, ObjectOptions
+from foveal.predict.options import DenseOptions, ObjectOptions, SegmentOptions
 from foveal.predict.predictor import Description, ImagePredictor
 from foveal.predict.pyramids import find_objects
 from foveal.predict.scale import Resizer
+from foveal.predict.strips import streamed, strips_of
 from foveal.predict.tiles import OVERLAP, TILE, class_map, image_logits
+from foveal.predict.windows import Windows, is_too_large_to_hold
 from foveal.predict.writers import MaskWriter, ObjectWriter
 
 Options = TypeVar("Options", bound=DenseOptions)
@@ -29,6 +37,8 @@ class Segmentation:
     mask: np.ndarray
     """[H, W] at the image's own size: each pixel's index into `classes`."""
     classes: list[str]
+    probabilities: np.ndarray | None = None
+    """[classes, H, W] of float32, if the model's option of that name is on."""
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -92,10 +102,10 @@ class DensePredictor(ImagePredictor[DenseArchitecture, Options]):
     outputs: ClassVar[tuple[str, ...]]
 
     @abstractmethod
-    def labels_at(self, image: Image.Image, working: Size) -> Labels:
+    def labels_at(self, image: Resizable, working: Size) -> Labels:
         """The labels at the image's own size, from the image as the network sees it at the size `working`."""
 
-    def __call__(self, images: Sequence[Image.Image], warn: Callable[[str], None] | None = None) -> list[Labels]:
+    def __call__(self, images: Sequence[Resizable], warn: Callable[[str], None] | None = None) -> list[Labels]:
         resizer = Resizer(self.architecture, self.description.scale_gauge, self.options.scale)
         labels = []
         for image in images:
@@ -105,32 +115,83 @@ class DensePredictor(ImagePredictor[DenseArchitecture, Options]):
             labels.append(self.labels_at(image, scaled_size(image.size, factor)))
         return labels
 
+    def read(self, source: ImageSource) -> Resizable:
+        contrast = self.description.contrast
+        if isinstance(source, str | Path) and is_too_large_to_hold(Path(source), contrast):
+            return Windows(Path(source), contrast).verified()
+        return super().read(source)
+
+    def read_for_overlay(self, path: Path) -> Image.Image:
+        if not is_too_large_to_hold(path, self.description.contrast):
+            return super().read_for_overlay(path)
+        image = self.read(path)
+        size = fitting(image.size, min(self.overlay_side, *image.size))
+        return shown(image.resize(size, Image.Resampling.BILINEAR))
+
+    def maps_among(self, paths: Sequence[Path], warn: Callable[[str], None]) -> Maps:
+        maps, failures = {}, []
+        for path in (each for each in paths if not page_named(each)):
+            try:
+                place = place_of(path)
+                if not place and claims_a_place(path):
+                    raise UsageError(f"{path} has no grid in a known coordinate system. Give it one with gdalwarp.")
+            except UsageError as error:
+                place = None
+                failures.append(error)
+            if place or is_too_large_to_hold(path, self.description.contrast):
+                maps[path] = place
+        if failures:
+            warn(f"The outputs of {counted(len(failures), 'image')} get no place on the earth. {failures[0]}")
+        return maps
+
     def signature(self) -> Signature:
         resizing = {"scale": self.architecture.scale, "mean_side": self.architecture.size, "multiple_of": GRID}
         steps = resizing | {"resample": "bilinear", "tile": TILE, "overlap": OVERLAP}
-        return Signature({"image": (3, "height", "width")}, self.outputs, steps)
+        return Signature({"image": (self.architecture.channels, "height", "width")}, self.outputs, steps)
 
 
-class SegmentPredictor(DensePredictor[DenseOptions]):
-    options_type = DenseOptions
+class SegmentPredictor(DensePredictor[SegmentOptions]):
+    options_type = SegmentOptions
     outputs = ("logits",)
 
-    def labels_at(self, image: Image.Image, working: Size) -> Labels:
-        logits = image_logits(self.network, image, working)
+    def labels_at(self, image: Resizable, working: Size) -> Labels:
+        if not isinstance(image, Picture):
+            return streamed(self.network, image, working, self.architecture.cell)
+        logits = image_logits(self.network, image, working, self.architecture.cell)
         return Labels(image.size, pixels=class_map(logits, image.size), logits=logits)
 
     def result(self, labels: Labels) -> Segmentation:
-        return Segmentation(labels.class_map, self.description.classes)
+        if not self.options.probabilities:
+            return Segmentation(labels.class_map, self.description.classes)
+        strips = [(strip.classes, np.stack([*strip.probabilities()])) for strip in strips_of(labels)]
+        mask, probabilities = (np.concatenate(parts, axis=-2) for parts in zip(*strips, strict=True))
+        return Segmentation(mask, self.description.classes, probabilities)
 
     def writer(self) -> MaskWriter:
-        return MaskWriter(self.description.classes)
+        return MaskWriter(self.description.classes, self.options.probabilities)
+
+    def writer_for(self, paths: Sequence[Path], warn: Callable[[str], None]) -> MaskWriter:
+        maps, writer = self.maps_among(paths, warn), self.writer()
+        return MapMaskWriter(**vars(writer), maps=maps, contrast=self.description.contrast) if maps else writer
 
 
-class InstancesPredictor(DensePredictor[ObjectOptions]):
+class ObjectPredictor(DensePredictor[ObjectOptions]):
     options_type = ObjectOptions
+
+    def writer(self) -> ObjectWriter:
+        return ObjectWriter(self.description.classes, dict(self.description.category_ids))
+
+    def writer_for(self, paths: Sequence[Path], warn: Callable[[str], None]) -> ObjectWriter:
+        maps = self.maps_among(paths, warn)
+        return MapObjectWriter(**vars(self.writer()), maps=maps) if maps else self.writer()
+
+
+class InstancesPredictor(ObjectPredictor):
     outputs = ("logits", "cells_16", "cells_8", "cells_4", "log_sharpness")
 
-    def labels_at(self, image: Image.Image, working: Size) -> Labels:
+    def labels_at(self, image: Resizable, working: Size) -> Labels:
+        if image.size[0] * image.size[1] >= 1 << 32:
+            raise UsageError("COCO's masks hold images of up to 4 billion pixels. Cut the map into smaller ones.")
         things = sorted(index for index, _ in self.description.category_ids)
         found = find_objects(self.network, image, working, things)
         kept = found.objects.scoring_at_least(self.options.min_score)
@@ -143,25 +204,21 @@ class InstancesPredictor(DensePredictor[ObjectOptions]):
         ]
         return Instances(found, labels.size)
 
-    def writer(self) -> ObjectWriter:
-        return ObjectWriter(self.description.classes, dict(self.description.category_ids))
 
-
-class DetectPredictor(DensePredictor[ObjectOptions]):
+class DetectPredictor(ObjectPredictor):
     architecture_type = BoxArchitecture
-    options_type = ObjectOptions
     outputs = ("scores", "boxes", "min_score")
 
     @classmethod
     def of(cls, network: Network, description: Description[DenseArchitecture]) -> Self:
         """Its `min_score` is the one that was chosen on val, which the network gives with any image."""
-        *_, min_score = network(np.zeros((1, 3, GRID, GRID), np.uint8))
+        *_, min_score = network(np.zeros((1, description.architecture.channels, GRID, GRID), np.uint8))
         return cls(network, description, ObjectOptions(min_score=round(min_score.item() * SCORE_STEPS) / SCORE_STEPS))
 
     def signature(self) -> Signature:
         return dataclasses.replace(super().signature(), ranks_cells=True)
 
-    def labels_at(self, image: Image.Image, working: Size) -> Labels:
+    def labels_at(self, image: Resizable, working: Size) -> Labels:
         objects = find_boxes(self.network, image, working)
         return Labels(image.size, objects=objects.scoring_at_least(self.options.min_score))
 
@@ -172,6 +229,3 @@ class DetectPredictor(DensePredictor[ObjectOptions]):
             for each in labels.objects
         ]
         return Detections(found, labels.size)
-
-    def writer(self) -> ObjectWriter:
-        return ObjectWriter(self.description.classes, dict(self.description.category_ids))

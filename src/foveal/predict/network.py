@@ -1,6 +1,6 @@
 """All that a predictor knows of a network, be it PyTorch's or an ONNX file's: its architecture, inputs and outputs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,7 +12,7 @@ GREY = 114
 GRID = 32
 """Every side that a dense network sees is a multiple of it."""
 STRIDES = (16, 8, 4)
-"""The strides of a dense network's feature maps. Its logits have the last."""
+"""The strides of a dense network's feature maps. Its logits usually have the last."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Architecture:
     """The side of the network's input, in pixels."""
     blocks: int | None = None
     """How many of the backbone's blocks are kept, where it can be cut short."""
+    channels: int = field(default=3, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class DenseArchitecture(Architecture):
 
     scale: float | None = None
     """One factor for every image. None resizes each to `size`, as suits photos from many cameras."""
+    cell: int = field(default=STRIDES[-1], kw_only=True)
+    """The side of a cell of the logits, in working pixels. It is 1 for thin structures."""
 
     def working_size(self, size: Size) -> Size:
         return scaled_size(size, self.scale or self.size / (size[0] * size[1]) ** 0.5)
@@ -59,7 +62,7 @@ def on_grid(side: float) -> int:
 
 class Network(Protocol):
     def __call__(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The outputs for one batch. Images are bytes [B, 3, H, W] or floats from 0 to 1, and all else is float32."""
+        """The outputs for one batch. Images are bytes [B, C, H, W] or floats from 0 to 1, and all else is float32."""
 
 
 @dataclass(frozen=True)

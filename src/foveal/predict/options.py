@@ -24,6 +24,11 @@ class DenseOptions(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SegmentOptions(DenseOptions):
+    probabilities: bool = setting(False, "segment: also write each class's probability, as a band of a TIFF.")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ObjectOptions(DenseOptions):
     min_score: float = setting(
         SURE_SCORE,

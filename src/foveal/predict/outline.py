@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from foveal.base.contrast import Contrast
 from foveal.base.errors import UsageError
 from foveal.base.images import ImageSource, read_image
+from foveal.base.pictures import shown
 from foveal.labels import polygons
 from foveal.labels.fitting import fit_polygon
 from foveal.labels.labels import Labels, Object, Objects, Region
@@ -93,7 +95,7 @@ class OutlinePredictor(Predictor[OutlineArchitecture, OutlineOptions]):
 
     def outlines(self, source: ImageSource, boxes: Iterable[ArrayLike] | None, fixed: ArrayLike = ()) -> list[Outline]:
         """The polygon of each of a user's boxes of x, y, width, height. By default the image is the one box."""
-        image = read_image(source)
+        image = shown(read_image(source, None, self.description.contrast))
         frames = [Frame.given(box, image.size) for box in ([(0, 0, *image.size)] if boxes is None else boxes)]
         found = self(image, frames, fixed_vertices(fixed)).objects
         return [Outline(tuple(map(tuple, each.polygons[0].tolist())), degenerate=not each.score) for each in found]
@@ -112,7 +114,10 @@ class OutlinePredictor(Predictor[OutlineArchitecture, OutlineOptions]):
     def write(self, inputs: Inputs, out: Path, draw: bool, flags: OutlinePredictFlags) -> int:
         if flags.boxes is None:
             raise UsageError("An outline model needs boxes. Pass --boxes with labels that have them.")
-        return write_polygons(self, inputs, Path(flags.boxes), out, draw)
+        return write_polygons(self, inputs, Path(flags.boxes), out, draw, self.contrast_for)
+
+    def contrast_for(self, paths: Sequence[Path]) -> Contrast:
+        return self.description.contrast
 
     def signature(self) -> Signature:
         if self.architecture.preset:

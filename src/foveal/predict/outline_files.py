@@ -8,9 +8,11 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image
 
+from foveal.base.contrast import PHOTOS, Contrast
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.files import as_json, encoded
 from foveal.base.images import UnreadableImage, read_image
+from foveal.base.pictures import shown, shrunk
 from foveal.base.text import write_table
 from foveal.datasets.dataset import SizeMismatch, require_size
 from foveal.datasets.export import Entry
@@ -29,14 +31,22 @@ from foveal.report.reporter import Reporter
 Outliner = Callable[[Image.Image, list[Frame]], Labels]
 
 
-def write_polygons(outliner: Outliner, inputs: Inputs, boxes: Path, out: Path, draw: bool) -> int:
+def write_polygons(
+    outliner: Outliner,
+    inputs: Inputs,
+    boxes: Path,
+    out: Path,
+    draw: bool,
+    contrast_for: Callable[[list[Path]], Contrast] = lambda paths: PHOTOS,
+) -> int:
     """Write the labels in `boxes` into `out`, with a polygon for each box. Returns how many images were read."""
     if boxes.resolve() == (out / "annotations.json").resolve():
         raise UsageError(f"--out {out} would replace --boxes {boxes}. Name another folder.")
     if out.resolve().is_relative_to(boxes.resolve()):
         raise UsageError(f"--out {out} is inside --boxes {boxes}, which is only ever read. Name a folder outside it.")
-    paths = images_in(inputs, out)
     with Reporter() as reporter:
+        paths = images_in(inputs, out, reporter.warn)
+        contrast = contrast_for(paths)
         labels = read_boxes(boxes, paths, reporter)
         pairs = [(path, boxed) for path, boxed in labels.pairs if boxed.annotations]
         layout = Layout([OVERLAY] if draw else [], _Tables(labels).by_name(), labels.content, Input((boxes,)))
@@ -45,7 +55,7 @@ def write_polygons(outliner: Outliner, inputs: Inputs, boxes: Path, out: Path, d
         with writing_to(out, layout, work, reporter) as folder, reporter.activity("outlining", len(work)) as advance:
             for input, (path, boxed) in zip(work, pairs, strict=True):
                 try:
-                    image = read_image(path)
+                    image = shown(read_image(path, None, contrast))
                     require_size(boxes, boxed.size or image.size, image.size)
                 except (UnreadableImage, SizeMismatch) as error:
                     reporter.warn(f"The boxes of {boxed.name} are left as they are. {error}")
@@ -89,8 +99,8 @@ def _new_fields(given: Entry, found: Object | None) -> Entry:
 
 
 def _overlay(image: Image.Image, objects: list[Object]) -> Image.Image:
-    shrunk = read_image(image, drawing.LARGEST)
-    return drawing.polygons(shrunk, [each.polygons[0] * shrunk.width / image.width for each in objects])
+    small = shown(shrunk(image, drawing.LARGEST))
+    return drawing.polygons(small, [each.polygons[0] * small.width / image.width for each in objects])
 
 
 class _Tables:

@@ -6,9 +6,11 @@ In that folder it replaces nothing but its own unchanged output for the same inp
 import contextlib
 import functools
 import hashlib
+import io
 import itertools
 import json
 import os
+import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,9 +18,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from foveal.base.errors import UsageError, counted, some
-from foveal.base.files import locked, remove_partials, replacing, write_bytes, write_json_list
-from foveal.base.folders import PREDICTIONS_MARK, PREDICTIONS_RECORD, children, find_images, folded
+from foveal.base.files import locked, partial_in, remove_partials, replacing, write_json_list
+from foveal.base.folders import PREDICTIONS_MARK, PREDICTIONS_RECORD, children, find_images, folded, walk
 from foveal.base.grouping import grouped
+from foveal.base.image_kinds import UNREAD_SUFFIXES, unread_files
+from foveal.base.images import page_named
 from foveal.base.process import Interrupted, StopRequest
 from foveal.predict.output_record import Record, digest_of, is_recorded, key_of, places_of, recording
 from foveal.report.reporter import Reporter
@@ -57,16 +61,17 @@ class Input:
         return self.paths[0] if self.paths[0].is_absolute() else Path(self.places[0])
 
 
-def images_in(inputs: Inputs, out: Path) -> list[Path]:
+def images_in(inputs: Inputs, out: Path, warn: Callable[[str], None]) -> list[Path]:
     """Each image once, however many of the `inputs` lead to it."""
     inputs = [inputs] if isinstance(inputs, str | Path) else inputs
     if not inputs:
         raise UsageError("INPUT is needed: image files, or folders to search for them.")
     is_used = (out / PREDICTIONS_RECORD).exists() or (out / PREDICTIONS_MARK).exists()
-    earlier = [out.resolve() / name for name in ("masks", "overlays") if is_used]
+    earlier = [out.resolve() / name for name in ("masks", "overlays", "probabilities") if is_used]
     paths: list[Path] = []
+    unread: list[Path] = []
     for source in map(Path, inputs):
-        if not source.exists():
+        if not (source.exists() or page_named(source)):
             raise UsageError(f"{source} does not exist.")
         if not source.is_dir():
             paths.append(source)
@@ -74,8 +79,11 @@ def images_in(inputs: Inputs, out: Path) -> list[Path]:
             raise UsageError(f"--out {out} is inside {source}, which is only ever read. Name a folder outside it.")
         else:
             paths += [path for path in find_images(source) if not earlier or path.parent.resolve() not in earlier]
+            unread += walk(source, UNREAD_SUFFIXES)
     if not paths:
-        raise UsageError(f"There are no images in {some(inputs)}.")
+        raise UsageError(f"There are no images in {some(inputs)}. {unread_files(unread)}".rstrip())
+    if sentence := unread_files(unread):
+        warn(sentence)
     return list({_located(path): path for path in paths}.values())
 
 
@@ -131,16 +139,25 @@ class OutputFolder:
         """The path, within the folder, of one of an input's files."""
         return _name(pattern, input.stem, self._numbers[input])
 
-    def add(self, input: Input, row: Any = None, files: Mapping[str, bytes] | None = None) -> None:
+    def scratch(self) -> Path:
+        """A name for a file that is too large for memory, to be written and then given to `add`."""
+        return partial_in(self._path)
+
+    def add(self, input: Input, row: Any = None, files: Mapping[str, bytes | Path] | None = None) -> None:
         """Keep an input's row, and write its files, which are given by their patterns in the layout."""
         contents = {self.name(input, pattern): content for pattern, content in (files or {}).items()}
         self._require_unchanged([*contents, *self._outdated])  # people go on working while a long command runs
         self._remove_outdated()
         for name, content in contents.items():
-            digest = digest_of(content)
-            self._record.expect(name, digest, input.key, self._numbers[input])
-            write_bytes(self._path / name, content)
+            with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as source:
+                digest = _digest_of_file(source)
+                self._record.expect(name, digest, input.key, self._numbers[input])
+                source.seek(0)
+                with replacing(self._path / name) as file:
+                    shutil.copyfileobj(source, file)
             self._record.confirm(name, digest)
+            if isinstance(content, Path):
+                content.unlink()
         if self._tables:
             self._record.put_row(self._table, input.key, self._legend, row)
         self.added += 1
@@ -242,7 +259,8 @@ class OutputFolder:
 def writing_to(out: Path, layout: Layout, inputs: Sequence[Input], reporter: Reporter) -> Iterator[OutputFolder]:
     """Hold `out` for one command. However the block ends, the tables get the rows that it has added."""
     stop = StopRequest()
-    with locked(out / _LOCK), recording(out) as record:
+    with locked(out / _LOCK), recording(out) as record, contextlib.ExitStack() as stack:
+        stack.callback(remove_partials, out)
         folder = OutputFolder(out, layout, inputs, record, stop)
         folder.tell(reporter)
         if record.has_unpublished_rows():  # the last command was killed

@@ -12,22 +12,27 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import pydantic
 from PIL import Image
 
+from foveal.base.contrast import FORMAT_1, Contrast
 from foveal.base.errors import UsageError, counted, some
-from foveal.base.images import ImageSource, read_image
+from foveal.base.images import ImageSource, pages_of, read_image
+from foveal.base.pictures import Picture, Resizable, flat_colour, is_dark, shown
 from foveal.base.reading import read_each
 from foveal.base.settings import Settings
 from foveal.datasets import LabelOptions
 from foveal.labels.labels import Labels
+from foveal.labels.masks import Size
 from foveal.predict.network import Network, Signature
 from foveal.predict.output_folder import OVERLAY, Input, Inputs, images_in, writing_to
 from foveal.predict.scale import ScaleGauge
 from foveal.predict.writers import Writer
+from foveal.report import drawing
 from foveal.report.panels import jpeg
 from foveal.report.reporter import Reporter
 
 A = TypeVar("A")
 Options = TypeVar("Options", bound=Settings)
 Key = TypeVar("Key")
+_SHOWS_LITTLE = "the model sees it as all but black, or as one flat colour. It may not have the training images' range."
 
 
 class Description(pydantic.BaseModel, Generic[A], frozen=True):
@@ -38,6 +43,7 @@ class Description(pydantic.BaseModel, Generic[A], frozen=True):
     """The steps from an input to what the network takes, for programs other than foveal."""
     category_ids: list[tuple[int, int]] = []
     """For each class that has objects, its index and the id that the training data gave it."""
+    contrast: Contrast = FORMAT_1
     scale_gauge: ScaleGauge | None = None
     labels: LabelOptions = LabelOptions()
     """How the run read its masks or tables, so that `eval` reads them alike."""
@@ -102,8 +108,10 @@ class Predictor(ABC, Generic[A, Options]):
 class ImagePredictor(Predictor[A, Options]):
     """A predictor that needs nothing but an image."""
 
+    overlay_side: ClassVar[int] = drawing.LARGEST
+
     @abstractmethod
-    def __call__(self, images: Sequence[Image.Image], warn: Callable[[str], None] | None = None) -> list[Labels]:
+    def __call__(self, images: Sequence[Any], warn: Callable[[str], None] | None = None) -> list[Labels]:
         """The labels of a batch of images as `read` gives them. `warn` hears of what had to be assumed."""
 
     @abstractmethod
@@ -114,15 +122,25 @@ class ImagePredictor(Predictor[A, Options]):
     def writer(self) -> Writer:
         """What turns its labels into files."""
 
-    def read(self, source: ImageSource) -> Image.Image:
-        return read_image(source)
+    def writer_for(self, paths: Sequence[Path], warn: Callable[[str], None]) -> Writer:
+        """The writer of a command with these inputs."""
+        return self.writer()
+
+    def read(self, source: ImageSource) -> Resizable:
+        return read_image(source, None, self.description.contrast)
+
+    def read_for_overlay(self, path: Path) -> Image.Image:
+        return shown(read_image(path, self.overlay_side, self.description.contrast))
 
     def results(self, images: ImageSource | Iterable[ImageSource]) -> list[Any]:
         sources = [images] if isinstance(images, ImageSource) else images
-        predictions = self.stream((None, self.read(source)) for source in sources)
+        predictions = self.stream((None, self.read(page)) for source in sources for page in self._pages(source))
         return [self.result(labels) for _, labels, _ in predictions]
 
-    def stream(self, images: Iterable[tuple[Key, Image.Image]]) -> Iterator[tuple[Key, Labels, list[str]]]:
+    def _pages(self, source: ImageSource) -> Sequence[ImageSource]:
+        return pages_of(Path(source), self.description.contrast) if isinstance(source, str | Path) else [source]
+
+    def stream(self, images: Iterable[tuple[Key, Resizable]]) -> Iterator[tuple[Key, Labels, list[str]]]:
         """For pairs of a key and an image: the key, the labels and the batch's warnings. One batch is in memory."""
         images = iter(images)
         while batch := list(itertools.islice(images, self.batch_size)):
@@ -132,32 +150,41 @@ class ImagePredictor(Predictor[A, Options]):
                 yield key, labels, warnings
 
     def write(self, inputs: Inputs, out: Path, draw: bool, flags: Any) -> int:
-        images = {path: Input((path,), path.stem) for path in images_in(inputs, out)}
-        writer = self.writer()
+        with Reporter() as reporter:
+            paths = images_in(inputs, out, reporter.warn)
+            pages = [page for path in paths for page in pages_of(path, self.description.contrast)]
+            return self._write(pages, self.writer_for(pages, reporter.warn), out, draw, reporter)
+
+    def _write(self, paths: list[Path], writer: Writer, out: Path, draw: bool, reporter: Reporter) -> int:
+        images = {path: Input((path,), path.stem) for path in paths}
         layout = writer.layout()
         if draw:
             layout = dataclasses.replace(layout, files=[*layout.files, OVERLAY])
         names_by_warning = defaultdict[str, list[str]](list)
         with (
-            Reporter() as reporter,
             writing_to(out, layout, [*images.values()], reporter) as folder,
             reporter.activity("predicting", len(images)) as advance,
         ):
 
-            def readable() -> Iterator[tuple[Path, Image.Image]]:
+            def readable() -> Iterator[tuple[Path, Resizable]]:
                 # Images that are predicted one by one may be huge, so only batched ones are read ahead.
                 for path, image in zip(images, read_each(self.read, images, self.batch_size > 1), strict=True):
                     if isinstance(image, UsageError):
                         reporter.warn(f"{image} Skipped.")
                         folder.stop_if_asked()
-                    else:
+                    elif isinstance(image, Picture):
+                        if flat_colour(image) or is_dark(image):
+                            names_by_warning[_SHOWS_LITTLE].append(path.name)
                         yield path, image
+                    else:
+                        with reporter.activity(f"rows of {path.name}", image.size[1]) as advance_rows:
+                            yield path, _Watched(image, advance_rows, folder.stop_if_asked)
                     advance(1)
 
             for path, labels, warnings in self.stream(readable()):
                 row, files = writer.outputs(images[path], labels, folder)
                 if draw:
-                    files[OVERLAY] = jpeg(writer.overlay(path, labels))
+                    files = {**files, OVERLAY: jpeg(writer.overlay(self.read_for_overlay(path), labels))}
                 folder.add(images[path], row, files)
                 for warning in warnings:
                     names_by_warning[warning].append(path.name)
@@ -168,3 +195,24 @@ class ImagePredictor(Predictor[A, Options]):
             if skipped := len(images) - folder.added:
                 reporter.warn(f"{counted(skipped, 'unreadable image')} skipped.")
         return folder.added
+
+
+@dataclass
+class _Watched:
+    """An image that is read in windows, from the top down. It shows how far that has come, and can be stopped."""
+
+    image: Resizable
+    advance: Callable[[int], None]
+    stop_if_asked: Callable[[], None]
+    _rows: int = 0
+
+    @property
+    def size(self) -> Size:
+        return self.image.size
+
+    def resize(self, size: Size, resample: Any, box: tuple[float, float, float, float] | None = None, /) -> Picture:
+        self.stop_if_asked()
+        if box and (new := int(box[1]) - self._rows) > 0:
+            self._rows += new
+            self.advance(new)
+        return self.image.resize(size, resample, box)

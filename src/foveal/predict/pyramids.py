@@ -13,14 +13,14 @@ from typing import Generic, NamedTuple, TypeVar
 
 import cv2
 import numpy as np
-from PIL import Image
 
+from foveal.base.pictures import Picture, Resizable
 from foveal.labels import masks
 from foveal.labels.labels import Labels, Object, Objects
 from foveal.labels.masks import Rle, Size
 from foveal.predict.network import STRIDES, Network
 from foveal.predict.stitch import MOST_CLAIMED, MOST_MARGIN, Piece, stitched
-from foveal.predict.tiles import CELL, Mosaic, Tile, class_map, tile_pixels
+from foveal.predict.tiles import CELL, Mosaic, Tile, class_map, tile_outputs
 
 EMBEDDING = 8
 CHANNELS = (1, 2, 2, 1, EMBEDDING, EMBEDDING * len(STRIDES))
@@ -76,23 +76,26 @@ class Root(NamedTuple):
     column: int
 
 
-def find_objects(network: Network, image: Image.Image, working: Size, things: Sequence[int]) -> PyramidLabels:
+def find_objects(network: Network, image: Resizable, working: Size, things: Sequence[int]) -> PyramidLabels:
     """The objects of an image that is seen at the `working` size. `things` are the classes that have objects."""
-    mosaic = Mosaic(working)
+    mosaic = Mosaic((0, 0, *working)) if isinstance(image, Picture) else None  # a whole map's logits would not fit
     pieces: list[Piece] = []
-    for tile, pixels in tile_pixels(image, working):
-        logits, *cells, log_sharpness = (output[0] for output in network(pixels))
-        mosaic.add(tile, logits)
+    for tile, (logits, *cells, log_sharpness) in tile_outputs(network, image, working):
+        if mosaic:
+            mosaic.add(tile, logits)
         known = [each for each in things if each < len(logits)]
         pieces += _pieces(_proposals(levels_of(cells), log_sharpness), logits, known, tile)
-    x, y = image.width / working[0], image.height / working[1]
+    x, y = image.size[0] / working[0], image.size[1] / working[1]
     objects, roots = [], []
     for whole in stitched(pieces, working):
         if masks.area(rle := _mask(whole, x, y, image.size)):
             objects.append(Object.of_rle(whole.class_id, rle, score=round(whole.score, 4)))
             roots.append((whole.root[0] * x, whole.root[1] * y, whole.stride))
     return PyramidLabels(
-        image.size, objects=Objects.of(objects), logits=mosaic.logits(), roots=np.reshape(roots, (-1, 3))
+        image.size,
+        objects=Objects.of(objects),
+        logits=mosaic.logits() if mosaic else None,
+        roots=np.reshape(roots, (-1, 3)),
     )
 
 

@@ -14,6 +14,7 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from foveal.base.pictures import Picture, Resizable, shown
 from foveal.labels.masks import Size
 from foveal.predict.network import DenseArchitecture
 
@@ -64,7 +65,7 @@ class ScaleGauge:
     """The standard deviation of `log_zoom` over the training images."""
 
     @classmethod
-    def fit(cls, images: Sequence[Image.Image], sides: Sequence[float], size: int) -> Self:
+    def fit(cls, images: Sequence[Picture], sides: Sequence[float], size: int) -> Self:
         """Fit it on `images` at the working mean side `size`. `sides` are all training images' own mean sides."""
         small, typical, large = np.percentile(sides, (5, 50, 95)).tolist()
         reduction = min(_MOST_DETAIL * typical, max(_VIEW_SIDE, size / _MOST_REDUCTION)) / size
@@ -89,14 +90,14 @@ class ScaleGauge:
     def is_familiar(self, side: float) -> bool:
         return self.sides[0] / _SIDE_TOLERANCE <= side <= self.sides[-1] * _SIDE_TOLERANCE
 
-    def errors(self, image: Image.Image, factor: float) -> np.ndarray:
+    def errors(self, image: Resizable, factor: float) -> np.ndarray:
         """The errors of `log_zoom` at `factor` and on either side of it, if `factor` is the right one.
 
         Far outside the fitted zooms a single reading may be right by chance, but it does not follow the zoom.
         """
         return np.array([self.log_zoom(image, factor * zoom) - math.log(zoom) for zoom in _PROBE_ZOOMS])
 
-    def log_zoom(self, image: Image.Image, factor: float) -> float:
+    def log_zoom(self, image: Resizable, factor: float) -> float:
         """The log of how much larger `image`, resized by `factor`, shows things than the network saw in training."""
         textures = _textures_of(_view_of(image, self.reduction * factor), self.flat, self.skips_blank, self.window)
         return float(np.median(textures @ self.weights)) + self.intercept
@@ -112,9 +113,9 @@ class Resizer:
     scale: float | None = None
     """The user's own factor, or 0 to resize each image to the typical working size."""
 
-    def remark(self, image: Image.Image, factor: float) -> str:
+    def remark(self, image: Resizable, factor: float) -> str:
         """A warning that says how an image of an unfamiliar size is taken, given its `factor`, or an empty string."""
-        side = math.sqrt(image.width * image.height)
+        side = math.sqrt(math.prod(image.size))
         size, scale = self.architecture.size, self.architecture.scale
         if self.scale is not None or (self.gauge and self.gauge.is_familiar(side)):
             return ""
@@ -129,10 +130,10 @@ class Resizer:
             )
         return ""
 
-    def factor(self, image: Image.Image) -> float:
+    def factor(self, image: Resizable) -> float:
         """What the image's sides are multiplied by."""
         architecture, gauge = self.architecture, self.gauge
-        side = math.sqrt(image.width * image.height)
+        side = math.sqrt(math.prod(image.size))
         as_scene = architecture.size / side
         if self.scale is not None:
             return self.scale or as_scene
@@ -140,6 +141,8 @@ class Resizer:
             return architecture.scale or as_scene
 
         as_map = architecture.scale or architecture.size / gauge.sides[1]
+        if not isinstance(image, Picture):  # what is too large to hold is no photo of the usual scene
+            return as_map
         errors = {factor: gauge.errors(image, factor) for factor in (as_map, as_scene)}
         misfits = {factor: np.abs(own).mean() for factor, own in errors.items()}
         # A map's tiles have one size. Other images are whole scenes, so it takes clear evidence that this one is not.
@@ -152,12 +155,12 @@ class Resizer:
         return min(high, max(low, factor / math.exp(log_zoom)))
 
 
-def _view_of(image: Image.Image, factor: float) -> np.ndarray:
+def _view_of(image: Resizable, factor: float) -> np.ndarray:
     """The resized image as bytes [H, W, 3], or its middle if it is huge."""
     width, height = (min(side, _LARGEST_VIEW / factor) for side in image.size)
-    left, top = (image.width - width) / 2, (image.height - height) / 2
+    left, top = (image.size[0] - width) / 2, (image.size[1] - height) / 2
     size = max(1, round(width * factor)), max(1, round(height * factor))
-    return np.asarray(image.resize(size, Image.Resampling.BILINEAR, (left, top, left + width, top + height)))
+    return np.asarray(shown(image.resize(size, Image.Resampling.BILINEAR, (left, top, left + width, top + height))))
 
 
 def _noisy(view: np.ndarray, generator: np.random.Generator) -> np.ndarray:

@@ -1,13 +1,13 @@
 """Joins the pieces that overlapping tiles saw into whole objects. A piece's box is in cells of the whole image."""
 
 import dataclasses
-import itertools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from foveal.base.grouping import grouped
+from foveal.labels.boxes import touching
 from foveal.labels.masks import Size
 from foveal.predict.tiles import CELL, Box, Tile, in_cells
 
@@ -68,9 +68,14 @@ def across_tiles(tile_of: Sequence[Hashable], matches: Iterable[tuple[float, int
 def _same_objects(pieces: Sequence[Piece]) -> list[list[Piece]]:
     by_tile = grouped(pieces, lambda piece: piece.tile)
     numbers = {piece: at for at, piece in enumerate(pieces)}
+    tiles = list(by_tile)
+    windows = np.reshape([tile.box for tile in tiles], (-1, 4))
+    neighbours = [
+        (tiles[one], tiles[other]) for one, other in sorted(touching(windows, windows).T.tolist()) if one < other
+    ]
     matches = [
         (iou, numbers[first], numbers[second])
-        for one, other in itertools.combinations(by_tile, 2)
+        for one, other in neighbours
         if (overlap := _intersection(in_cells(one.box), in_cells(other.box)))
         for iou, first, second in _matches(by_tile[one], by_tile[other], overlap)
     ]

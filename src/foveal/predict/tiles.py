@@ -8,13 +8,14 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from foveal.base.pictures import Picture, Resizable
 from foveal.labels.masks import Size
 from foveal.predict.network import GRID, STRIDES, Network
 
 TILE = 640
 OVERLAP = 160
 CELL = STRIDES[-1]
-"""The side of one cell of the logits, in working pixels."""
+"""The side of a cell of the finest feature map, in working pixels."""
 _MOST_FLOAT32_LOGITS = 1 << 27  # half a gigabyte; more are kept as float16
 _STRIP_WIDTH = 256  # pixels; a strip of a photo then stays in the CPU's cache
 
@@ -46,53 +47,67 @@ def _spans(side: int) -> list[tuple[int, int, int, int]]:
     return [(start, start + length, borders[at], borders[at + 1]) for at, start in enumerate(starts)]
 
 
-def tile_pixels(image: Image.Image, working: Size) -> Iterator[tuple[Tile, np.ndarray]]:
-    """Each tile as bytes [1, 3, H, W] at the working size. The image is never resized whole."""
-    x, y = image.width / working[0], image.height / working[1]
+def tile_pixels(image: Resizable, working: Size) -> Iterator[tuple[Tile, np.ndarray]]:
+    """Each tile as bytes [1, C, H, W] at the working size, row by row. The image is never resized whole."""
+    width, height = image.size
+    x, y = width / working[0], height / working[1]
     for tile in tiles_of(working):
         left, top, right, bottom = tile.box
-        source = (left * x, top * y, min(right * x, image.width), min(bottom * y, image.height))
+        source = (left * x, top * y, min(right * x, width), min(bottom * y, height))
         pixels = np.array(image.resize((right - left, bottom - top), Image.Resampling.BILINEAR, source))
         yield tile, pixels.transpose(2, 0, 1)[None]
 
 
-def in_cells(box: Box) -> Box:
-    left, top, right, bottom = (edge // CELL for edge in box)
+def tile_outputs(network: Network, image: Resizable, working: Size) -> Iterator[tuple[Tile, list[np.ndarray]]]:
+    """Each tile with the network's outputs. A map's tile that is like the last, as its empty margin is, is not run."""
+    last = np.zeros(0)
+    for tile, pixels in tile_pixels(image, working):
+        if isinstance(image, Picture) or not np.array_equal(pixels, last):
+            last, outputs = pixels, [each[0] for each in network(pixels)]
+        yield tile, outputs
+
+
+def in_cells(box: Box, cell: int = CELL) -> Box:
+    left, top, right, bottom = (edge // cell for edge in box)
     return left, top, right, bottom
 
 
 class Mosaic:
-    """The logits of a whole image. A tile's weight fades towards its edges, so no seam shows."""
+    """The logits of a `box` of an image. A tile's weight fades towards its edges, so no seam shows."""
 
-    def __init__(self, working: Size) -> None:
-        self._weights = np.zeros((working[1] // CELL, working[0] // CELL), np.float32)
+    def __init__(self, box: Box, cell: int = CELL) -> None:
+        self._cell = cell
+        self._left, self._top, right, bottom = in_cells(box, cell)
+        self._weights = np.zeros((bottom - self._top, right - self._left), np.float32)
         self._sums = np.zeros(0)
 
     def add(self, tile: Tile, logits: np.ndarray) -> None:
+        """Add the rows of a tile that lie in the box."""
         if not len(self._sums):
             dtype = np.float32 if len(logits) * self._weights.size < _MOST_FLOAT32_LOGITS else np.float16
             self._sums = np.zeros((len(logits), *self._weights.shape), dtype)
-        left, top, right, bottom = in_cells(tile.box)
-        weight = np.outer(_fade(bottom - top), _fade(right - left))
-        self._sums[:, top:bottom, left:right] += np.multiply(logits, weight, order="C")
-        self._weights[top:bottom, left:right] += weight
+        left, top, right, bottom = np.subtract(in_cells(tile.box, self._cell), (self._left, self._top) * 2)
+        start, stop = np.clip((top, bottom), 0, len(self._weights))
+        own = slice(start - top, max(0, stop - top))
+        weight = np.outer(self._fade(bottom - top)[own], self._fade(right - left))
+        self._sums[:, start:stop, left:right] += np.multiply(logits[:, own], weight, order="C")
+        self._weights[start:stop, left:right] += weight
 
     def logits(self) -> np.ndarray:
         """The blended logits [C, h, w]. Call it once, after the last tile."""
         self._sums /= self._weights
         return self._sums
 
+    def _fade(self, cells: int) -> np.ndarray:
+        from_start = np.arange(1, cells + 1, dtype=np.float32)
+        return (np.minimum(from_start, from_start[::-1]) / (OVERLAP / self._cell)).clip(max=1)
 
-def _fade(cells: int) -> np.ndarray:
-    from_start = np.arange(1, cells + 1, dtype=np.float32)
-    return (np.minimum(from_start, from_start[::-1]) / (OVERLAP / CELL)).clip(max=1)
 
-
-def image_logits(network: Network, image: Image.Image, working: Size) -> np.ndarray:
-    """The logits [C, h, w] of an image of any size, with one cell to `CELL` pixels of the working size."""
-    mosaic = Mosaic(working)
-    for tile, pixels in tile_pixels(image, working):
-        mosaic.add(tile, network(pixels)[0][0])
+def image_logits(network: Network, image: Resizable, working: Size, cell: int = CELL) -> np.ndarray:
+    """The logits [C, h, w] of an image, with one to `cell` pixels a side of the working size."""
+    mosaic = Mosaic((0, 0, *working), cell)
+    for tile, (logits,) in tile_outputs(network, image, working):
+        mosaic.add(tile, logits)
     return mosaic.logits()
 
 
@@ -100,12 +115,12 @@ def class_map(logits: np.ndarray, size: Size) -> np.ndarray:
     """The likeliest class [H, W] at an image's own size. Logits are enlarged one class and one strip at a time."""
     width, height = size
     columns = logits.shape[2]
-    classes = np.zeros((height, width), np.uint8 if len(logits) <= 256 else np.uint16)
+    classes = np.zeros((height, width), np.min_scalar_type(len(logits) - 1))
     positions = ((np.arange(width) + 0.5) * columns / width - 0.5).clip(0, columns - 1)
     for left in range(0, width, _STRIP_WIDTH):
         share, before = np.modf(positions[left : left + _STRIP_WIDTH])
         planes = (_enlarged(plane, before.astype(int), share.astype(np.float32), height) for plane in logits)
-        classes[:, left : left + _STRIP_WIDTH] = _argmax(planes, classes.dtype)
+        classes[:, left : left + _STRIP_WIDTH] = argmax(planes, len(logits))
     return classes
 
 
@@ -115,8 +130,9 @@ def _enlarged(plane: np.ndarray, before: np.ndarray, share: np.ndarray, height: 
     return cv2.resize(columns, (len(share), height))
 
 
-def _argmax(planes: Iterator[np.ndarray], dtype: np.dtype) -> np.ndarray:
-    """The number of the highest plane at each pixel, with only two planes in memory."""
+def argmax(planes: Iterator[np.ndarray], count: int) -> np.ndarray:
+    """The number of the highest of `count` planes at each pixel, with only two in memory."""
+    dtype = np.min_scalar_type(count - 1)
     highest = next(planes)
     winners = np.zeros(highest.shape, dtype)
     for number, plane in enumerate(planes, start=1):

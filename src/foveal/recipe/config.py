@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from foveal.base.settings import setting
-from foveal.datasets import LabelOptions
+from foveal.base.errors import UsageError
+from foveal.base.settings import Settings, setting
+from foveal.datasets import BandOptions, LabelOptions
 from foveal.engine.config import TrainConfig
 
 ALL_LAYERS = 1000
@@ -14,7 +15,24 @@ CHECK_SHARE = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImageConfig(TrainConfig):
+class BandSettings(Settings):
+    bands: tuple[int, ...] = setting(
+        (), "The bands to use, from 1; the first three are shown [all].", at_least=1, reads_labels=True
+    )
+    window: tuple[float, ...] = setting((), "LOW,HIGH: the values of black and white [fitted].", reads_labels=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.window and (len(self.window) != 2 or self.window[0] >= self.window[1]):
+            raise UsageError("--window is a low value and a higher one, as in --window=-150,250.")
+
+    @property
+    def band_options(self) -> BandOptions:
+        return BandOptions(self.bands, self.window)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageConfig(BandSettings, TrainConfig):
     model: str | None = setting(None, "The backbone: facebook/dinov2-small or -base, or any timm model.")
     pretrained: bool = setting(True, "Start from pretrained weights.")
     weights: Path | str | None = setting(None, "A folder or file with the backbone's pretrained weights.")
@@ -24,6 +42,9 @@ class ImageConfig(TrainConfig):
     layer_decay: float | None = setting(None, "Each layer's rate over the next one's.", above=0, at_most=1)
     flip: bool | None = setting(None, "Mirror training images at random; by default unless classes differ by side.")
     max_images: int | None = setting(None, "Use only a fixed sample of N images.", at_least=2)
+    split_pages: bool = setting(
+        False, "Take each page of a stack as an image with the stack's labels.", reads_labels=True
+    )
     cache_mb: int = setting(2048, "Memory for decoded images and frozen features.", at_least=0, may_change=True)
 
     @property
@@ -60,7 +81,16 @@ class DenseConfig(LabelledConfig):
     crop_size: int | None = setting(None, "The side of a training crop, in multiples of 32.", at_least=32)
     zoom: float = setting(1.4, "Training images are scaled by up to this, either way.", at_least=1, at_most=4)
     colour: float = setting(0.2, "The strength of colour augmentation.", at_least=0, at_most=1)
+    noise: float | None = setting(None, "The mean deviation of the noise on cached tokens, in their own.", at_least=0)
     mosaic: float = setting(0.0, "The chance that a training crop is two, joined at a seam.", at_least=0, at_most=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SegmentConfig(DenseConfig):
+    thin: bool | None = setting(None, "Draw at full resolution; by default where classes are a few pixels wide.")
+    turn: bool | None = setting(
+        None, "Turn crops sideways and upside down; by default for thin classes that run any way."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,6 +30,8 @@ _TOKENS_SHARE = 0.4
 """The share of the time for caching tokens. The rest goes to the decoder, which needs many epochs on them."""
 _STEP_PASSES = 3.5
 """What training on a sample costs, in forward passes: one forward, two for the backward, and the optimiser."""
+_HEAD_EPOCHS = 8
+"""A light head takes about this many epochs in the time that the frozen backbone takes for one view."""
 _MOST_VIEWS = 8
 """A square has no more ways to be mirrored and turned."""
 _LAST_LAYERS = 4
@@ -66,6 +68,8 @@ class Plan(NamedTuple):
     views: int
     """The views of each training sample whose features can be computed."""
     val_samples: int
+    cached_epochs: float
+    """About how many epochs a light head gets on those features."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,7 +107,7 @@ class Recipe:
     least_epochs: float = 0
     """A rung is too costly if it leaves a backbone that is tuned fewer epochs."""
     features_share: float = _TOKENS_SHARE
-    """A rung is too costly if the features of a frozen backbone take a larger share of the time."""
+    """A rung is too costly if one view's frozen features take a larger share of the time. It buys no more views."""
     most_untimed_pixels: float = math.inf
     """Without a clock, a rung is too costly for a CPU if a pass over the data has more pixels."""
     fits_head: bool = False
@@ -124,7 +128,8 @@ class Recipe:
 
     def view_bytes(self, size: int) -> int:
         """What the cached tokens of one image take."""
-        return math.ceil(size / TOKEN_STRIDE) ** 2 * (self.token_bytes or self.taps * self.backbone.token_width)
+        token_bytes = self.token_bytes or self.taps * self.backbone.token_width
+        return math.ceil(size / TOKEN_STRIDE) ** 2 * token_bytes * self.backbone.passes
 
 
 def plan(config: C, recipe: Recipe, data: Facts, hardware: Hardware, timing: Timing | None) -> C:
@@ -172,7 +177,7 @@ def _by_data(config: ImageConfig, recipe: Recipe, data: Facts, hardware: Hardwar
         good = [each for each in recipe.ladder if each.size >= _LEAST_UNTIMED_SIZE] or [rung]
         rung = next((each for each in good if data.train * each.size**2 <= recipe.most_untimed_pixels), good[-1])
     epochs = config.epochs or (config.steps or 0) * (config.batch_size or 0) / data.train
-    return Plan(rung, epochs, recipe.views, recipe.validation.untimed)
+    return Plan(rung, epochs, recipe.views, recipe.validation.untimed, cached_epochs=epochs)
 
 
 def _by_time(config: ImageConfig, recipe: Recipe, data: Facts, timing: Timing, caches_views: bool) -> Plan:
@@ -182,7 +187,7 @@ def _by_time(config: ImageConfig, recipe: Recipe, data: Facts, timing: Timing, c
     # Weak frozen features need epochs of tuning more than they need pixels.
     relies_on_cache = recipe.backbone.has_strong_features and (recipe.fits_head or caches_views)
     for rung in recipe.ladder:
-        work = _work(recipe, rung)
+        work = _work(recipe, rung) * recipe.backbone.passes
         val_sample_seconds = validation.passes * work * timing.exact + validation.overhead
         val_samples = int(max(validation.least, min(validation.share * seconds / val_sample_seconds, validation.most)))
         val_seconds = min(config.val_samples or val_samples, data.val) * val_sample_seconds
@@ -192,9 +197,12 @@ def _by_time(config: ImageConfig, recipe: Recipe, data: Facts, timing: Timing, c
 
         epochs = max(0.0, seconds - head_seconds - val_seconds) / epoch_seconds
         views = int(recipe.features_share * seconds / view_seconds)
+        views = min(views, max(1, int(_TOKENS_SHARE * seconds / view_seconds)))
         if views >= 1 if relies_on_cache else epochs >= recipe.least_epochs:
             break
-    return Plan(rung, epochs, views, val_samples)
+    return Plan(
+        rung, epochs, views, val_samples, _HEAD_EPOCHS * max(0, seconds / view_seconds - min(views, _MOST_VIEWS))
+    )
 
 
 def _work(recipe: Recipe, rung: Rung) -> float:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from foveal.base.errors import Findings, UsageError, some
+from foveal.base.pictures import Picture
 from foveal.datasets import TableSettings
 from foveal.datasets.check import CheckedSet
 from foveal.datasets.dataset import LabelledImage, LabelledSet
@@ -54,7 +55,7 @@ class Request:
         labels = self.description.labels
         if isinstance(self.flags, TableSettings) and self.flags.label_column:
             labels = dataclasses.replace(labels, label_column=self.flags.label_column)
-        reading = self.data, self.spec.need, labels
+        reading = self.data, self.spec.need, labels, self.description.contrast
         return check_for_scoring(*reading, self.split, self.history, self.limit, self.spec.has_classes, **options)
 
 
@@ -111,7 +112,7 @@ class ScoredTask(Task):
 @dataclass(frozen=True)
 class ScoredImage:
     index: int
-    image: Image.Image
+    image: Picture
     labels: Labels
 
 
@@ -120,7 +121,7 @@ class ScoredImages(Dataset[ScoredImage]):
     """Whole images, with their labels numbered as the model's classes are."""
 
     images: list[LabelledImage]
-    read: Callable[[LabelledImage], Image.Image]
+    read: Callable[[LabelledImage], Picture]
     numbers: np.ndarray
     """The model's number for each class of the data, and last of all `VOID` for itself."""
     largest_batch: int
@@ -158,7 +159,7 @@ class ImageScoring(Scoring):
         description: Description[Any],
         labelled: LabelledSet,
         images: list[LabelledImage],
-        read: Callable[[LabelledImage], Image.Image] = LabelledImage.read_image,
+        read: Callable[[LabelledImage], Picture] = LabelledImage.read_image,
     ) -> None:
         declared = labelled.classes if self.has_pixels else [labelled.classes[at] for at in labelled.category_ids]
         self._present = sorted({image.label for image in images if image.label}) or declared

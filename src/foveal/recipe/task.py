@@ -1,20 +1,25 @@
 """What every image task does alike: it picks a backbone, checks the data, plans, and tunes with layer-wise rates."""
 
+import dataclasses
 from abc import abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from torch import Tensor, nn
 from torch.utils.data import Dataset, default_collate
 
-from foveal.datasets.check import CheckedSet, TimeLimit, check_labelled
+from foveal.base.contrast import Contrast
+from foveal.datasets.check import CheckedSet, Fitting, TimeLimit, check_labelled
 from foveal.datasets.dataset import ImageCache, LabelledSet
 from foveal.datasets.reader import read_labelled
 from foveal.engine.context import Context
+from foveal.engine.folder import RunFolder
 from foveal.engine.hardware import Hardware
 from foveal.nn import dinov2
 from foveal.nn.backbones import Backbone, backbone_named
 from foveal.nn.encoders import Encoder, TokenEncoder
+from foveal.predict.predictor import Description
 from foveal.recipe.config import CHECK_SHARE, ImageConfig
 from foveal.recipe.features import FeatureCache
 from foveal.recipe.plan import Facts, Recipe, plan, time_backbone
@@ -42,6 +47,8 @@ class ImageTask(ScoredTask, Generic[C]):
         self.backbone.check_blocks(self.config.blocks)
 
         self.checked = self._check()
+        self.channels = len(self.checked.contrast.channels)
+        self.backbone = dataclasses.replace(self.backbone, passes=self.channels // 3)
         self.weights = self.start.pretrained_weights(self.backbone, self.config)
         self.classes = self.checked.classes if self.spec.has_classes else []
         self.start.note_changed_classes(self.classes)
@@ -52,6 +59,7 @@ class ImageTask(ScoredTask, Generic[C]):
             timing = time_backbone(recipe, context) if self.config.minutes else None
             self.config = plan(self.config, recipe, facts, context.hardware, timing)
         self.set_up()
+        self.description = self.description.model_copy(update={"contrast": self.checked.contrast})
         if self.config.flip is None:
             self.config = self.config.filled(flip=self.may_mirror())
         context.note(f"Plan: {self.plan_in_words()}.")
@@ -63,6 +71,7 @@ class ImageTask(ScoredTask, Generic[C]):
         assert self.spec.need
         context = self.context
         data = read_labelled(self.data, self.config.label_options, need=self.spec.need)
+        data = data.by_page() if self.config.split_pages else data
         history = self.start.history()
         seconds = None if context.settled or self.config.max_images else context.seconds_left()
         checked = check_labelled(
@@ -74,6 +83,7 @@ class ImageTask(ScoredTask, Generic[C]):
             limit=self.config.max_images,
             time_limit=None if seconds is None else TimeLimit(CHECK_SHARE * seconds, context.agreed),
             cache=self.image_cache(data),
+            contrast=self._contrast(),
         )
         if seconds is not None and checked.read < checked.total:
             context.warn_of_short_budget(checked.read, checked.total, "image")
@@ -81,6 +91,16 @@ class ImageTask(ScoredTask, Generic[C]):
         context.accept(checked.findings)
         context.trained_on = [*history.trained, *checked.descriptors("train")]
         return checked
+
+    def _contrast(self) -> Contrast | Fitting:
+        """A run that goes on reads its images as it has so far."""
+        if self.context.resuming:
+            return self.stored_description().contrast
+        return Fitting(self.config.band_options, self.start.earlier.contrast if self.start.earlier else None)
+
+    def stored_description(self) -> Description[Any]:
+        folder = RunFolder(Path(self.config.out))
+        return self.spec.predictor.load().described(folder.read_description(), folder.description)
 
     def choose_backbone(self) -> Backbone:
         """Settle `config.model`: it is the user's, or else the earlier run's, or else the default."""

@@ -6,6 +6,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFilter, ImageOps
 
+from foveal.base.pictures import Picture, shown
 from foveal.labels import masks
 from foveal.labels.labels import BACKGROUND, VOID
 from foveal.labels.palette import palette
@@ -15,10 +16,13 @@ PANE = 340
 """The long side of a picture in a report, in pixels."""
 LARGEST = 2048
 """The short side that an overlay file is shrunk to, in pixels."""
+_MOST_PAINTED = 50_000_000
+"""The masks of an image with more pixels are not painted at its own size, which takes eight bytes a pixel."""
 
 
-def fitted(image: Image.Image, side: int) -> Image.Image:
+def fitted(picture: Picture, side: int) -> Image.Image:
     """Scale an image to a long side of `side`. One so thin that it would vanish is stretched to a square."""
+    image = shown(picture)
     is_too_thin = min(image.size) * side < max(image.size)
     return image.resize((side, side)) if is_too_thin else ImageOps.contain(image, (side, side))
 
@@ -120,7 +124,19 @@ def _mask_ids(rles: Sequence[masks.Rle], size: masks.Size) -> np.ndarray:
         return np.zeros(size[::-1], np.int32)
     order = sorted(range(len(rles)), key=lambda at: -masks.area(rles[at]))
     height, width = rles[0]["size"]
+    if width * height > _MOST_PAINTED:
+        return _painted_small([rles[at] for at in order], [at + 1 for at in order], size)
     return _shrunk(masks.paint([rles[at] for at in order], [at + 1 for at in order], (width, height)), size)
+
+
+def _painted_small(rles: Sequence[masks.Rle], numbers: Sequence[int], size: masks.Size) -> np.ndarray:
+    """Paint masks straight into a picture of a smaller `size`."""
+    ids = np.zeros(size[::-1], np.int32)
+    for rle, number in zip(rles, numbers, strict=True):
+        height, width = rle["size"]
+        columns, rows = np.divmod(masks.pixels(rle).astype(np.int64), height)
+        ids[rows * size[1] // height, columns * size[0] // width] = number
+    return ids
 
 
 def _shrunk(labels: np.ndarray, size: masks.Size) -> np.ndarray:

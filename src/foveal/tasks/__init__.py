@@ -2,8 +2,14 @@
 
 from foveal.base.errors import UsageError, nearest
 from foveal.datasets import Need, TableSettings
-from foveal.predict.options import DenseOptions, ObjectOptions, OutlineEvalFlags, OutlinePredictFlags
-from foveal.recipe.config import DenseConfig, InstancesConfig
+from foveal.predict.options import (
+    DenseOptions,
+    ObjectOptions,
+    OutlineEvalFlags,
+    OutlinePredictFlags,
+    SegmentOptions,
+)
+from foveal.recipe.config import InstancesConfig, SegmentConfig
 from foveal.recipe.spec import Lazy, TaskSpec
 from foveal.tasks.classify.config import ClassifyConfig
 from foveal.tasks.detect.config import DetectConfig, DetectEvalFlags
@@ -44,7 +50,7 @@ _SPECS = (
     TaskSpec(
         name="segment",
         summary="image to the class of each pixel",
-        config=DenseConfig,
+        config=SegmentConfig,
         need=Need.PIXELS,
         network=Lazy("foveal.recipe.dense.network:DenseNetwork"),
         task=Lazy("foveal.tasks.segment.task:SegmentTask"),
@@ -53,7 +59,7 @@ _SPECS = (
         demo_data=Lazy("foveal.datasets.generated:write_scenes"),
         demo_settings=_QUICK_DEMO | {"model": "resnet10t"},
         eval_flags=DenseOptions,
-        predict_flags=DenseOptions,
+        predict_flags=SegmentOptions,
     ),
     TaskSpec(
         name="instances",

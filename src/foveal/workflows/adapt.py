@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import InitVar, dataclass
+from dataclasses import InitVar, asdict, dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,8 +12,8 @@ import numpy as np
 
 from foveal.base.errors import UsageError, counted
 from foveal.base.process import Clock, Interrupted, StopRequest
-from foveal.datasets import Need
-from foveal.datasets.check import CheckedSet, check_labelled
+from foveal.datasets import BandOptions, Need
+from foveal.datasets.check import CheckedSet, Fitting, check_labelled
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.splits import History
 from foveal.engine.changes import Reading, require_unchanged
@@ -68,13 +68,16 @@ def adapt(data: Path, asked: AdaptConfig) -> Run:
         folder.write_recipe("adapt", data, asked, asked)
         write_thumbnails(folder, [*history.trained, *checked.descriptors("train")])
         folder.record_data(checked.fingerprint())
-        folder.describe_model(origin.read_description())
+        folder.describe_model(origin.read_description() | {"contrast": asdict(checked.contrast)})
         return adaptation.run()
 
 
 def _checked(data: Path, model: OutlinePredictor, history: History) -> CheckedSet:
     labelled = read_labelled(data, model.description.labels, need=Need.MASKS)
-    return check_labelled(labelled, Need.MASKS, by_class=False, splits=("train", "val"), history=history)
+    contrast = Fitting(BandOptions(as_shown=True), model.description.contrast)
+    return check_labelled(
+        labelled, Need.MASKS, by_class=False, splits=("train", "val"), history=history, contrast=contrast
+    )
 
 
 def _reading(data: Path, finished: RunFolder, config: AdaptConfig) -> Reading:

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 
 from foveal.base.errors import Findings
-from foveal.datasets import LabelOptions, Need
+from foveal.datasets import Need
 from foveal.datasets.boxed import Screening
-from foveal.datasets.check import CheckedSet, check_labelled
+from foveal.datasets.check import CheckedSet, Fitting, check_labelled
 from foveal.datasets.dataset import LabelledImage
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.splits import interleave
 from foveal.labels import boxes
 from foveal.labels.palette import palette
+from foveal.recipe.config import ImageConfig
 from foveal.report import drawing
 from foveal.report.panels import Gallery, Panel, Table, jpeg
 
@@ -27,10 +28,15 @@ _FAULT_MARGIN = 3
 """A box with a fault is drawn this many pixels wider on each side, so that it shows if it is empty or hidden."""
 
 
-def check(data: Path, need: Need, options: LabelOptions, by_class: bool = True) -> tuple[Findings, list[Panel]]:
-    checked = check_labelled(read_labelled(data, options, need=need), need, by_class=by_class)
+def check(data: Path, need: Need, config: ImageConfig, by_class: bool = True) -> tuple[Findings, list[Panel]]:
+    labelled = read_labelled(data, config.label_options, need=need)
+    labelled = labelled.by_page() if config.split_pages else labelled
+    checked = check_labelled(labelled, need, by_class=by_class, contrast=Fitting(config.band_options))
     if need is Need.CLASSES:
-        return checked.findings, [_counts(checked, ["images"])]
+        return checked.findings, [
+            _counts(checked, ["images"]),
+            *([_as_read(checked)] if checked.contrast.bands else []),
+        ]
     if need is Need.BOXES:
         panels: list[Panel] = [_counts(checked, ["objects"]), _box_sizes(checked), _box_overlays(checked)]
         return checked.findings, panels + _faulty_overlays(checked)
@@ -50,6 +56,13 @@ def _counts(checked: CheckedSet, units: list[str]) -> Table:
 def _sample(images: list[LabelledImage], count: int) -> list[LabelledImage]:
     order = interleave([image.name for image in images], [image.split for image in images])
     return [images[at] for at in order[:count]]
+
+
+def _as_read(checked: CheckedSet) -> Gallery:
+    """Deep images look otherwise in every viewer, so people are shown what the network will see."""
+    sample = _sample(checked.images, _OVERLAYS)
+    pictures = [(jpeg(drawing.fitted(each.read_image(_OVERLAY_SIDE), _OVERLAY_SIDE)), each.name) for each in sample]
+    return Gallery("Images, with the fitted contrast", pictures)
 
 
 def _overlays(checked: CheckedSet) -> Gallery:

@@ -73,8 +73,10 @@ def export(predictor: Predictor[Any, Any], run: Path, out: Path, data: Path | No
             graph, figures = _in_int8(graph, batches, val)
             result |= figures
         history = history_of(predictor.description, run, reporter.warn)
+    contrast = predictor.description.contrast
     metadata = predictor.description.as_json() | {
-        "preprocessing": {"channels": "RGB", "range": [0, 1]} | signature.preprocessing,
+        "preprocessing": {"channels": contrast.channels if contrast.bands else "RGB", "range": [0, 1]}
+        | signature.preprocessing,
         "trained_on": history.digests("train"),
         "held_out": history.digests("val"),
     }

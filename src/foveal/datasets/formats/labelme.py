@@ -15,7 +15,7 @@ from PIL import Image
 
 from foveal.base.files import write_json, write_text
 from foveal.base.folders import folded, path_parts
-from foveal.base.images import opened
+from foveal.base.images import opened, read_samples
 from foveal.datasets import LabelOptions
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.export import Entry, Export, Header, Item, Original, look_alike, same_polygons
@@ -104,7 +104,7 @@ def _shape_of(source: Source, path: Path, entry: dict[str, Any], position: int) 
     kind = entry.get("shape_type") or "polygon"
     if kind == "mask":
         with opened(path, base64.b64decode(entry["mask"])) as image:
-            rle = masks.encode(np.asarray(image.convert("L")))
+            rle = masks.encode(read_samples(image).values[..., 0])
         left, top = vertices.min(axis=0)
         shape.patches = [(rle, int(left), int(top))]
     elif kind in ("polygon", "oriented_rectangle", "rotation"):

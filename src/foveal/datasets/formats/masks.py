@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from foveal.base.errors import counted
 from foveal.base.files import replacing, write_text
 from foveal.base.grouping import grouped
+from foveal.base.images import pages_of
 from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledImage, LabelledSet
 from foveal.datasets.export import Export, Item
@@ -125,10 +127,12 @@ def read_files(source: Source, format: str, files: MaskFiles, table: ClassTable 
     if semantic and instances:
         lacking = [photo for photo in files.photos if (photo in semantic) != (photo in instances)]
         source.warn("Images with only one of a class mask and an instance mask are skipped", *lacking)
-    if not photos:
-        return source.finish(format, [], {}, [], files.photos)
-
+    unpaired = [photo for photo in files.photos if photo not in semantic and photo not in instances]
     splits = splits_of(source, photos)
+    splits = {page: splits[photo] for photo in photos for page in _paired_pages(source, photo, semantic, instances)}
+    if not (photos := list(splits)):
+        return source.finish(format, [], {}, [], unpaired)
+
     # Nothing may be learned from the test split, not even which classes there are.
     sample = [photo for photo in photos if splits[photo] != "test"] or photos
     sample = sorted(sample, key=lambda photo: stable_rank(source.name(photo)))
@@ -144,7 +148,22 @@ def read_files(source: Source, format: str, files: MaskFiles, table: ClassTable 
         own = semantic.get(photo), instances.get(photo)
         reader = functools.partial(_read_labels, *own, legend, void_ids, source.need is not Need.BOXES)
         images.append(LabelledImage(source.name(photo), splits[photo], (photo, *filter(None, own)), reader))
-    return source.finish(format, classes, things, images, files.photos)
+    return source.finish(format, classes, things, images, unpaired)
+
+
+def _paired_pages(source: Source, photo: Path, *pairings: dict[Path, Path]) -> list[Path]:
+    """The photo, or its pages if its masks are stacks. Each page is then added to the `pairings`, with its mask's."""
+    stacks = [(pairs, pages_of(pairs[photo])) for pairs in pairings if photo in pairs]
+    if all(len(own) == 1 for _, own in stacks):
+        return [photo]
+    pages = pages_of(photo)
+    for pairs, own in stacks:
+        if len(own) != len(pages):
+            counts = f"{source.name(pairs[photo])} has {counted(len(own), 'page')} and its image {len(pages)}"
+            source.warn("Stacks whose masks have another number of pages are skipped", counts)
+            return []
+        pairs.update(zip(pages, own, strict=True))
+    return pages
 
 
 def _void_ids(source: Source, paths: Sequence[Path], legend: Legend | None) -> frozenset[int]:

@@ -56,7 +56,7 @@ def read_yaml(path: Path) -> Any:
     """The lists and mappings of a file, in which every value is text or None."""
     try:
         return read_document(path, "YAML", functools.partial(_parse_yaml, path))
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, OverflowError) as error:  # the second is of an escape past Unicode
         mark = getattr(error, "problem_mark", None)
         where = f" at line {mark.line + 1}" if mark else ""
         raise UsageError(

@@ -11,7 +11,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from foveal.base.errors import UsageError, some
-from foveal.base.images import opened
+from foveal.base.images import opened, read_samples
+from foveal.base.samples import DeepImage
 from foveal.datasets.dataset import UnknownValue, require_size
 from foveal.datasets.parsing import blurred
 from foveal.labels.masks import Size
@@ -141,7 +142,8 @@ def read_raster(path: Path, levels: Sequence[int] = ()) -> Raster:
 def _read(path: Path) -> tuple[Image.Image, bool]:
     """A mask's image, and whether it was compressed as a JPEG."""
     with opened(path) as stored:
-        _require_whole(path, stored)
+        if isinstance(stored, DeepImage):
+            return _as_image(read_samples(stored).values), False
         is_lossy = stored.format in ("JPEG", "MPO") or "jpeg" in str(stored.info.get("compression"))
         return ImageOps.exif_transpose(stored), is_lossy
 
@@ -164,10 +166,13 @@ def _values_of(path: Path, image: Image.Image) -> tuple[np.ndarray, np.ndarray |
     return values if image.mode == "L" else values.astype(np.int32), None
 
 
-def _require_whole(path: Path, image: Image.Image) -> None:
-    # Pillow would keep the high byte alone, which is 0 for every small value.
-    if len(image.getbands()) > 1 and any(";16" in str(tile.args) for tile in getattr(image, "tile", ())):
-        raise UsageError(f"{path} has several channels of 16 bits. Save it with one channel.")
+def _as_image(values: np.ndarray) -> Image.Image:
+    """A mask [H, W, bands] of a type that Pillow does not open, such as the 64 bits of NumPy's labels."""
+    if values.shape[2] == 1:
+        return Image.fromarray(values[..., 0].astype(np.float32 if values.dtype.kind == "f" else np.int32))
+    if (values.shape[2], values.dtype) != (3, np.uint8):
+        raise ValueError(f"it has {values.shape[2]} channels of {8 * values.itemsize} bits; save it with one channel")
+    return Image.fromarray(values)
 
 
 def _from_channels(rgba: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from foveal.base.pictures import picture_of
 from foveal.base.reading import ArrayCache
 from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledImage
@@ -25,9 +26,12 @@ from foveal.predict.network import DenseArchitecture, on_grid
 from foveal.predict.tiles import Box, tiles_of
 from foveal.recipe.config import DenseConfig
 
+_FOCUS = 0.5
+"""The share of the crops that are cut around a thin class. Few of the others show any."""
+
 
 class Canvas(NamedTuple):
-    """An image [H, W, 3] and its labels [H, W, 2]: each pixel's class, and its object counted from 1."""
+    """An image [H, W, channels] and its labels [H, W, 2]: each pixel's class, and its object counted from 1."""
 
     image: np.ndarray
     labels: np.ndarray
@@ -39,22 +43,23 @@ class Canvas(NamedTuple):
     def resized(self, size: Size) -> "Canvas":
         if size == self.size:
             return self
-        image = np.asarray(Image.fromarray(self.image).resize(size, Image.Resampling.BILINEAR))
+        image = np.asarray(picture_of(self.image).resize(size, Image.Resampling.BILINEAR))
         return Canvas(image, cv2.resize(self.labels, size, interpolation=cv2.INTER_NEAREST_EXACT))
 
     @property
     def size(self) -> Size:
         return self.image.shape[1], self.image.shape[0]
 
-    def window(self, view: "View", corner: tuple[int, int], side: int) -> "Canvas":
-        """A square of the canvas as `view` shows it, padded, with the labels of every second pixel."""
+    def window(self, view: "View", corner: tuple[int, int], side: int, stride: int) -> "Canvas":
+        """A square of the canvas as `view` shows it, padded, with a label for every `stride` pixels."""
         x, y = np.divide(self.size, view.size) * (-1 if view.is_mirrored else 1, 1)
         left, top = corner[0] * x + view.is_mirrored * self.size[0], corner[1] * y
         flags = cv2.WARP_INVERSE_MAP
         pixels = np.array([[x, 0, left + x / 2 - 0.5], [0, y, top + y / 2 - 0.5]])
-        image = cv2.warpAffine(self.image, pixels, (side, side), None, flags | cv2.INTER_LINEAR, 0, (GREY,) * 3)
-        cells = pixels @ [[2, 0, 1], [0, 2, 1], [0, 0, 1]]
-        labels = cv2.warpAffine(self.labels, cells, (side // 2,) * 2, None, flags | cv2.INTER_NEAREST, 0, (VOID,) * 2)
+        image = cv2.warpAffine(self.image, pixels, (side, side), None, flags | cv2.INTER_LINEAR, 0, (GREY,) * 4)
+        cells = pixels @ [[stride, 0, stride // 2], [0, stride, stride // 2], [0, 0, 1]]
+        shape = (side // stride,) * 2
+        labels = cv2.warpAffine(self.labels, cells, shape, None, flags | cv2.INTER_NEAREST, 0, (VOID,) * 2)
         return Canvas(image, labels)
 
 
@@ -69,11 +74,11 @@ class Crop(NamedTuple):
     """A square training crop, or with a first axis more a batch of them."""
 
     image: Tensor
-    """The bytes [3, S, S], which the matrix `colour` [3, 4] is still to change."""
+    """The bytes [channels, S, S]. The matrix `colour` [3, 4] is still to change the first three."""
     colour: Tensor
     classes: Tensor
     owners: Tensor
-    """Each pixel's class and its object counted from 1, as [S/2, S/2] each."""
+    """Each pixel's class and its object counted from 1, as [S/2, S/2] each, or [S, S] for thin classes."""
     tokens: Tensor
     """The frozen backbone's cached tokens [S/16, S/16, C], or none."""
     object_pixels: Sequence[np.ndarray] = ()
@@ -135,10 +140,10 @@ class Views(Dataset[Tensor]):
     def __getitem__(self, index: int) -> Tensor:
         canvas = self.tiles[index % len(self.tiles)]
         view = self.view(index, canvas)
-        pixels = np.asarray(Image.fromarray(canvas.image).resize(view.size, Image.Resampling.BILINEAR))
+        pixels = np.asarray(picture_of(canvas.image).resize(view.size, Image.Resampling.BILINEAR))
         pixels = cv2.flip(pixels, 1) if view.is_mirrored else pixels
-        pixels = cv2.transform(pixels, colour_matrix(self.config.colour * (index >= len(self.tiles))).numpy())
-        return torch.from_numpy(pixels).permute(2, 0, 1)
+        colours = cv2.transform(pixels[..., :3], colour_matrix(self.config.colour * (index >= len(self.tiles))).numpy())
+        return torch.from_numpy(np.dstack([colours, pixels[..., 3:]])).permute(2, 0, 1)
 
     def view(self, index: int, canvas: Canvas) -> View:
         round_ = index // len(self.tiles)
@@ -156,6 +161,10 @@ class Crops(Dataset[Crop]):
     config: DenseConfig
     side: int
     tokens: Sequence[Tensor] = ()
+    ground: int | None = None
+    """The commonest class, if some crops are to be cut around pixels of the others."""
+    turns: bool = False
+    """Whether crops are also turned sideways and upside down. Cached tokens then only approximate the true ones."""
     suits_any_threads = True
 
     def __post_init__(self) -> None:
@@ -182,16 +191,32 @@ class Crops(Dataset[Crop]):
             cached = range(tile, len(self.tokens), len(self.tiles))
             number = cached[np.random.randint(len(cached))]
             view = Views(self.tiles, config).view(number, canvas)
-            corner = random_corner(view.size, (self.side, self.side), step=TOKEN_STRIDE)
+            corner = self._corner(canvas, view, step=TOKEN_STRIDE)
             tokens = window_of(self.tokens[number], *(each // TOKEN_STRIDE for each in (*corner, self.side, self.side)))
         else:
             zoom = config.zoom ** np.random.uniform(-1, 1)
             width, height = canvas.size
             view = View((round(width * zoom), round(height * zoom)), bool(config.flip) and np.random.random() < 0.5)
-            corner = random_corner(view.size, (self.side, self.side), step=1)
+            corner = self._corner(canvas, view, step=1)
             tokens = NO_TOKENS
-        image, labels = map(torch.from_numpy, canvas.window(view, corner, self.side))
+        image, labels = map(torch.from_numpy, canvas.window(view, corner, self.side, self._label_stride))
+        if self.turns:
+            turn = np.random.randint(4)
+            image, labels, tokens = (_turned(each, turn) for each in (image, labels, tokens))
         return Crop(image.permute(2, 0, 1), colour, labels[..., 0].long(), labels[..., 1], tokens)
+
+    @property
+    def _label_stride(self) -> int:
+        return min(2, self.tiles.architecture.cell)
+
+    def _corner(self, canvas: Canvas, view: View, step: int) -> tuple[int, int]:
+        if self.ground is not None and np.random.random() < _FOCUS:
+            classes = canvas.labels[::2, ::2, 0]
+            if len(places := np.flatnonzero((classes != self.ground) & (classes != VOID))):
+                y, x = np.divide(np.unravel_index(np.random.choice(places), classes.shape), classes.shape)
+                centre = np.multiply((1 - x if view.is_mirrored else x, y), view.size)
+                return corner_around(centre, view.size, np.full(2, self.side), step)
+        return random_corner(view.size, (self.side, self.side), step)
 
     def name_of(self, index: int) -> str:
         return self.tiles.name_of(self._tile_of[index])
@@ -199,7 +224,15 @@ class Crops(Dataset[Crop]):
     def unvaried(self) -> "Crops":
         """Crops of the tiles as prediction would see them."""
         config = replace(self.config, zoom=1, flip=False, mosaic=0)
-        return replace(self, config=config, tokens=self.tokens[: len(self.tiles)])
+        return replace(self, config=config, tokens=self.tokens[: len(self.tiles)], ground=None, turns=False)
+
+
+def _turned(square: Tensor, turn: int) -> Tensor:
+    """A map [S, S, C]. The bits of `turn` put it upside down, and swap its axes."""
+    if not square.numel():
+        return square
+    square = square.flip(0) if turn & 1 else square
+    return square.transpose(0, 1) if turn & 2 else square
 
 
 def _mosaic(one: Crop, other: Crop) -> Crop:
@@ -211,11 +244,12 @@ def _mosaic(one: Crop, other: Crop) -> Crop:
         (before, _), (_, after) = (each.tensor_split([seam // stride], dim) for each in (first, second))
         return torch.cat([before, after], dim)
 
+    label_stride = one.image.shape[-1] // one.classes.shape[-1]
     renumbered = torch.where(other.owners > 0, other.owners + one.owners.max().clamp_min(0), other.owners)
     return one._replace(
         image=joined(one.image, other.image, axis + 1, 1),
-        classes=joined(one.classes, other.classes, axis, 2),
-        owners=joined(one.owners, renumbered, axis, 2),
+        classes=joined(one.classes, other.classes, axis, label_stride),
+        owners=joined(one.owners, renumbered, axis, label_stride),
         tokens=joined(one.tokens, other.tokens, axis, TOKEN_STRIDE) if one.tokens.numel() else NO_TOKENS,
     )
 
@@ -224,6 +258,13 @@ def random_corner(size: Size, window: Size, step: int) -> tuple[int, int]:
     """The corner of a random window. Draws past the edge are moved inside, or the edges would seldom be seen."""
     rooms = (max(0, whole - part) // step for whole, part in zip(size, window, strict=True))
     left, top = (min(room, max(0, np.random.randint(-(room // 4), room + room // 4 + 1))) * step for room in rooms)
+    return left, top
+
+
+def corner_around(centre: np.ndarray, size: Size, window: np.ndarray, step: int) -> tuple[int, int]:
+    """The corner of a random window that has `centre` well inside it."""
+    corner = (centre - window * np.random.uniform(0.15, 0.85, 2)).clip(0, np.maximum(0, size - window))
+    left, top = (corner / step).round().astype(int) * step
     return left, top
 
 

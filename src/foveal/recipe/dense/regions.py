@@ -74,7 +74,7 @@ def _twin(canvas: Canvas, region: _Region) -> _Region | None:
     sides, corner = np.array(region.inside.shape[::-1]), np.array([region.left, region.top])
     start, end = np.maximum(0, corner - _REACH * sides.max()), corner + sides + _REACH * sides.max()
     step = max(1, sides.max() // _TEMPLATE_SIDE)
-    grey = cv2.cvtColor(canvas.image[start[1] : end[1], start[0] : end[0]], cv2.COLOR_RGB2GRAY)
+    grey = cv2.cvtColor(canvas.image[start[1] : end[1], start[0] : end[0], :3], cv2.COLOR_RGB2GRAY)
     grey = cv2.blur(grey, (step, step))[::step, ::step]
     (x, y), (width, height) = (corner - start) // step, np.maximum(1, sides // step)
     distance = cv2.matchTemplate(grey, cv2.flip(grey[y : y + height, x : x + width], 1), cv2.TM_SQDIFF)
@@ -91,5 +91,5 @@ def _thumbnail(canvas: Canvas, region: _Region, label: int, image: int) -> Thumb
     height, width = region.inside.shape
     across, down = round(_MARGIN * width), round(_MARGIN * height)
     part = canvas.image[max(0, top - down) : top + height + down, max(0, left - across) : left + width + across]
-    pixels = cv2.resize(part, (SIDE, SIDE), interpolation=cv2.INTER_AREA)
+    pixels = cv2.resize(part[..., :3], (SIDE, SIDE), interpolation=cv2.INTER_AREA)
     return Thumbnail(pixels, label, image, (2 * left + width) / canvas.size[0] - 1)

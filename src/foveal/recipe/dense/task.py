@@ -2,25 +2,23 @@
 
 import dataclasses
 import functools
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import nn
 from torch.utils.data import Dataset
 
 from foveal.base.errors import counted
+from foveal.base.pictures import picture_of
 from foveal.base.reading import ArrayCache
 from foveal.datasets import Need
 from foveal.datasets.dataset import LabelledImage
 from foveal.datasets.splits import interleave
 from foveal.engine.evaluation import spread
-from foveal.engine.folder import RunFolder
 from foveal.engine.task import Objective, Stage
-from foveal.nn.augment import recoloured
-from foveal.nn.encoders import TokenEncoder
+from foveal.nn.augment import noisy, recoloured
+from foveal.nn.encoders import TOKEN_STEPS, TokenEncoder
 from foveal.predict.network import DenseArchitecture
 from foveal.predict.predictor import Description
 from foveal.predict.scale import GAUGE_IMAGES, ScaleGauge
@@ -43,7 +41,7 @@ class DenseTask(ImageTask[DenseConfig]):
 
     @functools.cached_property
     def scales(self) -> Scales:
-        summaries = [self.checked.usable[image] for image in _shuffled(self.checked.splits["train"])]
+        summaries = [self.checked.usable[image] for image in shuffled(self.checked.splits["train"])]
         areas = (
             [area for summary in summaries for _, area in summary.objects] if self.spec.need is not Need.PIXELS else []
         )
@@ -56,7 +54,8 @@ class DenseTask(ImageTask[DenseConfig]):
         return self.config.crop_size or 256
 
     def architecture_at(self, size: int) -> DenseArchitecture:
-        return DenseArchitecture(self.backbone.name, size, self.config.blocks, self.config.scale or None)
+        config = self.config
+        return DenseArchitecture(self.backbone.name, size, config.blocks, config.scale or None, channels=self.channels)
 
     def category_ids(self) -> list[tuple[int, int]]:
         return sorted(self.checked.data.category_ids.items())
@@ -64,7 +63,7 @@ class DenseTask(ImageTask[DenseConfig]):
     def set_up(self) -> None:
         assert self.spec.need
         config = self.config
-        train, val = (_shuffled(self.checked.splits[split]) for split in ("train", "val"))
+        train, val = (shuffled(self.checked.splits[split]) for split in ("train", "val"))
         size = config.size or round(self.scales.side)
         self.architecture = self.architecture_at(size)
 
@@ -89,15 +88,19 @@ class DenseTask(ImageTask[DenseConfig]):
 
     def _scale_gauge(self) -> ScaleGauge | None:
         if self.context.resuming:
-            folder = RunFolder(Path(self.config.out))
-            return self.spec.predictor.load().described(folder.read_description(), folder.description).scale_gauge
-        sample = [Image.fromarray(self.tiles[at].image) for at in spread(len(self.tiles), GAUGE_IMAGES)]
+            return self.stored_description().scale_gauge
+        sample = [picture_of(self.tiles[at].image) for at in spread(len(self.tiles), GAUGE_IMAGES)]
         return ScaleGauge.fit(sample, self.scales.sides, self.architecture.size)
 
     def plan_in_words(self) -> str:
         how = "trained with the decoder" if self.config.tune_layers else "frozen"
         how += f", on {counted(self.config.views, 'view')} of each image" if self.config.views else ""
         return f"{self.backbone.name}, {how}; a typical image has a mean side of {self.architecture.size} px"
+
+    def augmented(self, batch: Any) -> Any:
+        """What is added to a batch on the device."""
+        unit = 1 if batch.tokens.is_floating_point() else TOKEN_STEPS
+        return recoloured(batch._replace(tokens=noisy(batch.tokens, unit * (self.config.noise or 0))))
 
     def with_tokens(self, crops: Any, encoder: TokenEncoder) -> Any:
         """The data set `crops`, cut from the cached tokens of as many views as the budget allows."""
@@ -138,12 +141,12 @@ class PixelTask(DenseTask):
         objectives = [Objective(self.loss, self.layer_rates(model, model.pyramid))]
         data = functools.partial(self._data_with_tokens, model) if self.config.views else None
         compilable = [*model.pyramid.compilable(), model.pyramid.decoder]
-        return [Stage("train", objectives, data=data, on_device=recoloured, compilable=compilable)]
+        return [Stage("train", objectives, data=data, on_device=self.augmented, compilable=compilable)]
 
     def _data_with_tokens(self, model: DenseNetwork) -> tuple[Crops, Dataset[Any]]:
         return self.with_tokens(self.train_data(), model.pyramid), self.val_data()
 
 
-def _shuffled(images: list[LabelledImage]) -> list[LabelledImage]:
+def shuffled(images: list[LabelledImage]) -> list[LabelledImage]:
     """The images in a stable order in which every prefix is a fair sample."""
     return [images[at] for at in interleave([image.name for image in images])]

@@ -13,6 +13,7 @@ from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
 from foveal.base.errors import UsageError
+from foveal.base.pictures import Picture
 from foveal.base.reading import read_each
 from foveal.datasets.dataset import ImageCache, LabelledImage
 from foveal.datasets.splits import interleave
@@ -57,9 +58,9 @@ class Images(Dataset[Tensor]):
         return len(self.samples)
 
     def __getitem__(self, index: int) -> Tensor:
-        return v2.functional.pil_to_tensor(squashed(self.image(index), self.size))
+        return _as_tensor(squashed(self.image(index), self.size))
 
-    def image(self, index: int) -> Image.Image:
+    def image(self, index: int) -> Picture:
         return self.cache.read(self.samples[index])
 
     def name_of(self, index: int) -> str:
@@ -101,7 +102,7 @@ class Canvases(Dataset[ImageBatch]):
         image = self.images.image(index).resize((self.side, self.side), Image.Resampling.BICUBIC)
         if magnitude := self.config.randaugment:
             image = v2.RandAugment(2, magnitude, interpolation=v2.InterpolationMode.BILINEAR, fill=128)(image)
-        return v2.functional.pil_to_tensor(image)
+        return _as_tensor(image)
 
     def name_of(self, index: int) -> str:
         return self.images.name_of(index)
@@ -117,7 +118,7 @@ class Augment:
 
     def data(self) -> Canvases:
         canvases, device = self._canvases, self._device
-        shape = len(canvases), 3, canvases.side, canvases.side
+        shape = len(canvases), len(canvases.images.samples[0].contrast.channels), canvases.side, canvases.side
         room = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else canvases.config.cache_mb << 20
         if math.prod(shape) > _HELD_SHARE * room or canvases.config.randaugment:  # which Pillow does, one by one
             return canvases
@@ -154,3 +155,7 @@ class Features(Dataset[FeatureBatch]):
 
     def is_leaked(self, index: int) -> bool:
         return self.images.is_leaked(index)
+
+
+def _as_tensor(picture: Picture) -> Tensor:
+    return torch.from_numpy(np.array(picture)).permute(2, 0, 1)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.base.errors import UsageError, some
+from foveal.datasets.check import CheckedSet
 from foveal.engine.folder import RunFolder
 from foveal.engine.weights import read_weights
 from foveal.predict.classify import ClassifyPredictor
@@ -49,7 +50,8 @@ def teacher_loss(logits: Tensor, teacher_logits: Tensor, kind: str, temperature:
 class Teacher:
     """A frozen classifier to distil from."""
 
-    def __init__(self, run: Path, classes: list[str], device: torch.device) -> None:
+    def __init__(self, run: Path, data: CheckedSet, device: torch.device) -> None:
+        classes = data.classes
         folder = RunFolder(run)
         stored = folder.read_description()
         if stored["task"] != "classify":
@@ -57,6 +59,8 @@ class Teacher:
         description = ClassifyPredictor.described(stored, folder.description)
         if unknown := [name for name in classes if name not in description.classes]:
             raise UsageError(f"--teacher {run} does not know the classes {some(unknown)}. Train it on this data first.")
+        if not description.contrast.resembles(data.contrast):
+            raise UsageError(f"--teacher {run} learnt from other bands or ranges. Train it on this data first.")
         self._columns = torch.tensor([description.classes.index(name) for name in classes], device=device)
         self._model = Classifier(description.architecture, len(description.classes))
         self._model.load_state_dict(read_weights(folder.best))

@@ -64,15 +64,15 @@ class HeadStage:
     @functools.cached_property
     def _train_features(self) -> Features:
         context = self.context
-        train = dataclasses.replace(self.train, samples=self.train.samples[:MOST_FEATURES])
+        train = dataclasses.replace(self.train, samples=self.train.samples[: self._most_features])
         calibration = [train[index] for index in range(min(_CALIBRATION_IMAGES, len(train)))]
         cache = FeatureCache(self.model, context.hardware, calibration)
         seconds = self._spare_seconds(1 - VALIDATION_SHARE)
         features = cache.precompute(context, train, self._batch_size, seconds)
         context.warn_of_short_budget(len(features), len(train), "image")
-        if len(features) == MOST_FEATURES < len(self.train):
+        if len(features) == self._most_features < len(self.train):
             others = "To learn from them all, pass --tune-layers." if self.is_whole_run else "Tuning uses them all."
-            context.note(f"The head is fitted on {MOST_FEATURES:,} of the {len(self.train):,} images. {others}")
+            context.note(f"The head is fitted on {len(features):,} of the {len(self.train):,} images. {others}")
         return Features(features, train)
 
     @functools.cached_property
@@ -88,6 +88,10 @@ class HeadStage:
         return Features(features, self.val)
 
     @property
+    def _most_features(self) -> int:
+        return MOST_FEATURES // self.model.passes
+
+    @property
     def _batch_size(self) -> int:
         return frozen_batch_size(self.train.size, self.context.hardware)
 
@@ -97,7 +101,7 @@ class HeadStage:
             return None
         square = torch.ones(768, 768, device=self._solver)
         seconds_per_flop = self.context.seconds_per_sample(lambda: square @ square, 2 * len(square) ** 3)
-        to_fit = 1.5 * seconds_per_flop * _expected_flops(min(len(self.train), MOST_FEATURES), self.model.width)
+        to_fit = 1.5 * seconds_per_flop * _expected_flops(min(len(self.train), self._most_features), self.model.width)
         return share * max(seconds - to_fit - _SAVING_SECONDS, seconds / 3)
 
 

@@ -38,7 +38,8 @@ def recipe(
             return {"fit_head": config.fit_head, "lr": lr_factor * head_lr, **_NO_AUGMENTATION}
         # Strong augmentation pays only over many epochs; before that it just slows the fit.
         is_long = plan.epochs >= (30 if config.starts_trained else 100)
-        return {"fit_head": config.fit_head, **(_STRONG_AUGMENTATION if is_long else _LIGHT_AUGMENTATION)}
+        strong = _STRONG_AUGMENTATION | ({"randaugment": 0} if backbone.passes > 1 else {})  # which takes only RGB
+        return {"fit_head": config.fit_head, **(strong if is_long else _LIGHT_AUGMENTATION)}
 
     return Recipe(
         backbone=backbone,

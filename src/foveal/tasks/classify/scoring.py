@@ -4,9 +4,10 @@ import functools
 import sys
 from typing import Any, Self
 
-from PIL import Image, ImageOps
+from PIL import ImageOps
 
 from foveal.base.errors import Findings
+from foveal.base.pictures import Picture, shown
 from foveal.datasets.dataset import ImageCache, LabelledImage, LabelledSet, decoded_side
 from foveal.engine.task import Counts
 from foveal.metrics.classes import ClassMetric
@@ -47,7 +48,7 @@ class ClassifyScoring(ImageScoring):
         mistakes = [(outcome, image) for outcome, image in outcomes if outcome.truth != outcome.predicted]
         pictures = [
             (
-                jpeg(ImageOps.pad(self._cache.read(image), _PICTURE, color="white")),
+                jpeg(ImageOps.pad(shown(self._cache.read(image)), _PICTURE, color="white")),
                 f"said {self.names[predicted]} ({confidence:.0%})\nlabelled {self.names[truth]}\n{image.name}",
             )
             for (truth, predicted, confidence), image in sorted(mistakes, key=lambda each: -each[0].confidence)[
@@ -61,6 +62,6 @@ class ClassifyScoring(ImageScoring):
         ]
 
 
-def _read(cache: ImageCache, size: int, image: LabelledImage) -> Image.Image:
+def _read(cache: ImageCache, size: int, image: LabelledImage) -> Picture:
     """What the predictor's own `read` gives, without decoding the image again."""
     return squashed(cache.read(image), size)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from foveal.base.errors import UsageError
 from foveal.datasets.dataset import ImageCache, LabelledImage, LabelledSet, decoded_side
 from foveal.datasets.splits import FingerprintEntry
 from foveal.engine.folder import read_recipe
@@ -61,8 +62,10 @@ class ClassifyTask(ImageTask[ClassifyConfig]):
         if not self.context.settled:
             self.config = self.config.filled(keep_head=bool(self._known_classes) and self._lacks_earlier_images())
         config = self.config
+        if config.randaugment and self.channels > 3:
+            raise UsageError("--randaugment changes colours, and these images have more than three bands. Drop it.")
         size = config.size or self.backbone.size
-        self.architecture = Architecture(self.backbone.name, size, config.blocks)
+        self.architecture = Architecture(self.backbone.name, size, config.blocks, channels=self.channels)
         side = decoded_side(size)
         # Predictions decode for the final size, and training must see the same.
         if side != self._cache.short_side and any(
@@ -81,7 +84,7 @@ class ClassifyTask(ImageTask[ClassifyConfig]):
         self.val = self._images(val)
         device = self.context.hardware.device
         self.class_weights = class_weights(torch.tensor(self.train.labels).bincount(), config.class_weights).to(device)
-        self.teacher = Teacher(Path(config.teacher), self.classes, device) if config.teacher else None
+        self.teacher = Teacher(Path(config.teacher), self.checked, device) if config.teacher else None
 
     def _lacks_earlier_images(self) -> bool:
         """Whether the run of `--init` learnt known classes from images that are gone. If not, a new fit is better."""

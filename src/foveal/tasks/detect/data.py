@@ -18,14 +18,15 @@ from foveal.nn.augment import GREY, colour_matrix
 from foveal.nn.backbones import TOKEN_STRIDE
 from foveal.nn.encoders import NO_TOKENS
 from foveal.recipe.config import DenseConfig
-from foveal.recipe.dense.data import Canvas, Tiles, View, Views, random_corner, window_of
+from foveal.recipe.dense.data import Canvas, Tiles, View, Views, corner_around, random_corner, window_of
 
 IGNORED = -1
 """The class of a box that is neither to be found nor background: a crowd, or the sliver that a crop cut off."""
 _FOCUS = 0.7
 """The share of crops that are cut around an object. The rest teach the background."""
-_LEAST_VISIBLE = 0.3
-"""An object is to be found if a crop shows this share of it, or if it fills this share of the crop."""
+_LEAST_VISIBLE = 0.6
+_LEAST_FILLED = 0.3
+"""An object is to be found if a crop shows the first share of it, or if it fills the second share of the crop."""
 _UNZOOMED = 0.3
 """The share of crops of cached tokens that keep their scale, since resampling blurs them."""
 
@@ -127,7 +128,7 @@ class BoxCrops(Dataset[BoxCrop]):
         scale, shift = _mirrored(scale * size / shown, (shift - corner) * size / shown, size[0], is_mirrored)
 
         to_crop = np.column_stack([np.diag(scale), shift + (scale - 1) / 2])  # OpenCV counts from pixels' centres
-        image = cv2.warpAffine(canvas.image, to_crop, size, borderValue=(GREY,) * 3)
+        image = cv2.warpAffine(canvas.image, to_crop, size, borderValue=(GREY,) * 4)
         xyxy = np.sort(objects.xyxy.reshape(-1, 2, 2) * scale + shift, axis=1).reshape(-1, 4)
         tokens = _resampled(self.tokens[number], corner, shown, size, is_mirrored) if self.tokens else NO_TOKENS
         visible = _visible(xyxy, objects.class_id, size)
@@ -139,8 +140,7 @@ class BoxCrops(Dataset[BoxCrop]):
         if not weights.any() or np.random.random() >= _FOCUS:
             return np.array(random_corner(size, (shown[0], shown[1]), step))
         centre = centres[np.random.choice(len(weights), p=weights / weights.sum())]
-        corner = (centre - shown * np.random.uniform(0.15, 0.85, 2)).clip(0, np.maximum(0, size - shown))
-        return (corner / step).round().astype(int) * step
+        return np.array(corner_around(centre, size, shown, step))
 
 
 def _mirrored(scale: np.ndarray, shift: np.ndarray, width: int, is_mirrored: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -158,7 +158,7 @@ def _visible(xyxy: np.ndarray, class_id: np.ndarray, size: Size) -> tuple[Tensor
     """The parts of the boxes that lie in a crop, and their classes."""
     inside = boxes.clipped(xyxy, (0, 0, *size))
     areas = boxes.areas(inside)
-    is_sliver = areas < _LEAST_VISIBLE * np.minimum(boxes.areas(xyxy), size[0] * size[1])
+    is_sliver = areas < np.minimum(_LEAST_VISIBLE * boxes.areas(xyxy), _LEAST_FILLED * size[0] * size[1])
     class_id = np.where(is_sliver, IGNORED, class_id)
     return _ignored_last(torch.from_numpy(inside[areas > 0]).float(), torch.from_numpy(class_id[areas > 0]).long())
 

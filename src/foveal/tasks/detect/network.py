@@ -58,9 +58,9 @@ class BoxNetwork(nn.Module):
         width = architecture.width
         self._proposals = architecture.proposals
         self.encoder = ReducedEncoder(architecture, TAPS, 2 * width, weights)
-        self.lateral = conv(2 * width, width, 1)
-        self.proposer = Proposer(width, classes)
-        self.refiner = Refiner(width, classes)
+        self.lateral = conv(2 * width * self.encoder.passes, width, 1)
+        self.proposer = Proposer(architecture.channels, width, classes)
+        self.refiner = Refiner(architecture.channels, width, classes)
         # It counts `SCORE_STEPS`, since a moving average of the weights passes over whole numbers.
         self.register_buffer("min_score", torch.tensor(round(SURE_SCORE * SCORE_STEPS)))
         self.to(memory_format=torch.channels_last)
@@ -101,15 +101,15 @@ class BoxNetwork(nn.Module):
 class Proposer(nn.Module):
     """A light pyramid on the tokens and the pixels. Every cell gives scores, and its distances to four edges."""
 
-    def __init__(self, width: int, classes: int) -> None:
+    def __init__(self, channels: int, width: int, classes: int) -> None:
         super().__init__()
         narrow = width // 3
         self.down = conv(width, width, stride=2)
         self.coarse = nn.ModuleList(conv(width, width, dilation=dilation) for dilation in (1, 2))
         self.middle = conv(width, width)
         self.quarters = nn.Conv2d(width, 4 * narrow, 1)
-        patches = nn.Conv2d(3, width // 4, 4, stride=4, bias=False), nn.BatchNorm2d(width // 4), nn.ReLU(inplace=True)
-        self.detail = nn.Sequential(*patches, conv(width // 4, narrow, stride=2))
+        patches = nn.Conv2d(channels, width // 4, 4, stride=4, bias=False), nn.BatchNorm2d(width // 4)
+        self.detail = nn.Sequential(*patches, nn.ReLU(inplace=True), conv(width // 4, narrow, stride=2))
         self.fine = conv(narrow, narrow)
         self.classes = nn.ModuleList(_output(each, classes) for each in (narrow, width, width))
         self.distances = nn.ModuleList(_output(each, 4) for each in (narrow, width, width))

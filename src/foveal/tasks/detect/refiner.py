@@ -25,11 +25,11 @@ def reaches(xyxy: Tensor) -> Tensor:
 
 
 class Refiner(nn.Module):
-    def __init__(self, width: int, classes: int) -> None:
+    def __init__(self, channels: int, width: int, classes: int) -> None:
         super().__init__()
         narrow = width // 3
         self.from_features = conv(width, narrow, 1)
-        self.from_pixels = nn.Sequential(conv(4, narrow // 2, stride=2), conv(narrow // 2, narrow, stride=2))
+        self.from_pixels = nn.Sequential(conv(channels + 1, narrow // 2, stride=2), conv(narrow // 2, narrow, stride=2))
         self.from_size = nn.Linear(2, narrow)
         self.pos_embed = nn.Parameter(torch.zeros(narrow * _GRID**2))
         self.mix = conv(narrow, narrow)
@@ -97,7 +97,7 @@ def _feature_windows(features: Tensor, centre: Tensor, reach: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _pixel_windows(images: Tensor, centre: Tensor, reach: Tensor) -> Tensor:
-    """[B·R, 4, 4G, 4G] of each window's colours less their mean, and of whether a pixel lies outside the image."""
+    """[B·R, C + 1, 4G, 4G] of each window's colours less their mean, and of whether a pixel is outside the image."""
     images = images / 255 if images.dtype == torch.uint8 else images
 
     def places(axis: int, side: int) -> tuple[Tensor, Tensor]:
@@ -108,8 +108,9 @@ def _pixel_windows(images: Tensor, centre: Tensor, reach: Tensor) -> Tensor:
 
     (x, is_beside), (y, is_above_or_below) = places(0, images.shape[3]), places(1, images.shape[2])
     grid = torch.stack(torch.broadcast_tensors(x[:, :, None], y[..., None]), dim=4)
-    colours = F.grid_sample(images, grid.flatten(2, 3), align_corners=False)  # [B, 3, R, pixels]
+    colours = F.grid_sample(images, grid.flatten(2, 3), align_corners=False)  # [B, C, R, pixels]
     colours = colours - colours.mean(3, keepdim=True)
     colours = colours / (colours.square().mean((1, 3), keepdim=True).sqrt() + _FLAT)
     is_outside = (is_beside[:, :, None] | is_above_or_below[..., None]).flatten(2).to(colours.dtype)
-    return torch.stack([*colours.unbind(1), is_outside], dim=3).view(-1, 4 * _GRID, 4 * _GRID, 4).permute(0, 3, 1, 2)
+    planes = [*colours.unbind(1), is_outside]
+    return torch.stack(planes, dim=3).view(-1, 4 * _GRID, 4 * _GRID, len(planes)).permute(0, 3, 1, 2)

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from foveal.base.errors import Findings
+from foveal.base.pictures import shown
 from foveal.engine.task import Counts
 from foveal.labels import boxes
 from foveal.labels.labels import BACKGROUND, Objects
@@ -62,13 +63,13 @@ class DetectScoring(ImageScoring):
         for (_, index), image in zip(counts["ranks"], counts["tally"].images, strict=True):
             outcomes = Outcomes.of(image, min_score)
             np.add.at(confusion, tuple(outcomes.pairs.T), 1)
-            shown = image.truths, image.predictions.scoring_at_least(min_score)
+            both = image.truths, image.predictions.scoring_at_least(min_score)
             misses += _worst(
-                _Mistake(boxes.areas(each.xyxy).item(), index, each.xyxy, self.names[each.class_id], *shown)
+                _Mistake(boxes.areas(each.xyxy).item(), index, each.xyxy, self.names[each.class_id], *both)
                 for each in image.truths.taken(outcomes.missed)
             )[:_MOST_OF_AN_IMAGE]
             alarms += [
-                _Mistake(each.score, index, each.xyxy, f"{self.names[each.class_id]} {each.score:.2f}", *shown)
+                _Mistake(each.score, index, each.xyxy, f"{self.names[each.class_id]} {each.score:.2f}", *both)
                 for each in image.predictions.taken(outcomes.false[:_MOST_OF_AN_IMAGE])
             ]
         at_threshold = f"at the chosen score of {min_score:.2f} and an IoU of 0.5"
@@ -97,7 +98,9 @@ class DetectScoring(ImageScoring):
         pictures = []
         for each in _worst(mistakes)[:_MOST_SHOWN]:
             labelled = self.data.images[each.image]
-            pictures.append((jpeg(_close_up(self.data.read(labelled), each)), f"{each.caption}\n{labelled.name}"))
+            pictures.append(
+                (jpeg(_close_up(shown(self.data.read(labelled)), each)), f"{each.caption}\n{labelled.name}")
+            )
         return Gallery(title, pictures, [(name, f"#{bytes(colour).hex()}") for name, colour in _COLOURS.items()])
 
 

@@ -12,7 +12,6 @@ from torch.utils.data import Dataset
 from foveal.base.errors import counted
 from foveal.engine.task import Counts, Losses, Objective, Stage
 from foveal.labels.labels import BACKGROUND
-from foveal.nn.augment import recoloured
 from foveal.nn.backbones import Backbone
 from foveal.nn.inference import TorchNetwork
 from foveal.predict.boxes import SCORE_STEPS
@@ -93,7 +92,7 @@ class DetectTask(DenseTask):
             "train",
             [Objective(self.loss, self.layer_rates(model, model.encoder))],
             data=functools.partial(self._data, model),
-            on_device=recoloured,
+            on_device=self.augmented,
             compilable=model.encoder.compilable(),
             after_validation=functools.partial(self._keep_threshold, model),
         )

@@ -1,11 +1,12 @@
 """The settings of `outline`, and of adapting its models."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
 from foveal.base.errors import UsageError, nearest
 from foveal.base.settings import Settings, setting
+from foveal.datasets import BandOptions
 from foveal.recipe.config import LabelledConfig
 
 RECURRENT = "recurrent"
@@ -34,6 +35,11 @@ class OutlineConfig(LabelledConfig):
         for stage in self.stages or ("",):
             if stage not in STAGES:
                 raise UsageError(f"--stages takes some of {','.join(STAGES)}, not {stage!r}.{nearest(stage, STAGES)}")
+
+    @property
+    def band_options(self) -> BandOptions:
+        """People draw outlines on what they are shown, and so does the network."""
+        return replace(super().band_options, as_shown=True)
 
 
 @dataclass(frozen=True, kw_only=True)

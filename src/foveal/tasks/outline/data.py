@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from foveal.base.grouping import grouped
+from foveal.base.pictures import shown
 from foveal.base.reading import ArrayCache
 from foveal.datasets.check import CheckedSet
 from foveal.datasets.dataset import LabelledImage
@@ -92,7 +93,7 @@ class Cases(Dataset[Case]):
         def cut(at: int) -> Case:
             item = objects[self.places[at][1]]
             frame = Frame.around(masks.box_xywh(item.rle), image.size)
-            return Case(at, item, frame, Example.of(image, frame, self.side, item))
+            return Case(at, item, frame, Example.of(shown(image), frame, self.side, item))
 
         # While the image is decoded, its other objects cost little.
         for sibling in self._by_image[self.places[index][0]]:

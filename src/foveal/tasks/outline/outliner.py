@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from foveal.base.contrast import PHOTOS
 from foveal.nn.backbones import backbone_named
 from foveal.nn.inference import TorchNetwork
 from foveal.predict.network import OutlineArchitecture
@@ -15,7 +16,9 @@ from foveal.tasks.outline.network import Network
 def describe(architecture: OutlineArchitecture) -> Description[OutlineArchitecture]:
     """The description of a model, which knows no classes."""
     preprocessing = backbone_named(architecture.backbone).normalisation
-    return Description(task="outline", architecture=architecture, classes=[], preprocessing=preprocessing)
+    return Description(
+        task="outline", architecture=architecture, classes=[], preprocessing=preprocessing, contrast=PHOTOS
+    )
 
 
 def outliner(network: Network, tokens: Tensor | None = None) -> OutlinePredictor:

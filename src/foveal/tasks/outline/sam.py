@@ -1,6 +1,7 @@
 """SAM as an outline model, which needs no training."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Self
 
 import cv2
@@ -8,7 +9,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from foveal.base.errors import UsageError
+from foveal.base.contrast import PHOTOS, Contrast
+from foveal.base.errors import Findings, UsageError
+from foveal.datasets import BandOptions
+from foveal.datasets.bands import contrast_of_files
 from foveal.engine.hardware import choose_device
 from foveal.labels.labels import Labels, Objects
 from foveal.labels.masks import Size
@@ -52,7 +56,12 @@ class SamPredictor(OutlinePredictor):
                 "Connect to huggingface.co once, or name a run of foveal train outline before the images."
             ) from error
         architecture = OutlineArchitecture(sam.REPOSITORY, sam.SIDE)
-        return cls.of(network.to(chosen), Description(task="outline", architecture=architecture, classes=[]))
+        description = Description(task="outline", architecture=architecture, classes=[], contrast=PHOTOS)
+        return cls.of(network.to(chosen), description)
+
+    def contrast_for(self, paths: Sequence[Path]) -> Contrast:
+        """SAM has no contrast of its own, so it sees the images as the annotator would show them."""
+        return contrast_of_files(paths, Findings(), BandOptions(as_shown=True))
 
     def __call__(self, image: Image.Image, frames: Sequence[Frame], fixed: np.ndarray = NO_VERTICES) -> Labels:
         if self.options.beam > 1:
