@@ -17,16 +17,15 @@ from foveal.labels.masks import Size
 from foveal.nn.augment import GREY, colour_matrix
 from foveal.nn.backbones import TOKEN_STRIDE
 from foveal.nn.encoders import NO_TOKENS
-from foveal.recipe.config import DenseConfig
 from foveal.recipe.dense.data import Canvas, Tiles, View, Views, corner_around, random_corner, window_of
+from foveal.tasks.detect.config import DetectConfig
 
 IGNORED = -1
 """The class of a box that is neither to be found nor background: a crowd, or the sliver that a crop cut off."""
 _FOCUS = 0.7
 """The share of crops that are cut around an object. The rest teach the background."""
-_LEAST_VISIBLE = 0.6
 _LEAST_FILLED = 0.3
-"""An object is to be found if a crop shows the first share of it, or if it fills the second share of the crop."""
+"""An object that fills this share of a crop is to be found, however little of it that is."""
 _UNZOOMED = 0.3
 """The share of crops of cached tokens that keep their scale, since resampling blurs them."""
 
@@ -76,7 +75,7 @@ class BoxCrops(Dataset[BoxCrop]):
     objects: Sequence[Objects]
     class_weights: np.ndarray
     """How much likelier each class's objects are to have a crop cut around them."""
-    config: DenseConfig
+    config: DetectConfig
     side: int
     tokens: Sequence[Tensor] = ()
     suits_any_threads = True
@@ -131,7 +130,7 @@ class BoxCrops(Dataset[BoxCrop]):
         image = cv2.warpAffine(canvas.image, to_crop, size, borderValue=(GREY,) * 4)
         xyxy = np.sort(objects.xyxy.reshape(-1, 2, 2) * scale + shift, axis=1).reshape(-1, 4)
         tokens = _resampled(self.tokens[number], corner, shown, size, is_mirrored) if self.tokens else NO_TOKENS
-        visible = _visible(xyxy, objects.class_id, size)
+        visible = _visible(xyxy, objects.class_id, size, config.visible or _LEAST_FILLED)
         return BoxCrop(torch.from_numpy(image).permute(2, 0, 1), colour_matrix(config.colour), *visible, tokens)
 
     def _corner(self, centres: np.ndarray, objects: Objects, size: Size, shown: np.ndarray, step: int) -> np.ndarray:
@@ -154,11 +153,11 @@ def _resampled(tokens: Tensor, corner: np.ndarray, shown: np.ndarray, size: Size
     return part.flip(1) if is_mirrored else part
 
 
-def _visible(xyxy: np.ndarray, class_id: np.ndarray, size: Size) -> tuple[Tensor, Tensor]:
+def _visible(xyxy: np.ndarray, class_id: np.ndarray, size: Size, least_visible: float) -> tuple[Tensor, Tensor]:
     """The parts of the boxes that lie in a crop, and their classes."""
     inside = boxes.clipped(xyxy, (0, 0, *size))
     areas = boxes.areas(inside)
-    is_sliver = areas < np.minimum(_LEAST_VISIBLE * boxes.areas(xyxy), _LEAST_FILLED * size[0] * size[1])
+    is_sliver = areas < np.minimum(least_visible * boxes.areas(xyxy), _LEAST_FILLED * size[0] * size[1])
     class_id = np.where(is_sliver, IGNORED, class_id)
     return _ignored_last(torch.from_numpy(inside[areas > 0]).float(), torch.from_numpy(class_id[areas > 0]).long())
 

@@ -28,8 +28,14 @@ _TINY_OBJECT = 32
 _CROWDED_PERCENT = 95
 _PROPOSALS_OF_AN_OBJECT = 3
 """An object may have a peak on each level."""
-_DECAY = 0.2
-"""Cached tokens tell every training object from every other, so the heads soon learn the labels' noise by heart."""
+_MANY_EPOCHS = 16
+_FOR_FEW_EPOCHS = {"noise": 0.0, "schedule": "cosine", "ema": 0.0, "weight_decay": 0.2, "visible": 0.3}
+_FOR_MANY_EPOCHS = {"noise": 2.0, "schedule": "constant", "ema": 0.995, "weight_decay": 0.5, "visible": 0.6}
+"""Cached tokens tell every training object from every other, so the heads soon learn the labels' errors by heart.
+
+Most of that happens as the rate falls. An average of the weights at a high rate is as smooth, and learns fewer.
+People often leave an object at the image's edge unlabelled, so with epochs to spare, few cut ones are shown.
+"""
 
 
 class BoxFacts(NamedTuple):
@@ -57,11 +63,14 @@ def recipe(config: DetectConfig, backbone: Backbone, hardware: Hardware, data: d
     def own_settings(config: DetectConfig, plan: Plan) -> dict[str, Any]:
         token_pixels = (TOKEN_STRIDE * data.side / plan.rung.size) ** 2
         proposals = round(100 * token_pixels * facts.crowding * _PROPOSALS_OF_AN_OBJECT)
-        return shared.own_settings(config, plan) | {
+        restraint = _FOR_MANY_EPOCHS if plan.views and plan.cached_epochs >= _MANY_EPOCHS else _FOR_FEW_EPOCHS
+        return {
+            **shared.own_settings(config, plan),
+            **restraint,
             "crop_size": min(crop_size, on_grid(plan.rung.size)),
             "width": width,
             "proposals": min(max(proposals, BoxArchitecture.proposals), MOST_PROPOSALS),
-            "weight_decay": _DECAY if config.has_decoupled_decay else shared.l2_penalty,
+            "weight_decay": restraint["weight_decay"] if config.has_decoupled_decay else shared.l2_penalty,
         }
 
     ladder = shared.ladder
