@@ -56,10 +56,15 @@ def test_a_raw_scan_shows_how_many_fields_it_has(name, tmp_path):
 
 
 def test_a_raw_scan_that_does_not_show_it_is_refused_until_fields_says(tmp_path):
-    values = GENERATOR.random((303, 4)).astype("<f4")
-    with pytest.raises(UsageError, match=r"404 points of 3 fields \(--fields xyz\) or 303 points of 4 .*xyzi\)"):
+    values = GENERATOR.random((303, 5)).astype("<f4")
+    with pytest.raises(UsageError, match=r"505 points of 3 fields \(--fields xyz\) or 303 points of 5 .*xyzii\)"):
         read(tmp_path / "a.bin", raw(values))
-    assert np.array_equal(read_cloud(tmp_path / "a.bin", "ixyz").points, values[:, 1:])
+    assert np.array_equal(read_cloud(tmp_path / "a.bin", "ixyzi").points, values[:, 1:4])
+
+
+def test_generated_points_of_one_range_are_read_as_kitti_has_them(tmp_path):
+    values = np.random.default_rng(0).random((315, 4)).astype("<f4")
+    assert np.array_equal(read(tmp_path / "a.bin", raw(values)), values[:, :3])
 
 
 TEXTS = {

@@ -176,7 +176,6 @@ def cells(root, mask="masks/a.tif", ids=(1, 2), dtype=np.uint16, **more):
     [
         (Need.MASKS, {}),
         (Need.MASKS, {"ids": (70_000, 70_007), "dtype": np.int32}),
-        (Need.PIXELS, {"mask": "images/a_masks.tif"}),
         (Need.PIXELS, {"classes.txt": "object"}),
     ],
 )
@@ -184,6 +183,38 @@ def test_masks_of_ids(tmp_path, need, layout):
     data = read_labelled(cells(tmp_path, **layout), need=need)
     assert objects_of(data) == expected(("object", LEFT), ("object", RIGHT))
     assert np.array_equal(class_map(data), LEFT | RIGHT)
+
+
+@pytest.mark.parametrize(("count", "classes"), [(2, 3), (6, 2)])
+def test_the_name_that_cellpose_gives_makes_ids_only_of_more_than_a_few_values(tmp_path, count, classes):
+    ids = np.pad(np.arange(1, count + 1, dtype=np.uint8), (0, 12 - count))[None].repeat(12, axis=0)
+    files = {"a.png": photo("a", (12, 12)), "a_masks.png": ids}
+    assert len(read_labelled(build(tmp_path, files), need=Need.PIXELS).classes) == classes
+
+
+def test_organs_with_the_same_values_in_every_mask_are_not_objects_of_one_class(tmp_path):
+    organs = (LEFT + 2 * RIGHT).astype(np.uint8)
+    files = {f"images/{n}.png": None for n in range(8)} | {f"masks/{n}.png": organs for n in range(8)}
+    assert not read_labelled(build(tmp_path, files), need=Need.MASKS).category_ids
+
+
+def test_the_ids_of_many_tiny_objects_are_no_blur(tmp_path):
+    ids = np.kron(np.arange(1, 226).reshape(15, 15), np.pad(np.ones((4, 4)), 2)).astype(np.uint8)
+    files = {"images/a.png": photo("a", (120, 120)), "masks/a.png": ids}
+    assert len(objects_of(read_labelled(build(tmp_path, files), need=Need.MASKS))) == 225
+
+
+def test_a_class_that_is_painted_faintly_stays(tmp_path):
+    layer = np.zeros((SIDE, SIDE, 4), np.uint8)
+    layer[:10, :10], layer[30:50, 30:50] = (*RED, 255), (*GREEN, 100)
+    data = read_scene(tmp_path, Image.fromarray(layer), "background 0 0 0\ncat 255 0 0\ndog 0 255 0")
+    assert np.bincount(class_map(data).ravel())[1:].tolist() == [100, 400]
+
+
+def test_a_stray_mask_does_not_regroup_numbered_frames(tmp_path):
+    frames = [f"{video}/{frame}.png" for video in (1, 2, 3) for frame in (1, 2, 3)]
+    masks = {f"masks/{name}": block(at, 0, at + 1, 4).astype(np.uint8) for at, name in enumerate([*frames, "3/4.png"])}
+    assert len(read_labelled(build(tmp_path, {f"images/{name}": None for name in frames} | masks)).images) == 9
 
 
 def test_many_ids_are_no_classes_and_255_is_one_of_them(tmp_path):

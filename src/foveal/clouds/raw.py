@@ -9,6 +9,7 @@ from foveal.clouds.fields import FEWEST_POINTS, AmbiguousFields, Fields, require
 
 _COUNTS = range(3, 13)
 _MOST_USUAL = 7
+_KITTI_FIELDS = 4
 _AGAINST_UNUSUAL = 0.3
 """How much more information, in nats, a count past the usual ones must show."""
 _SAMPLES = 20_000
@@ -28,6 +29,8 @@ def read_raw(path: Path, fields: Fields | None) -> np.ndarray:
     values = np.memmap(path, "<f4", "r")
     counts = [fields.count] if fields else _plausible_counts(values)
     whole = [count for count in counts if len(values) % count == 0]
+    if len(counts) > 2 and _KITTI_FIELDS in whole:  # the values show nothing, as in generated points
+        whole = [_KITTI_FIELDS]
     if not whole:
         raise ValueError(f"its points have {counts[0]} fields, and its {len(values):,} numbers end within a point")
     require_few(len(values) // whole[0])

@@ -14,6 +14,7 @@ from torch.utils.data import Dataset
 
 from foveal.base.errors import Findings, UsageError, some
 from foveal.base.pictures import Picture
+from foveal.base.text import as_typed
 from foveal.datasets import TableSettings
 from foveal.datasets.check import CheckedSet
 from foveal.datasets.dataset import LabelledImage, LabelledSet
@@ -163,7 +164,8 @@ class ImageScoring(Scoring):
     ) -> None:
         declared = labelled.classes if self.has_pixels else [labelled.classes[at] for at in labelled.category_ids]
         self._present = sorted({image.label for image in images if image.label}) or declared
-        self.names = list(dict.fromkeys([*description.classes, *self._present]))
+        known = list(map(as_typed, description.classes))  # a model of format 1 may have a no-break space in a name
+        self.names = [*known, *(name for name in dict.fromkeys(self._present) if name not in known)]
         """The model's classes, and then any that only the data has."""
         places = {name: at for at, name in enumerate(self.names)}
         numbers = np.array([*(places.get(name, VOID) for name in labelled.classes), VOID], np.int16)
@@ -185,7 +187,7 @@ class ImageScoring(Scoring):
 
     def with_unknown_classes(self, request: Request, findings: Findings) -> Findings:
         """`findings`, with a warning of the classes that only the data has. Data that has no other is refused."""
-        known = request.description.classes
+        known = self.names[: len(request.description.classes)]
         if unknown := self.names[len(known) :]:
             if set(known).isdisjoint(set(self._present) - {BACKGROUND}):
                 raise UsageError(

@@ -92,6 +92,19 @@ def test_splits_may_have_longer_names(tmp_path):
     assert (counts(data), counts(data, ["test"])) == ({"a": 6, "b": 6}, {"a": 1})
 
 
+def test_masks_and_an_old_table_beside_class_folders_change_nothing(tmp_path):
+    photos = images("train/pug", IDS[:3]) | images("train/collie", IDS[3:])
+    old = table("id,label\n", "{id},{label}", ["collie", "pug", "pug", "collie", "collie", "collie"])
+    assert counts(build(tmp_path / "a", photos | images("train_masks/pug", IDS[:3]))) == {"pug": 3, "collie": 3}
+    assert counts(build(tmp_path / "b", photos | {"labels.csv": old})) == {"pug": 3, "collie": 3}
+
+
+def test_one_name_made_of_two_others_is_a_class(tmp_path):
+    names = ["tiger", "shark", "tiger shark", *"abcdefghi"]
+    rows = table("id,label\n", "{id},{label}", names, ids := list(map(str, range(12))))
+    assert counts(build(tmp_path, images(ids=ids) | {"labels.csv": rows})) == dict.fromkeys(names, 1)
+
+
 def test_folders_and_a_table_that_disagree_are_both_named(tmp_path):
     files = images("home", IDS[:3]) | images("park", IDS[3:])
     data = build(tmp_path, files | {"labels.csv": PLAIN.replace("breed", "label")})

@@ -69,6 +69,8 @@ def _list_items(data: Path, label_column: Sequence[str], findings: Findings) -> 
 def _from_folders(root: Path, passed_over: list[Path]) -> list[Item]:
     images = {path: path.relative_to(root).parts for path in folders.find_images(root)}
     splits = {top: layout.split_of([top]) for top in {parts[0] for parts in images.values() if len(parts) > 1}}
+    exact = set(map(split_named, splits))  # beside `train`, a `train_masks` is no part of it
+    splits = {top: split_named(top) or (None if split in exact else split) for top, split in splits.items()}
     # A class may be named "train" or "valid" too. A split is told from it by the class folders that it holds.
     has_splits = any(len(parts) > 2 and splits[parts[0]] for parts in images.values())
     has_splits |= all(splits.values()) and {"train", "test"} <= set(splits.values())
@@ -89,7 +91,7 @@ def _are_classes(names: Collection[str]) -> bool:
 
 
 def _compare_with_tables(data: Path, items: list[Item], tables: list[Path], findings: Findings) -> None:
-    """Refuse class folders beside a table whose labels divide the images of one folder."""
+    """Refuse class folders beside a table whose labels divide the images of one folder into other classes."""
     try:
         listed = label_table.read(data, tables, (), Findings())
         has_labels = any(map(has_label_heading, tables))
@@ -99,7 +101,7 @@ def _compare_with_tables(data: Path, items: list[Item], tables: list[Path], find
     folder_of = {item.path: item.label for item in items}
     pairs = {(folder_of[each.path], each.label) for each in listed if each.path in folder_of}
     divides = len(pairs) > len({folder for folder, _ in pairs})
-    if divides and has_labels:
+    if divides and has_labels and not {label for _, label in pairs} <= set(folder_of.values()):
         raise UsageError(
             f"The classes of {data} may be its folders ({some(dict.fromkeys(folder_of.values()))}) or the labels in "
             f"{some(table.name for table in tables)} ({some(sorted({each.label for each in listed}))}). Pass "

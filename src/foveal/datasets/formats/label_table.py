@@ -158,9 +158,10 @@ def _refuse_joined_labels(
     """`cat|dog` is two labels. So is `cat dog` or `cat, dog` among tags, or where each part is a label too."""
     are_tags = table.keys.get(columns[0]) == "tags"
     parts = {label: re.split(r" *[,;|] *" if re.search("[,;|]", label) else " ", label) for label in sorted(labels)}
-    joined = [
-        label for label, own in parts.items() if len(own) > 1 and (are_tags or "|" in label or labels >= set(own))
-    ]
+    several = [label for label, own in parts.items() if len(own) > 1]
+    of_others = [label for label in several if labels >= set(parts[label])]
+    joined = [label for label in several if are_tags or "|" in label]
+    joined = joined or (of_others if 10 * len(of_others) > len(labels) else [])  # a lone `tiger shark` is a class
     if joined and len(columns) == 1:
         problem = f"{table.file} seems to have several labels in one cell: {some(map(repr, joined))}."
         if not is_asked_for:

@@ -21,6 +21,8 @@ _REGIONS = 0.05
 """Of the pixels that are far from every level, this share may lie in flat regions, as where thin lines blur."""
 _SLOPES = 0.9
 """Of those pixels, this share lies between darker and brighter ones if they are edges, and few if they are lines."""
+_LEAST_SLOPES = 0.25
+"""Any blur has this share. Small objects that each have an id of their own have next to none."""
 # Brightness and two colour differences. JPEG keeps those at half the resolution, so they count for less.
 _LUMA_CHROMA = np.array([[0.299, 0.587, 0.114], [-0.085, -0.165, 0.25], [0.25, -0.21, -0.04]])
 
@@ -48,7 +50,8 @@ def sharpened(colours: np.ndarray, levels: np.ndarray, may_be_exact: bool) -> np
     is_region = _inner(is_far, 5) & (_most(high - low) <= _FLAT)
     if is_far.mean() > 0.5 or is_region.sum() > _REGIONS * is_far.sum() or _has_close_levels(colours, nearest):
         return None
-    if may_be_exact and _most((low < colours) & (colours < high))[is_far].sum() < _SLOPES * is_far.sum():
+    slopes = _most((low < colours) & (colours < high))[is_far].sum()
+    if slopes < (_SLOPES if may_be_exact else _LEAST_SLOPES) * is_far.sum():
         return None
     return _without_blends(colours, levels, nearest) if len(levels) > 2 else nearest
 

@@ -42,7 +42,8 @@ def find_sets(source: Source, photos: Sequence[Path], masks: Sequence[Path]) -> 
     by_key = grouped(photos, lambda photo: _key(source, photo))
     by_key.pop((), None)
     owners = max((_owners(source, masks, by_key, keys) for keys in (_folder_keys, _name_keys)), key=len)
-    if len(owners) <= len(pairs):
+    kept = sum(owners.get(mask) == photo for photo, mask in pairs.items())
+    if len(owners) <= len(pairs) or (len(pairs) > len(photos) / 2 and kept < len(pairs) / 2):
         return None
     shared = set.intersection(*(set(source.folders(mask)) for mask in owners))
     by_photo = grouped(owners, owners.__getitem__)
@@ -74,9 +75,15 @@ def _owners(
     source: Source, masks: Sequence[Path], by_key: dict[Words, list[Path]], keys: Callable[[Source, Path], list[Words]]
 ) -> dict[Path, Path]:
     """The image of each mask that has just one, by the first of its `keys` that names any."""
+
+    def place(path: Path) -> tuple[Words, ...]:
+        return tuple(filter(None, map(layout.own_words, source.folders(path))))
+
+    by_place = {key: grouped(namesakes, place) for key, namesakes in by_key.items()}
     owners = {}
     for mask in masks:
-        named = next(filter(None, map(by_key.get, keys(source, mask))), [])
+        key = next((each for each in keys(source, mask) if each in by_key), None)
+        named = [] if key is None else by_place[key].get(place(mask)) or by_key[key]
         fitting = [photo for photo in named if len({source.split(photo), source.split(mask)} - {None}) < 2]
         kinship = [len({*source.folders(photo)} & {*source.folders(mask)}) for photo in fitting]
         if kinship.count(closest := max(kinship, default=0)) == 1:

@@ -19,6 +19,9 @@ _SAMPLE = 32
 """This many values of this many masks are looked at."""
 _WHOLE = 0.8
 """The share of objects that are one connected region. The others are cut in two by what lies before them."""
+_ENOUGH_MASKS = 8
+_FEW = 4
+"""So many classes are often one region each, as the optic disc and its cup are."""
 _MANY = 16
 """Few masks have more classes than this that are each one region. Those that do, as of teeth, skip some numbers."""
 _MOST = 64
@@ -47,10 +50,13 @@ def hold_ids(source: Source, paths: Sequence[Path], table: ClassTable | None) ->
         return False
     if np.mean([whole for each in several for whole in each.is_whole]) < _WHOLE:
         return False
-    is_cellpose = all(path.stem.endswith("_masks") for path in paths)
+    most = max(len(each.values) for each in several)
+    # Organs have the same values in every mask, and objects come in any number.
+    are_fixed = len(several) >= _ENOUGH_MASKS and len({tuple(each.values) for each in several}) == 1
+    is_cellpose = all(path.stem.endswith("_masks") for path in paths) and most > _FEW and not are_fixed
     are_counted = all(each.values[-1] == len(each.values) for each in several)
-    are_many = max(len(each.values) for each in several) > (_MANY if are_counted else _MOST)
-    if table or is_cellpose or are_many or source.need is Need.MASKS:
+    are_many = most > (_MANY if are_counted else _MOST)
+    if table or is_cellpose or are_many or (source.need is Need.MASKS and not are_fixed):
         source.note(
             "Each value of a mask is one region, so it is read as one object. If the values are classes, name them "
             "in classes.txt."

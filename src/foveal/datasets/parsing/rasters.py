@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
@@ -180,7 +181,8 @@ def _from_channels(rgba: np.ndarray) -> np.ndarray:
     if alpha.min() == alpha.max():
         return codes
     # Painted on a clear layer: what is clear is 0, and black paint shows in the alpha channel alone.
-    codes[alpha <= alpha.max() // 2] = 0  # a stroke fades out at its edge
+    strongest = cv2.dilate(np.ascontiguousarray(alpha), np.ones((5, 5), np.uint8))
+    codes[alpha <= strongest // 2] = 0  # a stroke fades out at its edge
     return codes if codes.any() else alpha
 
 
