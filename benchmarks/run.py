@@ -50,7 +50,7 @@ BENCHMARKS = {
     "large-clouds": ["large_clouds.py {runs}/scans {data}/indoor-scans/val"],
     "large-image": ["large_image.py {runs}/camvid {data}/camvid/images --out {runs}/large-image"],
     "large-map": [
-        "foveal train segment {data}/rooftops --out {runs}/roofs --minutes 2 --model mobilenetv4_conv_small --scale 1",
+        "foveal train segment {data}/rooftops --out {runs}/roofs --steps 200 --model mobilenetv4_conv_small --scale 1",
         "large_map.py {runs}/roofs {data}/rooftops/images --out {runs}/large-map",
     ],
     "text-clouds": ["text_clouds.py"],
