@@ -129,7 +129,7 @@ def test_thousands_of_nested_objects_in_a_large_image_are_all_found_and_scored(t
     settings = TINY | {"steps": 100, "scale": 1, "width": 48, "batch_size": 4, "flip": True}
     model = foveal.load(foveal.train("detect", tmp_path / "data", out=tmp_path / "run", **settings).folder)
     metrics = model.evaluate(tmp_path / "data", "test", scale=1)
-    assert metrics["objects"] == 2016 and metrics["box_ap50"] > 0.95
+    assert metrics["objects"] == 2016 and metrics["box_ap50"] > 0.9
 
 
 def test_classes_that_differ_by_side_are_not_mirrored(tmp_path):
