@@ -6,10 +6,8 @@ import io
 import os
 import threading
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 from PIL import ExifTags, Image
 
 from foveal.base import images
@@ -19,7 +17,7 @@ from foveal.base.folders import IMAGE_SUFFIXES, names_below
 from foveal.base.images import UnreadableImage
 from foveal.base.pictures import shown
 from foveal.datasets import BandOptions
-from foveal.datasets.bands import contrast_of
+from foveal.datasets.bands import contrast_as_shown
 from foveal.datasets.parsing.layout import Role, role_of
 
 _LONGEST_SIDE = 16384
@@ -63,9 +61,8 @@ class ImageFolder:
 
     def fit_contrast(self, options: BandOptions, earlier: Contrast | None) -> Findings:
         """Choose how the images are shown. That of an `earlier` model is kept if it suits them."""
-        order = np.random.default_rng(0).permutation(len(self.names))
-        sample = (functools.partial(self._opened, self.names[at]) for at in order)
-        self.contrast = contrast_of(sample, findings := Findings(), replace(options, as_shown=True), earlier)
+        openers = [functools.partial(self._opened, name) for name in self.names]
+        self.contrast = contrast_as_shown(openers, findings := Findings(), options, earlier)
         return findings
 
     def size(self, name: str) -> tuple[int, int]:

@@ -1,7 +1,7 @@
 """A decoded image: a PIL image in RGB, or several of those where the network sees more than three bands."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 from PIL import Image
@@ -52,21 +52,19 @@ def shown(picture: Picture) -> Image.Image:
     return picture.triples[0] if isinstance(picture, BandStack) else picture
 
 
-def flat_colour(picture: Picture) -> tuple[int, ...] | None:
-    """The one colour that a picture has throughout, or None if it shows anything."""
-    lows, highs = _extremes(picture)
-    return tuple(lows.tolist()) if (highs - lows).max() <= FLAT_LEVELS else None
+class Blankness(NamedTuple):
+    """The ways in which a picture may show next to nothing."""
 
+    flat: tuple[int, ...] | None = None
+    """The one colour that it has throughout, if it shows nothing else."""
+    is_dark: bool = False
+    """Whether it is as dark as 12 bits are when they are taken for 16."""
 
-def is_dark(picture: Picture) -> bool:
-    """Whether a picture is as dark as 12 bits are when they are taken for 16."""
-    return bool(_extremes(picture).max() <= 256 >> 4)
-
-
-def _extremes(picture: Picture) -> np.ndarray:
-    """The lowest and the highest value [2, channels]."""
-    triples = picture.triples if isinstance(picture, BandStack) else [picture]
-    return np.concatenate([each.getextrema() for each in triples]).T
+    @classmethod
+    def of(cls, picture: Picture) -> Self:
+        triples = picture.triples if isinstance(picture, BandStack) else [picture]
+        lows, highs = np.concatenate([each.getextrema() for each in triples]).T
+        return cls(tuple(lows.tolist()) if (highs - lows).max() <= FLAT_LEVELS else None, bool(highs.max() <= 256 >> 4))
 
 
 def shrunk(picture: Picture, short_side: int | None) -> Picture:

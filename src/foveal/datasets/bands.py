@@ -1,10 +1,9 @@
 """Choosing one contrast for a set of images, from a sample of them."""
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from pathlib import Path
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from PIL import Image
 
 from foveal.base.contrast import MOST_CHANNELS, PHOTOS, Contrast
 from foveal.base.errors import Findings, UsageError, counted, some
-from foveal.base.images import Stored, opened, read_samples
+from foveal.base.images import Stored, read_samples
 from foveal.base.reading import read_each
 from foveal.base.samples import DeepImage, Samples, is_deep
 from foveal.datasets import BandOptions
@@ -26,7 +25,6 @@ _MOST_IMAGES = 256
 _MOST_VALUES = 200_000_000
 """Between those numbers, ranges are fitted on as many images as hold so many values. That takes a few seconds."""
 _PIXELS_OF_AN_IMAGE = 4096
-_AS_IT_COMES = BandOptions()
 
 
 class _Kind(NamedTuple):
@@ -46,7 +44,7 @@ class _Look(NamedTuple):
 
 
 def contrast_of(
-    images: Iterable[Opener], findings: Findings, options: BandOptions = _AS_IT_COMES, earlier: Contrast | None = None
+    images: Iterable[Opener], findings: Findings, options: BandOptions, earlier: Contrast | None
 ) -> Contrast:
     """The contrast of the commonest kind among `images`, of which every prefix is a fair sample.
 
@@ -78,11 +76,12 @@ def contrast_of(
     return contrast
 
 
-def contrast_of_files(
-    paths: Sequence[Path], findings: Findings, options: BandOptions, earlier: Contrast | None = None
+def contrast_as_shown(
+    images: Sequence[Opener], findings: Findings, options: BandOptions, earlier: Contrast | None = None
 ) -> Contrast:
-    order = np.random.default_rng(0).permutation(len(paths))
-    return contrast_of((functools.partial(opened, paths[at]) for at in order), findings, options, earlier)
+    """The contrast that people are shown unlabelled images with. Their order says nothing, so the sample is drawn."""
+    order = np.random.default_rng(0).permutation(len(images))
+    return contrast_of((images[at] for at in order), findings, replace(options, as_shown=True), earlier)
 
 
 def _look_at(image: Opener, is_forced: bool, first_page_only: bool) -> _Look:

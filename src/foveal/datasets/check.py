@@ -17,7 +17,7 @@ from foveal.base.checksums import short_digest
 from foveal.base.contrast import Contrast
 from foveal.base.errors import Findings, UsageError
 from foveal.base.images import decode, opened, upright_size
-from foveal.base.pictures import Picture, flat_colour, is_dark
+from foveal.base.pictures import Blankness
 from foveal.base.reading import read_each
 from foveal.datasets import BandOptions, Need
 from foveal.datasets.bands import contrast_of
@@ -55,9 +55,7 @@ class Summary:
     """Where boxes are needed, all that the labels have, with their faults."""
     may_be_turned: bool = False
     """Whether it has an EXIF quarter turn, and boxes whose file does not show which way up they were drawn."""
-    flat: tuple[int, ...] | None = None
-    """The colour of an image that shows nothing else."""
-    is_dark: bool = False
+    blankness: Blankness = field(default_factory=Blankness)
 
 
 @dataclass
@@ -272,31 +270,24 @@ def _summarise_whole(cache: ImageCache, image: LabelledImage) -> Summary:
     pixels = np.asarray(decoded)
     cache.put(image, pixels)
     descriptor = ImageDescriptor(image.name, short_digest(content), thumbnail(decoded))
-    return Summary(
-        size,
-        descriptor,
-        short_digest(pixels.tobytes()),
-        image.label or "",
-        flat=flat_colour(decoded),
-        is_dark=is_dark(decoded),
-    )
+    return Summary(size, descriptor, short_digest(pixels.tobytes()), image.label or "", blankness=Blankness.of(decoded))
 
 
-def _look_at(image: LabelledImage) -> tuple[bytes, Size, ImageDescriptor, Picture]:
-    """The file, the size, the descriptor and a picture of an image that can be decoded."""
+def _look_at(image: LabelledImage) -> tuple[bytes, Size, ImageDescriptor, Blankness]:
+    """The file, the size, the descriptor and the blankness of an image that can be decoded."""
     content = image.read_bytes()
     with opened(image.files[0], content) as stored:
         size = upright_size(stored)
         if isinstance(stored, Image.Image):
             stored.draft(None, (DECODED_SIDE, DECODED_SIDE))  # a JPEG shows its damage at an eighth of its size too
         picture = decode(stored, None, image.contrast)
-    return content, size, ImageDescriptor(image.name, short_digest(content), thumbnail(picture)), picture
+    return content, size, ImageDescriptor(image.name, short_digest(content), thumbnail(picture)), Blankness.of(picture)
 
 
 def _summarise_boxes(classes: int, image: LabelledImage) -> Summary:
     """Summarise an image of which only the boxes count."""
     assert isinstance(image.labels_for, Boxed), "the data was read with the same need"
-    content, size, descriptor, picture = _look_at(image)
+    content, size, descriptor, blankness = _look_at(image)
     with opened(image.files[0], content) as stored:
         is_turned = stored.size != size
     labels = image.labels_for.as_written(size)
@@ -313,8 +304,7 @@ def _summarise_boxes(classes: int, image: LabelledImage) -> Summary:
         objects=list(zip(found.class_id[single].tolist(), areas.tolist(), strict=True)),
         crowds=len(rows) - len(areas),
         empty_objects=labels.empty_objects,
-        flat=flat_colour(picture),
-        is_dark=is_dark(picture),
+        blankness=blankness,
         boxes=found,
         may_be_turned=is_turned and len(rows) > 0 and not image.labels_for.knows_size,
     )
@@ -322,7 +312,7 @@ def _summarise_boxes(classes: int, image: LabelledImage) -> Summary:
 
 def _summarise_regions(classes: int, image: LabelledImage) -> Summary:
     """Summarise an image whose labels are masks or polygons."""
-    content, size, descriptor, picture = _look_at(image)
+    content, size, descriptor, blankness = _look_at(image)
     labels = image.labels_for(size)
 
     # Counting and hashing the runs of one class, not the pixels, is several times quicker.
@@ -345,6 +335,5 @@ def _summarise_regions(classes: int, image: LabelledImage) -> Summary:
         objects=objects,
         crowds=len(labels.objects) - len(objects),
         empty_objects=labels.empty_objects,
-        flat=flat_colour(picture),
-        is_dark=is_dark(picture),
+        blankness=blankness,
     )

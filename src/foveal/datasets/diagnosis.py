@@ -161,8 +161,9 @@ def _cause(image: LabelledImage, error: UsageError) -> str:
 
 def _report_flat_images(checked: "CheckedSet") -> None:
     """Flat images of several colours may be what the classes are. Those of one colour were saved or read wrongly."""
-    flat = {image.name: summary.flat for image, summary in checked.usable.items() if summary.flat}
-    if dark := sorted(image.name for image, each in checked.usable.items() if each.is_dark and not each.flat):
+    blankness = [(image.name, summary.blankness) for image, summary in checked.usable.items()]
+    flat = {name: each.flat for name, each in blankness if each.flat}
+    if dark := sorted(name for name, each in blankness if each.is_dark and not each.flat):
         checked.findings.warnings.append(
             f"Images that are all but black as the network sees them ({len(dark):,}): {some(dark)}. "
             "If they have fewer bits or other units than the rest, convert them to the same range."

@@ -15,7 +15,7 @@ from PIL import Image
 from foveal.base.contrast import FORMAT_1, Contrast
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.images import ImageSource, pages_of, read_image
-from foveal.base.pictures import Picture, Resizable, flat_colour, is_dark, shown
+from foveal.base.pictures import Blankness, Picture, Resizable, shown
 from foveal.base.reading import read_each
 from foveal.base.settings import Settings
 from foveal.datasets import LabelOptions
@@ -173,7 +173,7 @@ class ImagePredictor(Predictor[A, Options]):
                         reporter.warn(f"{image} Skipped.")
                         folder.stop_if_asked()
                     elif isinstance(image, Picture):
-                        if flat_colour(image) or is_dark(image):
+                        if any(Blankness.of(image)):
                             names_by_warning[_SHOWS_LITTLE].append(path.name)
                         yield path, image
                     else:

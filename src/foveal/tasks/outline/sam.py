@@ -1,5 +1,6 @@
 """SAM as an outline model, which needs no training."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
@@ -11,8 +12,9 @@ from PIL import Image
 
 from foveal.base.contrast import PHOTOS, Contrast
 from foveal.base.errors import Findings, UsageError
+from foveal.base.images import opened
 from foveal.datasets import BandOptions
-from foveal.datasets.bands import contrast_of_files
+from foveal.datasets.bands import contrast_as_shown
 from foveal.engine.hardware import choose_device
 from foveal.labels.labels import Labels, Objects
 from foveal.labels.masks import Size
@@ -61,7 +63,7 @@ class SamPredictor(OutlinePredictor):
 
     def contrast_for(self, paths: Sequence[Path]) -> Contrast:
         """SAM has no contrast of its own, so it sees the images as the annotator would show them."""
-        return contrast_of_files(paths, Findings(), BandOptions(as_shown=True))
+        return contrast_as_shown([functools.partial(opened, path) for path in paths], Findings(), BandOptions())
 
     def __call__(self, image: Image.Image, frames: Sequence[Frame], fixed: np.ndarray = NO_VERTICES) -> Labels:
         if self.options.beam > 1:
