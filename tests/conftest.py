@@ -89,3 +89,38 @@ def stored_model(tmp_path):
         return run, weights
 
     return write
+
+
+@pytest.fixture
+def camera(tmp_path, monkeypatch):
+    """Every camera and URL is a file that plays in a loop. `camera.sent` counts its frames."""
+    import time
+    from types import SimpleNamespace
+
+    import av
+    from films import moving_square, write_video
+
+    path, open_file = write_video(tmp_path / ".camera.mp4", moving_square(30)), av.open
+    state = SimpleNamespace(sent=0)
+
+    class Camera:
+        duration = None
+
+        def __init__(self):
+            self.file = open_file(path)
+            self.streams, self.close = self.file.streams, self.file.close
+
+        def demux(self):
+            while True:
+                for packet in self.file.demux():
+                    time.sleep(0.002)
+                    state.sent += 1
+                    yield packet
+                self.file.seek(0)
+
+    def open_any(address, *arguments, **options):
+        is_file = not isinstance(address, str) or address.startswith("file:")
+        return open_file(address, *arguments, **options) if is_file else Camera()
+
+    monkeypatch.setattr(av, "open", open_any)
+    return state

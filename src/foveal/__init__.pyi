@@ -14,13 +14,13 @@ from .engine.task import Objective as Objective
 from .engine.task import Stage as Stage
 from .engine.task import Task as Task
 from .engine.trainer import Trainer as Trainer
-from .predict.classify import Classification as Classification
-from .predict.dense import Detection as Detection
-from .predict.dense import Detections as Detections
-from .predict.dense import Instance as Instance
-from .predict.dense import Instances as Instances
-from .predict.dense import Segmentation as Segmentation
 from .predict.outline import Outline as Outline
+from .predict.results import Classification as Classification
+from .predict.results import Detection as Detection
+from .predict.results import Detections as Detections
+from .predict.results import Instance as Instance
+from .predict.results import Instances as Instances
+from .predict.results import Segmentation as Segmentation
 from .tasks.register.predict import Registration as Registration
 from .workflows.model import Model as Model
 

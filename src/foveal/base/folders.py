@@ -14,6 +14,10 @@ IMAGE_SUFFIXES = frozenset(
     {".avif", ".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp"}
     | {".dcm", ".dicom", ".heic", ".heif", ".hif", ".jp2", ".pbm", ".pgm", ".pnm", ".ppm"}
 )
+VIDEO_SUFFIXES = frozenset(
+    {".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".ogv", ".ts", ".webm", ".wmv"}
+    | {".3gp", ".asf", ".h264", ".h265", ".hevc", ".m2ts", ".mjpeg", ".mjpg", ".mts", ".mxf", ".y4m"}
+)
 PREDICTIONS_MARK = ".foveal-predictions"
 """The file that marks a folder of predictions of format 1. It says that `predict` wrote there, but not what."""
 PREDICTIONS_RECORD = ".foveal-predictions.db"

@@ -37,8 +37,10 @@ _DEEP_COLOUR_PNGS = (b"\x10\x02", b"\x10\x04", b"\x10\x06")
 """The bit depth and the colour type in their headers."""
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"mif1", b"msf1")
 _DECODERS_ERRORS = (OSError, SyntaxError, ValueError, EOFError, RuntimeError, LookupError, struct.error, zlib.error)
+_NAMELESS = Path("The image")
+"""What messages call an image that was given as bytes."""
 
-ImageSource = str | Path | Image.Image | np.ndarray
+ImageSource = str | Path | bytes | bytearray | memoryview | Image.Image | np.ndarray
 Stored = Image.Image | DeepImage
 """An open image whose pixels are not decoded yet."""
 
@@ -179,15 +181,18 @@ def upright_size(image: Stored) -> tuple[int, int]:
 
 
 def read_image(source: ImageSource, short_side: int | None = None, contrast: Contrast = PHOTOS) -> Picture:
-    """The picture of a path, a PIL image or an array [H, W] or [H, W, bands].
+    """The picture of a path, a file's bytes, a PIL image or an array [H, W] or [H, W, bands].
 
     With `short_side`, a larger image is shrunk to it, and a large JPEG is never decoded in full.
     """
     if isinstance(source, str | Path):
         with opened(Path(source)) as image:
             return decode(image, short_side, contrast)
+    if isinstance(source, bytes | bytearray | memoryview):
+        with opened(_NAMELESS, bytes(source)) as image:
+            return decode(image, short_side, contrast)
     if not isinstance(source, Image.Image | np.ndarray):
-        raise UsageError(f"An image is a path, a PIL image or a NumPy array, not {type(source).__name__}.")
+        raise UsageError(f"An image is a path, a file's bytes, a PIL image or an array, not {type(source).__name__}.")
     try:
         picture = _from_array(source, contrast) if isinstance(source, np.ndarray) else _decoded(source, contrast)
     except ValueError as error:

@@ -1,7 +1,6 @@
 """The predictor of an image's class."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
@@ -13,15 +12,8 @@ from foveal.datasets.dataset import decoded_side
 from foveal.labels.labels import Labels
 from foveal.predict.network import Architecture, Signature
 from foveal.predict.predictor import ImagePredictor
+from foveal.predict.results import Classification
 from foveal.predict.writers import ClassWriter, ranked_classes
-
-
-@dataclass(frozen=True)
-class Classification:
-    label: str
-    confidence: float
-    probabilities: dict[str, float]
-    """The probability of every class, likeliest first."""
 
 
 class ClassifyPredictor(ImagePredictor[Architecture, Settings]):

@@ -3,7 +3,6 @@
 import dataclasses
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Self, TypeVar
 
@@ -14,7 +13,6 @@ from foveal.base.errors import UsageError, counted
 from foveal.base.images import ImageSource, page_named
 from foveal.base.maps import claims_a_place, place_of
 from foveal.base.pictures import Picture, Resizable, fitting, shown
-from foveal.labels import masks
 from foveal.labels.labels import Labels
 from foveal.labels.masks import Size
 from foveal.predict.boxes import SCORE_STEPS, find_boxes
@@ -23,6 +21,7 @@ from foveal.predict.network import GRID, BoxArchitecture, DenseArchitecture, Net
 from foveal.predict.options import DenseOptions, ObjectOptions, SegmentOptions
 from foveal.predict.predictor import Description, ImagePredictor
 from foveal.predict.pyramids import find_objects
+from foveal.predict.results import Detection, Detections, Instance, Instances, Segmentation
 from foveal.predict.scale import Resizer
 from foveal.predict.strips import streamed, strips_of
 from foveal.predict.tiles import OVERLAP, TILE, class_map, image_logits
@@ -30,70 +29,6 @@ from foveal.predict.windows import Windows, is_too_large_to_hold
 from foveal.predict.writers import MaskWriter, ObjectWriter
 
 Options = TypeVar("Options", bound=DenseOptions)
-
-
-@dataclass(frozen=True, eq=False)
-class Segmentation:
-    mask: np.ndarray
-    """[H, W] at the image's own size: each pixel's index into `classes`."""
-    classes: list[str]
-    probabilities: np.ndarray | None = None
-    """[classes, H, W] of float32, if the model's option of that name is on."""
-
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Segmentation) and self.classes == other.classes and np.array_equal(self.mask, other.mask)
-        )
-
-
-@dataclass(frozen=True)
-class Instance:
-    label: str
-    category_id: int
-    """The id that the training data gave its class."""
-    score: float
-    rle: masks.Rle
-    """The mask, as COCO's run-length encoding."""
-
-    @property
-    def mask(self) -> np.ndarray:
-        """[H, W] of bool, at the image's own size."""
-        return masks.decode(self.rle)
-
-    @property
-    def box_xywh(self) -> tuple[int, int, int, int]:
-        return masks.box_xywh(self.rle)
-
-
-@dataclass(frozen=True)
-class Instances:
-    objects: list[Instance]
-    """The objects, best first."""
-    size: Size
-    """The image's width and height."""
-
-
-@dataclass(frozen=True)
-class Detection:
-    label: str
-    category_id: int
-    """The id that the training data gave its class."""
-    score: float
-    xyxy: tuple[float, float, float, float]
-    """Its left, top, right and bottom, in pixels of the image."""
-
-    @property
-    def box_xywh(self) -> tuple[float, float, float, float]:
-        left, top, right, bottom = self.xyxy
-        return left, top, round(right - left, 2), round(bottom - top, 2)
-
-
-@dataclass(frozen=True)
-class Detections:
-    objects: list[Detection]
-    """The objects, best first."""
-    size: Size
-    """The image's width and height."""
 
 
 class DensePredictor(ImagePredictor[DenseArchitecture, Options]):

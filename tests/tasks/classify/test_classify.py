@@ -84,9 +84,10 @@ def test_class_names_stay_text(run, data, tmp_path):
 def test_predict_takes_paths_images_and_arrays_and_skips_broken_files(run, data, tmp_path, capsys):
     model, path = foveal.load(run), data / "val/d/0.png"
     first, *others = (
-        model.predict([each])[0] for each in (path, str(path), Image.open(path), np.asarray(Image.open(path)))
+        model.predict([each])[0]
+        for each in (path, str(path), path.read_bytes(), Image.open(path), np.asarray(Image.open(path)))
     )
-    assert others == [first] * 3
+    assert others == [first] * 4
     (tmp_path / "empty.jpg").touch()
     assert (
         cli("predict", run, path, tmp_path / "empty.jpg", data / "val/e/0.png", "--out", tmp_path / "out", "--draw")
