@@ -1,4 +1,4 @@
-"""Run an exported `classify` or `segment` model with onnxruntime, NumPy and Pillow, and without foveal or PyTorch.
+"""Run an exported `classify`, `detect` or `segment` model with onnxruntime, NumPy and Pillow alone.
 
 python examples/run_onnx.py MODEL.onnx IMAGE...
 """
@@ -17,27 +17,39 @@ if steps["channels"] != "RGB":
     sys.exit("This example reads photos. For deep images, apply the file's `contrast`: see docs/export.md.")
 
 
-def logits_of(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
+def outputs_of(image: Image.Image, size: tuple[int, int]) -> list[np.ndarray]:
     pixels = np.asarray(image.resize(size, Image.Resampling[steps["resample"].upper()]), np.float32) / 255
-    return session.run(["logits"], {"image": pixels.transpose(2, 0, 1)[None]})[0][0]
+    return [each[0] for each in session.run(None, {"image": pixels.transpose(2, 0, 1)[None]})]
+
+
+def working_size(image: Image.Image) -> tuple[int, int]:
+    """For the image in one piece. foveal cuts it into tiles where a side passes `steps["tile"]`."""
+    scale, grid = steps["scale"] or steps["mean_side"] / (image.width * image.height) ** 0.5, steps["multiple_of"]
+    width, height = (max(1, round(side * scale / grid)) * grid for side in image.size)
+    return width, height
 
 
 def classify(image: Image.Image) -> str:
     if (scale := steps["short_side"] / min(image.size)) < 1:
         image = image.resize([round(side * scale) for side in image.size], Image.Resampling.BICUBIC)
-    logits = logits_of(image, (steps["squash_to"],) * 2)
+    (logits,) = outputs_of(image, (steps["squash_to"],) * 2)
     return f"{classes[logits.argmax()]} {1 / np.exp(logits - logits.max()).sum():.3f}"
 
 
+def detect(image: Image.Image) -> str:
+    shares, scores, class_ids, min_score = outputs_of(image, working_size(image))
+    is_sure = scores.round(4) >= min_score
+    objects = zip(class_ids[is_sure], scores[is_sure], shares[is_sure] * np.tile(image.size, 2), strict=True)
+    return ", ".join("{} {:.3f} {:.1f} {:.1f} {:.1f} {:.1f}".format(classes[at], p, *xyxy) for at, p, xyxy in objects)
+
+
 def segment(image: Image.Image) -> str:
-    """In one piece. foveal cuts an image into tiles where a side passes `steps["tile"]`."""
-    scale, grid = steps["scale"] or steps["mean_side"] / (image.width * image.height) ** 0.5, steps["multiple_of"]
-    width, height = (max(1, round(side * scale / grid)) * grid for side in image.size)
-    planes = map(Image.fromarray, logits_of(image, (width, height)))
+    (logits,) = outputs_of(image, working_size(image))
+    planes = map(Image.fromarray, logits)
     mask = np.argmax([each.resize(image.size, Image.Resampling.BILINEAR) for each in planes], axis=0)
     return ", ".join(f"{name} {np.mean(mask == at):.3f}" for at, name in enumerate(classes))
 
 
 for path in sys.argv[2:]:
     upright = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
-    print(path, {"classify": classify, "segment": segment}[task](upright), sep="\t")
+    print(path, {"classify": classify, "detect": detect, "segment": segment}[task](upright), sep="\t")

@@ -1,7 +1,8 @@
-"""What the predictor makes of a network that is right about every tile."""
+"""What suppression and the predictor make of cells that are right about every tile."""
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -9,6 +10,11 @@ from PIL import Image
 from foveal.labels import boxes
 from foveal.predict.boxes import find_boxes
 from foveal.predict.tiles import tiles_of
+from foveal.tasks.detect.suppression import MOST_CANDIDATES, final_boxes
+
+
+def suppressed(scores, shares):
+    return [each.numpy() for each in final_boxes(torch.tensor(scores).float(), torch.tensor(shares).float())]
 
 
 def found_by_oracle(xyxy, class_id, size, scale=1):
@@ -22,7 +28,7 @@ def found_by_oracle(xyxy, class_id, size, scale=1):
         rough = shown[rows] - np.tile(window[:2], 2) + generator.uniform(-0.2, 0.2, (len(rows), 4))
         scores = np.eye(2)[class_id[rows]] * generator.uniform(0.6, 0.9, (len(rows), 1))
         shares = (rough / np.tile(pixels.shape[:1:-1], 2)).clip(0, 1)
-        return scores[None].astype(np.float32), shares[None].astype(np.float32), np.ones(1)
+        return *suppressed(np.vstack([scores, [0, 0]])[None], np.vstack([shares, [0, 0, 1, 1]])[None]), np.ones(1)
 
     return find_boxes(network, Image.new("RGB", (size[0] * scale, size[1] * scale)), size)
 
@@ -77,7 +83,47 @@ def test_a_rough_or_doubtful_piece_does_not_spoil_its_object(pieces, expected, l
     def network(_):
         tile, (left, right, score) = next(seen)
         shares = [(left - tile.box[0]) / 608, 0.25, (right - tile.box[0]) / 608, 0.75]
-        return np.full((1, 1, 1), score), np.array([[shares]]), np.ones(1)
+        return np.array([[shares]]), np.full((1, 1), score), np.zeros((1, 1), int), np.ones(1)
 
     (found,) = find_boxes(network, Image.new("RGB", (1024, 512)), (1024, 512))
     assert found.xyxy[::2] == pytest.approx(expected) and found.score >= least_score
+
+
+def one_by_one(scores, xyxy):
+    """The rule of docs/detect.md in plain loops. Gives rows of score, class and box, best first."""
+    pairs = [(row[at], at, box) for row, box in zip(scores, xyxy, strict=True) for at in np.argsort(-row)[:2]]
+    candidates = sorted((each for each in pairs if each[0] >= 0.01), key=lambda each: -each[0])
+    leaders, kept, rows = [], [], []
+    for rank, (score, class_id, box) in enumerate(candidates):
+        overlaps = np.array(
+            [boxes.iou(box[None], other[None]).item() * (at == class_id) for _, at, other in candidates]
+        )
+        if overlaps[rank] and overlaps[leaders].max(initial=0) < 0.7:
+            weights = [each * (each >= 0.7) * voter[0] ** 2 for each, voter in zip(overlaps, candidates, strict=True)]
+            faded = score * np.exp(-((overlaps[kept].max(initial=0) / 0.7) ** 2))
+            rows.append([faded, class_id, *np.average([each[2] for each in candidates], 0, weights)])
+            kept.append(rank)
+        if overlaps[:rank].max(initial=0) < 0.7:
+            leaders.append(rank)
+    return np.reshape(sorted((row for row in rows if row[0] >= 0.01), reverse=True), (-1, 6))
+
+
+@given(st.integers(0, 10_000), st.integers(1, 4))
+def test_each_image_of_a_batch_is_suppressed_as_plain_loops_do_it(seed, classes):
+    generator = np.random.default_rng(seed)
+    scores = generator.random((3, 16, classes)) ** 4 * np.reshape([1, 0.03, 0], (3, 1, 1))
+    shares = (generator.uniform(0, 0.5, (3, 4, 4)) + np.array([0, 0, 0.5, 0.5])).repeat(4, axis=1)
+    shares = (shares + generator.normal(0, 0.03, shares.shape)).clip(0, 1)
+    shares[:, 0, 2] = shares[:, 0, 0]  # a box without an area
+    xyxy, score, class_id = suppressed(scores, shares)
+    wanted = [one_by_one(*each) for each in zip(scores, shares, strict=True)]
+    length = max(1, *map(len, wanted))
+    filled = np.array([np.pad(rows, ((0, length - len(rows)), (0, 0))) for rows in wanted])
+    assert np.dstack([score, class_id, xyxy]) == pytest.approx(filled, abs=1e-4)
+
+
+def test_past_the_limit_of_one_input_the_best_objects_are_kept():
+    corners = np.indices((70, 70)).reshape(2, -1).T / 70
+    scores = np.random.default_rng(0).uniform(0.1, 1, (1, len(corners), 1))
+    _, score, _ = suppressed(scores, np.hstack([corners, corners + 0.01])[None])
+    assert score[0] == pytest.approx(np.sort(scores, axis=None)[::-1][:MOST_CANDIDATES])

@@ -142,6 +142,28 @@ def test_the_example_agrees_with_foveal_and_imports_neither_it_nor_torch(task, e
     assert {name: float(value) for name, value in said.items()} == pytest.approx(wanted, abs=2e-3)
 
 
+def test_the_example_reads_a_detector_s_final_boxes(exported):
+    run, data, file = exported("detect")
+    images = sorted(data.rglob("val/*.png"))[:4]
+    lines = launch([sys.executable, EXAMPLE, file, *images]).stdout.splitlines()
+    said = [each.split() for line in lines for each in line.split("\t")[1].split(", ") if each]
+    wanted = [each for result in foveal.load(run).predict(images) for each in result.objects]
+    assert [words[0] for words in said] == [each.label for each in wanted] != []
+    numbers = np.array([words[1:] for words in said], float)
+    assert numbers[:, 0] == pytest.approx([each.score for each in wanted], abs=2e-3)
+    assert numbers[:, 1:] == pytest.approx(np.array([each.xyxy for each in wanted]), abs=0.1)
+
+
+def test_a_detector_whose_boxes_differ_from_pytorch_s_is_not_written(exported, tmp_path, monkeypatch):
+    run, _, file = exported("detect")
+    graph = onnx.load(file)
+    bias = next(each for each in graph.graph.initializer if each.name.endswith("refiner.edges.bias"))
+    bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) + np.float32(0.5), bias.name))
+    monkeypatch.setattr(export, "traced", lambda *_: graph)
+    with pytest.raises(foveal.RunFailed, match="differ from PyTorch's"):
+        foveal.export(run, tmp_path / "wrong.onnx")
+
+
 @pytest.mark.parametrize(("task", "operator"), [("classify", "QuantizeLinear"), ("segment", "MatMulInteger")])
 def test_int8_reports_what_its_file_scores(task, operator, exported, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "MOST_LOSS", 0.2)  # a few images are many points here

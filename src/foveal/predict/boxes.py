@@ -1,8 +1,7 @@
-"""From a detector's cells to an image's objects: suppress duplicates in each tile, and join what the tiles saw."""
+"""From the boxes that a detector gives for each tile to an image's objects: join what the tiles saw."""
 
 from collections.abc import Sequence
 
-import cv2
 import numpy as np
 
 from foveal.base.pictures import Resizable
@@ -13,16 +12,12 @@ from foveal.predict.network import Network
 from foveal.predict.stitch import across_tiles
 from foveal.predict.tiles import Tile, tile_outputs
 
+BOX_OUTPUTS = ("boxes", "scores", "class_ids", "min_score")
+"""The names of a detector's outputs."""
 LEAST_SCORE = 0.01
 """The lowest score that is kept. Average precision is taken over all that is kept."""
 SCORE_STEPS = 10_000
 """Scores and thresholds are rounded to one part in this many."""
-_CLASSES_OF_A_CELL = 2
-"""A cell proposes its likeliest classes only, so that the work does not grow with the number of classes."""
-_DUPLICATE_IOU = 0.7
-"""Boxes of a class that overlap this much are of one object. It gets their mean, as each cell's guess is noisy."""
-_FADING_IOU = 0.7
-"""A box that overlaps a better one less may be a neighbour or a duplicate. At this IoU its score would fall to 1/e."""
 _JOINING_IOU = 0.4
 """Two tiles saw one object from this IoU where they overlap. It is low, as a cut object's box is rough."""
 _CUT_MARGIN = 8
@@ -34,10 +29,11 @@ _SURE_SHARE = 0.25
 def find_boxes(network: Network, image: Resizable, working: Size) -> Objects:
     """The objects of an image that is seen at the `working` size, best first, in the image's own pixels."""
     tiles, found = [], []
-    for tile, (scores, shares, _) in tile_outputs(network, image, working):
+    for tile, (shares, score, class_id, _) in tile_outputs(network, image, working):
         corner, opposite = np.reshape(tile.box, (2, 2))
         tiles.append(tile)
-        found.append(_distinct(scores, shares * np.tile(opposite - corner, 2) + np.tile(corner, 2)))
+        xyxy = shares * np.tile(opposite - corner, 2) + np.tile(corner, 2)
+        found.append((class_id[score > 0], xyxy[score > 0], score[score > 0]))
     class_id, xyxy, score = found[0] if len(tiles) == 1 else _joined(found, tiles, working)
     own_xyxy = (xyxy * np.tile(np.divide(image.size, working), 2)).round(2)
     order = np.argsort(-score, kind="stable")
@@ -47,35 +43,6 @@ def find_boxes(network: Network, image: Resizable, working: Size) -> Objects:
 
 Found = tuple[np.ndarray, np.ndarray, np.ndarray]
 """The classes [N], boxes [N, 4] and scores [N] of objects, in working pixels of the whole image."""
-
-
-def _distinct(scores: np.ndarray, xyxy: np.ndarray) -> Found:
-    """The objects of one tile, from its cells' scores [A, classes] and boxes [A, 4]."""
-    cells = np.flatnonzero((scores.max(1) >= LEAST_SCORE) & (boxes.areas(xyxy) > 0))
-    likeliest = np.argsort(-scores[cells], axis=1, kind="stable")[:, :_CLASSES_OF_A_CELL]
-    cells, class_id = cells.repeat(likeliest.shape[1]), likeliest.ravel()
-    is_likely = scores[cells, class_id] >= LEAST_SCORE
-    class_id, xyxy, score = (each[is_likely] for each in (class_id, xyxy[cells], scores[cells, class_id]))
-
-    xywh = np.hstack([xyxy[:, :2], boxes.sides(xyxy)])
-    best = cv2.dnn.NMSBoxesBatched(xywh, score, class_id, 0, _DUPLICATE_IOU)  # type: ignore[arg-type]
-    kept = np.array(best, np.int64)
-    rows, voters = boxes.touching(xyxy[kept], xyxy)
-    overlaps = boxes.paired_iou(xyxy[kept[rows]], xyxy[voters]) * (class_id[kept[rows]] == class_id[voters])
-    weights = (overlaps >= _DUPLICATE_IOU) * overlaps * score[voters] ** 2
-    sums = np.column_stack([np.bincount(rows, weights * edge, len(kept)) for edge in xyxy[voters].T])
-    return _faded(class_id[kept], sums / np.bincount(rows, weights, len(kept))[:, None], score[kept])
-
-
-def _faded(class_id: np.ndarray, xyxy: np.ndarray, score: np.ndarray) -> Found:
-    """Soft suppression (Bodla et al., 2017). Boxes come best first, and each fades by its overlap with a better one."""
-    ones, others = boxes.touching(xyxy, xyxy)
-    is_rival = (others < ones) & (class_id[ones] == class_id[others])
-    highest = np.zeros(len(xyxy))
-    np.maximum.at(highest, ones, boxes.paired_iou(xyxy[ones], xyxy[others]) * is_rival)
-    score = score * np.exp(-((highest / _FADING_IOU) ** 2))
-    is_likely = score >= LEAST_SCORE
-    return class_id[is_likely], xyxy[is_likely], score[is_likely]
 
 
 def _joined(found: Sequence[Found], tiles: Sequence[Tile], working: Size) -> Found:

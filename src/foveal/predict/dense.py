@@ -15,7 +15,7 @@ from foveal.base.maps import claims_a_place, place_of
 from foveal.base.pictures import Picture, Resizable, fitting, shown
 from foveal.labels.labels import Labels
 from foveal.labels.masks import Size
-from foveal.predict.boxes import SCORE_STEPS, find_boxes
+from foveal.predict.boxes import BOX_OUTPUTS, SCORE_STEPS, find_boxes
 from foveal.predict.map_writers import MapMaskWriter, MapObjectWriter, Maps
 from foveal.predict.network import GRID, BoxArchitecture, DenseArchitecture, Network, Signature, scaled_size
 from foveal.predict.options import DenseOptions, ObjectOptions, SegmentOptions
@@ -142,16 +142,13 @@ class InstancesPredictor(ObjectPredictor):
 
 class DetectPredictor(ObjectPredictor):
     architecture_type = BoxArchitecture
-    outputs = ("scores", "boxes", "min_score")
+    outputs = BOX_OUTPUTS
 
     @classmethod
     def of(cls, network: Network, description: Description[DenseArchitecture]) -> Self:
         """Its `min_score` is the one that was chosen on val, which the network gives with any image."""
         *_, min_score = network(np.zeros((1, description.architecture.channels, GRID, GRID), np.uint8))
         return cls(network, description, ObjectOptions(min_score=round(min_score.item() * SCORE_STEPS) / SCORE_STEPS))
-
-    def signature(self) -> Signature:
-        return dataclasses.replace(super().signature(), ranks_cells=True)
 
     def labels_at(self, image: Resizable, working: Size) -> Labels:
         objects = find_boxes(self.network, image, working)

@@ -74,8 +74,6 @@ class Signature:
     outputs: tuple[str, ...]
     preprocessing: dict[str, Any]
     """How an image becomes the inputs, for a program that has only the file."""
-    ranks_cells: bool = False
-    """Whether the network works further on its best cells, so that rounding may swap two that all but tie."""
 
     def noise(self, batch: int, **sides: int) -> list[np.ndarray]:
         generator = np.random.default_rng(batch)

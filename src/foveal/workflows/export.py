@@ -19,6 +19,8 @@ from foveal.engine.hardware import Hardware
 from foveal.engine.world import World
 from foveal.metrics.metric import Scores
 from foveal.nn.inference import TorchNetwork
+from foveal.predict import agreement
+from foveal.predict.boxes import BOX_OUTPUTS
 from foveal.predict.network import Network, as_floats
 from foveal.predict.onnx import OnnxFile, OnnxNetwork, as_metadata
 from foveal.predict.predictor import Predictor
@@ -28,7 +30,6 @@ from foveal.workflows.evaluate import history_of, scoring_of
 from foveal.workflows.int8 import Group, Quantiser
 from foveal.workflows.tracing import serialised, traced
 
-TOLERANCE = 1e-3
 MOST_LOSS = 0.01
 """How much of the task's main score int8 may cost."""
 # These count the predictor's own batches: 16 images or objects, or one image for the tasks that label every pixel.
@@ -36,8 +37,6 @@ _CHECKED_BATCHES = 3
 _CALIBRATION_BATCHES = 12
 _SCORED_BATCHES = 125
 _TIMINGS = 5
-_MOST_SWAPPED = 0.05
-"""The share of each output that may differ by more, where a network ranks its cells."""
 
 Batch = list[np.ndarray]
 
@@ -101,33 +100,22 @@ def _unexportable(predictor: Predictor[Any, Any], cause: str) -> UsageError:
     )
 
 
-def _outputs(network: Network, *batches: Batch) -> list[np.ndarray]:
-    """Each output of the network, flat and joined over the batches."""
-    by_output = zip(*(network(*batch) for batch in batches), strict=True)
-    return [np.concatenate(parts, axis=None) for parts in by_output]
-
-
-def _difference(found: np.ndarray, wanted: np.ndarray, share: float) -> float:
-    """The difference that a `share` of an output stays within. Zeros on both sides, as of empty cells, do not count."""
-    differences = (np.abs(found - wanted) / np.abs(wanted).clip(min=1))[(found != 0) | (wanted != 0)]
-    return float(np.quantile(differences, share)) if len(differences) else 0.0
-
-
 def _largest_difference(predictor: Predictor[Any, Any], graph: onnx.ModelProto, batches: list[Batch]) -> float:
     """The largest difference from PyTorch's outputs: absolute up to 1, and relative above."""
     try:
-        found = _outputs(OnnxNetwork(graph.SerializeToString()), *batches)
+        network = OnnxNetwork(graph.SerializeToString())
+        found = [network(*batch) for batch in batches]
     except Exception as error:  # onnxruntime's errors share no base
         raise _unexportable(predictor, f"onnxruntime does not run its graph at every size. {error}") from error
-    wanted = _outputs(predictor.network, *batches)
-    if list(map(len, found)) != list(map(len, wanted)):
+    wanted = [predictor.network(*batch) for batch in batches]
+    difference = agreement.difference(predictor.signature().outputs, zip(found, wanted, strict=True))
+    if difference == np.inf:
         raise _unexportable(predictor, "its graph gives outputs of the wrong shapes.")
-    share = 1 - _MOST_SWAPPED if predictor.signature().ranks_cells else 1
-    difference = float(np.max([_difference(*pair, share) for pair in zip(found, wanted, strict=True)]))
-    if not difference <= TOLERANCE:
+    if not difference <= agreement.TOLERANCE:
         raise RunFailed(
-            f"The graph's outputs differ from PyTorch's by {difference:.2g}, over the limit of {TOLERANCE:g}, so "
-            "nothing was written. Use the run through foveal.load, or train with another --model."
+            f"The graph's outputs differ from PyTorch's by {difference:.2g}, over the limit of "
+            f"{agreement.TOLERANCE:g}, so nothing was written. "
+            "Use the run through foveal.load, or train with another --model."
         )
     return difference
 
@@ -177,7 +165,7 @@ def _in_int8(graph: onnx.ModelProto, batches: list[Batch], val: _Sample) -> tupl
     scores = val.scores(in_float)
     before = after = scores[metric]
     layers = 0
-    for groups in _ever_fewer(quantiser, in_float, batches[0]):
+    for groups in _ever_fewer(quantiser, in_float, batches[0], val.predictor.signature().outputs):
         candidate = quantiser.quantised(groups)
         network = OnnxNetwork(candidate.SerializeToString())
         score = val.scores(network)[metric]
@@ -197,16 +185,18 @@ def _in_int8(graph: onnx.ModelProto, batches: list[Batch], val: _Sample) -> tupl
     }
 
 
-def _ever_fewer(quantiser: Quantiser, in_float: Network, batch: Batch) -> Iterator[list[Group]]:
+def _ever_fewer(quantiser: Quantiser, in_float: Network, batch: Batch, names: tuple[str, ...]) -> Iterator[list[Group]]:
     """All groups first, and then without those that each change the outputs the most."""
     if not quantiser.groups:
         return
     yield quantiser.groups
-    wanted = np.concatenate(_outputs(in_float, batch))
+    wanted = in_float(*batch)
 
     def harm(group: Group) -> float:
-        network = OnnxNetwork(quantiser.quantised([group]).SerializeToString())
-        return float(np.linalg.norm(np.concatenate(_outputs(network, batch)) - wanted))
+        found = OnnxNetwork(quantiser.quantised([group]).SerializeToString())(*batch)
+        if names == BOX_OUTPUTS:
+            return float(np.linalg.norm(agreement.object_gaps(found, wanted)))
+        return float(np.linalg.norm(np.concatenate(found, axis=None) - np.concatenate(wanted, axis=None)))
 
     ranked = sorted(quantiser.groups, key=harm)
     yield from (ranked[:-dropped] for dropped in (1, 2, 4, 6) if dropped < len(ranked))

@@ -18,6 +18,7 @@ from foveal.predict.network import BoxArchitecture
 from foveal.predict.options import SURE_SCORE
 from foveal.tasks.detect.overlaps import iou
 from foveal.tasks.detect.refiner import Refiner
+from foveal.tasks.detect.suppression import final_boxes
 
 STRIDES = (8, 16, 32)
 """The strides of the cells."""
@@ -73,10 +74,10 @@ class BoxNetwork(nn.Module):
     def cells(self, images: Tensor, features: Tensor) -> Cells:
         return self.proposer(self.encoder.normalise(images), features)
 
-    def infer(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each cell's scores [B, A, classes] and box [B, A, 4] in shares of the image's sides, and `min_score` [B].
+    def infer(self, images: Tensor) -> tuple[Tensor, ...]:
+        """The boxes, scores and classes that `final_boxes` gives, and `min_score` [B].
 
-        A peak that the refiner has no room for keeps its rough box, so there is no limit on the number of objects.
+        A peak that the refiner has no room for keeps its rough box.
         """
         features = self.features(images)
         cells = self.cells(images, features)
@@ -95,7 +96,7 @@ class BoxNetwork(nn.Module):
         scores = (rough * is_peak[..., None]).scatter(1, of_scores, refined)
         shares = (cells.xyxy.scatter(1, of_boxes, (first + second) / 2) / sides).clamp(0, 1)
         is_likely = best[..., None] >= LEAST_SCORE
-        return scores * is_likely, shares * is_likely, (self.min_score / SCORE_STEPS).expand(images.shape[0])
+        return *final_boxes(scores * is_likely, shares), (self.min_score / SCORE_STEPS).expand(images.shape[0])
 
 
 class Proposer(nn.Module):

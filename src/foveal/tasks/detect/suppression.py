@@ -1,0 +1,77 @@
+"""From a detector's cells to final boxes, in tensor operations that export with the network."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from foveal.predict.boxes import LEAST_SCORE
+
+MOST_CANDIDATES = 4096
+"""The most boxes of one input that are compared, since memory grows with its square. That is one for every 10×10
+pixels of a whole tile."""
+_CLASSES_OF_A_CELL = 2
+"""A cell proposes its likeliest classes only, so that the work does not grow with the number of classes."""
+_DUPLICATE_IOU = 0.7
+"""Boxes of a class that overlap this much are of one object. It gets their mean, as each cell's guess is noisy."""
+_FADING_IOU = 0.7
+"""A box that overlaps a better one less may be a neighbour or a duplicate. At this IoU its score would fall to 1/e."""
+_TINY = 1e-20
+
+
+def final_boxes(scores: Tensor, xyxy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each object once, from the cells' scores [B, A, classes] and boxes [B, A, 4] in shares of the image's sides.
+
+    Gives boxes [B, N, 4], scores [B, N] and classes [B, N], best first. N is the most objects of any image, or 1.
+    Rows of zeros fill the rest.
+    """
+    _, cells = _likeliest(scores.amax(2))
+    of_cells, classes = _rows(scores, cells).topk(min(_CLASSES_OF_A_CELL, scores.shape[2]), dim=2)
+    score, candidates = _likeliest(of_cells.flatten(1))
+    class_id = classes.flatten(1).gather(1, candidates)
+    xyxy = _rows(xyxy, cells.gather(1, candidates // classes.shape[2]))
+
+    # Two rounds of Cluster-NMS (Zheng et al., 2020): in the second, a box that was dropped drops no other.
+    overlaps, has_area = _overlaps(xyxy, class_id)
+    with_better = overlaps.tril(-1)
+    is_kept = with_better.amax(2) < _DUPLICATE_IOU
+    is_kept = ((with_better * is_kept[:, None]).amax(2) < _DUPLICATE_IOU) & has_area
+    highest = (with_better * is_kept[:, None]).amax(2)
+    votes = torch.cat([xyxy, torch.ones_like(xyxy[..., :1])], dim=2) * score.square()[..., None]
+    sums = (overlaps * (overlaps >= _DUPLICATE_IOU)) @ votes
+
+    fading = torch.exp(-(highest / _FADING_IOU).square())  # soft suppression (Bodla et al., 2017)
+    score, kept = _likeliest(score * is_kept * fading)
+    sums, is_object = _rows(sums, kept), score > 0
+    xyxy = sums[..., :4] / sums[..., 4:].clamp_min(_TINY)
+    return xyxy * is_object[..., None], score, class_id.gather(1, kept) * is_object
+
+
+def _likeliest(scores: Tensor) -> tuple[Tensor, Tensor]:
+    """The scores [B, K] that reach `LEAST_SCORE`, best first and then zeros, and their places in `scores` [B, N].
+
+    K follows the data, so that an ordinary image costs little.
+    """
+    count: Any = (scores >= LEAST_SCORE).sum(1).amax(0).clamp(1, MOST_CANDIDATES).item()
+    torch._check(count >= 1)
+    torch._check(count <= scores.shape[1])
+    best, places = scores.topk(count, dim=1)
+    return best * (best >= LEAST_SCORE), places
+
+
+def _rows(table: Tensor, places: Tensor) -> Tensor:
+    """The rows [B, K, D] of `table` [B, N, D] at `places` [B, K]."""
+    return table.gather(1, places[..., None].expand(-1, -1, table.shape[2]))
+
+
+def _overlaps(xyxy: Tensor, class_id: Tensor) -> tuple[Tensor, Tensor]:
+    """The IoU [B, K, K] of each two boxes, which is 0 between classes, and whether each box [B, K] has an area."""
+    left, top, right, bottom = xyxy.unbind(2)
+    left, right = left + class_id, right + class_id  # each class has an image of its own, side by side
+
+    def shared(start: Tensor, end: Tensor) -> Tensor:
+        return (torch.minimum(end[..., None], end[:, None]) - torch.maximum(start[..., None], start[:, None])).relu()
+
+    area = (right - left).relu() * (bottom - top).relu()
+    both = shared(left, right) * shared(top, bottom)
+    return both / (area[..., None] + (area + _TINY)[:, None] - both), area > 0
