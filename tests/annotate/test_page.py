@@ -11,23 +11,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 from annotator import Server, square, until
+from browsers import chromium, needs_chromium
 from PIL import Image, ImageDraw
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-NAMES = ("chromium", "chromium-browser", "google-chrome", "chrome")
-CHROMIUM = os.environ.get("FOVEAL_CHROMIUM") or next(filter(None, map(shutil.which, NAMES)), None)
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 HOSTILE = "<img src=x onerror=window.hit=1>"
 TRIANGLE = [(600, 500), (1500, 700), (900, 2000)]
 
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="install Chromium or Chrome, or set FOVEAL_CHROMIUM")
-expect.set_options(timeout=30_000)
+pytestmark = needs_chromium
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
+    with chromium() as running:
+        yield running
 
 
 @pytest.fixture(scope="module")

@@ -33,7 +33,7 @@ def call(monkeypatch, tmp_path):
 
     for name in ("demo", "inspect", "train", "resume", "export", "adapt", "annotate", "convert"):
         monkeypatch.setattr(api, name, stop)
-    model = SimpleNamespace(evaluate=stop, write_predictions=stop)
+    model = SimpleNamespace(evaluate=stop, write_predictions=stop, serve=stop)
     monkeypatch.setattr(api, "load", lambda *_: model)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     return call

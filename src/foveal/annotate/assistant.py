@@ -19,9 +19,10 @@ from foveal.annotate.image_folder import ImageFolder
 from foveal.annotate.trainer_process import Message, TrainerProcess
 from foveal.annotate.versions import Versions, origin_of
 from foveal.base.errors import UsageError
+from foveal.base.process import usable_cores
 from foveal.datasets.store import Store
 from foveal.engine.config import TrainConfig
-from foveal.engine.hardware import Hardware, usable_cores
+from foveal.engine.hardware import Hardware
 from foveal.labels import polygons
 from foveal.nn import sam
 from foveal.predict.crops import Frame

@@ -18,14 +18,13 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import FileResponse, Response
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.routing import Route
 
 from foveal.annotate.assistant import Assistant
 from foveal.annotate.image_folder import ImageFolder, NoSuchImage
 from foveal.base.errors import UsageError, some
-from foveal.base.files import as_json
 from foveal.base.images import UnreadableImage
 from foveal.datasets.convert import WRITERS, write_as
 from foveal.datasets.formats import annotated
@@ -37,11 +36,11 @@ from foveal.labels import masks
 from foveal.labels.labels import is_background
 from foveal.predict.options import DETAIL
 from foveal.predict.outline import fixed_vertices
+from foveal.serve.messages import as_refusal, chunks_of, json_response, page_routes, refusal
 
 _MOST_OBJECTS = 5000
 _LARGEST_BODY = 16 << 20
 _PAGE = Path(__file__).with_name("page")
-_MEDIA = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 
 Json = dict[str, Any]
 _Handler = Callable[[Any], Json | Response]
@@ -206,9 +205,7 @@ class Routes:
         ]
         project = self.store.get("id")
         routes = [Route(url, partial(_answer, handler, project), methods=[method]) for method, url, handler in table]
-        files = {"/": _PAGE / "index.html"} | {f"/page/{path.name}": path for path in _PAGE.iterdir()}
-        routes += [Route(url, partial(_page_file, path)) for url, path in files.items() if path.suffix in _MEDIA]
-        return Starlette(routes=routes, exception_handlers={HTTPException: _as_error})
+        return Starlette(routes=routes + page_routes(_PAGE), exception_handlers={HTTPException: as_refusal})
 
     def project(self, _: Schema) -> Json:
         places = {"images": str(self.photos.root), "labels": str(self.store.path.parent)}
@@ -278,10 +275,6 @@ class Routes:
         return {"folder": str(out), "images": findings.facts["images"], "notes": findings.notes + findings.warnings}
 
 
-def _page_file(path: Path, _: Request) -> Response:
-    return FileResponse(path, media_type=_MEDIA[path.suffix])  # Windows's own table may call a script plain text
-
-
 def _labels_json(labels: StoredLabels) -> Json:
     return {"revision": labels.revision, "done": labels.done, "objects": labels.objects}
 
@@ -301,37 +294,17 @@ async def _answer(handler: _Handler, project: str, request: Request) -> Response
         return refusal(status, str(error))
     except (sqlite3.OperationalError, OSError) as error:
         return refusal(503, f"The disk cannot be read or written: {error}.")
-    return result if isinstance(result, Response) else _json(result)
+    return result if isinstance(result, Response) else json_response(result)
 
 
 async def _body(request: Request) -> Json:
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise HTTPException(415, "Send JSON, with the Content-Type application/json.")
-    too_large = HTTPException(413, f"A request may have up to {_LARGEST_BODY >> 20} MB.")
-    if int(request.headers.get("content-length", "0")) > _LARGEST_BODY:
-        raise too_large
-    content = bytearray()
+    chunks = chunks_of(request, _LARGEST_BODY, f"A request may have up to {_LARGEST_BODY >> 20} MB.")
     try:
-        async for chunk in request.stream():
-            content += chunk
-            if len(content) > _LARGEST_BODY:
-                raise too_large
-        body = json.loads(content)
-    except (ValueError, RecursionError, ClientDisconnect) as error:
+        body = json.loads(b"".join([chunk async for chunk in chunks]))
+    except (ValueError, RecursionError) as error:
         raise HTTPException(400, "The body is not valid JSON.") from error
     if not isinstance(body, dict):
         raise HTTPException(400, "The body is not a JSON object.")
     return body
-
-
-def _json(value: Any, status: int = 200) -> Response:
-    return Response(as_json(value, ascii_only=True), status, media_type="application/json")
-
-
-def refusal(status: int, message: str, **more: Any) -> Response:
-    return _json({"error": message, **more}, status)
-
-
-def _as_error(_: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    return refusal(error.status_code, error.detail)

@@ -28,6 +28,10 @@ def set_up_own_process() -> None:
     keep_freed_memory()
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from handing large tensors back to the kernel, which costs a page fault for each 4 kB of the next."""
     if platform.libc_ver()[0] == "glibc":
@@ -43,13 +47,22 @@ def return_freed_memory() -> None:
 
 
 @contextlib.contextmanager
-def default_variable(name: str, value: str) -> Iterator[None]:
-    """Within the block, an environment variable that the user has not set has this value."""
-    with contextlib.ExitStack() as stack:
-        if name not in os.environ:
-            os.environ[name] = value
-            stack.callback(os.environ.pop, name)
+def variable_set(name: str, value: str) -> Iterator[None]:
+    """Within the block, an environment variable has this value."""
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
         yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
+
+
+def default_variable(name: str, value: str) -> contextlib.AbstractContextManager[None]:
+    """Within the block, an environment variable that the user has not set has this value."""
+    return variable_set(name, os.environ.get(name, value))
 
 
 class Clock:

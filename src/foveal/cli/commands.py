@@ -116,6 +116,11 @@ def predict(run: str, /, *inputs: str, out: str, draw: bool = False, device: _De
     _say(f"Wrote the predictions for {counted(count, model.predictor.input_noun)} to {out}")
 
 
+def serve(run: _Model, /, *, device: _Device = "auto", **flags: Any) -> None:
+    """Answer HTTP requests with a model's predictions."""
+    api.load(run, device).serve(**flags)
+
+
 def export(run: _Run, /, *, out: str, int8: bool = False, data: str | None = None, json: _Json = False) -> None:
     """Write a run's model as one ONNX file.
 

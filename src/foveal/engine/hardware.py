@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from foveal.base.errors import UsageError
-from foveal.base.process import keep_freed_memory
+from foveal.base.process import keep_freed_memory, usable_cores
 from foveal.engine.config import TrainConfig
 from foveal.engine.task import Stage
 from foveal.report.reporter import Reporter
@@ -156,10 +156,6 @@ def is_out_of_memory(error: RuntimeError) -> bool:
 
 def device_of(model: torch.nn.Module) -> torch.device:
     return next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def choose_device(name: str) -> torch.device:

@@ -64,7 +64,7 @@ def write_polygons(
                     found = _outlined(outliner, image, boxed, reporter.warn)
                     unfound += [_named(boxed, place) for place, each in found.items() if each.score == 0]
                     row = [(place, _new_fields(given, found.get(place))) for place, given in boxed.annotations.items()]
-                    folder.add(input, row, {OVERLAY: jpeg(_overlay(image, [*found.values()]))} if draw else {})
+                    folder.add(input, row, {OVERLAY: jpeg(overlay_of(image, [*found.values()]))} if draw else {})
                 advance(1)
             if pairs and not folder.added:
                 raise UsageError("None of the images could be outlined, so nothing was written.")
@@ -98,7 +98,7 @@ def _new_fields(given: Entry, found: Object | None) -> Entry:
     return {key: drawn[key] for key in (["segmentation"] if "area" in given else ["segmentation", "area"])}
 
 
-def _overlay(image: Image.Image, objects: list[Object]) -> Image.Image:
+def overlay_of(image: Image.Image, objects: list[Object]) -> Image.Image:
     small = shown(shrunk(image, drawing.LARGEST))
     return drawing.polygons(small, [each.polygons[0] * small.width / image.width for each in objects])
 

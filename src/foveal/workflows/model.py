@@ -11,6 +11,7 @@ from foveal.engine.folder import RunFolder
 from foveal.predict.output_folder import Inputs
 from foveal.predict.predictor import Predictor
 from foveal.recipe.spec import TaskSpec
+from foveal.serve.config import ServeConfig, served_options
 from foveal.tasks import TASKS
 
 if TYPE_CHECKING:
@@ -30,8 +31,9 @@ _SAM_NAMES = (SAM, "sam2", "sam2.1", "facebook/sam2.1-hiera-tiny")
 class Model(Generic[Result]):
     """Its task's options, such as `min_score`, are its attributes. Setting one gives it a new `predictor`."""
 
-    def __init__(self, path: Path, predictor: Predictor[Any, Any]) -> None:
+    def __init__(self, path: Path, predictor: Predictor[Any, Any], device: str = "auto") -> None:
         self.path = path
+        self._device = device
         self.predictor = predictor
 
     @property
@@ -56,6 +58,15 @@ class Model(Generic[Result]):
         predictor, checked = self._under(self._spec.predict_flags, flags)
         return predictor.write(inputs, Path(out), draw, checked)
 
+    def serve(self, **flags: Any) -> None:
+        """Do what `foveal serve` does with these flags, until Ctrl-C or SIGTERM."""
+        from foveal.workflows.serve import serve
+
+        options = {name: flags.pop(name) for name in served_options() if name in flags}
+        predictor, _ = self._under(type(self.predictor.options), options)
+        reload = (lambda: _of_file(self.path, self._device).network) if _is_exported(self.path) else None
+        serve(predictor, ServeConfig.from_values(flags), reload)
+
     @property
     def _spec(self) -> TaskSpec:
         return TASKS[self.predictor.description.task]
@@ -75,7 +86,7 @@ class Model(Generic[Result]):
         return getattr(self.predictor.options, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in ("path", "predictor"):
+        if name not in ("path", "_device", "predictor"):
             if name not in self.predictor.options.declared():
                 raise AttributeError(f"This model has no option {name!r}.")
             name, value = "predictor", self.predictor.with_options(**{name: value})
@@ -113,7 +124,7 @@ def load(path: Path, device: str) -> Model[Any]:
         return SamModel(path, SamPredictor.pretrained(device))
     predictor = _of_file(path, device) if _is_exported(path) else predictor_of_run(path, device)
     kinds: dict[str, type[Model[Any]]] = {"outline": OutlineModel, "register": RegisterModel}
-    return kinds.get(predictor.description.task, Model)(path, predictor)
+    return kinds.get(predictor.description.task, Model)(path, predictor, device)
 
 
 def names_images(path: Path, is_alone: bool) -> bool:
