@@ -13,6 +13,7 @@ BUDGETS = ("epochs", "steps", "minutes")
 OptimizerName = Literal["adamw", "adam", "muon", "sgd", "nesterov"]
 ScheduleName = Literal["cosine", "poly", "step", "exponential", "constant", "plateau"]
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
+ServiceName = Literal["none", "mlflow", "wandb"]
 InitialisationName = Literal["normal", "xavier", "kaiming", "orthogonal"]
 
 
@@ -53,6 +54,7 @@ class TrainConfig(Settings):
     device: str = setting("auto", "auto, cpu, cuda, cuda:N or mps.", may_change=True)
     compile: bool | None = setting(None, "Use torch.compile; by default, in long runs on a GPU.", may_change=True)
     profile: bool = setting(False, "Print where the time went.", may_change=True)
+    log_to: ServiceName = setting("none", "Also log the run to MLflow or Weights & Biases.", may_change=True)
     accumulate: int = setting(1, "Split each process's batch into N parts.", at_least=1, may_change=True)
     workers: int | None = setting(None, "Processes that load data.", at_least=0, may_change=True)
     threads: int | None = setting(None, "CPU threads for each process.", at_least=1, may_change=True)

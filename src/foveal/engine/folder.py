@@ -37,6 +37,7 @@ _OUTPUTS = [
     "checkpoints",
     "snapshots",
     "tensorboard",
+    "uploads",
     "cache",
 ]
 
@@ -95,6 +96,7 @@ class RunFolder:
         self.snapshots = path / "snapshots"
         self.cache = path / "cache"
         self.result = path / "result.json"
+        self.metrics = path / "metrics.jsonl"
         self._manifest = path / "data.json"
 
     def snapshot(self, name: str) -> Path:

@@ -165,6 +165,7 @@ class State:
                 runtime.world.on_main(lambda: self.checkpoints.save(self._as_dict(), self.at.step))
                 self._write_weights()
             self._saved_at, self._saved_step = runtime.clock.elapsed, self.at.step
+            runtime.reporter.checkpointed()
         if signal:
             runtime.reporter.note(f"Stopped and saved at step {self.at.step}. To go on, run {self._command}")
             raise Interrupted(signal)

@@ -28,6 +28,7 @@ from foveal.engine.weights import warm_start
 from foveal.engine.world import World, joined
 from foveal.nn.initialise import initialise
 from foveal.report.reporter import Reporter
+from foveal.report.upload import SERVICES, require_package
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -51,6 +52,8 @@ class Trainer:
     def fit(self) -> Run:
         clock = self._clock or Clock()
         self._clock = None
+        if self.config.log_to in SERVICES:
+            require_package(self.config.log_to)
         hardware = Hardware.set_up(self.config)
         with joined(hardware.device) as world, self._full_disk_explained(), contextlib.ExitStack() as stack:
             world.on_main(lambda: stack.enter_context(self._folder.locked()))
@@ -65,14 +68,24 @@ class Trainer:
                     f"The run in {self._folder.quoted} is finished. "
                     f"To train on from it, pass --init {self._folder.quoted} and a new --out."
                 )
+                self._start_upload(stored, reporter)
+                reporter.finish_upload(run.metrics, run.intervals)
                 return run
             if self.config.profile:
                 stack.enter_context(profiled(clock.elapsed, hardware.wait, reporter.note))
             state = self._open(stored, runtime)
             processes = f" × {world.size} processes" if world.size > 1 else ""
             reporter.note(f"Training for {state.config.budget} on {hardware}{processes}.")
+            self._start_upload(state.config, reporter)
             with state.stop_request.listening(), _telling_how_to_resume(state):
-                return Loop(state).run()
+                run = Loop(state).run()
+            reporter.finish_upload(run.metrics, run.intervals)
+            return run
+
+    def _start_upload(self, config: TrainConfig, reporter: Reporter) -> None:
+        if config.log_to in SERVICES:
+            subject = {"task": self.task.name} | ({"data": str(self._data)} if self._data else {})
+            reporter.start_upload(config.log_to, self._folder.path, subject | config.as_toml())
 
     def _require_unchanged_data(self, stored: TrainConfig, runtime: Runtime) -> None:
         """The main process reads the data as a resumed run would, but alone and in silence."""

@@ -39,7 +39,7 @@ class RunRecords:
 
     def add(self, record: Mapping[str, Any], speeds: Mapping[str, float]) -> None:
         self._metrics.append(encoded(as_json(record) + "\n"))
-        self._events.add(step=record["step"], summary=_scalars({**_scalars_of(record), **speeds}))
+        self._events.add(step=record["step"], summary=_scalars({**scalars_of(record), **speeds}))
 
     def add_panels(self, step: int, panels: Sequence[Panel]) -> None:
         for panel in panels:
@@ -58,7 +58,7 @@ class RunRecords:
         self.flush(to_disk=True)
         curves = defaultdict(list)
         for record in map(json.loads, self._metrics.path.read_bytes().splitlines()):
-            for name, value in _scalars_of(record).items():
+            for name, value in scalars_of(record).items():
                 if value is not None:
                     curves[name].append((record["step"], value))
         return {name: curves[name] for kind in ("val/", "train/", "terms/") for name in curves if name.startswith(kind)}
@@ -145,7 +145,8 @@ def _numbers_in(table: Table) -> dict[str, float]:
     return {f"{table.title}: {column}/{name}": value for name, column, value in cells if isinstance(value, int | float)}
 
 
-def _scalars_of(record: Mapping[str, Any]) -> dict[str, float]:
+def scalars_of(record: Mapping[str, Any]) -> dict[str, float]:
+    """The curves' values in a line of `metrics.jsonl`, by the names that every viewer shows."""
     train = {f"train/{name}": record[name] for name in ("loss", "lr", "grad_norm") if name in record}
     terms = {f"terms/{name}": value for name, value in record.get("terms", {}).items()}
     val = {f"val/{name}": value for name, value in record.get("val", {}).items() if isinstance(value, float)}

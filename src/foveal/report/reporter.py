@@ -1,6 +1,6 @@
 """The one object that is told what happens. It writes standard error, and in a run folder the records and the report.
 
-A terminal gets colours and bars, and a pipe gets plain lines.
+A terminal gets colours and bars, and a pipe gets plain lines. On request, MLflow or Weights & Biases gets the records.
 Prediction uses it for the console alone, so TensorBoard and Jinja are imported only where they are needed.
 """
 
@@ -21,6 +21,7 @@ from rich.text import Text
 from foveal.base.errors import Findings, UsageError, printable
 from foveal.base.files import write_text
 from foveal.report.panels import Panel, Scores
+from foveal.report.upload import Job, Upload
 
 if TYPE_CHECKING:
     from foveal.report.records import RunRecords
@@ -51,6 +52,7 @@ class Reporter:
         self._bars: dict[str, TaskID] = {}
         self._printed_at = time.monotonic()
         self._records: RunRecords | None = None
+        self._upload: Upload | None = None
         self._unlogged: list[str] = []
         self._warnings: list[str] = []
         self._window: list[Mapping[str, Any]] = []
@@ -67,6 +69,8 @@ class Reporter:
         if isinstance(error, Exception) and not isinstance(error, OSError):  # a full disk takes no more
             self._log(f"error: {error}")
             self.sync()
+        if self._upload:
+            self._upload.close("failed" if isinstance(error, Exception) else "stopped", {})
 
     def open(self, folder: Path, lengths: Mapping[str, int] | None = None, step: int = 0) -> None:
         """Write into `folder`, after cutting the records back to the `lengths` that `sync` gave at `step`."""
@@ -78,6 +82,26 @@ class Reporter:
     def sync(self) -> dict[str, int]:
         """Put the records on the disk, and return their lengths for a checkpoint."""
         return self._records.flush(to_disk=True) if self._records else {}
+
+    def start_upload(self, service: str, folder: Path, settings: Mapping[str, Any]) -> None:
+        """Log the run to MLflow or Weights & Biases, from its first step on. Its records must end at a checkpoint."""
+        if not self._console.quiet:
+            self._upload = Upload(Job(service, str(folder), dict(settings)), self.note, self.warn)
+
+    def checkpointed(self) -> None:
+        """No step so far will be taken again, so they may be uploaded. Neither service can take a step back."""
+        if self._upload:
+            self._upload.catch_up()
+
+    def finish_upload(self, metrics: Mapping[str, Any], intervals: Mapping[str, list[float]]) -> None:
+        """Send the final scores and the report."""
+        if upload := self._upload:
+            self._upload = None
+            scores = {f"final/{name}": value for name, value in metrics.items() if isinstance(value, int | float)}
+            for name, (low, high) in intervals.items():
+                scores |= {f"final/{name}_low": low, f"final/{name}_high": high}
+            upload.catch_up()
+            upload.close("finished", scores)
 
     def note(self, message: str, style: str = "") -> None:
         self._console.print(Text(printable(message), style))
@@ -145,6 +169,8 @@ class Reporter:
             if record["seconds"] - self._window[0]["seconds"] >= _SECONDS_BETWEEN_UPDATES or "val" in record:
                 speeds = self._show_progress(self._first, record)
                 self._records.flush()
+                if self._upload:
+                    self._upload.relay()
         self._records.add(record, speeds)
         if "val" in record:
             scores = "  ".join(f"{k} {v:.4f}" for k, v in record["val"].items() if isinstance(v, float))
