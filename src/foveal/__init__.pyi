@@ -1,5 +1,6 @@
 from .api import adapt as adapt
 from .api import check as check
+from .api import compare as compare
 from .api import convert as convert
 from .api import export as export
 from .api import load as load

@@ -102,6 +102,23 @@ def export(run: str | Path, out: str | Path, *, int8: bool = False, data: str | 
     return write(load(run, "cpu").predictor, Path(run), Path(out), None if data is None else Path(data), int8)
 
 
+def compare(
+    *runs: str | Path | Sequence[str | Path],
+    data: str | Path | None = None,
+    split: str | None = None,
+    speed: bool = True,
+    device: str = "auto",
+) -> dict[str, Any]:
+    """The settings, scores and costs of runs and exported files, which are given one by one or as a list.
+
+    With `data`, all are scored now on its `split`. Without `speed`, none is timed.
+    """
+    from foveal.workflows.compare import compare as side_by_side
+
+    paths = [Path(run) for each in runs for run in ([each] if isinstance(each, str | os.PathLike) else each)]
+    return side_by_side(paths, None if data is None else Path(data), split, speed, device)
+
+
 def check(task: str, data: str | Path, *, out: str | Path | None = None, **settings: Any) -> Findings:
     """What the data holds and what is wrong with it. With `out`, also as a page with pictures there."""
     return inspect(task, data, out, settings)[0]

@@ -233,6 +233,17 @@ def test_the_file_knows_the_images_that_its_run_trained_on(exported, photos, tmp
     assert scores(model.evaluate(tmp_path / "mixed")) == pytest.approx(scores(model.evaluate(photos)))
 
 
+def test_compare_scores_and_times_a_file_beside_its_run(exported):
+    run, data, file = exported("classify")
+    alone = foveal.compare(file)["runs"][0]
+    assert (alone["state"], alone["scores"], alone["milliseconds"]) == ("exported", {}, None)
+    assert alone["megabytes"] == len(file.read_bytes()) / 1e6 and all("--data" in note for note in alone["notes"])
+    comparison = foveal.compare(run, file, data=data, speed=False)
+    own, shipped = comparison["runs"]
+    assert shipped["scores"] == pytest.approx(own["scores"], abs=1e-3) and not comparison["differing_settings"]
+    assert foveal.compare(file, data=data)["runs"][0]["milliseconds"] > 0
+
+
 def test_a_file_of_format_1_knows_the_unsplit_data_of_its_run(exported, photos, tmp_path):
     graph, path = onnx.load(exported("classify")[2]), next((photos / "train").rglob("*.png"))
     name = path.relative_to(photos / "train").as_posix().encode()

@@ -16,6 +16,7 @@ from foveal import api
 from foveal.base.errors import Findings, UsageError, counted, printable
 from foveal.base.files import as_json
 from foveal.engine.folder import Run, RunFolder, read_recipe, shown
+from foveal.report.comparison import comparison_table
 from foveal.report.panels import Panel, Table, cell_text, interval_text, per_class_table
 from foveal.report.reporter import tolerating_hangup
 from foveal.tasks import TASKS, task_named
@@ -97,6 +98,30 @@ def evaluate(
     metrics = model.evaluate(data, split, batch_size, **flags)
     if _is_main_process():
         (_print_json if json else _print_metrics)(metrics)
+
+
+def compare(
+    *runs: str,
+    data: str | None = None,
+    split: Annotated[str | None, Parameter(metavar="NAME")] = None,
+    speed: Annotated[bool, Parameter(negative_bool="no-")] = True,
+    json: _Json = False,
+    device: _Device = "auto",
+) -> None:
+    """Set runs side by side: settings, scores and speed.
+
+    :param runs: Run folders and exported .onnx files.
+    :param data: Score them all now on this labelled data [show each run's own validation].
+    :param split: With --data: train, val, test or all [as in foveal eval].
+    :param speed: Time each model on a few images, which takes some seconds each.
+    """
+    comparison = api.compare(*runs, data=data, split=split, speed=speed, device=device)
+    if json:
+        _print_json(comparison)
+    else:
+        _print_table(comparison_table(comparison, _table_console().width))
+        _say("")
+        _print_findings(Findings(warnings=comparison["warnings"], notes=comparison["notes"]), [])
 
 
 def predict(run: str, /, *inputs: str, out: str, draw: bool = False, device: _Device = "auto", **flags: Any) -> None:
@@ -188,9 +213,13 @@ def _print_table(table: Table) -> None:
         grid.add_column(Text(name), justify="right" if column else "left", overflow="fold")
     for row in table.rows:
         grid.add_row(*(Text(printable(cell_text(value))) for value in row))
+    _table_console().print(grid)
+
+
+def _table_console() -> Console:
     console = Console(file=tolerating_hangup(sys.stdout))
     console.width = console.width if console.is_terminal else 200
-    console.print(grid)
+    return console
 
 
 def _headline(metrics: dict[str, Any]) -> str:

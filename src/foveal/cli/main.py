@@ -75,6 +75,7 @@ def _app() -> App:
         train.command(_with_flags(commands.train, _declared(task.config), task.name), task.name, help=task.summary)
     resumable = [each for each in _declared(TrainConfig) if each.may_change and each.name != "out"]
     app.command(commands.demo)
+    app.command(commands.compare)
     app.command(commands.export)
     app.command(_with_flags(commands.resume, resumable))
     app.command(_with_flags(commands.evaluate, _declared(*(task.eval_flags for task in TASKS.values()))), "eval")

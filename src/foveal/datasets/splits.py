@@ -141,6 +141,19 @@ class History:
             return cls(by_hashed_name=trained_on)
         return cls(by_digest=dict.fromkeys(held_out, "val") | dict.fromkeys(trained_on, "train"))
 
+    @classmethod
+    def joined(cls, histories: Sequence["History"]) -> Self:
+        """The history of several models as one. What any of them trained on counts as trained on."""
+        by_digest = {digest: split for each in histories for digest, split in each.by_digest.items()}
+        by_digest |= {digest: "train" for each in histories for digest in each.digests("train")}
+        entries = {name: entry for each in histories for name, entry in each.by_name.items()}
+        return cls(
+            {name: entry._replace(split=by_digest.get(entry.digest, entry.split)) for name, entry in entries.items()},
+            by_digest,
+            list({image.digest: image for each in histories for image in each.trained}.values()),
+            by_hashed_name={name: digest for each in histories for name, digest in each.by_hashed_name.items()},
+        )
+
     def digests(self, split: str) -> list[str]:
         """The sorted digests of one split, as an exported file stores them."""
         return sorted(digest for digest, own in self.by_digest.items() if own == split)
