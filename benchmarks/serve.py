@@ -32,7 +32,10 @@ from foveal.base.process import set_up_own_process
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
 SECONDS_BETWEEN_SAMPLES = 0.25
 TOLERANCE = 1e-4
-"""Another batch size or number of threads adds floats in another order. A score is also rounded to this."""
+"""Another batch size or number of threads adds floats in another order. A score is also rounded to this.
+
+It is also the share of an image's pixels that may change their class, since some all but tie.
+"""
 
 
 def rates_of_predict(model: foveal.Model, paths: list[Path], seconds: float) -> tuple[float, float]:
@@ -133,14 +136,17 @@ def is_right(answer: dict, own) -> bool:
         return answer["label"] == own.label and max(errors) <= TOLERANCE
     if "masks" in answer:
         painted = sum(coco.decode(rle) * own.classes.index(name) for name, rle in answer["masks"].items())
-        return np.array_equal(painted, own.mask)
+        return painted.shape == own.mask.shape and (painted != own.mask).mean() <= TOLERANCE
     return len(answer["objects"]) == len(own.objects) and all(
-        one["label"] == other.label
-        and abs(one["score"] - other.score) <= 1.5 * TOLERANCE
-        and np.allclose(one["bbox"], other.box_xywh, rtol=0, atol=0.025)  # corners are rounded to 0.01
-        and one.get("segmentation") == getattr(other, "rle", None)
+        one["label"] == other.label and abs(one["score"] - other.score) <= 1.5 * TOLERANCE and has_shape(one, other)
         for one, other in zip(answer["objects"], own.objects, strict=True)
     )
+
+
+def has_shape(item: dict, own) -> bool:
+    if "segmentation" in item:
+        return item["segmentation"] == own.rle or (coco.decode(item["segmentation"]) != own.mask).mean() <= TOLERANCE
+    return np.allclose(item["bbox"], own.box_xywh, rtol=0, atol=0.025)  # corners are rounded to 0.01
 
 
 def main() -> None:

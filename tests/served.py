@@ -73,7 +73,9 @@ def serving(model, **settings):
         until(lambda: servers or not thread.is_alive())
     ((server, port),) = servers
     try:
-        yield Client(port)
+        client = Client(port)
+        client.server = server
+        yield client
     finally:
         server.should_exit = True
         thread.join(120)

@@ -53,8 +53,9 @@ def test_classes(run_of, files):
 
 def test_pixels(run_of, files):
     model = foveal.load(run_of("segment"))
-    with serving(model) as client:
+    with serving(model, workers=2) as client:
         answers = answers_for(client, files)
+        assert list(client.predict(files[0].read_bytes(), "draw=true")["legend"]) == model.classes[1:]
     assert any(len(answer["masks"]) > 1 for answer in answers)
     for answer, own in zip(answers, model.predict(files), strict=True):
         painted = sum(coco.decode(rle) * (1 + model.classes.index(name)) for name, rle in answer["masks"].items())

@@ -112,7 +112,10 @@ def test_a_damaged_file_is_answered_or_refused_and_never_fails_the_server(client
 
 def test_a_body_may_be_raw_under_any_type_chunked_or_a_form(client):
     expected = client.predict(PNG)
-    assert client.predict(PNG, headers={"Content-Type": "application/x-www-form-urlencoded"}) == expected
+    as_curl = {"Content-Type": "application/x-www-form-urlencoded"}
+    assert client.predict(PNG, headers=as_curl) == expected
+    stripped = saved(NOISE, "JPEG").translate(None, b"\0\r\n")
+    assert "--data-binary" in client.predict(stripped, expect=422, headers=as_curl)["error"]
     assert client.predict(iter([PNG[:5], PNG[5:]])) == expected
     assert client.predict(form_of(PNG), headers=FORM) == expected
     for body in (form_of(), form_of(PNG, b"0.5"), form_of(PNG)[:-12], PNG):
@@ -182,6 +185,25 @@ def test_silent_connections_make_room_for_new_ones_and_a_waiting_one_stays(clien
     with gate.closed(client, PNG), contextlib.ExitStack() as stack:
         silent = [stack.enter_context(socket.create_connection(("127.0.0.1", client.port), 120)) for _ in range(3)]
         assert silent[0].recv(1) == b"" and client.waiting() == 0
+
+
+def test_a_request_that_outlasts_the_time_to_stop_gets_503(gate, monkeypatch):
+    monkeypatch.setattr("foveal.serve.hosting._STOPPING_SECONDS", 0.01)
+    with serving(gate.model) as client:
+        unfinished = client.begin(PNG[:9], len(PNG))
+        assert client.waiting() == 0
+        client.server.should_exit = True
+        status, answer = answer_on(unfinished)
+    assert status == 503 and "stopping" in answer["error"]
+
+
+@pytest.mark.parametrize(("quick_seconds", "workers"), [(0, "1 worker"), (1000, "3 workers")])
+def test_only_a_quick_model_gets_a_worker_for_each_core(quick_seconds, workers, gate, monkeypatch, capsys):
+    monkeypatch.setattr("foveal.workflows.serve._QUICK_SECONDS", quick_seconds)
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    with serving(gate.model, workers=None) as client:
+        assert client.predict(PNG)
+    assert workers in capsys.readouterr().err
 
 
 def test_a_failure_of_the_model_is_a_500_and_the_server_goes_on(run_of):

@@ -75,6 +75,8 @@ class Segmentation(_Located):
     """The number of pixels of every class."""
     masks: dict[str, Rle]
     """The mask of each class that has a pixel. Together they cover the image once."""
+    legend: dict[str, str] = {}
+    """Only with `draw=true`: the colour, as #rrggbb, of each class that the overlay tints."""
 
     @classmethod
     def of(cls, labels: Labels, description: Description[Any]) -> Self:

@@ -11,7 +11,7 @@ from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from foveal.base.errors import UsageError
 from foveal.serve.config import MOST_CONNECTIONS
@@ -77,14 +77,15 @@ def run(application: ASGIApp, listener: socket.socket, token: str | None) -> Non
         uvicorn.Server(settings).run([listener])
 
 
-class _Connection(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
+class _Connection(H11Protocol):
     """uvicorn keeps a client that sends no request, or reads no answer, for ever. Here it makes room for a new one."""
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         self.heard_at = self.loop.time()
         if len(self.connections) > MOST_CONNECTIONS:
-            idlest = min(filter(_Connection.is_idle, self.connections), key=lambda each: each.heard_at)
+            idle = (each for each in self.connections if isinstance(each, _Connection) and each.is_idle())
+            idlest = min(idle, key=lambda each: each.heard_at)
             self.connections.discard(idlest)
             idlest.transport.abort()
 

@@ -27,6 +27,8 @@ _BODIES_HELD = 16
 """All open requests together may hold as many bytes as this many of the largest body."""
 _QUERIES_KEPT = 64
 """Checking a query takes as long as the rest of a request's handling, and clients repeat theirs."""
+_PIXELS_IN_A_BATCH = 4 * 224**2
+"""A larger batch falls out of a core's cache. At 224 px, MobileNetV4 takes longer for each of 16 images than of 4."""
 
 
 class Routes:
@@ -36,9 +38,8 @@ class Routes:
         self._has_token = has_token
         self._held_bytes = 0
         self._query = functools.lru_cache(_QUERIES_KEPT)(functools.partial(Query.parse, predictor=predictor))
-        batch_size = predictor.batch_size if isinstance(predictor, ImagePredictor) else 1
         work = functools.partial(answer_all, most_pixels=config.most_pixels)
-        self._batcher = Batcher[Job, str](work, batch_size, workers, config.queue)
+        self._batcher = Batcher[Job, str](work, _batch_size(predictor), workers, config.queue)
 
     def close(self) -> None:
         self._batcher.close()
@@ -118,6 +119,11 @@ class Routes:
     def _require_room(self) -> None:
         if self._batcher.is_full:
             raise _busy(f"The queue is full, with {self._config.queue} waiting.")
+
+
+def _batch_size(predictor: Predictor[Any, Any]) -> int:
+    most = predictor.batch_size if isinstance(predictor, ImagePredictor) else 1
+    return max(1, min(most, _PIXELS_IN_A_BATCH // predictor.architecture.size**2))
 
 
 async def _until_gone(request: Request) -> None:

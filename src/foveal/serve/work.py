@@ -16,10 +16,13 @@ from foveal.predict.crops import Frame
 from foveal.predict.outline import OutlinePredictor
 from foveal.predict.outline_files import overlay_of
 from foveal.predict.predictor import ImagePredictor
+from foveal.report.drawing import legend
 from foveal.report.panels import jpeg
 from foveal.serve import uploads
-from foveal.serve.answers import ANSWERS
+from foveal.serve.answers import ANSWERS, Segmentation
 from foveal.serve.query import Query
+
+_CURLS_TYPE = "application/x-www-form-urlencoded"
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +50,7 @@ def answer_all(jobs: Sequence[Job], most_pixels: int) -> list[str | Exception]:
         try:
             decoded.append(_decoded(job, most_pixels))
         except Exception as error:  # on a damaged file, a decoder may raise anything
-            outcomes[job] = _refusal_for(error)
+            outcomes[job] = _refusal_for(error, job)
     for batch in grouped(decoded, lambda each: each.job.query.predictor.options).values():
         warnings: list[str] = []
         for each, labels in zip(batch, _predicted(batch, warnings), strict=True):
@@ -67,12 +70,14 @@ def _decoded(job: Job, most_pixels: int) -> _Decoded:
     return _Decoded(job, file, image, [Frame.given(box, image.size) for box in query.boxes or [(0, 0, *image.size)]])
 
 
-def _refusal_for(error: Exception) -> HTTPException:
+def _refusal_for(error: Exception, job: Job) -> HTTPException:
     """A new exception, since the frames of the old one hold the pixels."""
     if isinstance(error, HTTPException):
         return HTTPException(error.status_code, error.detail)
     if isinstance(error, UnreadableImage):
-        return HTTPException(422, f"The image cannot be read: {error.cause}.")
+        is_stripped = job.content_type == _CURLS_TYPE and b"\n" not in job.body
+        cause = "curl -d drops some of a file's bytes; use --data-binary" if is_stripped else error.cause
+        return HTTPException(422, f"The image cannot be read: {cause}.")
     if isinstance(error, UsageError):
         return HTTPException(422, str(error))
     return HTTPException(422, f"The image cannot be read: it is damaged ({type(error).__name__}: {error}).")
@@ -102,4 +107,6 @@ def _encoded(decoded: _Decoded, labels: Labels, warnings: list[str]) -> str:
         else:
             overlay = overlay_of(decoded.image, [*labels.objects])
         answer.overlay = base64.b64encode(jpeg(overlay)).decode()
+        if isinstance(answer, Segmentation):
+            answer.legend = dict(legend(predictor.description.classes))
     return answer.model_dump_json(exclude_unset=True)

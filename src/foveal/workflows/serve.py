@@ -25,7 +25,7 @@ _THREADS = "OMP_NUM_THREADS"
 _QUICK_SECONDS = 0.05
 """A quicker model gains little from more threads, and even on one its answer comes without a noticeable wait."""
 _MOST_WORKERS = 8
-"""About an eighth of a quick model's work on a request holds the GIL, so further workers would only wait for it."""
+"""HTTP alone holds the GIL for about a tenth of a quick model's time, so further workers would only wait for it."""
 
 
 def serve(predictor: Predictor[Any, Any], config: ServeConfig, reload: Reload | None) -> None:

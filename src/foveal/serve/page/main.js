@@ -14,14 +14,21 @@ function node(tag, ...children) {
   return made;
 }
 
+function withSwatch(name, colour) {
+  const swatch = node("i");
+  swatch.style.background = colour;
+  return node("span", swatch, name);
+}
+
 // The header and the rows of the table that sums up an answer.
-function summary({ probabilities, areas, objects, width, height }) {
+function summary({ probabilities, areas, legend, objects, width, height }) {
   const largestFirst = (values) => Object.entries(values).sort((one, other) => other[1] - one[1]);
   if (probabilities) {
     return [["class", "probability"], ...largestFirst(probabilities).map(([name, share]) => [name, percent(share)])];
   }
   if (areas) {
-    const row = ([name, pixels]) => [name, pixels.toLocaleString("en"), percent(pixels / width / height)];
+    const share = (pixels) => percent(pixels / width / height);
+    const row = ([name, pixels]) => [withSwatch(name, legend[name]), pixels.toLocaleString("en"), share(pixels)];
     return [["class", "pixels", "share"], ...largestFirst(areas).filter(([, pixels]) => pixels).map(row)];
   }
   if (!objects.length) return [["No object was found."]];
