@@ -124,3 +124,23 @@ def camera(tmp_path, monkeypatch):
 
     monkeypatch.setattr(av, "open", open_any)
     return state
+
+
+@pytest.fixture(scope="session")
+def runs(tmp_path_factory):
+    """`runs[task]` is the folder of a tiny run that has learnt nothing."""
+    from untrained import TINY
+
+    import foveal
+    from foveal.tasks import TASKS
+
+    class Runs(dict):
+        def __missing__(self, task):
+            folder, (data, settings) = tmp_path_factory.mktemp(task), TINY[task]
+            TASKS[task].demo_data.load()(folder / "data", **data)
+            self[task] = foveal.train(
+                task, folder / "data", out=folder / "run", steps=1, device="cpu", **settings
+            ).folder
+            return self[task]
+
+    return Runs()

@@ -5,6 +5,7 @@ import csv
 import errno
 import json
 import os
+import re
 import shutil
 import signal
 import stat
@@ -16,23 +17,15 @@ import numpy as np
 import pytest
 from photos import cli, cli_result
 from PIL import Image
+from safetensors.torch import load_file, save_file
+from untrained import TINY
 
 import foveal
 from foveal.datasets.parsing.rasters import read_values
 from foveal.labels import masks
 from foveal.labels.labels import Labels, Object, Objects
 from foveal.labels.palette import with_palette
-from foveal.tasks import TASKS
 
-IMAGES = {"model": "test_resnet", "pretrained": False}
-TINY = {
-    "classify": ({"images": 10, "side": 32}, IMAGES | {"size": 32}),
-    "detect": ({"images": 5, "side": 64}, IMAGES),
-    "segment": ({"images": 5, "side": 64}, IMAGES),
-    "instances": ({"images": 5, "side": 64}, IMAGES),
-    "outline": ({"images": 5, "side": 96}, IMAGES | {"size": 64}),
-    "register": ({"rooms": 2, "scans": 2, "points": 600}, {"cells": 200, "width": 8, "val_samples": 1}),
-}
 TABLES = {
     "classify": "predictions.json",
     "detect": "annotations.json",
@@ -42,20 +35,6 @@ TABLES = {
     "register": "transforms.json",
 }
 every_task = pytest.mark.parametrize("task", TINY)
-
-
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    class Runs(dict):
-        def __missing__(self, task):
-            folder, (data, settings) = tmp_path_factory.mktemp(task), TINY[task]
-            TASKS[task].demo_data.load()(folder / "data", **data)
-            self[task] = foveal.train(
-                task, folder / "data", out=folder / "run", steps=1, device="cpu", **settings
-            ).folder
-            return self[task]
-
-    return Runs()
 
 
 @pytest.fixture(autouse=True)
@@ -159,6 +138,7 @@ def test_a_mask_that_is_corrected_while_predict_runs_stays(runs):
     command = "predict", runs["segment"], *write_inputs("segment", "day1"), "--out", "out"
     assert cli(*command) == 0
     mask = Path("out/masks/2.png")
+    write_inputs("segment", "day1")
     with before_the_second_result("segment", foveal.load(runs["segment"]), lambda: mask.write_bytes(b"mine")):
         assert cli(*command) == 2
     assert mask.read_bytes() == b"mine"
@@ -397,3 +377,122 @@ def test_every_value_of_a_mask_reads_back_from_its_colour():
         for mode in ("P", "RGB"):
             with_palette(values, has_background).convert(mode).save("mask.png")
             assert np.array_equal(read_values(Path("mask.png"), (16, 16)), values)
+
+
+@contextlib.contextmanager
+def counting_inputs(task, model):
+    """Gives a list that gains an entry for each input that the model works on."""
+    name = {"register": "_registered", "outline": "__call__", "classify": "read"}.get(task, "labels_at")
+    original, seen = getattr(type(model.predictor), name), []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(model.predictor), name, lambda *given: seen.append(1) or original(*given))
+        yield seen
+
+
+@every_task
+def test_a_stopped_command_goes_on_and_ends_with_the_same_outputs(task, runs):
+    command = "predict", runs[task], *write_inputs(task, "day1", "0123")
+    assert cli(*command, "--out", "whole") == 0
+    model = foveal.load(runs[task])
+    with before_the_second_result(task, model, lambda: signal.raise_signal(signal.SIGINT)):
+        assert cli(*command, "--out", "out") == 130
+    with counting_inputs(task, model) as seen:
+        assert cli(*command, "--out", "out") == 0
+    assert len(seen) == 2
+    assert_same_outputs("out", "whole")
+
+
+def assert_same_outputs(one, other):
+    """A batch's size may change the last digits of a class's probability."""
+    first, second = (
+        {path.relative_to(out): re.sub(rb"(\.\d{3})\d+", rb"\1", content) for path, content in contents(out).items()}
+        for out in (one, other)
+    )
+    assert first == second and not list(Path(one).rglob("*.partial"))
+
+
+@pytest.mark.parametrize(
+    ("change", "redone"),
+    [("nothing", 0), ("image", 1), ("overlay", 1), ("new image", 1), ("option", 3), ("weights", 3), ("tables", 3)],
+)
+def test_only_what_is_up_to_date_is_passed_over(change, redone, runs):
+    run, flags = shutil.copytree(runs["segment"], "run"), {}
+    foveal.load(run).write_predictions(write_inputs("segment", "day1"), "out", draw=True)
+    if change == "image":  # it keeps its size and its time, as a file from an archive may
+        before = (path := Path("day1/1.png")).stat()
+        path.write_bytes(Path("day1/2.png").read_bytes())
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    elif change == "overlay":
+        Path("out/overlays/1.jpg").unlink()
+    elif change == "new image":
+        write_inputs("segment", "day1", "3")
+    elif change == "option":
+        flags["scale"] = 2
+    elif change == "weights":
+        weights = load_file("run/model.safetensors")
+        save_file({name: 2 * own for name, own in weights.items()}, "run/model.safetensors", {"foveal_format": "1"})
+    elif change == "tables":
+        for name in ("classes.txt", "masks.csv", "areas.csv"):
+            Path("out", name).unlink()
+    with counting_inputs("segment", model := foveal.load(run)) as seen:
+        count = model.write_predictions("day1", "out", draw=True, **flags)
+    assert len(seen) == redone and count == len(predicted("segment")) == len(list(Path("out/overlays").iterdir()))
+
+
+@every_task
+def test_ranks_share_the_inputs_and_leave_the_outputs_of_one_process(task, runs, monkeypatch):
+    command = "predict", runs[task], *write_inputs(task, "day1", "012")
+    assert cli(*command, "--out", "whole") == 0
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    for rank, count in ((3, 0), (1, 1), (2, 1), (0, 1)):
+        monkeypatch.setenv("RANK", str(rank))
+        with counting_inputs(task, foveal.load(runs[task])) as seen:
+            assert (cli(*command, "--out", "out"), len(seen)) == (0, count)
+    assert_same_outputs("out", "whole")
+
+
+def test_ranks_replace_the_outputs_of_a_model_with_other_classes_together(runs):
+    model, inputs = foveal.load(runs["segment"]), write_inputs("segment", "day1")
+    model.write_predictions(inputs, "out")
+    model.classes[-1] = "another"
+    assert [model.write_predictions(inputs, "out", share=(rank, 2)) for rank in (1, 0)] == [1, 2]
+    assert predicted("segment") == ["day1/0", "day1/1", "day1/2"] and "another" in Path("out/classes.txt").read_text()
+
+
+KILLED_AT_ITS_TENTH = """
+import os, signal, sys
+from foveal.cli.main import main
+from foveal.predict import dense, output_folder
+
+output_folder._SECONDS_BETWEEN_COMMITS = 0.01
+labels_at, seen = dense.SegmentPredictor.labels_at, []
+
+def hooked(*arguments):
+    seen.append(1)
+    if len(seen) == 10 and os.environ["RANK"] == "1":
+        os.kill(os.getpid(), signal.SIGKILL)
+    return labels_at(*arguments)
+
+dense.SegmentPredictor.labels_at = hooked
+sys.exit(main())
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no SIGKILL")
+def test_ranks_work_at_once_and_one_that_is_killed_loses_only_its_last_moments(runs):
+    for folder in ("day1/a", "day1/b"):  # the same names twice, which the ranks must number alike
+        write_inputs("segment", folder, list(map(str, range(15))))
+    command = "predict", runs["segment"], "day1", "--draw", "--out"
+    assert cli(*command, "whole") == 0
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-c", KILLED_AT_ITS_TENTH, *command, "out"],
+            env=os.environ | {"RANK": rank, "WORLD_SIZE": "2"},
+        )
+        for rank in "01"
+    ]
+    assert [each.wait() for each in ranks] == [0, -signal.SIGKILL]
+    with counting_inputs("segment", foveal.load(runs["segment"])) as seen:
+        assert cli(*command, "out") == 0
+    assert 6 <= len(seen) < 15
+    assert_same_outputs("out", "whole")

@@ -7,6 +7,7 @@ from foveal.base.settings import setting
 from foveal.recipe.config import BandSettings
 
 PORT = 8765
+USUAL_FRAMES = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +16,7 @@ class AnnotateConfig(BandSettings):
     labels: Path | str | None = setting(None, "The folder to keep labels in, or labels to correct [IMAGES-labels].")
     import_from: Path | str | None = setting(None, "Labels in any format, for the images not worked on yet.")
     review: bool = setting(False, "Take imported labels as suggestions, even those with no score.")
+    frames: int | None = setting(None, f"The most frames to take from each video [{USUAL_FRAMES}].", at_least=1)
     sam: bool = setting(True, "Without --run, let SAM propose polygons if it is installed.")
     host: str = setting("127.0.0.1", "The address to listen on. Any but loopback needs the token.")
     port: int | None = setting(None, f"0 takes any free one [{PORT}, or the next free].", at_least=0, at_most=65535)

@@ -12,6 +12,7 @@ from foveal.annotate.image_folder import ImageFolder
 from foveal.annotate.importing import import_labels
 from foveal.annotate.routes import Routes
 from foveal.annotate.version_index import is_untrained
+from foveal.annotate.video_frames import videos_of, write_frames
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.folders import children
 from foveal.datasets import Need
@@ -29,11 +30,15 @@ def serve(images: Path, config: AnnotateConfig) -> None:
     token = token_for(config.host, config.token)
     # The same port as last time, if it is free, since a browser keeps unsent edits by the address.
     ports = range(PORT, PORT + 20) if config.port is None else [config.port]
+    if not (videos := videos_of(images)) and config.frames:
+        raise UsageError(f"--frames is for a video or a folder of nothing but videos, and {images} is neither.")
     folder, source = places(images, config)
     with contextlib.ExitStack() as stack:
         reporter = stack.enter_context(Reporter())
         stack.enter_context(RunFolder(folder, flag="--labels").locked())
         listener = stack.enter_context(hosting.listening(config.host, ports))
+        if videos:
+            images = write_frames(images, videos, folder, config.frames, reporter)
         photos, store = open_project(images, folder, source, config.review, reporter)
         stack.callback(store.close)
         assistant = stack.enter_context(contextlib.closing(Assistant(photos, store, config, reporter)))
@@ -54,9 +59,11 @@ def serve(images: Path, config: AnnotateConfig) -> None:
 
 def places(images: Path, config: AnnotateConfig) -> tuple[Path, Path | None]:
     """Choose the store's folder and the labels to import. Labels in another format are never written to."""
-    if not images.is_dir():
-        raise UsageError(f"{images} is not a folder. Name the folder that holds the images.")
+    if not images.is_dir() and not videos_of(images):
+        raise UsageError(f"{images} is not a folder or a video. Name the folder that holds the images.")
     source = Path(config.import_from) if config.import_from else None
+    if config.labels is None and not images.is_dir():  # a video's own folder is the user's data
+        return Path.cwd() / f"{images.stem}-labels", source
     if config.labels is None:
         return images.with_name(f"{images.name}-labels") if images.name else images / "labels", source
     given = Path(config.labels)

@@ -61,6 +61,6 @@ def printable(text: str) -> str:
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """A module that only the `extra` installs. If it is missing, the error has the line that installs it."""
-    if not importlib.util.find_spec(module):
+    if not (importlib.util.find_spec(module.partition(".")[0]) and importlib.util.find_spec(module)):
         raise UsageError(f"{purpose} needs {module}; install it with pip install 'foveal[{extra}]'")
     return importlib.import_module(module)

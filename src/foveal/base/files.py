@@ -5,6 +5,7 @@ import errno
 import json
 import os
 import secrets
+import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ PARTIAL_SUFFIX = ".partial"
 _PARTIAL_PREFIX = ".foveal-"
 # What network, FUSE and virtual machines' file systems answer to a call that they do not have.
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP)
+_MOST_PARTS = 1 << 20
 _held: set[Path] = set()  # the system's locks keep out other processes, but not this one
 
 
@@ -30,7 +32,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-        _sync_folder(path.parent)
+        sync_folder(path.parent)
     except OSError as error:
         if error.filename in (None, str(partial)):
             error.filename = str(path)
@@ -39,18 +41,31 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def partial_in(folder: Path) -> Path:
+def staged(content: bytes | Path, path: Path, owner: str = "") -> Path:
+    """A partial file beside `path` that is on the disk with `content`, which may be a file to move there."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = partial_in(path.parent, owner)
+    if isinstance(content, Path):
+        shutil.move(content, partial)
+    with partial.open("ab") as file:
+        file.write(content if isinstance(content, bytes) else b"")
+        file.flush()
+        os.fsync(file.fileno())
+    return partial
+
+
+def partial_in(folder: Path, owner: str = "") -> Path:
     """A name that no two writers share, for a file that is not whole yet. It is short, so it always fits."""
-    return folder / f"{_PARTIAL_PREFIX}{secrets.token_hex(6)}{PARTIAL_SUFFIX}"
+    return folder / f"{_PARTIAL_PREFIX}{owner}{secrets.token_hex(6)}{PARTIAL_SUFFIX}"
 
 
-def remove_partials(folder: Path) -> None:
-    """Remove what `replacing` left in `folder` when its process was killed."""
-    for partial in folder.glob(f"{_PARTIAL_PREFIX}*{PARTIAL_SUFFIX}"):
+def remove_partials(folder: Path, owner: str = "") -> None:
+    """Remove the partial files that a killed process left in `folder`: all of them, or those of one `owner`."""
+    for partial in folder.glob(f"{_PARTIAL_PREFIX}{owner}*{PARTIAL_SUFFIX}"):
         partial.unlink()
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """A rename survives a power cut only once its folder is on the disk. Not every system can be asked for that."""
     if os.name != "posix":
         return
@@ -67,11 +82,12 @@ def _sync_folder(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def locked(lock: Path, flag: str = "--out") -> Iterator[None]:
+def locked(lock: Path, flag: str = "--out", part: int | None = None) -> Iterator[None]:
     """Keep other processes out of the folder of the file `lock`, which the user named with `flag`.
 
     The system holds the lock, so it ends with its process, however that ends. A file that is made here is
-    removed again, and so is a new folder that stays empty.
+    removed again, and so is a new folder that stays empty. Processes that work together each lock a `part` of
+    their own, which keeps out all others, and leave the file.
     """
     folder = lock.parent
     key = lock.resolve()
@@ -88,30 +104,32 @@ def locked(lock: Path, flag: str = "--out") -> Iterator[None]:
     except (PermissionError, NotADirectoryError) as error:
         raise UsageError(f"{flag} {folder} cannot be written: {error.strerror}.") from error
     with file:
-        if not _try_lock(file, lock):
+        if not _try_lock(file, lock, part):
             raise busy
         _held.add(key)
         try:
             yield
         finally:
             _held.remove(key)
-            if not had_lock and os.name == "posix":  # Windows removes no file that is open
+            if not had_lock and part is None and os.name == "posix":  # Windows removes no file that is open
                 lock.unlink(missing_ok=True)
                 if is_new and folder.exists() and not any(folder.iterdir()):
                     folder.rmdir()
 
 
-def _try_lock(file: BinaryIO, path: Path) -> bool:
+def _try_lock(file: BinaryIO, path: Path, part: int | None) -> bool:
+    start, length = (0, _MOST_PARTS) if part is None else (part, 1)
     try:
         if sys.platform == "win32":
             import msvcrt
 
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+            file.seek(start)
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, length)
         else:
             import fcntl
 
             # Unlike flock's, this lock is not inherited by data workers, which outlive a killed parent.
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB, length, start)
         # The last holder may have removed the file since it was opened, and then its lock keeps nobody out.
         return os.path.samestat(os.fstat(file.fileno()), path.stat())
     except OSError as error:

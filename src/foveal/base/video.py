@@ -21,7 +21,7 @@ from foveal.base.pictures import FLAT_LEVELS
 
 USUAL_RATE = 25.0
 """The frames a second of a video that does not say."""
-_URL = re.compile(r"(rtsps?|rtmps?|https?|srt|tcp|udp)://(?:[^/]*@)?([^/?#]*)([^?#]*).*", re.IGNORECASE)
+_URL = re.compile(r"(rtsps?|rtmps?|https?|tcp|udp)://(?:[^/]*@)?([^/?#]*)([^?#]*).*", re.IGNORECASE)
 _CAMERA_DRIVERS = {"darwin": "avfoundation", "win32": "vfwcap"}
 _SILENT_SECONDS = 10.0
 """A camera or a stream that sends nothing for this long has ended."""
@@ -138,7 +138,8 @@ class Video:
         """Whether its frames come at their own pace. Those that come while the caller is busy are then passed over."""
         self._reformatter = av.video.reformatter.VideoReformatter()
         self._shape: tuple[int, int, Image.Transpose | None] | None = None
-        self._faults: list[str] = []
+        self.faults: list[str] = []
+        """What was found to be wrong with it, once all frames have been taken."""
         self._closing = contextlib.ExitStack()
         self._closing.callback(self._container.close)
 
@@ -158,11 +159,11 @@ class Video:
         for last in frames:
             yield last
         if last is None:
-            raise self._unreadable(self._faults[0] if self._faults else "it has no frames")
-        if self._faults:
+            raise self._unreadable(self.faults[0] if self.faults else "it has no frames")
+        if self.faults:
             problem = "broke off or is damaged" if self.source.is_endless else "is damaged or cut short"
             kept = f"What could be read is kept: {counted(last.number, 'frame')}, up to {last.seconds:.1f} s."
-            self._warn(f"{self.source.name} {problem}: {'; '.join(self._faults)}. {kept}")
+            self._warn(f"{self.source.name} {problem}: {'; '.join(self.faults)}. {kept}")
 
     def _timed(self) -> Generator[_Decoded, None, None]:
         """Times always rise. Where the video's own are missing or start again, they go on at its rate."""
@@ -188,7 +189,7 @@ class Video:
                 each.time_base = self._stream.time_base
                 yield each
         if damaged:
-            self._faults.append(f"{counted(damaged, 'frame')} could not be decoded in full")
+            self.faults.append(f"{counted(damaged, 'frame')} could not be decoded in full")
 
     def _packets(self) -> Iterator[Any]:
         """The picture's packets, and then None, at which the decoder gives the frames that it still holds."""
@@ -200,10 +201,10 @@ class Video:
                 if packet.size and packet.stream.index == self._stream.index:
                     yield packet
         except self._av.FFmpegError as error:
-            self._faults.append(_cause_of(error))
+            self.faults.append(_cause_of(error))
         else:
             if reached and reached + max(_MISSING_SECONDS, 2 / self.rate) < self._duration:
-                self._faults.append(f"it ends at {reached:.1f} s of {self._duration:.1f} s")
+                self.faults.append(f"it ends at {reached:.1f} s of {self._duration:.1f} s")
         yield None
 
     def _upright(self, decoded: _Decoded) -> Frame:
@@ -285,6 +286,21 @@ def frame_at(path: Path, number: int) -> Frame:
         if found := next((each for each in video._decoded() if each.number == number), None):
             return video._upright(found)
     raise UnreadableVideo(f"{path} has no frame {number}.")
+
+
+def glimpses(path: Path, count: int) -> list[Image.Image]:
+    """Up to `count` pictures from all over a file. They are sought by their times, which is quick in any length."""
+    with Video(path) as video:
+        start = (video._container.start_time or 0) / _MICROSECONDS
+        images = []
+        for seconds in start + (np.arange(count) + 0.5) / count * video._duration:
+            try:
+                video._container.seek(round(seconds * _MICROSECONDS))
+            except video._av.FFmpegError:  # it has no index
+                break
+            if planes := next((each for each in video._planes() if each.time is None or each.time >= seconds), None):
+                images.append(video._upright(_Decoded(0, 0, planes)).image)
+        return images
 
 
 def distinct_frames(path: Path, count: int, warn: Callable[[str], None] = lambda message: None) -> Iterator[Frame]:

@@ -128,17 +128,23 @@ def predict(run: str, /, *inputs: str, out: str, draw: bool = False, device: _De
     """Apply a model to new data.
 
     :param run: A run folder, an exported .onnx file, or sam. With --boxes it may be left out, and is then sam.
-    :param inputs: Images and folders to search for images, or two point clouds.
+    :param inputs: Images, videos and folders of them; a camera's number or a stream's URL; or two point clouds.
     :param out: The folder to write the predictions to.
-    :param draw: Also write pictures with the predictions drawn on them.
+    :param draw: Also write pictures or videos with the predictions drawn on them.
     """
+    from foveal.base.video import VideoSource
     from foveal.workflows.model import SAM, names_images
 
     if "boxes" in flags and names_images(Path(run), is_alone=not inputs):
         run, inputs = SAM, (run, *inputs)
     model = api.load(run, device)
+    rank, processes = _rank_and_processes()
+    if processes > 1:
+        flags["share"] = rank, processes
     count = model.write_predictions(list(inputs), out, draw, **flags)
-    _say(f"Wrote the predictions for {counted(count, model.predictor.input_noun)} to {out}")
+    noun = model.predictor.input_noun if not any(map(VideoSource.named, inputs)) else "input"
+    share = f", as the share of rank {rank} of {processes}" if processes > 1 else ""
+    _say(f"Wrote the predictions for {counted(count, noun)} to {out}{share}")
 
 
 def serve(run: _Model, /, *, device: _Device = "auto", **flags: Any) -> None:
@@ -162,7 +168,9 @@ def adapt(run: _Run, data: _Data, /, **settings: Any) -> None:
     _sum_up(api.adapt(run, data, **settings))
 
 
-def annotate(images: Annotated[str, Parameter(help="A folder of images.")], /, **settings: Any) -> None:
+def annotate(
+    images: Annotated[str, Parameter(help="A folder of images, a video or a folder of videos.")], /, **settings: Any
+) -> None:
     """Label images in the browser, with a model that learns from you."""
     api.annotate(images, **settings)
 
@@ -196,6 +204,16 @@ def _sum_up(run: Run) -> None:
 def _print_json(value: Any) -> None:
     # Escaped to ASCII, so that it is valid whatever the encoding of the pipe.
     print(as_json(value, ascii_only=True))
+
+
+def _rank_and_processes() -> tuple[int, int]:
+    """What `torchrun` or another launcher says of this process."""
+    words = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+    if not (words[0] and words[1]):
+        return 0, 1
+    if not all(word and word.isdecimal() for word in words):
+        raise UsageError(f"RANK and WORLD_SIZE are {words[0]!r} and {words[1]!r}. Set them to numbers, or unset them.")
+    return int(words[0]), int(words[1])
 
 
 def _is_main_process() -> bool:

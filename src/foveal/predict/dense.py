@@ -1,6 +1,7 @@
 """The predictors that see an image of any size in tiles, and give its pixels' classes, its masks or its boxes."""
 
 import dataclasses
+import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,20 +14,25 @@ from foveal.base.errors import UsageError, counted
 from foveal.base.images import ImageSource, page_named
 from foveal.base.maps import claims_a_place, place_of
 from foveal.base.pictures import Picture, Resizable, fitting, shown
+from foveal.base.video import VideoSource, glimpses
 from foveal.labels.labels import Labels
 from foveal.labels.masks import Size
+from foveal.predict import frame_files
 from foveal.predict.boxes import BOX_OUTPUTS, SCORE_STEPS, find_boxes
+from foveal.predict.frame_files import FrameFile
 from foveal.predict.map_writers import MapMaskWriter, MapObjectWriter, Maps
 from foveal.predict.network import GRID, BoxArchitecture, DenseArchitecture, Network, Signature, scaled_size
-from foveal.predict.options import DenseOptions, ObjectOptions, SegmentOptions
+from foveal.predict.options import MOST_SCALE, SURE_SCORE, DenseOptions, ObjectOptions, SegmentOptions
 from foveal.predict.predictor import Description, ImagePredictor
 from foveal.predict.pyramids import find_objects
 from foveal.predict.results import Detection, Detections, Instance, Instances, Segmentation
 from foveal.predict.scale import Resizer
 from foveal.predict.strips import streamed, strips_of
 from foveal.predict.tiles import OVERLAP, TILE, class_map, image_logits
+from foveal.predict.tracking import Tracker
+from foveal.predict.video_scale import GLIMPSES, best_factor
 from foveal.predict.windows import Windows, is_too_large_to_hold
-from foveal.predict.writers import MaskWriter, ObjectWriter
+from foveal.predict.writers import MASK_VIDEO, MaskWriter, ObjectWriter
 
 Options = TypeVar("Options", bound=DenseOptions)
 
@@ -62,6 +68,21 @@ class DensePredictor(ImagePredictor[DenseArchitecture, Options]):
         image = self.read(path)
         size = fitting(image.size, min(self.overlay_side, *image.size))
         return shown(image.resize(size, Image.Resampling.BILINEAR))
+
+    def for_video(self, video: VideoSource, first: Image.Image, note: Callable[[str], None]) -> Self:
+        """One scale serves all frames, as objects would flicker if it changed."""
+        if self.options.scale is not None:
+            return self
+        samples = [self.read(each) for each in (video.path and glimpses(video.path, GLIMPSES)) or [first]]
+        resizer = Resizer(self.architecture, self.description.scale_gauge)
+        usual = float(np.median([resizer.factor(each) for each in samples]))
+        factor = self._video_factor(samples, usual) if video.path else usual
+        if factor != usual or resizer.remark(samples[0], factor):
+            note(f"The frames of {video.name} are resized by {factor:.2f}. --scale overrides that.")
+        return self.with_options(scale=min(factor, MOST_SCALE))
+
+    def _video_factor(self, samples: list[Resizable], usual: float) -> float:
+        return usual
 
     def maps_among(self, paths: Sequence[Path], warn: Callable[[str], None]) -> Maps:
         maps, failures = {}, []
@@ -102,6 +123,11 @@ class SegmentPredictor(DensePredictor[SegmentOptions]):
         mask, probabilities = (np.concatenate(parts, axis=-2) for parts in zip(*strips, strict=True))
         return Segmentation(mask, self.description.classes, probabilities)
 
+    def frame_files(self, track: bool, note: Callable[[str], None]) -> dict[str, FrameFile]:
+        if self.options.probabilities:
+            raise UsageError("--probabilities is for still images. Leave it out, or predict the video in Python.")
+        return {MASK_VIDEO: frame_files.class_maps}
+
     def writer(self) -> MaskWriter:
         return MaskWriter(self.description.classes, self.options.probabilities)
 
@@ -112,6 +138,24 @@ class SegmentPredictor(DensePredictor[SegmentOptions]):
 
 class ObjectPredictor(DensePredictor[ObjectOptions]):
     options_type = ObjectOptions
+
+    def tracker(self) -> Tracker:
+        return Tracker(self.options.min_score)
+
+    def _video_factor(self, samples: list[Resizable], usual: float) -> float:
+        # The user's own threshold, which may be 0, has no say in it.
+        sure = self.with_options(min_score=SURE_SCORE)
+
+        def scores_at(factor: float) -> float:
+            found = sure.with_options(scale=min(factor, MOST_SCALE))(samples)
+            return sum(each.score or 0 for labels in found for each in labels.objects)
+
+        return best_factor(scores_at, usual)
+
+    def frame_files(self, track: bool, note: Callable[[str], None]) -> dict[str, FrameFile]:
+        names = {index: self.description.classes[index] for index, _ in self.description.category_ids}
+        counts = functools.partial(frame_files.counts, names, note)
+        return {frame_files.TRACKS: frame_files.tracks, frame_files.COUNTS: counts} if track else {}
 
     def writer(self) -> ObjectWriter:
         return ObjectWriter(self.description.classes, dict(self.description.category_ids))
@@ -132,10 +176,15 @@ class InstancesPredictor(ObjectPredictor):
         kept = found.objects.scoring_at_least(self.options.min_score)
         return dataclasses.replace(found, objects=kept, roots=found.roots[: len(kept)])
 
+    def frame_files(self, track: bool, note: Callable[[str], None]) -> dict[str, FrameFile]:
+        masks = functools.partial(frame_files.object_masks, dict(self.description.category_ids))
+        return super().frame_files(track, note) | {frame_files.OBJECT_MASKS: masks}
+
     def result(self, labels: Labels) -> Instances:
         classes, ids = self.description.classes, dict(self.description.category_ids)
         found = [
-            Instance(classes[each.class_id], ids[each.class_id], each.score or 0, each.rle) for each in labels.objects
+            Instance(classes[each.class_id], ids[each.class_id], each.score or 0, each.rle, each.track_id)
+            for each in labels.objects
         ]
         return Instances(found, labels.size)
 
@@ -157,7 +206,9 @@ class DetectPredictor(ObjectPredictor):
     def result(self, labels: Labels) -> Detections:
         classes, ids = self.description.classes, dict(self.description.category_ids)
         found = [
-            Detection(classes[each.class_id], ids[each.class_id], each.score or 0, tuple(each.xyxy.tolist()))
+            Detection(
+                classes[each.class_id], ids[each.class_id], each.score or 0, tuple(each.xyxy.tolist()), each.track_id
+            )
             for each in labels.objects
         ]
         return Detections(found, labels.size)

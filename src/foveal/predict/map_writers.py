@@ -40,7 +40,7 @@ class MapMaskWriter(MaskWriter):
         return dataclasses.replace(layout, files=[*layout.files, _MAP_MASK, _FEATURES])
 
     def outputs(self, image: Input, labels: Labels, folder: OutputFolder) -> Outputs:
-        if (path := image.paths[0]) not in self.maps:
+        if image.video or (path := image.paths[0]) not in self.maps:
             return super().outputs(image, labels, folder)
         scratch = {name: folder.scratch() for name in [_MAP_MASK] + [PROBABILITIES] * self.has_probabilities}
         areas = self._write_rasters(path, labels, scratch)
@@ -51,7 +51,7 @@ class MapMaskWriter(MaskWriter):
                 regions = regions_in(self._strips_in(mask, folder), wanted)
                 write_features(file, place, ((shape, {"label": self.classes[at]}) for shape, at in regions))
         png = {} if isinstance(labels, StreamedLabels) else {MASK: self.png(labels)}
-        return [str(image.absolute), folder.name(image, MASK if png else _MAP_MASK), areas.tolist()], scratch | png
+        return self.row(image, folder.name(image, MASK if png else _MAP_MASK), areas), scratch | png
 
     def _write_rasters(self, path: Path, labels: Labels, files: dict[str, Path]) -> np.ndarray:
         """Write the mask and the probabilities, and return the pixels [C] of each class."""
@@ -94,7 +94,7 @@ class MapObjectWriter(ObjectWriter):
 
     def outputs(self, image: Input, labels: Labels, folder: OutputFolder) -> Outputs:
         row, files = super().outputs(image, labels, folder)
-        if not (place := self.maps.get(image.paths[0])):
+        if image.video or not (place := self.maps.get(image.paths[0])):
             return row, files
         features = (
             (shape_of(each), {"label": self.classes[each.class_id], "score": each.score}) for each in labels.objects

@@ -6,7 +6,7 @@ from typing import BinaryIO, NamedTuple
 from foveal.base.text import write_table
 
 OBJECTS = "objects.csv"
-_HEADER = ("path", "frame", "track", "label", "score", "x", "y", "width", "height", "area")
+HEADER = ("path", "frame", "track", "label", "score", "x", "y", "width", "height", "area")
 
 
 class ObjectRow(NamedTuple):
@@ -16,9 +16,10 @@ class ObjectRow(NamedTuple):
     box_xywh: Sequence[float]
     area: float
     """The number of pixels of its mask, or the area of its box if it has no mask."""
+    frame: int | None = None
+    track: int | None = None
 
 
 def write_objects(file: BinaryIO, rows: Iterable[ObjectRow]) -> None:
-    """Write the objects of still images, which have no frame and no track."""
-    cells = ((row.path, None, None, row.label, row.score, *row.box_xywh, row.area) for row in rows)
-    write_table(file, _HEADER, cells)
+    cells = ((row.path, row.frame, row.track, row.label, row.score, *row.box_xywh, row.area) for row in rows)
+    write_table(file, HEADER, cells)

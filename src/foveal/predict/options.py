@@ -8,6 +8,7 @@ from foveal.base.settings import Settings, setting
 
 SURE_SCORE = 0.3
 """The score from which people would call a prediction an object."""
+MOST_SCALE = 16
 DETAIL = 0.5
 MENDED_IOU = 0.8
 """The IoU at which the simulated annotator accepts a polygon."""
@@ -19,7 +20,7 @@ class DenseOptions(Settings):
         None,
         "detect, segment, instances: resize images by this factor; 0 fits each to the trained size [from the image].",
         at_least=0,
-        at_most=16,
+        at_most=MOST_SCALE,
     )
 
 
@@ -36,6 +37,11 @@ class ObjectOptions(DenseOptions):
         at_least=0,
         at_most=1,
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ObjectPredictFlags(ObjectOptions):
+    track: bool = setting(False, "detect, instances: follow a video's objects, give each an id, and count them.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -22,8 +22,9 @@ from foveal.predict.crops import MARGIN, MASK_STRIDE, Example, Frame
 from foveal.predict.network import GREY, OutlineArchitecture, Signature
 from foveal.predict.options import DETAIL, OutlineOptions, OutlinePredictFlags
 from foveal.predict.outline_files import write_polygons
-from foveal.predict.output_folder import Inputs
+from foveal.predict.output_folder import Inputs, Job
 from foveal.predict.predictor import Predictor
+from foveal.predict.sources import images_of, is_one_input
 
 NO_VERTICES = np.zeros((0, 2))
 _BOX = np.array([[MARGIN] * 2, [1 - MARGIN] * 2])
@@ -101,9 +102,10 @@ class OutlinePredictor(Predictor[OutlineArchitecture, OutlineOptions]):
         return [Outline(tuple(map(tuple, each.polygons[0].tolist())), degenerate=not each.score) for each in found]
 
     def results(
-        self, images: ImageSource | Iterable[ImageSource], boxes: Iterable[Iterable[ArrayLike]] | None = None
+        self, images: Any, boxes: Iterable[Iterable[ArrayLike]] | None = None, *, bgr: bool = False
     ) -> list[list[Outline]]:
-        sources = [images] if isinstance(images, ImageSource) else list(images)
+        given = [images] if is_one_input(images) else images
+        sources = [image for each in given for image in images_of(each, self.description.contrast, bgr)]
         boxes_of = [None] * len(sources) if boxes is None else list(boxes)
         if len(boxes_of) != len(sources):
             raise UsageError(
@@ -111,10 +113,10 @@ class OutlinePredictor(Predictor[OutlineArchitecture, OutlineOptions]):
             )
         return list(map(self.outlines, sources, boxes_of))
 
-    def write(self, inputs: Inputs, out: Path, draw: bool, flags: OutlinePredictFlags) -> int:
+    def write(self, inputs: Inputs, out: Path, draw: bool, flags: OutlinePredictFlags, job: Job) -> int:
         if flags.boxes is None:
             raise UsageError("An outline model needs boxes. Pass --boxes with labels that have them.")
-        return write_polygons(self, inputs, Path(flags.boxes), out, draw, self.contrast_for)
+        return write_polygons(self, inputs, Path(flags.boxes), out, draw, self.contrast_for, job)
 
     def contrast_for(self, paths: Sequence[Path]) -> Contrast:
         return self.description.contrast

@@ -23,7 +23,8 @@ from foveal.labels.labels import Labels, Object
 from foveal.predict.crops import Frame
 from foveal.predict.object_table import OBJECTS, ObjectRow, write_objects
 from foveal.predict.outline_boxes import BoxSet, ImageBoxes, read_boxes
-from foveal.predict.output_folder import OVERLAY, Input, Inputs, Layout, Rows, distinct, images_in, writing_to
+from foveal.predict.output_folder import OVERLAY, Input, Inputs, Job, Layout, Rows, distinct, writing_to
+from foveal.predict.sources import images_in
 from foveal.report import drawing
 from foveal.report.panels import jpeg
 from foveal.report.reporter import Reporter
@@ -38,6 +39,7 @@ def write_polygons(
     out: Path,
     draw: bool,
     contrast_for: Callable[[list[Path]], Contrast] = lambda paths: PHOTOS,
+    job: Job | None = None,
 ) -> int:
     """Write the labels in `boxes` into `out`, with a polygon for each box. Returns how many images were read."""
     if boxes.resolve() == (out / "annotations.json").resolve():
@@ -52,8 +54,13 @@ def write_polygons(
         layout = Layout([OVERLAY] if draw else [], _Tables(labels).by_name(), labels.content, Input((boxes,)))
         work = distinct(Input((path, boxes), path.stem) for path, _ in pairs)
         unfound: list[str] = []
-        with writing_to(out, layout, work, reporter) as folder, reporter.activity("outlining", len(work)) as advance:
-            for input, (path, boxed) in zip(work, pairs, strict=True):
+        pair_of = dict(zip(work, pairs, strict=True))
+        with (
+            writing_to(out, layout, work, reporter, job) as folder,
+            reporter.activity("outlining", len(folder.due)) as advance,
+        ):
+            for input in folder.due:
+                path, boxed = pair_of[input]
                 try:
                     image = shown(read_image(path, None, contrast))
                     require_size(boxes, boxed.size or image.size, image.size)
@@ -66,12 +73,12 @@ def write_polygons(
                     row = [(place, _new_fields(given, found.get(place))) for place, given in boxed.annotations.items()]
                     folder.add(input, row, {OVERLAY: jpeg(overlay_of(image, [*found.values()]))} if draw else {})
                 advance(1)
-            if pairs and not folder.added:
+            if folder.has_nothing:
                 raise UsageError("None of the images could be outlined, so nothing was written.")
         if unfound:
             count = counted(len(unfound), "box", "boxes")
             reporter.warn(f"No object was found in {count}, so the polygon is the box itself: {some(unfound)}.")
-    return folder.added
+    return folder.count
 
 
 def _outlined(

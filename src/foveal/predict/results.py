@@ -1,23 +1,123 @@
-"""What `Model.predict` returns for one image or one frame."""
+"""What `Model.predict` returns for one image or one frame. Results are equal if they say the same, of any image."""
 
-from dataclasses import dataclass
+import io
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
+from PIL import Image
 
+from foveal.base.errors import UsageError, import_extra, some
 from foveal.labels import masks
+from foveal.labels.labels import Labels, Object, Objects, Region, is_background
 from foveal.labels.masks import Size
+from foveal.predict.object_table import HEADER
+from foveal.predict.origin import Origin
+from foveal.predict.writers import ObjectWriter, areas_in, with_class
+from foveal.report import drawing
+
+_NOTEBOOK_SIDE = 720
 
 
-@dataclass(frozen=True)
-class Classification:
+class Result(ABC):
+    """What all results have. Where one came from is none of its fields, so it is not compared or copied."""
+
+    _origin = Origin()
+
+    def of(self, origin: Origin) -> Self:
+        object.__setattr__(self, "_origin", origin)
+        return self
+
+    @property
+    def path(self) -> Path | str | None:
+        """The image's or the video's file, or the name of a camera or a URL. None for an image in memory."""
+        return self._origin.path
+
+    @property
+    def frame(self) -> int | None:
+        """Its frame's number in a video, from 1."""
+        return self._origin.frame
+
+    @property
+    def seconds(self) -> float | None:
+        """Its frame's time in a video."""
+        return self._origin.seconds
+
+    def plot(self, image: Any = None, bgr: bool = False) -> Image.Image:
+        """The result drawn over its own image, or over `image`, as `foveal predict --draw` does."""
+        return self._drawn(self._origin.picture(image, bgr))
+
+    def to_pandas(self) -> Any:
+        """A `DataFrame` with a row for each object or class."""
+        columns, rows = self._table()
+        place = None if self.path is None else str(self.path), self.frame
+        pandas = import_extra("pandas", "pandas", "to_pandas")
+        return pandas.DataFrame([(*place, *row) for row in rows], columns=["path", "frame", *columns])
+
+    def to_supervision(self) -> Any:
+        """The `Detections` of the library supervision, or its `Classifications`."""
+        return self._as_supervision(import_extra("supervision", "supervision", "to_supervision"))
+
+    def __repr__(self) -> str:
+        place = [Path(self.path).name if isinstance(self.path, Path) else self.path] if self.path else []
+        frame = [f"frame {self.frame}"] if self.frame else []
+        return f"<{type(self).__name__}{' of ' * bool(place + frame)}{', '.join(place + frame)}: {self._summary()}>"
+
+    def _repr_png_(self) -> bytes | None:
+        """The picture that a notebook shows."""
+        try:
+            picture = self.plot()
+        except UsageError:  # the image is gone, and the notebook shows the text instead
+            return None
+        picture.thumbnail((_NOTEBOOK_SIDE, _NOTEBOOK_SIDE))
+        picture.save(png := io.BytesIO(), "PNG")
+        return png.getvalue()
+
+    def _classes_for(self, labels: list[str]) -> list[str]:
+        """The model's classes. A result that no model gave has just its own."""
+        return self._origin.classes or sorted(set(labels))
+
+    @abstractmethod
+    def _summary(self) -> str: ...
+
+    @abstractmethod
+    def _drawn(self, image: Image.Image) -> Image.Image: ...
+
+    @abstractmethod
+    def _table(self) -> tuple[tuple[str, ...], list[tuple[Any, ...]]]:
+        """The names of the columns after `path` and `frame`, and the rows."""
+
+    @abstractmethod
+    def _as_supervision(self, sv: Any) -> Any: ...
+
+
+@dataclass(frozen=True, repr=False)
+class Classification(Result):
     label: str
     confidence: float
     probabilities: dict[str, float]
     """The probability of every class, likeliest first."""
 
+    def _summary(self) -> str:
+        return f"{self.label} {self.confidence:.2f}"
 
-@dataclass(frozen=True, eq=False)
-class Segmentation:
+    def _drawn(self, image: Image.Image) -> Image.Image:
+        return with_class(image, self.label, self.confidence)
+
+    def _table(self) -> tuple[tuple[str, ...], list[tuple[Any, ...]]]:
+        return ("label", "confidence"), [*self.probabilities.items()]
+
+    def _as_supervision(self, sv: Any) -> Any:
+        confidence = np.array([self.probabilities[name] for name in self._classes_for([*self.probabilities])])
+        return sv.Classifications(np.arange(len(confidence)), confidence)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Segmentation(Result):
     mask: np.ndarray
     """[H, W] at the image's own size: each pixel's index into `classes`."""
     classes: list[str]
@@ -29,6 +129,27 @@ class Segmentation:
             isinstance(other, Segmentation) and self.classes == other.classes and np.array_equal(self.mask, other.mask)
         )
 
+    @property
+    def _areas(self) -> list[tuple[str, int]]:
+        return list(zip(self.classes, areas_in(self.mask, len(self.classes)).tolist(), strict=True))
+
+    def _summary(self) -> str:
+        largest = sorted(self._areas, key=lambda pair: -pair[1])
+        return some((f"{name} {area / self.mask.size:.0%}" for name, area in largest if area), 3)
+
+    def _drawn(self, image: Image.Image) -> Image.Image:
+        return drawing.overlay(image, self.mask, self.classes)
+
+    def _table(self) -> tuple[tuple[str, ...], list[tuple[Any, ...]]]:
+        return ("label", "pixels"), [*self._areas]
+
+    def _as_supervision(self, sv: Any) -> Any:
+        """A mask for each class that is there, but the background."""
+        class_id = np.flatnonzero([area and not is_background(name) for name, area in self._areas])
+        mask = self.mask == class_id[:, None, None]
+        names = np.array(self.classes)[class_id]
+        return sv.Detections(sv.mask_to_xyxy(mask), mask, class_id=class_id, data={"class_name": names})
+
 
 @dataclass(frozen=True)
 class Instance:
@@ -36,8 +157,9 @@ class Instance:
     category_id: int
     """The id that the training data gave its class."""
     score: float
-    rle: masks.Rle
+    rle: masks.Rle = field(repr=False)
     """The mask, as COCO's run-length encoding."""
+    track_id: int | None = None
 
     @property
     def mask(self) -> np.ndarray:
@@ -48,13 +170,15 @@ class Instance:
     def box_xywh(self) -> tuple[int, int, int, int]:
         return masks.box_xywh(self.rle)
 
+    @property
+    def xyxy(self) -> tuple[int, int, int, int]:
+        """Its left, top, right and bottom, in pixels of the image."""
+        left, top, width, height = self.box_xywh
+        return left, top, left + width, top + height
 
-@dataclass(frozen=True)
-class Instances:
-    objects: list[Instance]
-    """The objects, best first."""
-    size: Size
-    """The image's width and height."""
+    @property
+    def area(self) -> int:
+        return masks.area(self.rle)
 
 
 @dataclass(frozen=True)
@@ -65,16 +189,83 @@ class Detection:
     score: float
     xyxy: tuple[float, float, float, float]
     """Its left, top, right and bottom, in pixels of the image."""
+    track_id: int | None = None
 
     @property
     def box_xywh(self) -> tuple[float, float, float, float]:
         left, top, right, bottom = self.xyxy
         return left, top, round(right - left, 2), round(bottom - top, 2)
 
+    @property
+    def area(self) -> float:
+        _, _, width, height = self.box_xywh
+        return round(width * height, 4)
 
-@dataclass(frozen=True)
-class Detections:
-    objects: list[Detection]
+
+def _row_of(found: Instance | Detection) -> tuple[Any, ...]:
+    """Its cells in `objects.csv`, after the path and the frame."""
+    return found.track_id, found.label, found.score, *found.box_xywh, found.area
+
+
+Found = TypeVar("Found", Instance, Detection)
+
+
+@dataclass(frozen=True, repr=False)
+class _ObjectResult(Result, Generic[Found]):
+    objects: list[Found]
     """The objects, best first."""
     size: Size
     """The image's width and height."""
+
+    def __len__(self) -> int:
+        return len(self.objects)
+
+    def __iter__(self) -> Iterator[Found]:
+        return iter(self.objects)
+
+    @property
+    def xyxy(self) -> np.ndarray:
+        """[N, 4] of each object's left, top, right and bottom."""
+        return np.array([each.xyxy for each in self.objects], float).reshape(-1, 4)
+
+    @property
+    def scores(self) -> np.ndarray:
+        return np.array([each.score for each in self.objects], float)
+
+    @property
+    def labels(self) -> list[str]:
+        return [each.label for each in self.objects]
+
+    def _columns(self) -> Objects:
+        index = {name: at for at, name in enumerate(self._classes_for(self.labels))}
+        regions = [Region.of_rle(each.rle) if isinstance(each, Instance) else None for each in self.objects]
+        return Objects.of(
+            Object(index[each.label], xyxy, region=region, score=each.score, track_id=each.track_id)
+            for each, xyxy, region in zip(self, self.xyxy, regions, strict=True)
+        )
+
+    def _summary(self) -> str:
+        return some((f"{count} {name}" for name, count in Counter(self.labels).most_common()), 3) or "no objects"
+
+    def _drawn(self, image: Image.Image) -> Image.Image:
+        writer = ObjectWriter(self._classes_for(self.labels), {})
+        return writer.overlay(image, Labels(self.size, objects=self._columns()))
+
+    def _table(self) -> tuple[tuple[str, ...], list[tuple[Any, ...]]]:
+        return HEADER[2:], list(map(_row_of, self.objects))
+
+    def _as_supervision(self, sv: Any) -> Any:
+        objects: Objects = self._columns()
+        mask = np.stack([*map(masks.decode, objects.rles)]) if objects.regions else None
+        # supervision's annotators of tracks want the ids of a frame without objects too.
+        track_id = objects.track_id if len(objects) else np.zeros(0, int)
+        names = np.array(self.labels, str)
+        return sv.Detections(objects.xyxy, mask, self.scores, objects.class_id, track_id, {"class_name": names})
+
+
+class Instances(_ObjectResult[Instance]):
+    """The objects of an image, each with its mask."""
+
+
+class Detections(_ObjectResult[Detection]):
+    """The objects of an image, each with its box."""

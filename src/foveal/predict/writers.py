@@ -1,6 +1,7 @@
 """Predicted labels as the files of a predictions folder: tables, masks, COCO and overlays."""
 
 import io
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,14 +23,19 @@ from foveal.predict.strips import ROWS, StreamedLabels, Strip
 from foveal.report import drawing
 
 Outputs = tuple[Any, Mapping[str, bytes | Path]]
-"""An image's row for the shared tables, as JSON values, and the content of each of its own files."""
+"""An image's row for the shared tables, as JSON values, and the content of each of its own files.
+
+A frame of a video has no files, and its row is a dict, to which its `frame` and `seconds` are added.
+"""
 
 MASK = "masks/{}.png"
+MASK_VIDEO = "masks/{}.mkv"
 PROBABILITIES = "probabilities/{}.tif"
 _PROBABILITY_STEPS = 4096
 """Probabilities are rounded to one part in this many, so that their files compress."""
 _PIXELS_PER_CAPTION = 10_000
 """A caption covers about 1,000 pixels, so with this much room for each they hide a tenth of the image at most."""
+_TRACK_COLOURS = palette(60)
 _CAPTIONS_ALLOWED = (5, 80)
 """Any image may have a few captions. In a large one the letters grow with the image, so no more of them fit."""
 
@@ -54,6 +60,15 @@ def areas_in(classes: np.ndarray, count: int) -> np.ndarray:
     return np.sum([np.bincount(row, minlength=count)[:count] for row in classes], axis=0)
 
 
+def with_class(image: Image.Image, name: str, chance: float) -> Image.Image:
+    return drawing.captioned(image, f"{name} {chance:.0%}")
+
+
+def _frame_columns(rows: Rows) -> tuple[str, ...]:
+    """The columns that a table ends in if it has any frame of a video."""
+    return ("frame", "seconds") if any("frame" in row for row in rows()) else ()
+
+
 def rounded(probabilities: np.ndarray) -> np.ndarray:
     return np.rint(probabilities * _PROBABILITY_STEPS) / _PROBABILITY_STEPS
 
@@ -68,16 +83,16 @@ class ClassWriter:
 
     def outputs(self, image: Input, labels: Labels, folder: OutputFolder) -> Outputs:
         top = [{"label": name, "confidence": chance} for name, chance in ranked_classes(labels, self.classes)[:5]]
-        return {"path": str(image.absolute), **top[0], "top5": top}, {}
+        return {"path": image.cell, **top[0], "top5": top}, {}
 
     def overlay(self, image: Image.Image, labels: Labels) -> Image.Image:
-        name, chance = ranked_classes(labels, self.classes)[0]
-        return drawing.captioned(image, f"{name} {chance:.0%}")
+        return with_class(image, *ranked_classes(labels, self.classes)[0])
 
     @staticmethod
     def _write_csv(file: BinaryIO, rows: Rows) -> None:
-        cells = ((row["path"], row["label"], f"{row['confidence']:.6f}") for row in rows())
-        write_table(file, ("path", "label", "confidence"), cells)
+        more = _frame_columns(rows)
+        cells = ((row["path"], row["label"], f"{row['confidence']:.6f}", *map(row.get, more)) for row in rows())
+        write_table(file, ("path", "label", "confidence", *more), cells)
 
 
 @dataclass(frozen=True)
@@ -90,12 +105,18 @@ class MaskWriter:
         return Layout([MASK] + [PROBABILITIES] * self.has_probabilities, tables, self.classes)
 
     def outputs(self, image: Input, labels: Labels, folder: OutputFolder) -> Outputs:
+        areas = areas_in(labels.class_map, len(self.classes))
+        if image.video:
+            return self.row(image, folder.name(image, MASK_VIDEO), areas), {}
         files: dict[str, bytes | Path] = {MASK: self.png(labels)}
         if self.has_probabilities:
             files[PROBABILITIES] = folder.scratch()
             self._write_probabilities(files[PROBABILITIES], labels)
-        areas = areas_in(labels.class_map, len(self.classes))
-        return [str(image.absolute), folder.name(image, MASK), areas.tolist()], files
+        return self.row(image, folder.name(image, MASK), areas), files
+
+    @staticmethod
+    def row(image: Input, mask: str, areas: np.ndarray) -> dict[str, Any]:
+        return {"path": image.cell, "mask": mask, "areas": areas.tolist()}
 
     def png(self, labels: Labels) -> bytes:
         with_palette(labels.class_map, self.classes[0] == BACKGROUND).save(png := io.BytesIO(), "PNG")
@@ -124,15 +145,21 @@ class MaskWriter:
         tifffile.imwrite(path, blocks, shape=shape, dtype=np.float32, **bands)
 
     def _write_areas(self, file: BinaryIO, rows: Rows) -> None:
-        cells = ((path, *pair) for path, _, areas in rows() for pair in zip(self.classes, areas, strict=True))
-        write_table(file, ("path", "label", "pixels"), cells)
+        more = _frame_columns(rows)
+        cells = (
+            (row["path"], *pair, *map(row.get, more))
+            for row in rows()
+            for pair in zip(self.classes, row["areas"], strict=True)
+        )
+        write_table(file, ("path", "label", "pixels", *more), cells)
 
     def _write_classes(self, file: BinaryIO, _: Rows) -> None:
         file.write(encoded(as_lines(self.classes)))
 
     @staticmethod
     def _write_index(file: BinaryIO, rows: Rows) -> None:
-        write_table(file, ("path", "mask"), (row[:2] for row in rows()))
+        by_input = itertools.groupby(rows(), lambda row: (row["path"], row["mask"]))
+        write_table(file, ("path", "mask"), (cells for cells, _ in by_input))
 
 
 @dataclass(frozen=True)
@@ -150,8 +177,15 @@ class ObjectWriter:
 
     def outputs(self, image: Input, labels: Labels, folder: OutputFolder) -> Outputs:
         width, height = labels.size
-        entry = {"file_name": image.absolute.as_posix(), "width": width, "height": height}
+        entry = {
+            "file_name": image.absolute.as_posix() if image.paths else image.cell,
+            "width": width,
+            "height": height,
+        }
         annotations = [annotation_of(each, self.category_ids[each.class_id]) for each in labels.objects]
+        for annotation, each in zip(annotations, labels.objects, strict=True) if image.video else ():
+            annotation.pop("segmentation", None)  # a video's masks have a file of their own
+            annotation["track"] = each.track_id
         return {"image": entry, "annotations": annotations}, {}
 
     def overlay(self, image: Image.Image, labels: Labels) -> Image.Image:
@@ -159,9 +193,16 @@ class ObjectWriter:
         room = np.clip(image.width * image.height // _PIXELS_PER_CAPTION, *_CAPTIONS_ALLOWED)
         captioned = objects if len(objects) <= room else ()
         captions = [f"{self.classes[each.class_id]} {each.score:.2f}" for each in captioned]
-        if objects.regions:
-            return drawing.objects(image, objects.rles, captions)
         colours = palette(len(self.classes))[objects.class_id]
+        if objects.track_id is not None:
+            colours = _TRACK_COLOURS[objects.track_id % len(_TRACK_COLOURS)]
+            names = [
+                f" {self.classes[each.class_id]}" if captioned and len(set(self.classes) - {BACKGROUND}) > 1 else ""
+                for each in objects
+            ]
+            captions = [f"#{own}{name}" for own, name in zip(objects.track_id, names, strict=True)]
+        if objects.regions:
+            return drawing.objects(image, objects.rles, captions, None if objects.track_id is None else colours)
         return drawing.boxes(image, objects.xyxy * image.width / labels.size[0], colours, captions)
 
     @property
@@ -169,12 +210,22 @@ class ObjectWriter:
         return [{"id": own, "name": self.classes[index]} for index, own in self.category_ids.items()]
 
     def _write_coco(self, file: BinaryIO, rows: Rows) -> None:
-        write_coco(file, self._categories, ((row["image"], row["annotations"]) for row in rows()))
+        """Frames are left out, since COCO names an image by its file."""
+        images = ((row["image"], row["annotations"]) for row in rows() if "frame" not in row)
+        write_coco(file, self._categories, images)
 
     def _write_csv(self, file: BinaryIO, rows: Rows) -> None:
         names = {each["id"]: each["name"] for each in self._categories}
         objects = (
-            ObjectRow(row["image"]["file_name"], names[each["category_id"]], each["score"], each["bbox"], each["area"])
+            ObjectRow(
+                row["image"]["file_name"],
+                names[each["category_id"]],
+                each["score"],
+                each["bbox"],
+                each["area"],
+                row.get("frame"),
+                each.get("track"),
+            )
             for row in rows()
             for each in row["annotations"]
         )

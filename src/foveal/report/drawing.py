@@ -58,11 +58,13 @@ def overlay(
     return Image.fromarray(pixels)
 
 
-def objects(image: Image.Image, rles: Sequence[masks.Rle], captions: Sequence[str] = ()) -> Image.Image:
-    """Draw each mask in a colour of its own, with its caption."""
+def objects(
+    image: Image.Image, rles: Sequence[masks.Rle], captions: Sequence[str] = (), colours: np.ndarray | None = None
+) -> Image.Image:
+    """Draw each mask with its caption, in `colours` [N, 3] or else in a colour of its own."""
     mask_ids = _mask_ids(rles, image.size)
-    colours = palette(len(rles) + 1)[mask_ids]
-    pixels = _tinted(image, colours, mask_ids > 0)
+    colours = palette(len(rles) + 1)[1:] if colours is None else colours
+    pixels = _tinted(image, np.pad(colours, ((1, 0), (0, 0)))[mask_ids], mask_ids > 0)
     pixels[_edges(mask_ids)] = 255
     picture = Image.fromarray(pixels)
     for rle, caption in zip(rles, captions, strict=False):

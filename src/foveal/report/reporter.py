@@ -128,7 +128,7 @@ class Reporter:
             self._records.log("".join(lines))
 
     @contextlib.contextmanager
-    def activity(self, label: str, total: int, forecast: bool = False) -> Iterator[Callable[[int], None]]:
+    def activity(self, label: str, total: int | None, forecast: bool = False) -> Iterator[Callable[[int], None]]:
         """Show a bar for work other than steps. Call what it yields with each amount that is done."""
         done, start = 0, time.monotonic()
 
@@ -136,6 +136,9 @@ class Reporter:
             nonlocal done, forecast
             done += amount
             spent = time.monotonic() - start
+            if total is None or done > total:  # a camera has no end, and a video's length may be a guess
+                self._show_bar(label, 1, f"{done:,} in {_duration(spent)}")
+                return
             left = _duration(spent * (total - done) / done)
             if forecast and spent >= _SECONDS_BEFORE_A_FORECAST:
                 forecast = False

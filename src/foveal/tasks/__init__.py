@@ -4,7 +4,7 @@ from foveal.base.errors import UsageError, nearest
 from foveal.datasets import Need, TableSettings
 from foveal.predict.options import (
     DenseOptions,
-    ObjectOptions,
+    ObjectPredictFlags,
     OutlineEvalFlags,
     OutlinePredictFlags,
     SegmentOptions,
@@ -45,7 +45,7 @@ _SPECS = (
         demo_data=Lazy("foveal.datasets.generated:write_scenes"),
         demo_settings=_QUICK_DEMO | {"model": "resnet10t"},
         eval_flags=DetectEvalFlags,
-        predict_flags=ObjectOptions,
+        predict_flags=ObjectPredictFlags,
     ),
     TaskSpec(
         name="segment",
@@ -73,7 +73,7 @@ _SPECS = (
         demo_data=Lazy("foveal.datasets.generated:write_scenes"),
         demo_settings=_QUICK_DEMO | {"model": "resnet10t"},
         eval_flags=DenseOptions,
-        predict_flags=ObjectOptions,
+        predict_flags=ObjectPredictFlags,
     ),
     TaskSpec(
         name="outline",

@@ -1,14 +1,18 @@
 """A trained model, as `foveal.load` returns it. An exported file loads and predicts without PyTorch."""
 
+import hashlib
 import importlib.util
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, TypeVar, overload
 
+from foveal import __version__
 from foveal.base.errors import UsageError
 from foveal.base.folders import IMAGE_SUFFIXES, walk
 from foveal.base.settings import Settings
 from foveal.engine.folder import RunFolder
-from foveal.predict.output_folder import Inputs
+from foveal.predict.output_folder import Inputs, Job
+from foveal.predict.output_record import digest_of
 from foveal.predict.predictor import Predictor
 from foveal.recipe.spec import TaskSpec
 from foveal.serve.config import ServeConfig, served_options
@@ -31,17 +35,34 @@ _SAM_NAMES = (SAM, "sam2", "sam2.1", "facebook/sam2.1-hiera-tiny")
 class Model(Generic[Result]):
     """Its task's options, such as `min_score`, are its attributes. Setting one gives it a new `predictor`."""
 
-    def __init__(self, path: Path, predictor: Predictor[Any, Any], device: str = "auto") -> None:
+    def __init__(
+        self, path: Path, predictor: Predictor[Any, Any], device: str = "auto", digest: str | None = None
+    ) -> None:
+        """By the `digest` of its weights, `write_predictions` knows its own earlier outputs."""
         self.path = path
         self._device = device
         self.predictor = predictor
+        self._digest = digest
 
     @property
     def classes(self) -> list[str]:
         return self.predictor.description.classes
 
-    def predict(self, *inputs: Any, **named: Any) -> list[Result]:
-        """One result for each image: a path, a PIL image or an array. `outline` and `register` take other inputs."""
+    @overload
+    def predict(self, *inputs: Any, stream: Literal[True], **named: Any) -> Iterator[Result]: ...
+
+    @overload
+    def predict(self, *inputs: Any, **named: Any) -> list[Result]: ...
+
+    def predict(self, *inputs: Any, **named: Any) -> Any:
+        """One result for each image or frame of one input, or of several in a list or any other iterable.
+
+        An input is the path of an image, a folder or a video, a camera's number, a stream's URL, a file's bytes,
+        a PIL image, an array [H, W, C] or a tensor [C, H, W]. `outline` and `register` take other inputs.
+
+        `stream=True` gives an iterator in place of a list. `track=True` gives each object a `track_id`. Arrays and
+        tensors are RGB, unless `bgr=True` says that they are in OpenCV's order.
+        """
         return self.predictor.results(*inputs, **named)
 
     def evaluate(
@@ -53,10 +74,20 @@ class Model(Generic[Result]):
         predictor, checked = self._under(self._spec.eval_flags, flags)
         return evaluate(predictor, self.path, Path(data), split, batch_size, checked)
 
-    def write_predictions(self, inputs: Inputs, out: str | Path, draw: bool = False, **flags: Any) -> int:
-        """Do what `foveal predict` does with these flags. Returns for how many inputs."""
+    def write_predictions(
+        self, inputs: Inputs, out: str | Path, draw: bool = False, *, share: tuple[int, int] = (0, 1), **flags: Any
+    ) -> int:
+        """Do what `foveal predict` does with these flags. Returns for how many inputs.
+
+        Processes divide the inputs if each gives its rank and their number as its `share`.
+        """
+        rank, processes = share
+        if not 0 <= rank < processes:
+            raise UsageError(f"A process cannot have the rank {rank} among {processes}. Ranks count from 0.")
         predictor, checked = self._under(self._spec.predict_flags, flags)
-        return predictor.write(inputs, Path(out), draw, checked)
+        made_by = repr([__version__, self._digest, predictor.description, predictor.options, checked])
+        job = Job(self._digest and digest_of(made_by.encode()), rank, processes)
+        return predictor.write(inputs, Path(out), draw, checked, job)
 
     def serve(self, **flags: Any) -> None:
         """Do what `foveal serve` does with these flags, until Ctrl-C or SIGTERM."""
@@ -86,7 +117,7 @@ class Model(Generic[Result]):
         return getattr(self.predictor.options, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in ("path", "_device", "predictor"):
+        if name not in ("path", "_device", "_digest", "predictor"):
             if name not in self.predictor.options.declared():
                 raise AttributeError(f"This model has no option {name!r}.")
             name, value = "predictor", self.predictor.with_options(**{name: value})
@@ -124,7 +155,12 @@ def load(path: Path, device: str) -> Model[Any]:
         return SamModel(path, SamPredictor.pretrained(device))
     predictor = _of_file(path, device) if _is_exported(path) else predictor_of_run(path, device)
     kinds: dict[str, type[Model[Any]]] = {"outline": OutlineModel, "register": RegisterModel}
-    return kinds.get(predictor.description.task, Model)(path, predictor, device)
+    return kinds.get(predictor.description.task, Model)(path, predictor, device, _digest_of_weights(path))
+
+
+def _digest_of_weights(path: Path) -> str:
+    with (path if _is_exported(path) else RunFolder(path).best).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def names_images(path: Path, is_alone: bool) -> bool:

@@ -16,7 +16,7 @@ from foveal.clouds.files import CloudSource, as_ply, read_cloud
 from foveal.clouds.geometry import moved
 from foveal.nn.inference import TorchNetwork
 from foveal.predict.network import Network
-from foveal.predict.output_folder import Input, Inputs, Layout, distinct, write_list, writing_to
+from foveal.predict.output_folder import Input, Inputs, Job, Layout, distinct, write_list, writing_to
 from foveal.predict.predictor import Description, Predictor
 from foveal.report import drawing
 from foveal.report.panels import jpeg
@@ -66,7 +66,7 @@ class RegisterPredictor(Predictor[Architecture, RegisterOptions]):
             raise UsageError("predict takes a list of pairs, as in [(source, target)]. For one pair there is register.")
         return [self._registered(source, target, lambda _: None)[0] for source, target in pairs]
 
-    def write(self, inputs: Inputs, out: Path, draw: bool, flags: RegisterPredictFlags) -> int:
+    def write(self, inputs: Inputs, out: Path, draw: bool, flags: RegisterPredictFlags, job: Job) -> int:
         """Align the two `inputs`, or each line of the file `pairs`, into the folder `out`. Returns how many pairs."""
         pairs = flags.pairs
         given = [inputs] if isinstance(inputs, str | Path) else list(inputs)
@@ -78,10 +78,11 @@ class RegisterPredictor(Predictor[Architecture, RegisterOptions]):
         layout = Layout(drawn, {"transforms.json": write_list}) if pairs else Layout([_TRANSFORM, *drawn])
         with (
             Reporter() as reporter,
-            writing_to(out, layout, work, reporter) as folder,
-            reporter.activity("aligning", len(work)) as advance,
+            writing_to(out, layout, work, reporter, job) as folder,
+            reporter.activity("aligning", len(folder.due)) as advance,
         ):
-            for input, (source, target) in zip(work, listed, strict=True):
+            for input in folder.due:
+                source, target = input.paths
                 try:
                     registration, contents = self._registered(source, target, reporter.note, draw)
                     result, files = vars(registration), dict(zip(drawn, contents, strict=True))
@@ -98,7 +99,7 @@ class RegisterPredictor(Predictor[Architecture, RegisterOptions]):
                     files[_TRANSFORM] = encoded(as_json(row, indent=2) + "\n")
                 folder.add(input, row, files)
                 advance(1)
-        return folder.added
+        return folder.count
 
     def _registered(
         self, source: CloudSource, target: CloudSource, note: Callable[[str], None], draw: bool = False
