@@ -74,6 +74,13 @@ def outline_run(shapes, tmp_path_factory):
     return foveal.train("outline", shapes, out=out, steps=150, val_every=1000, replay=24, **settings).folder
 
 
+@pytest.fixture(scope="session")
+def runtime(tmp_path_factory):
+    from installed import Runtime
+
+    return Runtime(tmp_path_factory.mktemp("runtime"))
+
+
 @pytest.fixture
 def stored_model(tmp_path):
     """`stored_model(name)` is a run of format 1 and its weights. Only their names and shapes are kept in `stored/`."""

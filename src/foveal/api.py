@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foveal.annotate.config import AnnotateConfig
-from foveal.base.errors import Findings, UsageError
+from foveal.base.errors import Findings, UsageError, require_full_foveal
 from foveal.base.files import require_version, write_text
 from foveal.base.process import Clock
 from foveal.base.settings import read_toml
@@ -30,6 +30,7 @@ def train(task: str, data: str | Path, *, config: str | Path | None = None, **se
 
     Called again with the same settings, it resumes the run, or returns it if it is finished.
     """
+    require_full_foveal("foveal train")
     clock, spec = Clock(), task_named(task)
     if config is not None:
         settings = _from_file(Path(config), spec, settings) | settings
@@ -38,6 +39,7 @@ def train(task: str, data: str | Path, *, config: str | Path | None = None, **se
 
 def resume(run: str | Path, **settings: Any) -> Run:
     """Go on with an unfinished run. `settings` may change where it runs: `device`, `workers` and the like."""
+    require_full_foveal("foveal resume")
     clock, folder = Clock(), RunFolder(Path(run))
     if not folder.config.is_file():
         raise UsageError(f"{run} has no config.toml, so it is not a run that has begun. Run its train command.")
@@ -55,6 +57,7 @@ def adapt(run: str | Path, data: str | Path, **settings: Any) -> Run:
 
     Called again with the same settings, it resumes that run, or returns it if it is finished.
     """
+    require_full_foveal("foveal adapt")
     config = AdaptConfig.from_values({**settings, "init": run})
     if config.out is None:
         raise UsageError("--out is needed: the folder that the adapted run is written to.")
@@ -67,6 +70,7 @@ def adapt(run: str | Path, data: str | Path, **settings: Any) -> Run:
 
 def annotate(images: str | Path, **settings: Any) -> None:
     """Serve the annotator for a folder of images until Ctrl-C. `settings` are the command line's flags."""
+    require_full_foveal("foveal annotate")
     config = AnnotateConfig.from_values(settings)
     from foveal.annotate.serving import serve
 
@@ -87,6 +91,7 @@ def export(run: str | Path, out: str | Path, *, int8: bool = False, data: str | 
 
     The check and `int8` use `data`, which by default is what the run trained on.
     """
+    require_full_foveal("foveal export")
     folder = RunFolder(Path(run))
     folder.read_description()
     if data is None and folder.config.is_file():
@@ -113,6 +118,7 @@ def compare(
 
     With `data`, all are scored now on its `split`. Without `speed`, none is timed.
     """
+    require_full_foveal("foveal compare")
     from foveal.workflows.compare import compare as side_by_side
 
     paths = [Path(run) for each in runs for run in ([each] if isinstance(each, str | os.PathLike) else each)]
@@ -127,6 +133,7 @@ def check(task: str, data: str | Path, *, out: str | Path | None = None, **setti
 def inspect(
     task: str, data: str | Path, out: str | Path | None, settings: dict[str, Any]
 ) -> tuple[Findings, list["Panel"]]:
+    require_full_foveal("foveal check")
     from foveal.report.page import check_page
     from foveal.workflows.check import check as check_images
 
@@ -149,6 +156,7 @@ def convert(
     data: str | Path, to: str, out: str | Path, *, mask_values: Sequence[int] = (), ignore: int | None = None
 ) -> Findings:
     """Copy images and their labels into the new folder `out`, as `coco`, `labelme`, `yolo`, `voc` or `masks`."""
+    require_full_foveal("foveal convert")
     from foveal.datasets import LabelOptions
     from foveal.datasets.convert import convert as write
 
@@ -157,6 +165,7 @@ def convert(
 
 def demo(task: str = "classify", out: str | Path | None = None) -> Run:
     """Train on generated data, which is written beside the run."""
+    require_full_foveal("foveal demo")
     clock, spec = Clock(), task_named(task)
     run = Path(out or f"runs/demo-{task}").absolute()
     data = run.with_name(f"{run.name}-data")

@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,8 @@ import foveal
 from foveal.base import checksums
 from foveal.cli.main import main
 from foveal.datasets.generated import write_class_folders
+from foveal.predict import trial
+from foveal.predict.openvino import OpenVinoNetwork
 from foveal.workflows import export
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "run_onnx.py"
@@ -70,9 +73,8 @@ def test_the_file_alone_scores_as_its_run_does(task, exported):
     assert str(Path(foveal.__file__).parent).encode() not in file.read_bytes()
 
 
-WITHOUT_TORCH = """
+PREDICT = """
 import json, sys
-sys.modules.update(dict.fromkeys(["torch", "torchvision", "timm", "tensorboard"]))  # importing one now fails
 import foveal
 from foveal.cli.main import main
 for command in json.loads(sys.argv[1]):
@@ -81,7 +83,7 @@ for command in json.loads(sys.argv[1]):
 """
 
 
-def test_every_file_predicts_as_its_run_does_with_torch_blocked(exported, tmp_path):
+def test_in_the_runtime_every_file_predicts_as_its_run_does(exported, runtime, tmp_path):
     commands = {}
     for task in [*RECIPES, "outline"]:
         run, data, file = exported(task)
@@ -89,7 +91,7 @@ def test_every_file_predicts_as_its_run_does_with_torch_blocked(exported, tmp_pa
         boxes = ["--boxes", str(data / "annotations/instances_val.json")] if task == "outline" else []
         assert main(["predict", str(run), *images, *boxes, "--out", str(tmp_path / task / "run")]) == 0
         commands[task] = ["predict", str(file), *images, *boxes, "--draw", "--out", str(tmp_path / task / "file")]
-    launch([sys.executable, "-c", WITHOUT_TORCH, json.dumps(list(commands.values()))])
+    runtime.run(PREDICT, json.dumps(list(commands.values())))
 
     def both(task, name, read=lambda path: json.loads(path.read_text())):
         return (read(tmp_path / task / source / name) for source in ("file", "run"))
@@ -106,6 +108,101 @@ def test_every_file_predicts_as_its_run_does_with_torch_blocked(exported, tmp_pa
         for number in own.anns:
             mine, theirs = (each.annToMask(each.anns[number]) for each in (own, wanted))
             assert (mine & theirs).sum() > 0.97 * (mine | theirs).sum()
+
+
+def test_the_runtime_serves_a_file_and_does_not_score_it(exported, runtime):
+    run, data, file = exported("classify")
+    image = next(data.rglob("*.png"))
+    with runtime.serving(file) as connection:
+        connection.request("POST", "/predict", image.read_bytes(), {"Content-Type": "image/png"})
+        answer = json.load(connection.getresponse())
+    (wanted,) = foveal.load(run).predict(image)
+    assert (answer["label"], answer["confidence"]) == (wanted.label, pytest.approx(wanted.confidence, abs=1e-3))
+    ((code, said),) = runtime.commands(["eval", file, data])
+    assert code == 2 and "foveal eval needs the full foveal" in said
+
+
+@pytest.mark.parametrize("task", ["classify", "detect", "segment"])
+def test_under_openvino_a_file_scores_as_under_onnxruntime(task, exported):
+    _, data, file = exported(task)
+    models = {engine: foveal.load(file, engine) for engine in ("onnxruntime", "openvino")}
+    assert [model.predictor.network.engine for model in models.values()] == list(models)
+    wanted, found = (scores(model.evaluate(data)) for model in models.values())
+    assert found == pytest.approx(wanted, abs=1e-4)
+
+
+def test_threads_that_share_openvino_each_get_their_own_outputs(exported):
+    file = exported("classify")[2]
+    images = np.random.default_rng(0).integers(0, 256, (60, 1, 3, 32, 32), np.uint8)
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(foveal.load(file, "openvino").predictor.network, images))
+    (wanted,) = foveal.load(file, "onnxruntime").predictor.network(images[:, 0])
+    assert np.concatenate(found)[:, 0] == pytest.approx(wanted, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("device", "calls", "seconds", "error", "engine"),
+    [
+        ("auto", 110, 0.5, 0, "openvino"),
+        ("auto", 50, 0.5, 0, "onnxruntime"),
+        ("auto", 110, 2, 0, "onnxruntime"),
+        ("auto", 110, 0.5, 0.1, "onnxruntime"),
+        ("onnxruntime", 110, 0.5, 0, "onnxruntime"),
+    ],
+)
+def test_a_long_job_moves_to_openvino_if_that_is_faster_and_agrees(
+    device, calls, seconds, error, engine, exported, monkeypatch
+):
+    """On the test's own clock, a call takes onnxruntime 1 s and OpenVINO `seconds`."""
+    clock = [0.0]
+
+    def taking(seconds, error, call):
+        def timed(self, *inputs):
+            clock[0] += seconds
+            return tuple(each + error for each in call(self, *inputs))
+
+        return timed
+
+    monkeypatch.setattr(trial, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(export.OnnxNetwork, "__call__", taking(1, 0, export.OnnxNetwork.__call__))
+    monkeypatch.setattr(OpenVinoNetwork, "__call__", taking(seconds, error, OpenVinoNetwork.__call__))
+    network = foveal.load(exported("classify")[2], device).predictor.network
+    outputs = [network(np.zeros((1, 3, 32, 32), np.uint8))[0] for _ in range(calls)]
+    assert network.engine == engine
+    assert np.ptp(outputs, axis=0).max() < 1e-4
+
+
+def test_openvino_is_refused_where_it_gives_other_outputs(exported, monkeypatch):
+    def shifted(self, *inputs, call=OpenVinoNetwork.__call__):
+        return tuple(each + 0.1 for each in call(self, *inputs))
+
+    monkeypatch.setattr(OpenVinoNetwork, "__call__", shifted)
+    with pytest.raises(foveal.UsageError, match=r"other outputs for .*model\.onnx.*--device onnxruntime"):
+        foveal.load(exported("classify")[2], "openvino").predict(np.zeros((32, 32, 3), np.uint8))
+
+
+WATCHING_OPENVINO = """
+import sys, types, foveal, numpy
+
+class Telemetry(types.ModuleType):
+    def __getattr__(self, name):
+        if not name.startswith("__"):
+            sys.exit("OpenVINO reached for its telemetry")
+        raise AttributeError(name)
+
+sys.modules["openvino_telemetry"] = stand_in = Telemetry("openvino_telemetry")
+stand_in.__path__ = []
+sys.modules["openvino_telemetry.backend"] = Telemetry("openvino_telemetry.backend")
+image = numpy.zeros((32, 32, 3), numpy.uint8)
+foveal.load(sys.argv[1]).predict(image)
+assert "openvino" not in sys.modules
+foveal.load(sys.argv[1], "openvino").predict(image)
+assert sys.modules["openvino_telemetry"] is stand_in
+"""
+
+
+def test_one_image_does_not_import_openvino_and_its_import_leaves_its_telemetry_alone(exported):
+    launch([sys.executable, "-c", WATCHING_OPENVINO, exported("classify")[2]])
 
 
 @pytest.mark.parametrize("shape", [(1, 32, 32), (3, 64, 160), (1, 640, 608)])
@@ -175,6 +272,8 @@ def test_int8_reports_what_its_file_scores(task, operator, exported, tmp_path, m
         assert result["scores"][name] == pytest.approx(foveal.load(model).evaluate(data)[result["metric"]], abs=1e-3)
     images = np.random.default_rng(0).random((2, 3, 32, 32), np.float32) * np.float32([0.2, 1])[:, None, None, None]
     network = foveal.load(out).predictor.network
+    with pytest.raises(foveal.UsageError, match=r"int8\.onnx is in int8"):
+        foveal.load(out, "openvino")
     assert np.array_equal(network(images)[0][:1], network(images[:1])[0]), "the others in a batch change nothing"
 
 

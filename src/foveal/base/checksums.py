@@ -31,7 +31,7 @@ def has_checksum(content: bytes) -> bool:
 def require_unchanged(path: Path, content: bytes) -> None:
     """Refuse `content` if it carries a checksum that it does not match."""
     start = content.find(_MARK.encode())
-    if has_checksum(content) and content[start : start + len(BLANK)] != _checksum(content, start):
+    if (start >= 0 or has_checksum(content)) and content[start : start + len(BLANK)] != _checksum(content, start):
         raise UsageError(
             f"{path} is damaged: it does not match its checksum. Restore it from a copy, or make it again.\n"
             f"If you changed it on purpose, remove {KEY} from its metadata."

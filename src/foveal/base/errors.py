@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+from foveal.base.installation import install_line, is_runtime
+
 
 class UsageError(ValueError):
     """A mistake that the user can mend. The message names the file or flag, the cause and the fix."""
@@ -59,8 +61,18 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 
 
+def require_full_foveal(purpose: str) -> None:
+    """Refuse what the runtime leaves out."""
+    if is_runtime():
+        raise UsageError(
+            f"{purpose} needs the full foveal, with PyTorch. This is foveal-runtime, which predicts with and serves "
+            "the .onnx files of foveal export.\nTo replace it, run in a clone of foveal: "
+            "pip uninstall foveal-runtime && pip install ."
+        )
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """A module that only the `extra` installs. If it is missing, the error has the line that installs it."""
     if not (importlib.util.find_spec(module.partition(".")[0]) and importlib.util.find_spec(module)):
-        raise UsageError(f"{purpose} needs {module}; install it with pip install 'foveal[{extra}]'")
+        raise UsageError(f"{purpose} needs {module}; install it with {install_line(extra)}")
     return importlib.import_module(module)

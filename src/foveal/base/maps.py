@@ -13,6 +13,7 @@ import numpy as np
 
 from foveal.base.errors import UsageError
 from foveal.base.images import tiff_header
+from foveal.base.installation import install_line
 
 WGS84 = "urn:ogc:def:crs:OGC:1.3:CRS84"
 """Longitude and latitude, which is what GeoJSON holds unless it names another system."""
@@ -43,7 +44,7 @@ def place_of(path: Path) -> Place | None:
     if not (claims_a_place(path) or os.path.isfile(f"{path}.aux.xml")):  # noqa: PTH113, as the name may be too long
         return None
     if not importlib.util.find_spec("rasterio"):
-        raise UsageError(f"{path} is a map, which needs rasterio. Install it: pip install 'foveal[maps]'")
+        raise UsageError(f"{path} is a map, which needs rasterio. Install it: {install_line('maps')}")
     import rasterio
 
     try:

@@ -24,7 +24,9 @@ from foveal.tasks import TASKS, task_named
 _Data = Annotated[str, Parameter(help="A folder, or a file of labels.")]
 _Run = Annotated[str, Parameter(help="A run folder.")]
 _Model = Annotated[str, Parameter(help="A run folder, or an exported .onnx file.")]
-_Device = Annotated[str, Parameter(help="auto, cpu, cuda, cuda:N or mps.", metavar="NAME")]
+_Device = Annotated[
+    str, Parameter(help="auto, cpu, cuda, cuda:N or mps; for an .onnx file, onnxruntime or openvino.", metavar="NAME")
+]
 _Json = Annotated[bool, Parameter(help="Print one JSON object.")]
 _Format = Annotated[
     Literal["coco", "labelme", "yolo", "voc", "masks"], Parameter(help="The new format.", metavar="NAME")

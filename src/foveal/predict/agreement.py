@@ -22,6 +22,11 @@ def difference(names: Sequence[str], pairs: Iterable[tuple[Outputs, Outputs]]) -
     return float(np.max([_largest_gap(*each) for pair in pairs for each in zip(*pair, strict=True)]))
 
 
+def is_telling(names: Sequence[str], outputs: Outputs) -> bool:
+    """Whether it means anything to agree on these outputs. A broken detector finds no object either."""
+    return tuple(names) != BOX_OUTPUTS or bool(outputs[BOX_OUTPUTS.index("scores")].any())
+
+
 def _largest_gap(found: np.ndarray, wanted: np.ndarray) -> float:
     if found.shape != wanted.shape:
         return np.inf

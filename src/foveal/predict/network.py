@@ -83,4 +83,4 @@ class Signature:
 
 def as_floats(array: np.ndarray) -> np.ndarray:
     """An input as an exported network takes it: contiguous, and with bytes scaled to run from 0 to 1."""
-    return np.ascontiguousarray(array / np.float32(255) if array.dtype == np.uint8 else array)
+    return np.divide(array, np.float32(255), order="C") if array.dtype == np.uint8 else np.ascontiguousarray(array)

@@ -1,5 +1,7 @@
 """An ONNX file as a predictor's network, and the metadata that it carries."""
 
+import functools
+import importlib.util
 import json
 import os
 from collections.abc import Sequence
@@ -11,13 +13,18 @@ import numpy as np
 from foveal.base import checksums
 from foveal.base.errors import UsageError
 from foveal.base.files import as_json, require_version
-from foveal.base.process import default_variable
-from foveal.predict.network import as_floats
+from foveal.base.process import default_variable, usable_cores
+from foveal.predict.network import Network, as_floats
+from foveal.predict.openvino import OpenVinoNetwork
+from foveal.predict.trial import Checked, Trial
 
 with default_variable("ORT_DISABLE_TELEMETRY", "1"):  # onnxruntime reads it once, as it is imported
     import onnxruntime
 
 FORMAT = 2
+ONNXRUNTIME = "onnxruntime"
+OPENVINO = "openvino"
+"""As a device, the name of an engine means the CPU under that engine."""
 _VERSION_KEY = "foveal_format"
 _CUDA = "CUDAExecutionProvider"
 _CPU = "CPUExecutionProvider"
@@ -31,19 +38,22 @@ def as_metadata(description: dict[str, Any]) -> dict[str, str]:
 
 
 class OnnxNetwork:
+    """A graph under onnxruntime."""
+
     def __init__(self, content: bytes, device: str = "cpu") -> None:
         options = onnxruntime.SessionOptions()
         options.log_severity_level = _FATAL_ERRORS_ONLY
-        options.intra_op_num_threads = int(os.environ.get("OMP_NUM_THREADS") or 0)  # 0 is one for each core
+        options.intra_op_num_threads = _threads()
         options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads would slow the decoding
         self.session = onnxruntime.InferenceSession(content, options, _providers(device))
-        self._mixes_samples = b"DynamicQuantizeLinear" in content
+        self.is_quantised = b"QuantizeLinear" in content
+        self._mixes_samples = self.is_quantised and b"DynamicQuantizeLinear" in content
         if device.startswith("cuda") and _CUDA not in self.session.get_providers():
             raise UsageError(f"--device {device}: onnxruntime could not start CUDA. Pass --device cpu.")
 
     def __call__(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
         """Dynamic int8 takes one range for a whole batch, so there each sample runs alone, to be the same in any."""
-        if not self._mixes_samples:
+        if not self._mixes_samples or len(inputs[0]) == 1:
             return self._run(inputs)
         alone = [self._run([each[at : at + 1] for each in inputs]) for at in range(len(inputs[0]))]
         return tuple(map(np.concatenate, zip(*alone, strict=True)))
@@ -53,29 +63,62 @@ class OnnxNetwork:
         return tuple(self.session.run(None, feed))
 
 
-class OnnxFile(OnnxNetwork):
-    """A file that `foveal export` wrote."""
+class OnnxFile:
+    """A file that `foveal export` wrote. On a CPU, it tries OpenVINO if that is installed and no engine is named."""
 
     def __init__(self, path: Path, device: str = "cpu") -> None:
         self._path = path
         checksums.require_unchanged(path, content := path.read_bytes())
         try:
-            super().__init__(content, device)
+            first = OnnxNetwork(content, device)
         except UsageError:
             raise
         except Exception as error:  # onnxruntime's errors share no base
             cause = str(error)[:200]
             raise UsageError(f"{path} is damaged, or is not an ONNX file ({cause}). Export it again.") from error
-        entries = self.session.get_modelmeta().custom_metadata_map
+        entries = first.session.get_modelmeta().custom_metadata_map
         self.metadata = {key: _parsed(text) for key, text in entries.items()}
         require_version(path, self.metadata.get(_VERSION_KEY), FORMAT)
+        self._has_checksum = checksums.KEY in entries
+        self._network = self._on_engine(first, content, device)
+
+    def _on_engine(self, first: OnnxNetwork, content: bytes, device: str) -> Network:
+        under_openvino = functools.partial(OpenVinoNetwork, content, _threads())
+        outputs = [each.name for each in first.session.get_outputs()]
+        if device == OPENVINO:
+            if first.is_quantised:
+                raise UsageError(
+                    f"{self._path} is in int8, which OpenVINO rounds in its own way, so its scores would not be those "
+                    "that foveal export measured. Leave out --device openvino, or export it without --int8."
+                )
+            complaint = f"OpenVINO gives other outputs for {self._path} than onnxruntime. Pass --device {ONNXRUNTIME}."
+            try:
+                return Checked(under_openvino(), first, outputs, complaint)
+            except RuntimeError as error:
+                cause = " ".join(str(error).split())[-200:]
+                raise UsageError(f"OpenVINO cannot run {self._path} ({cause}). Pass --device {ONNXRUNTIME}.") from error
+        may_move = device != ONNXRUNTIME and _CUDA not in first.session.get_providers() and not first.is_quantised
+        if may_move and importlib.util.find_spec(OPENVINO):
+            return Trial(first, under_openvino, outputs)
+        return first
+
+    @property
+    def engine(self) -> str:
+        """The name of the engine that is in use."""
+        network = self._network.network if isinstance(self._network, Trial | Checked) else self._network
+        return OPENVINO if isinstance(network, OpenVinoNetwork) else ONNXRUNTIME
 
     def __call__(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
         """In a file without a checksum, weights that are not finite show only in the outputs."""
-        outputs = super().__call__(*inputs)
-        if not all(np.isfinite(each).all() for each in outputs):
+        outputs = self._network(*inputs)
+        if not self._has_checksum and not all(np.isfinite(each).all() for each in outputs):
             raise UsageError(f"{self._path} is damaged: it gives numbers that are not finite. Export it again.")
         return outputs
+
+
+def _threads() -> int:
+    """The threads of one call. With 0, an engine takes all cores, even those that the process may not use."""
+    return int(os.environ.get("OMP_NUM_THREADS") or (usable_cores() if usable_cores() != os.cpu_count() else 0))
 
 
 def _parsed(text: str) -> Any:
@@ -91,6 +134,9 @@ def _providers(device: str) -> list[Any]:
     if is_asked_for and _CUDA in onnxruntime.get_available_providers():
         onnxruntime.preload_dlls()
         return [(_CUDA, {"device_id": int(number or 0), "use_tf32": 0}), _CPU]
-    if device not in ("auto", "cpu"):
-        raise UsageError(f"--device {device}: an ONNX file runs on cpu, or on cuda with onnxruntime-gpu installed.")
+    if device not in ("auto", "cpu", ONNXRUNTIME, OPENVINO):
+        raise UsageError(
+            f"--device {device}: an ONNX file runs on cpu, or on cuda with onnxruntime-gpu installed. "
+            f"{ONNXRUNTIME} and {OPENVINO} mean the CPU under that engine."
+        )
     return [_CPU]

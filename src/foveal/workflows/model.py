@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, TypeVar, overload
 
 from foveal import __version__
-from foveal.base.errors import UsageError
+from foveal.base import checksums
+from foveal.base.errors import UsageError, require_full_foveal
 from foveal.base.folders import IMAGE_SUFFIXES, walk
 from foveal.base.settings import Settings
 from foveal.engine.folder import RunFolder
@@ -69,6 +70,7 @@ class Model(Generic[Result]):
         self, data: str | Path, split: str | None = None, batch_size: int | None = None, **flags: Any
     ) -> dict[str, Any]:
         """The metrics of a whole split: `val` by default, or all of a folder that has no splits."""
+        require_full_foveal("foveal eval")
         from foveal.workflows.evaluate import evaluate
 
         predictor, checked = self._under(self._spec.eval_flags, flags)
@@ -150,15 +152,21 @@ class RegisterModel(Model["Registration"]):
 
 def load(path: Path, device: str) -> Model[Any]:
     if _is_sam(path):
+        require_full_foveal("SAM")
         from foveal.tasks.outline.sam import SamPredictor
 
         return SamModel(path, SamPredictor.pretrained(device))
+    if not _is_exported(path):
+        RunFolder(path).read_description()  # a wrong path is said to be that
+        require_full_foveal(f"{path} is a run folder, which")
     predictor = _of_file(path, device) if _is_exported(path) else predictor_of_run(path, device)
     kinds: dict[str, type[Model[Any]]] = {"outline": OutlineModel, "register": RegisterModel}
-    return kinds.get(predictor.description.task, Model)(path, predictor, device, _digest_of_weights(path))
+    return kinds.get(predictor.description.task, Model)(path, predictor, device, _digest_of_weights(path, predictor.network))
 
 
-def _digest_of_weights(path: Path) -> str:
+def _digest_of_weights(path: Path, network: Any) -> str:
+    if _is_exported(path) and checksums.KEY in network.metadata:  # it has just been checked
+        return network.metadata[checksums.KEY]
     with (path if _is_exported(path) else RunFolder(path).best).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

@@ -7,7 +7,6 @@ import functools
 
 import cv2
 import numpy as np
-from scipy.spatial.distance import cdist, pdist
 
 _LEAST_GAP = 32
 """Levels that are closer than this cannot be told apart, since JPEG's ripples are half as high."""
@@ -25,15 +24,23 @@ _LEAST_SLOPES = 0.25
 """Any blur has this share. Small objects that each have an id of their own have next to none."""
 # Brightness and two colour differences. JPEG keeps those at half the resolution, so they count for less.
 _LUMA_CHROMA = np.array([[0.299, 0.587, 0.114], [-0.085, -0.165, 0.25], [0.25, -0.21, -0.04]])
+_PLACE_VALUES = np.array([1 << 16, 1 << 8, 1])
+"""They make one number of a colour."""
 
 
 def are_distinct(levels: np.ndarray) -> bool:
-    return len(levels) > 1 and pdist(levels, "chebyshev").min() >= _LEAST_GAP
+    return len(levels) > 1 and _least_gap(levels) >= _LEAST_GAP
+
+
+def _least_gap(levels: np.ndarray) -> int:
+    """The least that any two levels differ by, in the channel in which they differ the most."""
+    gaps = _most(np.abs(levels[:, None].astype(np.int16) - levels))
+    return int(gaps[np.triu_indices(len(levels), 1)].min())
 
 
 def looks_blurred(present: np.ndarray, levels: np.ndarray) -> bool:
     """Whether the distinct colours [N, 3] of a mask scatter about its levels. Class indices all lie near black."""
-    strays = present[cdist(present, levels).min(axis=1) > 0]
+    strays = present[~np.isin(present @ _PLACE_VALUES, levels @ _PLACE_VALUES)]
     return len(strays) >= _FEWEST_STRAYS and len(np.unique(_nearest(strays, levels))) > 1
 
 
@@ -44,7 +51,7 @@ def sharpened(colours: np.ndarray, levels: np.ndarray, may_be_exact: bool) -> np
     """
     nearest = _nearest(colours, levels)
     # With several levels, a blend of two may be a third, so the reach of each is set by the least gap.
-    reach = min(_LEAST_GAP, pdist(levels, "chebyshev").min() / 2)
+    reach = min(_LEAST_GAP, _least_gap(levels) / 2)
     is_far = _most(cv2.absdiff(colours, levels.take(nearest, axis=0))) >= reach
     low, high = _extremes(colours, 5)
     is_region = _inner(is_far, 5) & (_most(high - low) <= _FLAT)
@@ -70,7 +77,11 @@ def _nearest_table(levels: bytes) -> np.ndarray:
 
 
 def _distances(colours: np.ndarray, levels: np.ndarray) -> np.ndarray:
-    return cdist(colours @ _LUMA_CHROMA.T, levels @ _LUMA_CHROMA.T)
+    """The squared distances [N, K], less the square of each colour's own length, which no choice of a level changes."""
+    points, centres = colours @ _LUMA_CHROMA.T, levels @ _LUMA_CHROMA.T
+    distances = points @ (-2 * centres.T)
+    distances += np.square(centres).sum(axis=1)
+    return distances
 
 
 def _has_close_levels(colours: np.ndarray, nearest: np.ndarray) -> bool:

@@ -1,7 +1,5 @@
 """From a detector's cells to final boxes, in tensor operations that export with the network."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -52,7 +50,9 @@ def _likeliest(scores: Tensor) -> tuple[Tensor, Tensor]:
 
     K follows the data, so that an ordinary image costs little.
     """
-    count: Any = (scores >= LEAST_SCORE).sum(1).amax(0).clamp(1, MOST_CANDIDATES).item()
+    most = (scores >= LEAST_SCORE).sum(1).amax(0).clamp_min(1)
+    # The count is a shape. As a value, from `item`, it made OpenVINO 2026.5 give NaN in the layers of DINOv2.
+    count = (torch.arange(MOST_CANDIDATES, device=scores.device) < most).nonzero().shape[0]
     torch._check(count >= 1)
     torch._check(count <= scores.shape[1])
     best, places = scores.topk(count, dim=1)
