@@ -161,7 +161,8 @@ def load(path: Path, device: str) -> Model[Any]:
         require_full_foveal(f"{path} is a run folder, which")
     predictor = _of_file(path, device) if _is_exported(path) else predictor_of_run(path, device)
     kinds: dict[str, type[Model[Any]]] = {"outline": OutlineModel, "register": RegisterModel}
-    return kinds.get(predictor.description.task, Model)(path, predictor, device, _digest_of_weights(path, predictor.network))
+    digest = _digest_of_weights(path, predictor.network)
+    return kinds.get(predictor.description.task, Model)(path, predictor, device, digest)
 
 
 def _digest_of_weights(path: Path, network: Any) -> str:
