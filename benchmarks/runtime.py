@@ -69,10 +69,10 @@ def agreement(own: Path, wanted: Path) -> str:
         return [json.loads((folder / name).read_text()) for folder in (own, wanted)]
 
     if (wanted / "masks").is_dir():
-        pairs = [(Image.open(own / "masks" / each.name), Image.open(each)) for each in (wanted / "masks").iterdir()]
-        return (
-            f"{sum(np.not_equal(*pair).sum() for pair in pairs)} of {sum(np.size(pair[0]) for pair in pairs):,} pixels"
-        )
+        differing = [
+            np.not_equal(Image.open(own / "masks" / each.name), Image.open(each)) for each in wanted.glob("masks/*.png")
+        ]
+        return f"{sum(each.sum() for each in differing)} of {sum(each.size for each in differing):,} pixels"
     is_classified = (wanted / "predictions.json").exists()
     ones, others = both("predictions.json") if is_classified else (x["annotations"] for x in both("annotations.json"))
     label, score = ("label", "confidence") if is_classified else ("category_id", "score")
