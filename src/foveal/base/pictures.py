@@ -8,6 +8,7 @@ from PIL import Image
 
 FLAT_LEVELS = 2
 """Compression alone moves a flat colour by this much."""
+_SAMPLE_SIZE = 16, 16
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,12 @@ class Blankness(NamedTuple):
 
     @classmethod
     def of(cls, picture: Picture) -> Self:
+        """If a few of its pixels show something, so do all. That spares most pictures a scan of a millisecond."""
+        sample = picture.resize(_SAMPLE_SIZE, Image.Resampling.NEAREST)
+        return cls._scanned(picture) if any(cls._scanned(sample)) else cls()
+
+    @classmethod
+    def _scanned(cls, picture: Picture) -> Self:
         triples = picture.triples if isinstance(picture, BandStack) else [picture]
         lows, highs = np.concatenate([each.getextrema() for each in triples]).T
         return cls(tuple(lows.tolist()) if (highs - lows).max() <= FLAT_LEVELS else None, bool(highs.max() <= 256 >> 4))

@@ -147,7 +147,8 @@ class Video:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._closing.close()
+        if not sys.is_finalizing():  # a camera's thread can then no longer be waited for, and may still be reading
+            self._closing.close()
 
     def __iter__(self) -> Iterator[Frame]:
         return map(self._upright, self._decoded())
@@ -274,7 +275,7 @@ def _newest(frames: Iterator[_Decoded]) -> Generator[_Decoded, None, None]:
             yield frame
     finally:
         has_ended = True
-        if not sys.is_finalizing():  # the thread no longer runs by then
+        if not sys.is_finalizing():
             thread.join()
     if failures:
         raise failures[0]
