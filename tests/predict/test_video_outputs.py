@@ -30,7 +30,7 @@ def working_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def blobs(monkeypatch):
+def blobs(runs, monkeypatch):
     """Each bright blob is an object that scores its brightness. One under `least_side` working pixels is missed."""
 
     def labels_at(self, image, working):
@@ -47,8 +47,8 @@ def blobs(monkeypatch):
         return Labels(image.size, objects=Objects.of(rows).scoring_at_least(self.options.min_score))
 
     labels_at.least_side = 4
-    for predictor in (dense.DetectPredictor, dense.InstancesPredictor):
-        monkeypatch.setattr(predictor, "labels_at", labels_at)
+    for task in ("detect", "instances"):
+        monkeypatch.setattr(type(foveal.load(runs[task]).predictor), "labels_at", labels_at)
     return labels_at
 
 
@@ -172,7 +172,7 @@ def test_masks_of_frames_are_a_lossless_video(runs, monkeypatch):
     def labels_at(self, image, working):
         return Labels(image.size, pixels=2 * (np.asarray(image)[..., 0] > 150).astype(np.uint8))
 
-    monkeypatch.setattr(dense.SegmentPredictor, "labels_at", labels_at)
+    monkeypatch.setattr(type(foveal.load(runs["segment"]).predictor), "labels_at", labels_at)
     frames = moving_square(5, (67, 45))
     assert cli("predict", runs["segment"], write_video("a.mp4", frames), "--out", "out", "--draw") == 0
     (row,) = table("masks.csv")
