@@ -68,6 +68,19 @@ def test_fp32_on_cuda_is_not_tf32(gpus, monkeypatch):
     assert OnnxNetwork(b"", "auto").session["CUDAExecutionProvider"]["use_tf32"] == 0
 
 
+def test_under_torchrun_an_exported_file_takes_the_gpu_of_its_rank(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "2")
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CUDAExecutionProvider"])
+    monkeypatch.setattr(onnxruntime, "InferenceSession", lambda content, options, providers: dict(providers[:1]))
+    assert OnnxNetwork(b"", "auto").session["CUDAExecutionProvider"]["device_id"] == 2
+
+
+def test_cuda_without_onnxruntime_gpu_gives_the_steps_that_install_it(monkeypatch):
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: ["CPUExecutionProvider"])
+    with pytest.raises(foveal.UsageError, match="uninstall onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"):
+        OnnxNetwork(b"", "cuda")
+
+
 def test_a_prediction_on_cuda_is_not_tf32_and_leaves_the_program_s_choice(monkeypatch):
     def precisions():
         return torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.rnn.fp32_precision

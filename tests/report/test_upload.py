@@ -178,7 +178,7 @@ def test_a_server_that_fails_in_mid_run_warns_and_gets_the_rest_later(tmp_path, 
         def score(self, counts):
             return super().score(counts) | {"ap@50": 0.5}
 
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", server.url)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server.url.replace("//", "//me:my-password@"))
     monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
     run = fit(tmp_path / "run", Outage(hazards=True), log_to="mlflow", **SETTINGS).folder
     assert last_bytes(run) == last_bytes(fit(tmp_path / "plain", Toy(hazards=True), **SETTINGS).folder)
@@ -192,6 +192,8 @@ def test_a_server_that_fails_in_mid_run_warns_and_gets_the_rest_later(tmp_path, 
         assert [(each["step"], each["value"]) for each in server.metrics if each["key"] == name] == points
     assert "val/ap_50" in {each["key"] for each in server.metrics}
     assert server.info["status"] == "FINISHED" and (tmp_path / "artifacts/report.html").exists()
+    assert "my-password" not in said
+    assert not [path for path in run.rglob("*") if path.is_file() and b"my-password" in path.read_bytes()]
 
     server.requests.clear()
     fit(run, Toy(hazards=True), log_to="mlflow", **SETTINGS)
@@ -210,6 +212,19 @@ def test_a_server_that_never_answers_holds_nothing_up(tmp_path, server, monkeypa
     monkeypatch.setattr(upload, "PATIENCE_SECONDS", 0.2)
     assert fit(tmp_path / "run", Waiting(), log_to="mlflow", **SETTINGS).steps == 20
     assert "MLflow does not have all of this run" in capsys.readouterr().err
+
+
+def test_training_goes_on_when_its_uploads_folder_is_taken_away(tmp_path, server, monkeypatch, capsys):
+    class Tidying(Toy):
+        def loss(self, model, batch):
+            if (tmp_path / "run/uploads/mlflow.log").exists():
+                (tmp_path / "run/uploads").rename(tmp_path / "bin")
+            return super().loss(model, batch)
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server.url)
+    monkeypatch.setattr(upload, "PATIENCE_SECONDS", 0.2)
+    assert fit(tmp_path / "run", Tidying(), log_to="mlflow", **SETTINGS).steps == 20
+    assert capsys.readouterr().err.count("The messages of MLflow are lost") == 1
 
 
 def test_only_the_main_process_logs(tmp_path):

@@ -1,6 +1,7 @@
 """The server's answers against `Model.predict` on the same files."""
 
 import base64
+import dataclasses
 import io
 from concurrent.futures import ThreadPoolExecutor
 
@@ -49,6 +50,16 @@ def test_classes(run_of, files):
     for answer, own in zip(answers, model.predict(files), strict=True):
         assert (answer["label"], list(answer["probabilities"])) == (own.label, list(own.probabilities))
         assert answer["probabilities"] == pytest.approx(own.probabilities, abs=1e-5)
+
+
+def test_the_limit_on_pixels_counts_the_model_s_own_scale(run_of, files):
+    model = foveal.load(run_of("segment"))
+    enlarging = {"architecture": dataclasses.replace(model.predictor.architecture, scale=4.0), "scale_gauge": None}
+    description = model.predictor.description.model_copy(update=enlarging)
+    model.predictor = dataclasses.replace(model.predictor, description=description)
+    with serving(model, max_megapixels=0.1) as client:
+        assert "before a scale of 4" in client.predict(files[0].read_bytes(), expect=413)["error"]
+        assert client.predict(files[0].read_bytes(), "scale=1")
 
 
 def test_pixels(run_of, files):

@@ -197,10 +197,14 @@ def test_a_request_that_outlasts_the_time_to_stop_gets_503(gate, monkeypatch):
     assert status == 503 and "stopping" in answer["error"]
 
 
-@pytest.mark.parametrize(("quick_seconds", "workers"), [(0, "1 worker"), (1000, "3 workers")])
-def test_only_a_quick_model_gets_a_worker_for_each_core(quick_seconds, workers, gate, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("quick_seconds", "threads", "workers"),
+    [(0, "3", "1 worker"), (1000, "3", "3 workers"), (1000, "4,3", "4 workers"), (1000, "0", "2 workers")],
+)
+def test_only_a_quick_model_gets_a_worker_for_each_core(quick_seconds, threads, workers, gate, monkeypatch, capsys):
     monkeypatch.setattr("foveal.workflows.serve._QUICK_SECONDS", quick_seconds)
-    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    monkeypatch.setattr("foveal.workflows.serve.usable_cores", lambda: 2)
+    monkeypatch.setenv("OMP_NUM_THREADS", threads)
     with serving(gate.model, workers=None) as client:
         assert client.predict(PNG)
     assert workers in capsys.readouterr().err

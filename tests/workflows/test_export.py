@@ -172,6 +172,38 @@ def test_a_long_job_moves_to_openvino_if_that_is_faster_and_agrees(
     assert np.ptp(outputs, axis=0).max() < 1e-4
 
 
+@pytest.mark.parametrize(("good_calls", "fault"), [(0, OSError), (3, ValueError), (12, RuntimeError), (12, None)])
+def test_a_rival_that_fails_in_or_after_its_trial_is_left_with_a_warning(good_calls, fault, monkeypatch):
+    """The rival's calls 1 to 3 warm it up, and 4 to 9 are timed. Without a `fault` to raise, it gives NaN."""
+    clock, calls = [0.0], []
+
+    def first(values):
+        clock[0] += 1
+        return (values,)
+
+    def rival(values):
+        calls.append(values)
+        if len(calls) > good_calls and fault:
+            raise fault("broken")
+        return (values * np.nan if len(calls) > good_calls else values,)
+
+    monkeypatch.setattr(trial, "perf_counter", lambda: clock[0])
+    network = trial.Trial(first, lambda: rival, ["logits"])
+    with pytest.warns(UserWarning, match="broken" if fault else "not finite"):
+        outputs = [network(np.full(1, float(at)))[0].item() for at in range(120)]
+    assert outputs == list(range(120)) and len(calls) == good_calls + 1
+
+
+def test_a_folder_named_openvino_is_not_taken_for_the_package(exported, tmp_path, monkeypatch):
+    file = exported("classify")[2]
+    foveal.load(file, "onnxruntime")  # all that loading imports is imported by now
+    (tmp_path / "openvino").mkdir()
+    monkeypatch.delitem(sys.modules, "openvino", raising=False)
+    with monkeypatch.context() as patch, pytest.raises(foveal.UsageError, match=r"foveal\[openvino\]"):
+        patch.setattr(sys, "path", [str(tmp_path)])
+        foveal.load(file, "openvino")
+
+
 def test_openvino_is_refused_where_it_gives_other_outputs(exported, monkeypatch):
     def shifted(self, *inputs, call=OpenVinoNetwork.__call__):
         return tuple(each + 0.1 for each in call(self, *inputs))
@@ -261,6 +293,15 @@ def test_a_detector_whose_boxes_differ_from_pytorch_s_is_not_written(exported, t
         foveal.export(run, tmp_path / "wrong.onnx")
 
 
+def test_the_check_of_a_detector_that_finds_nothing_says_that_it_compared_nothing(exported, tmp_path, capsys):
+    run = exported("detect")[0]
+    predictor = foveal.load(run, "cpu").predictor
+    for layer in predictor.network.module.proposer.classes:
+        layer.bias.fill_(-50)
+    assert export.export(predictor, run, tmp_path / "blind.onnx", data=None, int8=False)["difference"] is None
+    assert "No object was compared" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(("task", "operator"), [("classify", "QuantizeLinear"), ("segment", "MatMulInteger")])
 def test_int8_reports_what_its_file_scores(task, operator, exported, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "MOST_LOSS", 0.2)  # a few images are many points here
@@ -340,7 +381,8 @@ def test_compare_scores_and_times_a_file_beside_its_run(exported):
     comparison = foveal.compare(run, file, data=data, speed=False)
     own, shipped = comparison["runs"]
     assert shipped["scores"] == pytest.approx(own["scores"], abs=1e-3) and not comparison["differing_settings"]
-    assert foveal.compare(file, data=data)["runs"][0]["milliseconds"] > 0
+    timed = foveal.compare(run, file, data=data, device="openvino")["runs"]
+    assert [each["timed_in"] for each in timed] == ["PyTorch, cpu", "openvino"] and timed[1]["milliseconds"] > 0
 
 
 def test_a_file_of_format_1_knows_the_unsplit_data_of_its_run(exported, photos, tmp_path):

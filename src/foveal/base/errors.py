@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
-from foveal.base.installation import install_line, is_runtime
+from foveal.base.installation import install_line, is_installed, is_runtime
 
 
 class UsageError(ValueError):
@@ -73,6 +73,6 @@ def require_full_foveal(purpose: str) -> None:
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """A module that only the `extra` installs. If it is missing, the error has the line that installs it."""
-    if not (importlib.util.find_spec(module.partition(".")[0]) and importlib.util.find_spec(module)):
+    if not (importlib.util.find_spec(module.partition(".")[0]) and is_installed(module)):
         raise UsageError(f"{purpose} needs {module}; install it with {install_line(extra)}")
     return importlib.import_module(module)

@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator
 from types import FrameType
 
+THREADS_VARIABLE = "OMP_NUM_THREADS"
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 
@@ -30,6 +31,12 @@ def set_up_own_process() -> None:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def given_threads() -> int:
+    """The threads that the user has asked for, or 0. As in OpenMP, a list gives its first, and nonsense is ignored."""
+    first = os.environ.get(THREADS_VARIABLE, "").partition(",")[0].strip()
+    return int(first) if first.isdecimal() else 0
 
 
 def keep_freed_memory() -> None:

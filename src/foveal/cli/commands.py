@@ -293,7 +293,10 @@ def _print_findings(findings: Findings, panels: list[Panel]) -> None:
 
 def _print_export(result: dict[str, Any]) -> None:
     inputs = f"{counted(result['checked'], 'real input')} and on noise" if result["checked"] else "noise alone"
-    _say(f"In float, it is within {result['difference']:.1e} of PyTorch on {inputs}.")
+    if result["difference"] is None:
+        _say(f"It finds no object on {inputs}, so none was compared with PyTorch's.")
+    else:
+        _say(f"In float, it is within {result['difference']:.1e} of PyTorch on {inputs}.")
     if "scores" in result:
         scores = result["scores"]
         times = result["milliseconds"]

@@ -27,6 +27,10 @@ def is_telling(names: Sequence[str], outputs: Outputs) -> bool:
     return tuple(names) != BOX_OUTPUTS or bool(outputs[BOX_OUTPUTS.index("scores")].any())
 
 
+def are_finite(outputs: Outputs) -> bool:
+    return all(np.isfinite(each).all() for each in outputs)
+
+
 def _largest_gap(found: np.ndarray, wanted: np.ndarray) -> float:
     if found.shape != wanted.shape:
         return np.inf

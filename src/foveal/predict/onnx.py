@@ -1,7 +1,6 @@
 """An ONNX file as a predictor's network, and the metadata that it carries."""
 
 import functools
-import importlib.util
 import json
 import os
 from collections.abc import Sequence
@@ -13,7 +12,9 @@ import numpy as np
 from foveal.base import checksums
 from foveal.base.errors import UsageError
 from foveal.base.files import as_json, require_version
-from foveal.base.process import default_variable, usable_cores
+from foveal.base.installation import is_installed
+from foveal.base.process import default_variable, given_threads, usable_cores
+from foveal.predict.agreement import are_finite
 from foveal.predict.network import Network, as_floats
 from foveal.predict.openvino import OpenVinoNetwork
 from foveal.predict.trial import Checked, Trial
@@ -24,6 +25,7 @@ with default_variable("ORT_DISABLE_TELEMETRY", "1"):  # onnxruntime reads it onc
 FORMAT = 2
 ONNXRUNTIME = "onnxruntime"
 OPENVINO = "openvino"
+ENGINES = (ONNXRUNTIME, OPENVINO)
 """As a device, the name of an engine means the CPU under that engine."""
 _VERSION_KEY = "foveal_format"
 _CUDA = "CUDAExecutionProvider"
@@ -98,7 +100,7 @@ class OnnxFile:
                 cause = " ".join(str(error).split())[-200:]
                 raise UsageError(f"OpenVINO cannot run {self._path} ({cause}). Pass --device {ONNXRUNTIME}.") from error
         may_move = device != ONNXRUNTIME and _CUDA not in first.session.get_providers() and not first.is_quantised
-        if may_move and importlib.util.find_spec(OPENVINO):
+        if may_move and is_installed(OPENVINO):
             return Trial(first, under_openvino, outputs)
         return first
 
@@ -111,14 +113,14 @@ class OnnxFile:
     def __call__(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
         """In a file without a checksum, weights that are not finite show only in the outputs."""
         outputs = self._network(*inputs)
-        if not self._has_checksum and not all(np.isfinite(each).all() for each in outputs):
+        if not self._has_checksum and not are_finite(outputs):
             raise UsageError(f"{self._path} is damaged: it gives numbers that are not finite. Export it again.")
         return outputs
 
 
 def _threads() -> int:
     """The threads of one call. With 0, an engine takes all cores, even those that the process may not use."""
-    return int(os.environ.get("OMP_NUM_THREADS") or (usable_cores() if usable_cores() != os.cpu_count() else 0))
+    return given_threads() or (usable_cores() if usable_cores() != os.cpu_count() else 0)
 
 
 def _parsed(text: str) -> Any:
@@ -133,8 +135,14 @@ def _providers(device: str) -> list[Any]:
     is_asked_for = kind == "auto" or (kind == "cuda" and (number or "0").isdecimal())
     if is_asked_for and _CUDA in onnxruntime.get_available_providers():
         onnxruntime.preload_dlls()
-        return [(_CUDA, {"device_id": int(number or 0), "use_tf32": 0}), _CPU]
-    if device not in ("auto", "cpu", ONNXRUNTIME, OPENVINO):
+        index = int(number or os.environ.get("LOCAL_RANK", "0"))  # under torchrun, each process has its own GPU
+        return [(_CUDA, {"device_id": index, "use_tf32": 0}), _CPU]
+    if is_asked_for and kind == "cuda":
+        raise UsageError(
+            f"--device {device} needs onnxruntime-gpu, whose files the onnxruntime that foveal installs overwrites. "
+            "Pass --device cpu, or run: pip uninstall onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
+        )
+    if device not in ("auto", "cpu", *ENGINES):
         raise UsageError(
             f"--device {device}: an ONNX file runs on cpu, or on cuda with onnxruntime-gpu installed. "
             f"{ONNXRUNTIME} and {OPENVINO} mean the CPU under that engine."

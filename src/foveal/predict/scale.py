@@ -130,6 +130,11 @@ class Resizer:
             )
         return ""
 
+    @property
+    def map_factor(self) -> float:
+        """The factor of an image that is taken for a part of a map. It is the same however large the image is."""
+        return self.architecture.scale or (self.architecture.size / self.gauge.sides[1] if self.gauge else 1.0)
+
     def factor(self, image: Resizable) -> float:
         """What the image's sides are multiplied by."""
         architecture, gauge = self.architecture, self.gauge
@@ -140,7 +145,7 @@ class Resizer:
         if gauge is None or gauge.is_familiar(side):
             return architecture.scale or as_scene
 
-        as_map = architecture.scale or architecture.size / gauge.sides[1]
+        as_map = self.map_factor
         if not isinstance(image, Picture):  # what is too large to hold is no photo of the usual scene
             return as_map
         errors = {factor: gauge.errors(image, factor) for factor in (as_map, as_scene)}

@@ -1,9 +1,10 @@
 """Trying a second engine for a network on the work at hand: whether it gives the same outputs, and is faster."""
 
+import contextlib
 import statistics
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 
 import numpy as np
@@ -26,11 +27,13 @@ class Trial:
     """A network that starts on one engine, and moves to a rival if that gives the same outputs in less time.
 
     Nothing is stored, since the winner depends on the CPU, the threads and the sizes of the inputs.
+    No fault of the rival reaches the caller: it gives a warning, and the first engine does all further work.
     """
 
     def __init__(self, first: Network, open_rival: Callable[[], Network], outputs: Sequence[str]) -> None:
         self.network = first
         """The engine that is in use."""
+        self._first = first
         self._open_rival = [open_rival]
         self._outputs = outputs
         self._batches: list[list[np.ndarray]] = []
@@ -39,11 +42,26 @@ class Trial:
         self._lock = threading.Lock()
 
     def __call__(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
+        if (rival := self.network) is not self._first:
+            with self._leaving_a_faulty_rival():
+                if agreement.are_finite(outputs := rival(*inputs)):
+                    return outputs
+                raise FloatingPointError("its outputs are not finite")
         start = perf_counter()
-        outputs = self.network(*inputs)
+        outputs = self._first(*inputs)
         if self._open_rival and (open_rival := self._if_due(inputs, outputs, perf_counter() - start)):
-            self._hold(open_rival)
+            with self._leaving_a_faulty_rival():
+                self._hold(open_rival)
         return outputs
+
+    @contextlib.contextmanager
+    def _leaving_a_faulty_rival(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # a broken installation may raise anything
+            self.network = self._first
+            cause = f"{type(error).__name__}: {error}"
+            warnings.warn(f"The second engine cannot run this file, so the first goes on. {cause}", stacklevel=1)
 
     def _if_due(
         self, inputs: Sequence[np.ndarray], outputs: agreement.Outputs, seconds: float
@@ -61,16 +79,12 @@ class Trial:
 
     def _hold(self, open_rival: Callable[[], Network]) -> None:
         batches, self._batches = self._batches, []
-        try:
-            rival = open_rival()
-            for batch in batches:  # the first call at each size prepares its kernels
-                rival(*batch)
-        except (ImportError, RuntimeError) as error:
-            warnings.warn(f"The second engine cannot run this file, so the first goes on: {error}", stacklevel=1)
-            return
+        rival = open_rival()
+        for batch in batches:  # the first call at each size prepares its kernels
+            rival(*batch)
         shares = []
         for _ in range(_ROUNDS):  # they take turns, since a machine's speed drifts
-            wanted, own_seconds = _timed(self.network, batches)
+            wanted, own_seconds = _timed(self._first, batches)
             found, seconds = _timed(rival, batches)
             shares.append(seconds / own_seconds)
         is_equal = agreement.difference(self._outputs, zip(found, wanted, strict=True)) <= agreement.TOLERANCE
@@ -90,6 +104,8 @@ class Checked:
 
     def __call__(self, *inputs: np.ndarray) -> tuple[np.ndarray, ...]:
         found = self.network(*inputs)
+        if not agreement.are_finite(found):
+            raise UsageError(self._complaint)
         if trusted := self._trusted:
             wanted = trusted(*inputs)
             if not agreement.difference(self._outputs, [(found, wanted)]) <= agreement.TOLERANCE:

@@ -5,7 +5,6 @@ retries would draw from the global random generator, and so change the weights.
 """
 
 import contextlib
-import importlib.util
 import json
 import re
 import subprocess
@@ -17,6 +16,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from foveal.base.errors import UsageError
+from foveal.base.installation import is_installed
 
 SERVICES = {"mlflow": "MLflow", "wandb": "Weights & Biases"}
 """Each key is also the name of the package, and of the extra that installs it."""
@@ -54,8 +54,7 @@ class Order:
 
 def require_package(service: str) -> None:
     """Refuse a service whose package is missing, without importing it."""
-    spec = importlib.util.find_spec(service)
-    if not (spec and spec.origin):  # W&B's own output folder would pass for a package, but has no origin
+    if not is_installed(service):
         raise UsageError(f"--log-to {service} needs {service}; install it with pip install 'foveal[{service}]'")
 
 
@@ -89,9 +88,13 @@ class Upload:
 
     def relay(self) -> bool:
         """Pass on what the uploader has said since the last call. Returns whether it made progress."""
-        with self._log.open("rb") as log:
-            log.seek(self._heard)
-            lines = [line for line in log if line.endswith(b"\n")]
+        try:
+            with self._log.open("rb") as log:
+                log.seek(self._heard)
+                lines = [line for line in log if line.endswith(b"\n")]
+        except OSError as error:
+            self._warn(f"The messages of {self._name} are lost, which does not affect training: {error}")
+            return False
         self._heard += sum(map(len, lines))
         has_progressed = False
         for line in (each.decode(errors="replace").strip() for each in lines):

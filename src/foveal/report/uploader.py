@@ -9,6 +9,7 @@ import itertools
 import json
 import os
 import queue
+import re
 import signal
 import sys
 import threading
@@ -16,7 +17,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from foveal.base.errors import UsageError
 from foveal.base.files import locked, read_json, write_json
@@ -29,6 +30,8 @@ _RECORDS_IN_A_BATCH = 100
 """With about ten scalars each, they fill one of MLflow's requests."""
 _LOCK_POLL_SECONDS = 0.2
 _LONGEST_CAUSE = 300
+_LOGIN = re.compile(r"(?<=://)[^\s/]\S*@")
+"""The user and the password in a URL."""
 _DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "WANDB_ERROR_REPORTING": "false",
@@ -106,6 +109,12 @@ def _say(kind: str, message: str) -> None:
     print(f"foveal {kind}: {' '.join(message.split())}")
 
 
+def _hide_logins(stream: Any) -> None:
+    """MLflow prints its server's whole URL, in errors and as a run ends, and a run's folder gets shared."""
+    write = stream.write
+    stream.write = lambda text: write(_LOGIN.sub("", text))
+
+
 def _listen(pipe: IO[bytes], orders: "queue.SimpleQueue[Order]") -> None:
     """Keep the pipe empty, so that the trainer never blocks on it. If the trainer dies, end soon after."""
     order = Order(0)
@@ -131,6 +140,8 @@ def _alone(lock: Path) -> Iterator[None]:
 
 def _main() -> int:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler tells every process; the trainer ends this one in order
+    _hide_logins(sys.stdout)
+    _hide_logins(sys.stderr)
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     # Unbuffered, since a thread that holds a buffer's lock would abort Python's exit.
@@ -152,7 +163,7 @@ def _main() -> int:
             except Exception as error:  # the libraries' errors share no base
                 traceback.print_exc()
                 if not is_failing:
-                    cause = str(error)[:_LONGEST_CAUSE] or repr(error)
+                    cause = _LOGIN.sub("", str(error))[:_LONGEST_CAUSE] or repr(error)  # the cut may fall in a login
                     _say(
                         "warning", f"Logging to {SERVICES[job.service]} failed, which does not affect training: {cause}"
                     )

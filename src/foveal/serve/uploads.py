@@ -55,7 +55,7 @@ def checked(content: bytes, page: int | None, contrast: Contrast, most_pixels: i
     if not _KNOWN_START.match(content):
         raise HTTPException(415, f"The body is no image in a known format: {', '.join(_STARTS)}. {_HOW_TO_SEND}")
     if content.startswith(_PNG):  # `opened` would decode a deep one, in search of its orientation
-        _require_small(PngImageFile(io.BytesIO(content)).size, 1, most_pixels, scale)
+        require_small(PngImageFile(io.BytesIO(content)).size, 1, most_pixels, scale)
         _require_page(page, 1)
         return content
     try:
@@ -63,7 +63,7 @@ def checked(content: bytes, page: int | None, contrast: Contrast, most_pixels: i
             pages, bands = (stored.pages, stored.bands) if isinstance(stored, DeepImage) else (1, 1)
             if contrast.guesses or pages * bands == contrast.count:  # the file is one image, as `pages_of` decides
                 pages, bands = 1, pages * bands
-            _require_small(stored.size, bands, most_pixels, scale)
+            require_small(stored.size, bands, most_pixels, scale)
             _require_page(page, pages)
             return stored.page_as_tiff(page - 1) if page and pages > 1 and isinstance(stored, DeepImage) else content
     except UnreadableImage as error:
@@ -72,13 +72,17 @@ def checked(content: bytes, page: int | None, contrast: Contrast, most_pixels: i
         raise HTTPException(413, f"The image has over {most_pixels:,} pixels, which is the limit. Shrink it.") from None
 
 
-def _require_small(size: tuple[int, int], bands: int, most_pixels: int, scale: float) -> None:
-    """An image of many bands counts once for every four."""
+def exceeded_limit(size: tuple[int, int], bands: int, most_pixels: int, scale: float) -> str | None:
+    """The limit that an image exceeds at this `scale`, in words. An image of many bands counts once for every four."""
     if max(size) * scale > LONGEST_SIDE:
-        limit = f"{LONGEST_SIDE:,} pixels a side"
-    elif math.prod(size) * scale**2 * math.ceil(bands / 4) > most_pixels:
-        limit = f"{most_pixels:,} pixels" + (" of up to four bands" if bands > 4 else "")
-    else:
+        return f"{LONGEST_SIDE:,} pixels a side"
+    if math.prod(size) * scale**2 * math.ceil(bands / 4) > most_pixels:
+        return f"{most_pixels:,} pixels" + (" of up to four bands" if bands > 4 else "")
+    return None
+
+
+def require_small(size: tuple[int, int], bands: int, most_pixels: int, scale: float) -> None:
+    if not (limit := exceeded_limit(size, bands, most_pixels, scale)):
         return
     enlarged = f", before a scale of {scale:g}" if scale > 1 else ""
     problem = f"The image has {size[0]:,}×{size[1]:,} pixels{enlarged}, and the limit is {limit}."

@@ -10,12 +10,14 @@ from starlette.exceptions import HTTPException
 from foveal.base.errors import UsageError
 from foveal.base.grouping import grouped
 from foveal.base.images import UnreadableImage, read_image
-from foveal.base.pictures import shown
+from foveal.base.pictures import Resizable, shown
 from foveal.labels.labels import Labels
 from foveal.predict.crops import Frame
+from foveal.predict.dense import DensePredictor
 from foveal.predict.outline import OutlinePredictor
 from foveal.predict.outline_files import overlay_of
 from foveal.predict.predictor import ImagePredictor
+from foveal.predict.scale import Resizer
 from foveal.report.drawing import legend
 from foveal.report.panels import jpeg
 from foveal.serve import uploads
@@ -65,9 +67,20 @@ def _decoded(job: Job, most_pixels: int) -> _Decoded:
     scale = max(1, getattr(predictor.options, "scale", None) or 1)
     file = uploads.checked(uploads.file_in(job.body, job.content_type), query.page, contrast, most_pixels, scale)
     if isinstance(predictor, ImagePredictor):
-        return _Decoded(job, file, predictor.read(file))
+        picture = predictor.read(file)
+        if isinstance(predictor, DensePredictor) and predictor.options.scale is None:
+            _require_small_at_own_scale(predictor, picture, most_pixels)
+        return _Decoded(job, file, picture)
     image = shown(read_image(file, None, contrast))
     return _Decoded(job, file, image, [Frame.given(box, image.size) for box in query.boxes or [(0, 0, *image.size)]])
+
+
+def _require_small_at_own_scale(predictor: DensePredictor[Any], image: Resizable, most_pixels: int) -> None:
+    """The model's own factor may depend on the pixels. It takes time to find, so the worst case is tried first."""
+    resizer = Resizer(predictor.architecture, predictor.description.scale_gauge)
+    bands = predictor.architecture.channels
+    if uploads.exceeded_limit(image.size, bands, most_pixels, resizer.map_factor):
+        uploads.require_small(image.size, bands, most_pixels, resizer.factor(image))
 
 
 def _refusal_for(error: Exception, job: Job) -> HTTPException:

@@ -17,6 +17,7 @@ from foveal.engine.folder import RunFolder, shown
 from foveal.engine.hardware import Hardware, choose_device
 from foveal.engine.world import World
 from foveal.nn.inference import TorchNetwork
+from foveal.predict.onnx import ENGINES, OnnxFile
 from foveal.predict.predictor import ImagePredictor, Predictor
 from foveal.recipe.scoring import Request, ScoredImages
 from foveal.report.reporter import Reporter
@@ -37,7 +38,7 @@ def compare(paths: Sequence[Path], data: Path | None, split: str | None, speed: 
         raise UsageError("--split names a split of --data. Pass --data too.")
     if data and not data.exists():
         raise UsageError(f"--data {data} does not exist.")
-    choose_device(device)
+    choose_device(_for_pytorch(device))
     models, warnings = _summaries(paths, with_scores=data is None)
     by_task = grouped(models, lambda model: model.task)
     if len(by_task) > 1:
@@ -58,6 +59,11 @@ def compare(paths: Sequence[Path], data: Path | None, split: str | None, speed: 
         "warnings": list(dict.fromkeys(warnings)),
         "notes": [*dict.fromkeys(bench.notes), *notes],
     }
+
+
+def _for_pytorch(device: str) -> str:
+    """Beside an exported file under a named engine, a run is on the CPU too."""
+    return "cpu" if device in ENGINES else device
 
 
 def _summaries(paths: Sequence[Path], with_scores: bool) -> tuple[list[Summary], list[str]]:
@@ -180,7 +186,8 @@ class _Bench:
                 model.notes.append(f"It was not timed: {error}")
                 continue
             network = predictor.network
-            model.timed_in = f"PyTorch, {network.device}" if isinstance(network, TorchNetwork) else "ONNX"
+            assert isinstance(network, OnnxFile | TorchNetwork)
+            model.timed_in = network.engine if isinstance(network, OnnxFile) else f"PyTorch, {network.device}"
             timed.setdefault(data, []).append(model)
         sources = {f"{counted(len(self.images[data]), 'image')} of {shown(data)}": own for data, own in timed.items()}
         if sources:
@@ -208,7 +215,8 @@ class _Bench:
             raise UsageError(f"{model.task} is not built in, so only its own program can run it.")
         if model.megabytes is None:
             raise UsageError("it has no weights yet.")
-        return load(model.path, self.device).predictor
+        device = self.device if model.state == "exported" else _for_pytorch(self.device)
+        return load(model.path, device).predictor
 
 
 def _a_few(files: dict[str, Path]) -> list[Path]:

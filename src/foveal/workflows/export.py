@@ -67,6 +67,11 @@ def export(predictor: Predictor[Any, Any], run: Path, out: Path, data: Path | No
         real = batches[:_CHECKED_BATCHES]
         noise = [signature.noise(1, height=32, width=96), signature.noise(3, height=160, width=128)]
         difference = _largest_difference(predictor, graph, [*real, *noise])
+        if difference is None:
+            reporter.warn(
+                "No object was compared with PyTorch's, since the model finds none on the inputs of the check. "
+                "To check the file, pass --data with images in which it finds some."
+            )
         result = {"path": str(out), "difference": difference, "checked": sum(len(batch[0]) for batch in real)}
         if val:
             graph, figures = _in_int8(graph, batches, val)
@@ -100,15 +105,19 @@ def _unexportable(predictor: Predictor[Any, Any], cause: str) -> UsageError:
     )
 
 
-def _largest_difference(predictor: Predictor[Any, Any], graph: onnx.ModelProto, batches: list[Batch]) -> float:
-    """The largest difference from PyTorch's outputs: absolute up to 1, and relative above."""
+def _largest_difference(predictor: Predictor[Any, Any], graph: onnx.ModelProto, batches: list[Batch]) -> float | None:
+    """The largest difference from PyTorch's outputs: absolute up to 1, and relative above.
+
+    It is None for a detector that finds no object to compare.
+    """
     try:
         network = OnnxNetwork(graph.SerializeToString())
         found = [network(*batch) for batch in batches]
     except Exception as error:  # onnxruntime's errors share no base
         raise _unexportable(predictor, f"onnxruntime does not run its graph at every size. {error}") from error
     wanted = [predictor.network(*batch) for batch in batches]
-    difference = agreement.difference(predictor.signature().outputs, zip(found, wanted, strict=True))
+    names = predictor.signature().outputs
+    difference = agreement.difference(names, zip(found, wanted, strict=True))
     if difference == np.inf:
         raise _unexportable(predictor, "its graph gives outputs of the wrong shapes.")
     if not difference <= agreement.TOLERANCE:
@@ -117,7 +126,7 @@ def _largest_difference(predictor: Predictor[Any, Any], graph: onnx.ModelProto, 
             f"{agreement.TOLERANCE:g}, so nothing was written. "
             "Use the run through foveal.load, or train with another --model."
         )
-    return difference
+    return difference if any(agreement.is_telling(names, each) for each in wanted) else None
 
 
 class _Sample:

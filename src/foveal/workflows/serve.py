@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,7 +10,7 @@ import numpy as np
 
 from foveal.base.errors import UsageError, some
 from foveal.base.pictures import picture_of, shown
-from foveal.base.process import usable_cores, variable_set
+from foveal.base.process import THREADS_VARIABLE, given_threads, usable_cores, variable_set
 from foveal.predict.crops import Frame
 from foveal.predict.network import GREY, Network
 from foveal.predict.outline import OutlinePredictor
@@ -21,7 +20,6 @@ from foveal.serve.answers import ANSWERS
 from foveal.serve.config import ServeConfig
 
 Reload = Callable[[], Network]
-_THREADS = "OMP_NUM_THREADS"
 _QUICK_SECONDS = 0.05
 """A quicker model gains little from more threads, and even on one its answer comes without a noticeable wait."""
 _MOST_WORKERS = 8
@@ -33,7 +31,7 @@ def serve(predictor: Predictor[Any, Any], config: ServeConfig, reload: Reload | 
     if (task := predictor.description.task) not in ANSWERS:
         raise UsageError(f"A model for {task} cannot be served, only one for {some(ANSWERS)}. Use foveal predict.")
     seconds = _seconds_for_an_image(predictor)
-    cores = int(os.environ.get(_THREADS) or usable_cores())
+    cores = given_threads() or usable_cores()
     is_quick = seconds < _QUICK_SECONDS or _seconds_for_an_image(predictor) < _QUICK_SECONDS  # the first call is slow
     workers = config.workers or (min(cores, _MOST_WORKERS) if is_quick else 1)
     if workers == 1:
@@ -59,7 +57,7 @@ def _seconds_for_an_image(predictor: Predictor[Any, Any]) -> float:
 def _on_one_thread(network: Network, reload: Reload | None) -> Iterator[Network]:
     """The network, so that it runs on its caller's thread alone."""
     if reload:  # an exported file takes its threads as it is opened
-        with variable_set(_THREADS, "1"):
+        with variable_set(THREADS_VARIABLE, "1"):
             network = reload()
         yield network
         return
