@@ -41,3 +41,11 @@ def test_another_video_of_the_same_name_does_not_pass_for_the_labelled_one(serve
     assert cli("annotate", "clips/a.mp4", "--port", 0) == 130
     code, _, said = cli_result(capsys, "annotate", write_video("a.mp4", moving_square(9)), "--port", 0)
     assert code == 2 and "frames of another video" in said
+
+
+def test_a_broken_video_is_skipped_unless_all_are(served, capsys):
+    Path("clips/0.mp4").write_text("no video")
+    code, _, said = cli_result(capsys, "annotate", "clips", "--port", 0, "--frames", 2)
+    assert (code, len(served[0])) == (130, 2) and "0.mp4 cannot be read" in said
+    code, _, said = cli_result(capsys, "annotate", "clips/0.mp4", "--port", 0)
+    assert code == 2 and "0.mp4 cannot be read" in said

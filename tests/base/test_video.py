@@ -112,7 +112,7 @@ def test_what_is_no_video_is_refused_by_name(content, tmp_path):
         ("12", "camera 12", "camera-12", True),
         ("/dev/video2", "/dev/video2", "video2", True),
         ("rtsp://me:p@ss@door.invalid:554/live?key=1", "rtsp://door.invalid:554/live", "door-invalid-554", True),
-        ("https://files.invalid/a%20b.mp4?key=1", "https://files.invalid/a%20b.mp4", "a-b", False),
+        ("https://me:pass@files.invalid/a%20b.mp4#t=1", "https://files.invalid/a%20b.mp4", "a-b", False),
         ("clip.MOV", "clip.MOV", "clip", False),
     ],
 )

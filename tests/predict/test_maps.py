@@ -156,3 +156,13 @@ def test_regions_are_whole_wherever_the_strips_are_cut(seed, rows):
         wanted = np.bincount(ndimage.label(mask == number)[0].ravel())[1:]
         assert sorted(polygon.area for polygon, own in regions if own == number) == sorted(wanted)
     assert all(polygon.is_valid for polygon, _ in regions)
+
+
+def test_a_map_whose_place_is_corrected_in_a_file_beside_it_is_predicted_again(runs, pixels, tmp_path):
+    Image.fromarray(pixels[:128, :128]).save(source := tmp_path / "a.png")
+    for east in (500_000, 600_000):
+        place = f"<SRS>EPSG:32633</SRS><GeoTransform>{east}, 0.5, 0, 4600000, 0, -0.5</GeoTransform>"
+        (tmp_path / "a.png.aux.xml").write_text(f"<PAMDataset>{place}</PAMDataset>")
+        runs("segment").write_predictions(source, tmp_path / "out")
+        with rasterio.open(tmp_path / "out/masks/a.tif") as file:
+            assert file.transform.c == east

@@ -13,7 +13,7 @@ import pytest
 import supervision as sv
 import torch
 from films import noise, write_video
-from PIL import Image
+from PIL import Image, ImageSequence
 
 import foveal
 from foveal.labels.masks import encode
@@ -152,3 +152,32 @@ def test_objects_as_columns_and_in_supervision():
     assert repr(result) == "<Instances: 1 cat>" and result.to_pandas().loc[0, ["track", "area"]].tolist() == [3, 60]
     nothing = foveal.Detections([], (64, 48))
     assert nothing.xyxy.shape == (0, 4) and len(nothing.to_supervision()) == len(nothing.to_pandas()) == 0
+
+
+def test_an_open_file_is_read_whole(classifier):
+    Image.fromarray(PIXELS).save(file := io.BytesIO(), "PNG")
+    assert classifier.predict(file) == classifier.predict([file]) == classifier.predict(PIXELS)
+    with Path("photos/2.png").open() as text, pytest.raises(foveal.UsageError, match="open as text"):
+        classifier.predict(text)
+
+
+def test_an_image_that_its_iterator_changes_is_plotted_as_it_was(classifier):
+    frames = [Image.new("L", (64, 48), grey) for grey in (40, 120, 200)]
+    frames[0].save("a.gif", save_all=True, append_images=frames[1:])
+    with Image.open("a.gif") as gif:
+        results = classifier.predict(ImageSequence.Iterator(gif))
+    assert [each.plot() for each in results] == [each.plot() for each in classifier.predict(frames)]
+
+    (result,) = classifier.predict(buffer := bytearray(Path("photos/2.png").read_bytes()))
+    buffer.clear()
+    assert result.plot() == classifier.predict(PIXELS)[0].plot()
+
+
+def test_a_folder_s_broken_video_is_skipped(classifier):
+    Path("clips").mkdir()
+    Path("clips/a.mp4").write_text("no video")
+    write_video("clips/b.mp4", noise(2))
+    with pytest.warns(UserWarning, match=r"a\.mp4 cannot be read"):
+        assert [each.frame for each in classifier.predict("clips")] == [1, 2]
+    with pytest.raises(foveal.UsageError, match=r"a\.mp4 cannot be read"):
+        classifier.predict("clips/a.mp4")

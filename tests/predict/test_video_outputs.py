@@ -261,3 +261,35 @@ def test_a_folder_of_images_leaves_its_videos_out_unless_they_are_tracked(runs, 
     for flags, name, left in (((), "b.png", "1 video"), (("--track",), "a.mp4", "1 image")):
         _, _, said = cli_result(capsys, "predict", runs["detect"], "mixed", "--out", "out", *flags)
         assert Path(table("objects.csv")[0]["path"]).name == name and f"also has {left}" in said
+
+
+def test_frames_that_come_in_one_reused_image_are_tracked_each_as_it_was(runs, blobs):
+    def reused():
+        image = Image.new("RGB", (96, 64))
+        for frame in moving_square(3):
+            image.paste(Image.fromarray(frame))
+            yield image
+
+    model = foveal.load(runs["detect"])
+    model.min_score = 0.5
+    assert [each.xyxy[0, 0] for each in model.predict(reused(), track=True)] == [0, 2, 4]
+
+
+def test_urls_that_differ_in_their_query_are_different_inputs(runs, monkeypatch, capsys):
+    """Every URL opens one file on the disk."""
+    path, open_file = write_video("a.mp4", noise(2)), av.open
+    monkeypatch.setattr(av, "open", lambda *_, **__: open_file(path))
+    files = [f"https://files.invalid/a.mp4?id={own}&key=secret" for own in "121"]
+    code, _, said = cli_result(capsys, "predict", runs["classify"], *files, "--out", "out")
+    names = [row["path"] for row in table("predictions.csv")]
+    assert (code, len(names), len(set(names))) == (0, 4, 2) and "secret" not in said + "".join(names)
+    streams = [f"rtsp://door.invalid/live?channel={own}" for own in "12"]
+    code, _, said = cli_result(capsys, "predict", runs["classify"], *streams, "--out", "out")
+    assert code == 2 and "the only input" in said
+
+
+def test_files_that_a_video_no_longer_gets_are_named(runs, blobs, capsys):
+    command = "predict", runs["detect"], write_video("a.mp4", moving_square(3)), "--out", "out"
+    assert cli(*command, "--track", "--draw") == 0
+    code, _, said = cli_result(capsys, *command, "--draw")
+    assert code == 0 and "keeps a.counts.csv, a.tracks.txt from an earlier command" in said

@@ -21,10 +21,12 @@ from safetensors.torch import load_file, save_file
 from untrained import TINY
 
 import foveal
+from foveal.base import process
 from foveal.datasets.parsing.rasters import read_values
 from foveal.labels import masks
 from foveal.labels.labels import Labels, Object, Objects
 from foveal.labels.palette import with_palette
+from foveal.workflows import model as loading
 
 TABLES = {
     "classify": "predictions.json",
@@ -496,3 +498,64 @@ def test_ranks_work_at_once_and_one_that_is_killed_loses_only_its_last_moments(r
         assert cli(*command, "out") == 0
     assert 6 <= len(seen) < 15
     assert_same_outputs("out", "whole")
+
+
+def test_a_file_that_arrives_between_two_ranks_costs_no_other_its_row(runs):
+    model, inputs = foveal.load(runs["classify"]), write_inputs("classify", "day1", "1234")
+    model.write_predictions(inputs, "out", share=(0, 2))
+    write_inputs("classify", "day1", "0")
+    model.write_predictions(inputs, "out", share=(1, 2))
+    assert predicted("classify") == [f"day1/{stem}" for stem in "1234"]
+    assert sum(model.write_predictions(inputs, "out", share=(rank, 2)) for rank in (0, 1)) == 5
+    assert predicted("classify") == [f"day1/{stem}" for stem in "01234"]
+
+
+def test_a_changed_output_is_refused_by_the_rank_that_would_replace_it(runs):
+    model, inputs = foveal.load(runs["segment"]), write_inputs("segment", "day1")
+    model.write_predictions(inputs, "out")
+    Path("out/masks/1.png").write_bytes(b"mine")
+    assert model.write_predictions(inputs, "out", share=(0, 2)) == 2
+    with pytest.raises(foveal.UsageError, match=r"1\.png, changed since"):
+        model.write_predictions(inputs, "out", share=(1, 2))
+
+
+@pytest.mark.parametrize(("given", "threads"), [("1", "4"), ("3", "3")])
+def test_ranks_share_the_cores_of_their_node(given, threads, runs, monkeypatch):
+    model, seen = foveal.load(runs["classify"]), []
+    monkeypatch.setattr(foveal.api, "load", lambda *_: seen.append(os.environ["OMP_NUM_THREADS"]) or model)
+    monkeypatch.setattr(process, "usable_cores", lambda: 8)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setenv("OMP_NUM_THREADS", given)
+    assert cli("predict", runs["classify"], *write_inputs("classify", "day1", "0"), "--out", "out") == 0
+    assert (seen, os.environ["OMP_NUM_THREADS"]) == ([threads], given)
+
+
+def test_a_pair_that_failed_is_tried_again(runs):
+    def fail():
+        raise foveal.UsageError("Its reader is not installed.")
+
+    def failed():
+        return [row["transform"] is None for row in json.loads(Path("out/transforms.json").read_text())]
+
+    command = "predict", runs["register"], *write_inputs("register", "day1", "01"), "--out", "out"
+    with before_the_second_result("register", model := foveal.load(runs["register"]), fail):
+        assert (cli(*command), failed()) == (0, [False, True])
+    with counting_inputs("register", model) as seen:
+        assert (cli(*command), len(seen), failed()) == (0, 1, [False, False])
+
+
+def test_weights_that_are_replaced_while_they_load_do_not_get_the_old_outputs(runs, monkeypatch):
+    def load_and_replace(*arguments):
+        predictor = original(*arguments)
+        weights = {name: 2 * own for name, own in load_file("run/model.safetensors").items()}
+        save_file(weights, "new.safetensors", {"foveal_format": "1"})
+        Path("new.safetensors").replace("run/model.safetensors")
+        return predictor
+
+    run, original = shutil.copytree(runs["segment"], "run"), loading.predictor_of_run
+    with monkeypatch.context() as patch:
+        patch.setattr(loading, "predictor_of_run", load_and_replace)
+        foveal.load(run).write_predictions(write_inputs("segment", "day1", "0"), "out")
+    with counting_inputs("segment", model := foveal.load(run)) as seen:
+        model.write_predictions("day1", "out")
+    assert len(seen) == 1

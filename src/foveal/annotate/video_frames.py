@@ -8,7 +8,7 @@ from foveal.annotate.config import USUAL_FRAMES
 from foveal.base.errors import UsageError, counted
 from foveal.base.files import read_json, replacing, write_json
 from foveal.base.folders import IMAGE_SUFFIXES, VIDEO_SUFFIXES, walk
-from foveal.base.video import distinct_frames
+from foveal.base.video import UnreadableVideo, distinct_frames
 from foveal.datasets.store import FILE, Store
 from foveal.report.reporter import Reporter
 
@@ -29,7 +29,7 @@ def videos_of(given: Path) -> list[Path]:
 def write_frames(given: Path, videos: Sequence[Path], labels: Path, count: int | None, reporter: Reporter) -> Path:
     """Write up to `count` frames of each video that has none yet, and return the folder of all.
 
-    Another `count` than before adds to them.
+    Another `count` than before adds to them. A video that cannot be read is skipped, unless none can.
     """
     out = labels / _FRAMES
     if labels.resolve().is_relative_to(given.resolve()):
@@ -38,6 +38,7 @@ def write_frames(given: Path, videos: Sequence[Path], labels: Path, count: int |
     with contextlib.closing(Store(labels / FILE, out)) as store:
         if store.marks() and store.images.resolve() != out.resolve():
             raise UsageError(f"{labels} holds the labels of {store.images}, not of {given}. Pass another --labels.")
+    unreadable = 0
     for video in videos:
         folder = out / (video.relative_to(given) if given.is_dir() else video.name)
         size = video.stat().st_size
@@ -46,14 +47,27 @@ def write_frames(given: Path, videos: Sequence[Path], labels: Path, count: int |
             raise UsageError(f"{folder} holds the frames of another video than {video}. Pass another --labels.")
         if earlier and count in (None, earlier.get("count")):
             continue
-        written = 0
-        with reporter.activity(f"frames of {video.name}", count or USUAL_FRAMES) as advance:
-            for frame in distinct_frames(video, count or USUAL_FRAMES, reporter.warn):
-                if not (path := folder / f"{video.stem}-{frame.number:06d}.jpg").exists():
-                    with replacing(path) as file:
-                        frame.image.save(file, "JPEG", quality=_QUALITY, subsampling=0)
-                written += 1
-                advance(1)
+        try:
+            written = _write_frames_of(video, folder, count or USUAL_FRAMES, reporter)
+        except UnreadableVideo as error:
+            unreadable += 1
+            if unreadable == len(videos):
+                raise
+            reporter.warn(f"{error} Skipped.")
+            continue
         write_json(folder / _RECORD, {"format": FORMAT, "bytes": size, "count": count or USUAL_FRAMES})
         reporter.note(f"Took {counted(written, 'frame')} of {video.name}.")
     return out
+
+
+def _write_frames_of(video: Path, folder: Path, count: int, reporter: Reporter) -> int:
+    """Returns how many frames were picked."""
+    written = 0
+    with reporter.activity(f"frames of {video.name}", count) as advance:
+        for frame in distinct_frames(video, count, reporter.warn):
+            if not (path := folder / f"{video.stem}-{frame.number:06d}.jpg").exists():
+                with replacing(path) as file:
+                    frame.image.save(file, "JPEG", quality=_QUALITY, subsampling=0)
+            written += 1
+            advance(1)
+    return written

@@ -72,6 +72,14 @@ def default_variable(name: str, value: str) -> contextlib.AbstractContextManager
     return variable_set(name, os.environ.get(name, value))
 
 
+def cores_shared() -> contextlib.AbstractContextManager[None]:
+    """Under torchrun, whose default of one thread leaves cores idle, what is loaded in the block takes its share."""
+    neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
+    if neighbours > 1 and os.environ.get("OMP_NUM_THREADS") == "1":
+        return variable_set("OMP_NUM_THREADS", str(max(1, usable_cores() // neighbours)))
+    return contextlib.nullcontext()
+
+
 class Clock:
     """Counts the seconds of the budget that are spent, over every command that has worked on the run."""
 

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 import numpy as np
 from PIL import Image
 
+from foveal.base.checksums import short_digest
 from foveal.base.errors import UsageError, counted, import_extra
 from foveal.base.folders import VIDEO_SUFFIXES
 from foveal.base.images import MAX_PIXELS
@@ -21,7 +22,7 @@ from foveal.base.pictures import FLAT_LEVELS
 
 USUAL_RATE = 25.0
 """The frames a second of a video that does not say."""
-_URL = re.compile(r"(rtsps?|rtmps?|https?|tcp|udp)://(?:[^/]*@)?([^/?#]*)([^?#]*).*", re.IGNORECASE)
+_URL = re.compile(r"(rtsps?|rtmps?|https?|tcp|udp)://(?:[^/]*@)?([^/?#]*)([^?#]*)([^#]*).*", re.IGNORECASE)
 _CAMERA_DRIVERS = {"darwin": "avfoundation", "win32": "vfwcap"}
 _SILENT_SECONDS = 10.0
 """A camera or a stream that sends nothing for this long has ended."""
@@ -63,7 +64,7 @@ class VideoSource:
     address: str
     """What FFmpeg opens."""
     name: str
-    """What messages and tables call it. That of a URL has no password and no query."""
+    """What messages and tables call it. That of a URL has no password, and at most a digest of its query."""
     stem: str
     path: Path | None = None
     """The file, if it is one on a disk."""
@@ -83,11 +84,13 @@ class VideoSource:
         if isinstance(given, bool) or not isinstance(given, int | str | Path):
             return None
         if url := _URL.fullmatch(text := str(given)):
-            scheme, host, route = url.groups()
+            scheme, host, route, query = url.groups()
             file = PurePosixPath(unquote(route))
             is_file = scheme.lower().startswith("http") and file.suffix.lower() in VIDEO_SUFFIXES
             stem = re.sub(r"[^\w-]", "-", file.stem if is_file else host)
-            return cls(text, f"{scheme}://{host}{route}", stem, is_endless=not is_file)
+            # A query may say which file is meant. A stream needs no digest, as each recording is named by its time.
+            mark = f"#{short_digest(os.fsencode(query))}" if is_file and query else ""
+            return cls(text, f"{scheme}://{host}{route}{mark}", stem, is_endless=not is_file)
         path = Path(text)
         if re.fullmatch("[0-9]{1,2}", text) and (isinstance(given, int) or not os.path.lexists(path)):
             driver = _CAMERA_DRIVERS.get(sys.platform)

@@ -15,6 +15,7 @@ from rich.text import Text
 from foveal import api
 from foveal.base.errors import Findings, UsageError, counted, printable
 from foveal.base.files import as_json
+from foveal.base.process import cores_shared
 from foveal.engine.folder import Run, RunFolder, read_recipe, shown
 from foveal.report.comparison import comparison_table
 from foveal.report.panels import Panel, Table, cell_text, interval_text, per_class_table
@@ -139,11 +140,12 @@ def predict(run: str, /, *inputs: str, out: str, draw: bool = False, device: _De
 
     if "boxes" in flags and names_images(Path(run), is_alone=not inputs):
         run, inputs = SAM, (run, *inputs)
-    model = api.load(run, device)
     rank, processes = _rank_and_processes()
     if processes > 1:
         flags["share"] = rank, processes
-    count = model.write_predictions(list(inputs), out, draw, **flags)
+    with cores_shared():  # PyTorch is not imported yet
+        model = api.load(run, device)
+        count = model.write_predictions(list(inputs), out, draw, **flags)
     noun = model.predictor.input_noun if not any(map(VideoSource.named, inputs)) else "input"
     share = f", as the share of rank {rank} of {processes}" if processes > 1 else ""
     _say(f"Wrote the predictions for {counted(count, noun)} to {out}{share}")

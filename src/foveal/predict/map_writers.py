@@ -37,7 +37,7 @@ class MapMaskWriter(MaskWriter):
 
     def layout(self) -> Layout:
         layout = super().layout()
-        return dataclasses.replace(layout, files=[*layout.files, _MAP_MASK, _FEATURES])
+        return dataclasses.replace(layout, files=[*layout.files, _MAP_MASK, _FEATURES], maps=self.maps)
 
     def outputs(self, image: Input, labels: Labels, folder: OutputFolder) -> Outputs:
         if image.video or (path := image.paths[0]) not in self.maps:
@@ -90,7 +90,7 @@ class MapObjectWriter(ObjectWriter):
     maps: Maps
 
     def layout(self) -> Layout:
-        return dataclasses.replace(super().layout(), files=[_FEATURES])
+        return dataclasses.replace(super().layout(), files=[_FEATURES], maps=self.maps)
 
     def outputs(self, image: Input, labels: Labels, folder: OutputFolder) -> Outputs:
         row, files = super().outputs(image, labels, folder)

@@ -31,6 +31,7 @@ from foveal.base.files import (
 from foveal.base.folders import PREDICTIONS_MARK, children, folded
 from foveal.base.grouping import grouped
 from foveal.base.images import page_named
+from foveal.base.maps import Place
 from foveal.base.process import Interrupted, StopRequest
 from foveal.base.video import VideoSource
 from foveal.predict.output_record import Record, digest_of, is_recorded, key_of, places_of, recording
@@ -64,7 +65,8 @@ class Input:
         """What a camera shows cannot be read again, so each recording is an input of its own, named by its time."""
         if video.is_endless:
             now = time.strftime("%Y%m%d-%H%M%S")
-            return cls((), f"{video.stem}-{now}", video=dataclasses.replace(video, name=f"{video.name} {now}"))
+            name = f"{video.name} {now}.{time.time_ns() // 1_000_000 % 1000:03d}"  # two may start within a second
+            return cls((), f"{video.stem}-{now}", video=dataclasses.replace(video, name=name))
         return cls((video.path,) if video.path else (), video.stem, video=video)
 
     @functools.cached_property
@@ -118,6 +120,8 @@ class Layout:
     """The file that the tables are a new version of, if any. Such tables take no rows of a second command."""
     video_files: Sequence[str] = ()
     """The names that a video has in place of `files`."""
+    maps: Mapping[Path, Place | None] = field(default_factory=dict)
+    """The place on the earth that each map's outputs get. It may come from a file beside the map."""
 
     def files_of(self, input: Input) -> Sequence[str]:
         return self.video_files if input.video else self.files
@@ -163,13 +167,18 @@ class OutputFolder:
             self._require_owned_by(each, [name for name in layout.files if "{}" not in name])
         self._numbers = _numbered(inputs, layout, record)
         self._table = self._tables[0] if self._tables else ""
-        self._require_replaceable([name for each in inputs for name in self._files_of(each)] + self._tables)
+        self._require_no_labels_among([name for each in inputs for name in self._files_of(each)] + self._tables)
+        share = inputs
+        if job.processes > 1:
+            keys = record.share([each.key for each in inputs], job.rank, job.processes)
+            share = [each for each in inputs if each.key in keys]
+        self._require_unchanged([name for each in share for name in self._files_of(each)] + self._tables)
         if not any(name in record.files for name in self._tables):  # whoever deletes the tables means their rows too
             record.drop_rows(self._table, published_only=True)
         # The newest command's rows come first, in its own order.
         self._positions = dict(zip(inputs, itertools.count(record.first_position(self._table) - len(inputs))))
         self._outdated = self._outdated_files(inputs)
-        stamps = {each: self._stamp_of(each) for each in inputs[job.rank :: job.processes]}
+        stamps = {each: self._stamp_of(each) for each in share}
         self.due = {each: own for each, own in stamps.items() if not own or own != record.stamp(self._table, each.key)}
         """The inputs that this process has to predict, in order, each with its stamp."""
         self._done_before = len(stamps) - len(self.due)
@@ -193,9 +202,14 @@ class OutputFolder:
         """A name for a file that is too large for memory, to be written and then given to `add`."""
         return partial_in(self._path, self._owner)
 
-    def add(self, input: Input, row: Any = None, files: Mapping[str, bytes | Path] | None = None) -> None:
-        """Keep an input's row, and write its files, which are given by their patterns in the layout."""
-        self._add(input, [as_json(row, ascii_only=True)], files or {}, self.due[input])
+    def add(
+        self, input: Input, row: Any = None, files: Mapping[str, bytes | Path] | None = None, is_whole: bool = True
+    ) -> None:
+        """Keep an input's row, and write its files, which are given by their patterns in the layout.
+
+        The next command predicts the input again unless its result `is_whole`.
+        """
+        self._add(input, [as_json(row, ascii_only=True)], files or {}, self.due[input] if is_whole else None)
 
     def add_frames(self, input: Input, rows: Path, files: Mapping[str, Path], is_whole: bool) -> None:
         """Do so for a video. `rows` is a scratch file with a line of JSON for each frame."""
@@ -289,14 +303,15 @@ class OutputFolder:
         if not (self._job.recipe and input.paths):
             return None
         try:
-            states = list(map(_state_of, input.paths))
+            states = list(map(state_of, input.paths))
         except OSError:  # reading it will say why
             return None
         names = [input.cell, *input.places, *self._files_of(input)]
-        return digest_of(json.dumps([self._job.recipe, self._legend, names, states]).encode())
+        place = repr(self._layout.maps.get(input.paths[0]))
+        return digest_of(json.dumps([self._job.recipe, self._legend, names, states, place]).encode())
 
     def tell(self, reporter: Reporter) -> None:
-        """Say which outputs have another name than usual, and what the tables hold besides."""
+        """Say which outputs have another name than usual, and what the folder holds besides."""
         if self._done_before:
             done = counted(self._done_before, "input")
             reporter.note(f"Passing over {done} that this model has predicted with these options, unchanged since.")
@@ -307,6 +322,17 @@ class OutputFolder:
                 reporter.warn(f"Another input has the usual name, so the output of {given} is named {name}.")
         if kept := self._record.legends(self._table).keys() - {input.key for input in self._numbers}:
             reporter.note(f"{self._path} keeps the predictions for {counted(len(kept), 'earlier input')}.")
+        if left := self._left_over():
+            reporter.warn(
+                f"{self._path} keeps {some(left)} from an earlier command, which may not match the new predictions. "
+                "Delete what you do not need, or pass that command's flags again."
+            )
+
+    def _left_over(self) -> list[str]:
+        """The files of inputs that are due which this command does not write, such as overlays without --draw."""
+        due = {input.key: input for input in self.due}
+        files = self._record.files.items()
+        return sorted(name for name, own in files if own.input in due and name not in self._files_of(due[own.input]))
 
     def _files_of(self, input: Input) -> list[str]:
         return [self.name(input, pattern) for pattern in self._layout.files_of(input)]
@@ -324,13 +350,12 @@ class OutputFolder:
             "Move the earlier outputs away, or pass another --out."
         )
 
-    def _require_replaceable(self, names: list[str]) -> None:
+    def _require_no_labels_among(self, names: list[str]) -> None:
         """People's own labels have the very same names, and no prediction may come to lie among them either."""
         own = {_top(name) for name in self._record.files}
         new = dict.fromkeys(top for top in map(_top, names) if top not in own)
         if others := [top for top in new if _holds_anything(self._path / top)]:
             raise self._not_written_error(others)
-        self._require_unchanged(names)
 
     def _require_unchanged(self, names: list[str]) -> None:
         present = [name for name in names if os.path.lexists(self._path / name)]
@@ -466,7 +491,7 @@ def located(path: Path) -> Path:
     return path.parent.resolve() / path.name
 
 
-def _state_of(path: Path) -> list[int]:
+def state_of(path: Path) -> list[int]:
     """What any change to a file changes. The time of its last change of status cannot be set back."""
     stack, _ = page_named(path) or (path, 0)
     status = stack.stat()

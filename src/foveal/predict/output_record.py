@@ -24,6 +24,7 @@ CREATE TABLE rows (
 );
 CREATE TABLE place (folder BLOB);
 CREATE TABLE working (rank INTEGER PRIMARY KEY);
+CREATE TABLE shares (processes INTEGER, input TEXT, rank INTEGER, PRIMARY KEY (processes, input));
 CREATE INDEX rows_in_order ON rows (table_name, position, frame);
 PRAGMA user_version = {FORMAT};
 COMMIT;
@@ -77,6 +78,16 @@ class Record:
     def _note(self, entries: sqlite3.Cursor) -> None:
         for name, digest, input, number in entries:
             self.files.setdefault(os.fsdecode(name), Written(input, number)).digests.add(digest)
+
+    def share(self, inputs: Sequence[str], rank: int, processes: int) -> set[str]:
+        """The inputs that fall to a rank. They are dealt out in turn, and the first process to list one decides.
+
+        Each process lists the inputs for itself, so in a folder that grows their positions may differ.
+        """
+        dealt = ((processes, input, at % processes) for at, input in enumerate(inputs))
+        self._database.executemany("INSERT OR IGNORE INTO shares VALUES (?, ?, ?)", dealt)
+        query = "SELECT input FROM shares WHERE processes = ? AND rank = ?"
+        return {input for (input,) in self._database.execute(query, (processes, rank))}
 
     def join(self, rank: int) -> None:
         self._database.execute("REPLACE INTO working VALUES (?)", (rank,))

@@ -30,7 +30,7 @@ from foveal.predict.origin import Origin, Recent
 from foveal.predict.output_folder import OVERLAY, Input, Inputs, Job, OutputFolder, writing_to
 from foveal.predict.results import Result
 from foveal.predict.scale import ScaleGauge
-from foveal.predict.sources import Still
+from foveal.predict.sources import Clip, Still
 from foveal.predict.tracking import Tracker
 from foveal.predict.video_outputs import write_video
 from foveal.predict.writers import Writer
@@ -194,35 +194,46 @@ class ImagePredictor(Predictor[A, Options]):
             if is_still:
                 yield from self._results_of_stills(group, track, batch_size)
             else:
-                yield from (result for video in group for result in self._results_of_video(video, stream, track))
+                yield from (result for clip in group for result in self._results_of_video(clip, stream, track))
 
     def _results_of_stills(self, stills: Iterator[Still], track: bool, batch_size: int | None) -> Iterator[Any]:
-        if track and len(first := list(itertools.islice(stills, 2))) < 2:
-            raise UsageError("track=True follows objects within one call. Pass a video, or all of its frames.")
-        stills = itertools.chain(first, stills) if track else stills
         predictor, tracker = self._tracking(track)
 
         def readable() -> Iterator[tuple[ImageSource, Resizable]]:
+            """Each image is read before the next is taken, since an iterator may give one object again and again."""
             for image, is_from_folder in stills:
                 try:
-                    yield image, self.read(image)
+                    picture = self.read(image)
                 except UsageError as error:
                     if not is_from_folder:
                         raise
                     sources.warn(f"{error} Skipped.")
+                else:
+                    yield sources.snapshot(image), picture
 
-        for at, (image, labels, _) in enumerate(predictor.stream(readable(), batch_size)):
+        images = readable()
+        if track:
+            if len(first := list(itertools.islice(images, 2))) < 2:
+                raise UsageError("track=True follows objects within one call. Pass a video, or all of its frames.")
+            images = itertools.chain(first, images)
+        for at, (image, labels, _) in enumerate(predictor.stream(images, batch_size)):
             labels = tracker(labels, at / USUAL_RATE) if tracker else labels
             path = Path(image) if isinstance(image, str | Path) else None
             yield self._result_from(labels, path, recent=Recent(None if path else image))
 
-    def _results_of_video(self, source: VideoSource, stream: bool, track: bool) -> Iterator[Any]:
+    def _results_of_video(self, clip: Clip, stream: bool, track: bool) -> Iterator[Any]:
+        source = clip.video
         if source.is_endless and not stream:
             raise UsageError(f"{source.name} may never end. Pass stream=True, and loop over the results.")
-        with Video(source, sources.warn) as video:
-            for frame, labels in self.frames(video, track, lambda message: None):
-                moment = {"frame": frame.number, "seconds": frame.seconds}
-                yield self._result_from(labels, source.path or source.name, recent=Recent(frame.image), **moment)
+        try:
+            with Video(source, sources.warn) as video:
+                for frame, labels in self.frames(video, track, lambda message: None):
+                    moment = {"frame": frame.number, "seconds": frame.seconds}
+                    yield self._result_from(labels, source.path or source.name, recent=Recent(frame.image), **moment)
+        except UnreadableVideo as error:
+            if not clip.is_from_folder:
+                raise
+            sources.warn(f"{error} Skipped.")
 
     def _result_from(self, labels: Labels, path: Path | str | None, **more: Any) -> Any:
         if not isinstance(result := self.result(labels), Result):

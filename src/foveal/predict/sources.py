@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from foveal.base.contrast import Contrast
 from foveal.base.errors import UsageError, counted, some
@@ -22,6 +23,11 @@ _OVERSHOOT = 0.25
 
 class Still(NamedTuple):
     image: ImageSource
+    is_from_folder: bool = False
+
+
+class Clip(NamedTuple):
+    video: VideoSource
     is_from_folder: bool = False
 
 
@@ -61,8 +67,13 @@ def files_in(
         raise UsageError(f"There are no images or videos in {some(inputs)}. {unread_files(unread)}".rstrip())
     if sentence := unread_files(unread):
         warn(sentence)
-    videos = list({located(each.path) if each.path else each.name: each for each in videos}.values())
+    videos = list({_identity_of(each): each for each in videos}.values())
     return list({located(path): path for path in images}.values()), videos
+
+
+def _identity_of(video: VideoSource) -> Path | str:
+    """Two streams may have one name, since that leaves out the query."""
+    return located(video.path) if video.path else video.address if video.is_endless else video.name
 
 
 def images_in(inputs: Inputs, out: Path, warn: Callable[[str], None]) -> list[Path]:
@@ -84,11 +95,11 @@ def _files_below(folder: Path, out: Path | None) -> list[list[Path]]:
     return [[path for path in paths if path.suffix.lower() in suffixes] for suffixes in kinds]
 
 
-def sources_in(given: Any, contrast: Contrast, bgr: bool, wants_videos: bool) -> Iterator[Still | VideoSource]:
+def sources_in(given: Any, contrast: Contrast, bgr: bool, wants_videos: bool) -> Iterator[Still | Clip]:
     """The images and videos of one input or of many, in order. An iterator is only taken from as they are needed."""
     for each in [given] if is_one_input(given) else given:
         if video := VideoSource.named(each):
-            yield video
+            yield Clip(video)
         elif not isinstance(each, str | Path):
             yield from map(Still, images_of(each, contrast, bgr))
         elif not Path(each).is_dir():
@@ -96,11 +107,18 @@ def sources_in(given: Any, contrast: Contrast, bgr: bool, wants_videos: bool) ->
         else:
             images, videos = files_in(each, None, warn, wants_videos)
             yield from (Still(page, is_from_folder=True) for path in images for page in pages_of(path, contrast))
-            yield from videos
+            yield from (Clip(own, is_from_folder=True) for own in videos)
 
 
 def is_one_input(given: object) -> bool:
-    return isinstance(given, ImageSource) or _is_tensor(given) or not isinstance(given, Iterable)
+    return isinstance(given, ImageSource) or _is_tensor(given) or _is_file(given) or not isinstance(given, Iterable)
+
+
+def snapshot(image: ImageSource) -> ImageSource:
+    """An image as it is now, for its owner may draw on it, seek in it or refill it. `images_of` has copied arrays."""
+    if isinstance(image, bytearray | memoryview):
+        return bytes(image)
+    return image.copy() if isinstance(image, Image.Image) else image
 
 
 def warn(message: str) -> None:
@@ -108,7 +126,12 @@ def warn(message: str) -> None:
 
 
 def images_of(given: Any, contrast: Contrast, bgr: bool) -> list[Any]:
-    """A batch as its images, and a tensor or an array as a copy [H, W, bands] in RGB. Anything else stays as it is."""
+    """A batch as its images, a tensor or an array as a copy [H, W, bands] in RGB, and an open file as its bytes.
+
+    Anything else stays as it is.
+    """
+    if _is_file(given):
+        return [_content_of(given)]
     if _is_tensor(given):
         given = _as_array(given, contrast)
     if not isinstance(given, np.ndarray):
@@ -116,6 +139,19 @@ def images_of(given: Any, contrast: Contrast, bgr: bool) -> list[Any]:
     if bgr and given.ndim > 2 and given.shape[-1] in (3, 4):
         given = given[..., [2, 1, 0, 3][: given.shape[-1]]]
     return [np.array(each, order="C") for each in (given if given.ndim == 4 else [given])]
+
+
+def _is_file(given: object) -> bool:
+    return hasattr(given, "read") and hasattr(given, "readline")
+
+
+def _content_of(file: Any) -> bytes:
+    """All of an open file, wherever its position is, as Pillow reads one."""
+    if isinstance(file.read(0), str):
+        raise UsageError("A file is open as text, so it gives no image. Open it with 'rb', or pass its path.")
+    if hasattr(file, "seekable") and file.seekable():
+        file.seek(0)
+    return file.read()
 
 
 def _is_tensor(given: object) -> bool:

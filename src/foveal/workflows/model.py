@@ -12,7 +12,7 @@ from foveal.base.errors import UsageError, require_full_foveal
 from foveal.base.folders import IMAGE_SUFFIXES, walk
 from foveal.base.settings import Settings
 from foveal.engine.folder import RunFolder
-from foveal.predict.output_folder import Inputs, Job
+from foveal.predict.output_folder import Inputs, Job, state_of
 from foveal.predict.output_record import digest_of
 from foveal.predict.predictor import Predictor
 from foveal.recipe.spec import TaskSpec
@@ -59,7 +59,7 @@ class Model(Generic[Result]):
         """One result for each image or frame of one input, or of several in a list or any other iterable.
 
         An input is the path of an image, a folder or a video, a camera's number, a stream's URL, a file's bytes,
-        a PIL image, an array [H, W, C] or a tensor [C, H, W]. `outline` and `register` take other inputs.
+        an open file, a PIL image, an array [H, W, C] or a tensor [C, H, W]. `outline` and `register` take other inputs.
 
         `stream=True` gives an iterator in place of a list. `track=True` gives each object a `track_id`. Arrays and
         tensors are RGB, unless `bgr=True` says that they are in OpenCV's order.
@@ -159,16 +159,19 @@ def load(path: Path, device: str) -> Model[Any]:
     if not _is_exported(path):
         RunFolder(path).read_description()  # a wrong path is said to be that
         require_full_foveal(f"{path} is a run folder, which")
+    weights = path if _is_exported(path) else RunFolder(path).best
+    before = state_of(weights) if weights.is_file() else None
     predictor = _of_file(path, device) if _is_exported(path) else predictor_of_run(path, device)
     kinds: dict[str, type[Model[Any]]] = {"outline": OutlineModel, "register": RegisterModel}
-    digest = _digest_of_weights(path, predictor.network)
-    return kinds.get(predictor.description.task, Model)(path, predictor, device, digest)
+    digest = _digest_of_weights(weights, predictor.network)
+    is_unchanged = state_of(weights) == before  # a run that is still training replaces the file
+    return kinds.get(predictor.description.task, Model)(path, predictor, device, digest if is_unchanged else None)
 
 
 def _digest_of_weights(path: Path, network: Any) -> str:
     if _is_exported(path) and checksums.KEY in network.metadata:  # it has just been checked
         return network.metadata[checksums.KEY]
-    with (path if _is_exported(path) else RunFolder(path).best).open("rb") as file:
+    with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 

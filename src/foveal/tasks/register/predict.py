@@ -97,7 +97,7 @@ class RegisterPredictor(Predictor[Architecture, RegisterOptions]):
                 row = {"source": str(source), "target": str(target), **result}
                 if not pairs:
                     files[_TRANSFORM] = encoded(as_json(row, indent=2) + "\n")
-                folder.add(input, row, files)
+                folder.add(input, row, files, is_whole=result["transform"] is not None)
                 advance(1)
         return folder.count
 
