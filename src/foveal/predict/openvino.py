@@ -1,6 +1,7 @@
 """An ONNX file under OpenVINO, on the CPU and in full precision."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from types import ModuleType
@@ -19,7 +20,7 @@ class OpenVinoNetwork:
 
     def __init__(self, content: bytes, threads: int) -> None:
         """Each call runs on `threads` threads, or with 0 on one for each core."""
-        self._core = imported_openvino().Core()
+        self._core = _core_of(imported_openvino())
         self._model = self._core.read_model(content)
         self._settings = {
             "PERFORMANCE_HINT": "LATENCY",
@@ -41,6 +42,12 @@ class OpenVinoNetwork:
 
     def _compiled(self) -> Any:
         return self._core.compile_model(self._model, "CPU", self._settings).create_infer_request()
+
+
+@functools.cache
+def _core_of(openvino: ModuleType) -> Any:
+    """One lasts as long as the process. Freeing it would unload its plugin, whose threads may still be running."""
+    return openvino.Core()
 
 
 def imported_openvino() -> ModuleType:
