@@ -54,8 +54,8 @@ def tile_pixels(image: Resizable, working: Size) -> Iterator[tuple[Tile, np.ndar
     for tile in tiles_of(working):
         left, top, right, bottom = tile.box
         source = (left * x, top * y, min(right * x, width), min(bottom * y, height))
-        pixels = np.array(image.resize((right - left, bottom - top), Image.Resampling.BILINEAR, source))
-        yield tile, pixels.transpose(2, 0, 1)[None]
+        pixels = np.asarray(image.resize((right - left, bottom - top), Image.Resampling.BILINEAR, source))
+        yield tile, np.stack(cv2.split(pixels))[None]  # several times as quick as NumPy's transposing copy
 
 
 def tile_outputs(network: Network, image: Resizable, working: Size) -> Iterator[tuple[Tile, list[np.ndarray]]]:
