@@ -2,7 +2,7 @@
 
 python benchmarks/run.py DATA --out DIR [NAME...]       DATA holds the data sets of docs/benchmarks.md
 
-All take about eight hours on two cores, which must be otherwise idle. Those that DIR has results for are passed over.
+All take about ten hours on two cores, which must be otherwise idle. Those that DIR has results for are passed over.
 """
 
 import argparse
@@ -59,6 +59,8 @@ BENCHMARKS = {
         "foveal train classify {data}/trashnet --out {runs}/resnet18 --model resnet18 --size 224 --epochs 2",
         "inference.py {runs}/resnet18 {runs}/eurosat {runs}/trashnet {runs}/camvid {runs}/pennfudan {runs}/first",
     ],
+    "students": ["students.py {data} --out {runs}"],
+    "serve": ["serve.py {runs}/trashnet-student.onnx {data}/trashnet/val"],
     "int8": [
         "foveal train classify {data}/eurosat --out {runs}/probe --model resnet18 --size 64"
         " --tune-layers 0 --steps 300",

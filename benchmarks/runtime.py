@@ -29,7 +29,7 @@ TIMING = """
 import sys, foveal
 from foveal.base.process import set_up_own_process
 set_up_own_process()
-from foveal.workflows.speed import milliseconds
+from foveal.predict.speed import milliseconds
 print(milliseconds(foveal.load(sys.argv[1], sys.argv[2]).predictor, sys.argv[3:]))
 """
 

@@ -17,6 +17,7 @@ NEED_PYTORCH = {
     "compare": "RUN",
     "convert": "DATA --to coco --out OUT",
     "demo": "--out OUT",
+    "distill": "RUN --out OUT",
     "eval": "RUN DATA",
     "export": "RUN --out OUT",
     "predict": "RUN DATA --out OUT",

@@ -2,6 +2,7 @@ from .api import adapt as adapt
 from .api import check as check
 from .api import compare as compare
 from .api import convert as convert
+from .api import distill as distill
 from .api import export as export
 from .api import load as load
 from .api import resume as resume

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foveal.annotate.config import AnnotateConfig
-from foveal.base.errors import Findings, UsageError, require_full_foveal
+from foveal.base.errors import Findings, UsageError, import_extra, require_full_foveal
 from foveal.base.files import require_version, write_text
 from foveal.base.process import Clock
 from foveal.base.settings import read_toml
 from foveal.engine.config import BUDGETS, TrainConfig
-from foveal.engine.folder import RECIPE_FORMAT, Run, RunFolder, read_recipe
-from foveal.recipe.config import ImageConfig
+from foveal.engine.folder import RECIPE_FORMAT, Recipe, Run, RunFolder, read_recipe
+from foveal.recipe.config import STUDENTS, ImageConfig, TaughtConfig
 from foveal.recipe.spec import TaskSpec
 from foveal.tasks import TASKS, task_named
 from foveal.tasks.outline.config import AdaptConfig
@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from foveal.workflows.model import Model
 
 _RECIPE = ("model", "pretrained", "tune_layers", "optimizer", "teacher")
+_OF_THE_DATA = ("flip", "turn", "thin", "class_weights", "max_images")
+"""The settings that say something of the data. Where its user chose them for a teacher, they hold for a student."""
 
 
 def train(task: str, data: str | Path, *, config: str | Path | None = None, **settings: Any) -> Run:
@@ -50,6 +52,33 @@ def resume(run: str | Path, **settings: Any) -> Run:
         raise UsageError(f"{run} trains {recipe.task}, which is not built in. Run its program again to resume it.")
     spec = TASKS[recipe.task]
     return _fit(spec, recipe.data, spec.config.from_values(recipe.settings | {"out": run} | settings), clock)
+
+
+def distill(run: str | Path, *, data: str | Path | None = None, **settings: Any) -> Run:
+    """Teach a small, fast network what `run` knows, into the new run `out`. `data` is by default the run's own.
+
+    It is `train` with the run as the `teacher`, and with the settings by which the run read its labels.
+    """
+    require_full_foveal("foveal distill")
+    clock, folder = Clock(), RunFolder(Path(run))
+    spec = TASKS.get(task := folder.read_description().get("task", ""))
+    if not (spec and issubclass(spec.config, TaughtConfig)):
+        taught = ", ".join(name for name, each in TASKS.items() if issubclass(each.config, TaughtConfig))
+        raise UsageError(f"{run} holds a model for {task}. Only these tasks have students: {taught}.")
+    own = read_recipe(folder.config) if folder.config.is_file() else Recipe(task, None, {})
+    if not (source := Path(data) if data else own.data) or not (data or source.exists()):
+        where = f"at {source}" if source else "on record"
+        raise UsageError(f"The data that {run} was trained on is not {where}. Pass --data.")
+    declared = spec.config.declared()
+    inherited = {
+        name: value
+        for name, value in own.settings.items()
+        if name in declared and (declared[name].reads_labels or (name in _OF_THE_DATA and name not in own.chosen))
+    }
+    config = spec.config.from_values(inherited | settings | {"teacher": run})
+    if config.pretrained and not (config.latency or config.init):
+        config = config.filled(model=STUDENTS[0])
+    return _fit(spec, source, config, clock)
 
 
 def adapt(run: str | Path, data: str | Path, **settings: Any) -> Run:
@@ -186,7 +215,15 @@ def _fit(spec: TaskSpec, data: Path, config: TrainConfig, clock: Clock) -> Run:
     _require_outside(Path(config.out), data)
     from foveal.engine.trainer import Trainer
 
-    return Trainer(spec.task_on(data), config, data=data, clock=clock).fit()
+    if not (isinstance(config, TaughtConfig) and config.latency):
+        return Trainer(spec.task_on(data), config, data=data, clock=clock).fit()
+    import_extra("onnxscript", "export", "--latency")
+    from foveal.workflows.latency import LatencyTarget
+
+    target = LatencyTarget(spec, data, config, clock)
+    run = Trainer(spec.task_on(data), target.settled(), data=data, clock=clock).fit()
+    target.check()
+    return run
 
 
 def _require_outside(out: Path, data: Path) -> None:

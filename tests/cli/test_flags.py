@@ -31,7 +31,7 @@ def call(monkeypatch, tmp_path):
             cli(*shlex.split(line, comments=True))
         return called.value.args
 
-    for name in ("demo", "inspect", "train", "resume", "compare", "export", "adapt", "annotate", "convert"):
+    for name in ("demo", "inspect", "train", "resume", "compare", "export", "adapt", "distill", "annotate", "convert"):
         monkeypatch.setattr(api, name, stop)
     model = SimpleNamespace(evaluate=stop, write_predictions=stop, serve=stop)
     monkeypatch.setattr(api, "load", lambda *_: model)

@@ -150,3 +150,14 @@ def test_on_a_gpu_compiled_training_ends_where_the_cpu_does(tmp_path):
     fit(tmp_path / "cpu", **settings)
     weights = (load_file(tmp_path / name / "last.safetensors") for name in ("gpu", "cpu"))
     torch.testing.assert_close(*weights, atol=1e-4, rtol=1e-3)
+
+
+def test_a_slow_first_timing_of_validation_does_not_end_a_run_early():
+    now = [0.0]
+    pace, retimed_at = ByTime(lambda: now[0], 0.0, 600, 100), []
+    while pace.progress < 1:
+        now[0] += 1
+        pace.advance()
+        if pace.retime(lambda: 10):
+            retimed_at.append(now[0])
+    assert retimed_at == [pytest.approx(150, abs=2)] and now[0] == pytest.approx(590, abs=1)

@@ -53,7 +53,7 @@ def test_erasing_covers_one_box_in_the_share_of_images_asked_for():
 def test_recolouring_is_opencvs_transform(seed):
     np.random.seed(seed)
     images, matrices = noise(seed, 3, 9, 7, 3), torch.stack([augment.colour_matrix(0.5) for _ in range(3)])
-    batch = Crop(images.permute(0, 3, 1, 2), matrices, classes=None, owners=None, tokens=None)
+    batch = Crop(images.permute(0, 3, 1, 2), matrices, classes=None, owners=None, tokens=None, hint=None)
     own = augment.recoloured(batch).image.permute(0, 2, 3, 1)
     wanted = [cv2.transform(image.numpy(), matrix.numpy()) for image, matrix in zip(images, matrices, strict=True)]
     assert np.abs(own.numpy().astype(int) - wanted).max() <= 1

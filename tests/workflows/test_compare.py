@@ -12,7 +12,7 @@ from toy import fit, records
 
 import foveal
 from foveal.datasets.splits import History
-from foveal.workflows import speed
+from foveal.predict import speed
 
 STORED = Path(__file__).parents[1] / "stored"
 

@@ -167,6 +167,14 @@ def export(run: _Run, /, *, out: str, int8: bool = False, data: str | None = Non
     (_print_json if json else _print_export)(result)
 
 
+def distill(run: _Run, /, *, data: str | None = None, **settings: Any) -> None:
+    """Teach a small, fast network what a run knows.
+
+    :param data: The labelled data [the run's own].
+    """
+    _sum_up(api.distill(run, data=data, **settings))
+
+
 def adapt(run: _Run, data: _Data, /, **settings: Any) -> None:
     """Teach an outline model a new domain, a few objects at a time."""
     _sum_up(api.adapt(run, data, **settings))

@@ -18,7 +18,7 @@ from foveal.base.settings import Setting, Settings
 from foveal.cli import commands
 from foveal.datasets import LabelOptions
 from foveal.engine.config import TrainConfig
-from foveal.recipe.config import LabelledConfig
+from foveal.recipe.config import LabelledConfig, TaughtConfig
 from foveal.serve.config import ServeConfig, served_options
 from foveal.tasks import TASKS
 from foveal.tasks.outline.config import AdaptConfig
@@ -81,6 +81,7 @@ def _app() -> App:
     app.command(_with_flags(commands.evaluate, _declared(*(task.eval_flags for task in TASKS.values()))), "eval")
     app.command(_with_flags(commands.predict, _declared(*(task.predict_flags for task in TASKS.values()))))
     app.command(_with_flags(commands.serve, [*_declared(ServeConfig), *served_options().values()]))
+    app.command(_with_flags(commands.distill, [each for each in _declared(TaughtConfig) if each.name != "teacher"]))
     app.command(_with_flags(commands.adapt, [each for each in _declared(AdaptConfig) if each.name != "init"]))
     app.command(_with_flags(commands.annotate, _declared(AnnotateConfig)))
     app.command(

@@ -273,7 +273,7 @@ def _summarise_whole(cache: ImageCache, image: LabelledImage) -> Summary:
     return Summary(size, descriptor, short_digest(pixels.tobytes()), image.label or "", blankness=Blankness.of(decoded))
 
 
-def _look_at(image: LabelledImage) -> tuple[bytes, Size, ImageDescriptor, Blankness]:
+def look_at(image: LabelledImage) -> tuple[bytes, Size, ImageDescriptor, Blankness]:
     """The file, the size, the descriptor and the blankness of an image that can be decoded."""
     content = image.read_bytes()
     with opened(image.files[0], content) as stored:
@@ -287,7 +287,7 @@ def _look_at(image: LabelledImage) -> tuple[bytes, Size, ImageDescriptor, Blankn
 def _summarise_boxes(classes: int, image: LabelledImage) -> Summary:
     """Summarise an image of which only the boxes count."""
     assert isinstance(image.labels_for, Boxed), "the data was read with the same need"
-    content, size, descriptor, blankness = _look_at(image)
+    content, size, descriptor, blankness = look_at(image)
     with opened(image.files[0], content) as stored:
         is_turned = stored.size != size
     labels = image.labels_for.as_written(size)
@@ -312,7 +312,7 @@ def _summarise_boxes(classes: int, image: LabelledImage) -> Summary:
 
 def _summarise_regions(classes: int, image: LabelledImage) -> Summary:
     """Summarise an image whose labels are masks or polygons."""
-    content, size, descriptor, blankness = _look_at(image)
+    content, size, descriptor, blankness = look_at(image)
     labels = image.labels_for(size)
 
     # Counting and hashing the runs of one class, not the pixels, is several times quicker.

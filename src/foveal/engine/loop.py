@@ -125,7 +125,8 @@ class Loop:
                 self._close_step(OpenStep(record, keeps, validates, pending, sample_names), stepper)
                 if validates:
                     pace.validated()
-                if validates or keeps:
+                retimes = isinstance(pace, ByTime) and pace.retime(self._validation_seconds)
+                if validates or keeps or retimes:
                     stepper.train_mode()
 
     def _close_step(self, step: OpenStep, stepper: Stepper) -> None:
@@ -197,21 +198,25 @@ class Loop:
         epochs, steps_over = divmod(self.state.at.stage_step, epoch_steps)
         return not steps_over and pace.wants_validation(epochs)
 
-    @section("validating")
     def _pace(self, stage: Stage, sampler: Sampler, steps: int, is_compiled: bool) -> Pace:
-        at, config, val = self.state.at, self.config, self._val
+        at, config = self.state.at, self.config
         if config.minutes is None:
             # Past the end only if the data shrank since the checkpoint: one more step closes the stage.
             return BySteps(steps and max(steps, at.stage_step + 1), sampler.steps_per_epoch, at.stage_step)
-        scoring = 0.0 if val is None else self.evaluator.expected_seconds(val, config.val_samples)
-        validation = (1 + self.task.pictures_share) * scoring
+        validation = self._validation_seconds()
         now = self.runtime.now()
         own = self.shares[at.stage] * (1 - at.progress)
-        seconds = (config.minutes * 60 - _CLOSING_SECONDS - now) * own / (own + sum(self.shares[at.stage + 1 :]))
+        left = config.minutes * 60 - _CLOSING_SECONDS - self.task.closing_seconds - now
+        seconds = left * own / (own + sum(self.shares[at.stage + 1 :]))
         if seconds < validation and self.state.bests.metrics and not at.stage_step:
             self.reporter.note(f"No time is left for the stage {stage.name}.")
             return BySteps(0, 1)
         return ByTime(self.runtime.now, at.progress, now + seconds, validation, _COMPILING_STEPS * is_compiled)
+
+    @section("validating")
+    def _validation_seconds(self) -> float:
+        scoring = 0.0 if self._val is None else self.evaluator.expected_seconds(self._val, self.config.val_samples)
+        return (1 + self.task.pictures_share) * scoring
 
     def _smaller_parts(self, feed: Feed, parts: int) -> list[Part]:
         smaller = feed.smaller(self.state.at.stage_step, parts)
@@ -241,7 +246,8 @@ class Loop:
             write_weights(folder.last, self.state.model)
         with section("the report"):
             scores = Scores(run.metrics, run.intervals, bests.metrics, bests.step)
-            self.reporter.write_report(self.task.name, self.config.as_toml(), scores, unpack(bests.panels))
+            panels = [*self.task.closing_panels(), *unpack(bests.panels)]
+            self.reporter.write_report(self.task.name, self.config.as_toml(), scores, panels)
         if folder.cache.exists():
             shutil.rmtree(folder.cache)
         folder.finish(run)

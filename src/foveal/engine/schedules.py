@@ -10,6 +10,7 @@ from foveal.engine.task import Stage
 # Validating more often than this takes time from training and rarely finds better weights.
 _MOST_VALIDATIONS = 20
 _VALIDATION_SHARE = 0.05
+_RETIMING_PROGRESS = 0.3
 _FIRST_STRIDE = 1e-3
 """The progress that a step is assumed to make until one has been timed."""
 
@@ -88,6 +89,7 @@ class ByTime:
 
     def __post_init__(self) -> None:
         self._stride = _FIRST_STRIDE
+        self._is_first_guess = True
         self._stepped_at = self._validated_at = self.now()
 
     def midpoint(self) -> float:
@@ -112,6 +114,20 @@ class ByTime:
         now = self.now()
         self.validation_seconds = now - self._stepped_at
         self._stepped_at = self._validated_at = now
+        self._is_first_guess = False
+
+    def retime(self, validation_seconds: Callable[[], float]) -> bool:
+        """Time validation once more if its first timing keeps much back, and return whether that was now.
+
+        An untrained network may find thousands of objects, and then takes many times as long as a trained one.
+        """
+        is_long = self.validation_seconds > _VALIDATION_SHARE * self.deadline
+        if not (self._is_first_guess and is_long and _RETIMING_PROGRESS <= self.progress < 1):
+            return False
+        self.validation_seconds = min(self.validation_seconds, validation_seconds())
+        self._stepped_at = self.now()
+        self._is_first_guess = False
+        return True
 
 
 Pace = BySteps | ByTime

@@ -118,6 +118,9 @@ class Scorer(ABC):
 class Task(Scorer):
     """Subclass it to train any module on any map-style data set. Three methods are required."""
 
+    closing_seconds: float = 0.0
+    """The time that `closing_panels` takes. A budget in minutes keeps it back."""
+
     @abstractmethod
     def build_model(self) -> nn.Module:
         """Make the model. It is called once, with the random generators seeded."""
@@ -161,6 +164,10 @@ class Task(Scorer):
 
     def validated(self, metrics: Mapping[str, Any]) -> None:
         """Hear of each validation, to change the state that `state_dict` returns."""
+
+    def closing_panels(self) -> Sequence[Panel]:
+        """Panels to open the report with. It is called once, on the main process, when the best weights are saved."""
+        return ()
 
     def state_dict(self) -> dict[str, Any]:
         """State to checkpoint beside the model's: tensors, numbers, text, lists and dicts."""

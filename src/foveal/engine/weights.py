@@ -16,13 +16,15 @@ from foveal.base.errors import UsageError, counted, some
 from foveal.base.files import require_version, write_bytes
 
 FORMAT = 1
+SCAFFOLD = "_scaffold"
+"""The name of a part of a model that only training needs. Checkpoints hold it, and weights files do not."""
 Tensors = dict[str, Tensor]
 _WORD = 8  # bytes: of the length that opens a safetensors file, and the multiple to which its header is padded
 _WRAPPERS = ("module.", "model.", "_orig_mod.", "pyramid.", "encoder.", "backbone.")
 
 
 def write_weights(path: Path, model: nn.Module) -> None:
-    write_tensors(path, model.state_dict())
+    write_tensors(path, {name: each for name, each in model.state_dict().items() if not name.startswith(SCAFFOLD)})
 
 
 def write_tensors(path: Path, state: Mapping[str, Any]) -> None:

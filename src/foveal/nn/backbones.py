@@ -1,5 +1,6 @@
 """The one interface to backbones, and its two implementations: DINOv2, and any timm model."""
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
 from foveal.base.errors import UsageError, nearest, some
-from foveal.nn import dinov2, int8
+from foveal.nn import depthwise, dinov2, int8
 from foveal.nn.initialise import keep_weights
 from foveal.nn.pretrained import find_weights
 
@@ -21,6 +22,7 @@ TOKEN_STRIDE = 16
 """The side of the square of an image that one token describes, in pixels."""
 TOKEN_LIMIT = 8.0
 """Normalised tokens are clamped to this, so that a byte holds one."""
+_STEM_STRIDE = 4
 
 
 class Rung(NamedTuple):
@@ -100,6 +102,10 @@ class Backbone(ABC):
     def pooled(self, module: Any, images: Tensor) -> Tensor:
         """Features [B, heads, D] of whole images."""
 
+    def gist(self, pooled: Tensor) -> Tensor:
+        """The part of `pooled` features [..., D] that says what an image shows."""
+        return pooled
+
     @abstractmethod
     def build_for_maps(self, blocks: int | None, weights: Path | None) -> nn.Module: ...
 
@@ -125,6 +131,10 @@ class Backbone(ABC):
     @abstractmethod
     def layers(self, module: Any) -> list[list[nn.Parameter]]:
         """The trainable parameters from the input up, in the groups that layer-wise decay treats alike."""
+
+    def stem(self, module: Any) -> list[nn.Parameter]:
+        """The parameters that make the maps up to a stride of 4, if there are any."""
+        return []
 
     def compilable(self, module: Any) -> list[nn.Module]:
         """The parts to give to `torch.compile`."""
@@ -196,6 +206,10 @@ class Dinov2Backbone(Backbone):
             spread = ((tokens[:, 1:] - mean[:, None]).square().mean(1) + 1e-6).sqrt()
             parts += [tokens[:, 0], mean, spread]
         return torch.cat(parts, dim=1)[:, None]
+
+    def gist(self, pooled: Tensor) -> Tensor:
+        """The last block's class token."""
+        return pooled[..., -3 * self.token_width : -2 * self.token_width]
 
     def build_for_maps(self, blocks: int | None, weights: Path | None) -> nn.Module:
         module = dinov2.Dinov2(self.name, blocks or self.depth)
@@ -299,23 +313,37 @@ class TimmBackbone(Backbone):
         groups = timm.models.group_parameters(module, module.group_matcher(), return_values=True)
         return [groups[number] for number in sorted(groups)]
 
+    def stem(self, module: Any) -> list[nn.Parameter]:
+        maps = getattr(module, "feature_info", [])
+        ends = [each["module"] for each in getattr(maps, "info", maps) if each["reduction"] <= _STEM_STRIDE]
+        named = list(module.named_parameters())
+        inside = [at for at, (name, _) in enumerate(named) if ends and name.startswith(f"{ends[-1]}.")]
+        return [parameter for _, parameter in named[: max(inside, default=-1) + 1]]
+
     def _build(self, weights: Path | None, **arguments: Any) -> nn.Module:
         """It is pretrained only if `weights` is given: timm itself never reaches for the network."""
-        if weights is None:
-            return timm.create_model(self.name, **arguments).to(memory_format=torch.channels_last)
+        module = timm.create_model(self.name, **arguments) if weights is None else self._loaded(weights, arguments)
+        depthwise.speed_up(module)
+        return module.to(memory_format=torch.channels_last)
+
+    def _loaded(self, weights: Path, arguments: dict[str, Any]) -> nn.Module:
         stored = _read(weights)
         overlay = {"state_dict": dict(stored), "custom_load": False}
         wrong_file = f"{weights} does not hold the weights of {self.name}"
+        logger = logging.getLogger("timm.models._builder")
+        logger.addFilter(_is_news)
         try:
             module = timm.create_model(self.name, pretrained=True, pretrained_cfg_overlay=overlay, **arguments)
         except (RuntimeError, KeyError) as error:
             raise UsageError(f"{wrong_file}: {str(error)[:300]}") from error
+        finally:
+            logger.removeFilter(_is_news)
         if _share_found(module, stored) < 0.8:
             raise UsageError(f"{wrong_file} under timm's names. To start from a run or your own file, pass --init.")
         for holder in ("pretrained_cfg", "default_cfg"):  # they would keep a second copy of the weights alive
             getattr(module, holder, {}).pop("state_dict", None)
         keep_weights(module)
-        return module.to(memory_format=torch.channels_last)
+        return module
 
 
 def resized(maps: Tensor, size: Any) -> Tensor:
@@ -324,6 +352,11 @@ def resized(maps: Tensor, size: Any) -> Tensor:
 
 def _normalised(tokens: Tensor) -> Tensor:
     return F.layer_norm(tokens, tokens.shape[-1:])
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """timm warns of the classifier's weights that a backbone has no use for."""
+    return not record.getMessage().startswith("Unexpected keys")
 
 
 def _share_found(model: nn.Module, stored: dict[str, Tensor]) -> float:

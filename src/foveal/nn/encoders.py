@@ -59,6 +59,13 @@ class Encoder(nn.Module, ABC):
 
         return features
 
+    @torch.no_grad()
+    def quantise(self, calibration: Tensor) -> None:
+        """Run in 8 bits from now on, where the backbone and the device allow it. The weights can no longer be saved."""
+        if calibration.is_cpu and (quantised := self.spec.quantised(self.backbone)) is not None:
+            self.backbone = quantised
+            self.features(calibration)
+
     def _read_all(self, backbone: nn.Module, images: Tensor) -> Tensor:
         return self._joined(self._read(backbone, self._triples(images)))
 
@@ -109,6 +116,15 @@ class TokenEncoder(Encoder):
         super().__init__(architecture)
         self.taps = taps
         self.backbone = self.spec.build_for_maps(architecture.blocks, weights)
+
+    def map_shapes(self) -> list[tuple[int, int]]:
+        """The channels and the stride of each of `maps`."""
+        return [(channels * self.passes, stride) for channels, stride in self.spec.map_shapes(self.backbone, self.taps)]
+
+    def maps(self, normalised: Tensor) -> list[Tensor]:
+        """The backbone's feature maps [B, C, H, W], fine to coarse."""
+        maps = self.spec.maps(self.backbone, self._triples(normalised), self.taps)
+        return [self._joined(each, dim=1) for each in maps]
 
     def _read(self, backbone: nn.Module, images: Tensor) -> Tensor:
         return self.spec.tokens(backbone, images, self.taps)
@@ -168,14 +184,19 @@ def conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1, dilation: 
     return nn.Sequential(layer, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
 
 
+def level_of(stride: int) -> int:
+    """The index of the nearest of `STRIDES`."""
+    return 0 if stride > 11 else 1 if stride > 5 else 2
+
+
 class FeaturePyramid(TokenEncoder):
     """HRNet gets its own head. Any other backbone gets a light top-down decoder."""
 
     def __init__(self, architecture: Architecture, weights: Path | None) -> None:
         super().__init__(architecture, TAPS, weights)
-        shapes = self.spec.map_shapes(self.backbone, TAPS)
+        shapes = self.map_shapes()
         self._used = [at for at, (_, stride) in enumerate(shapes) if stride >= STRIDES[-1]]
-        shapes = [(shapes[at][0] * self.passes, shapes[at][1]) for at in self._used]
+        shapes = [shapes[at] for at in self._used]
         is_hrnet = self.spec.name.startswith("hrnet")
         self.decoder = HrnetHead(shapes) if is_hrnet else LightDecoder(shapes, architecture.channels)
         self.widths: tuple[int, ...] = self.decoder.widths
@@ -186,8 +207,8 @@ class FeaturePyramid(TokenEncoder):
         images = self.normalise(images)
         if cached.numel():
             return self.decoder(images, [cached.permute(0, 3, 1, 2) / TOKEN_STEPS])
-        maps = self.spec.maps(self.backbone, self._triples(images), TAPS)
-        return self.decoder(images, [self._joined(maps[at], dim=1) for at in self._used])
+        maps = self.maps(images)
+        return self.decoder(images, [maps[at] for at in self._used])
 
 
 class LightDecoder(nn.Module):
@@ -201,7 +222,7 @@ class LightDecoder(nn.Module):
         if min(stride for _, stride in shapes) > STRIDES[-1]:
             self.detail += [nn.Sequential(conv(bands, 16, stride=2), conv(16, 32, stride=2)), conv(32, 64, stride=2)]
             shapes = [*shapes, (32, 4), (64, 8)]
-        self._levels = [0 if stride > 11 else 1 if stride > 5 else 2 for _, stride in shapes]
+        self._levels = [level_of(stride) for _, stride in shapes]
         self.laterals = nn.ModuleList(
             conv(channels, WIDTHS[level], 1) for (channels, _), level in zip(shapes, self._levels, strict=True)
         )

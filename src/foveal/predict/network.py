@@ -1,7 +1,7 @@
 """All that a predictor knows of a network, be it PyTorch's or an ONNX file's: its architecture, inputs and outputs."""
 
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -24,6 +24,10 @@ class Architecture:
     """How many of the backbone's blocks are kept, where it can be cut short."""
     channels: int = field(default=3, kw_only=True)
 
+    def of_student(self, backbone: str) -> Self:
+        """About what a student of this network is built from."""
+        return replace(self, backbone=backbone, blocks=None)
+
 
 @dataclass(frozen=True)
 class DenseArchitecture(Architecture):
@@ -44,6 +48,11 @@ class BoxArchitecture(DenseArchitecture):
     """The channels of the heads."""
     proposals: int = 25
     """How many boxes are refined for every 100 tokens of an image."""
+    looks: int = 2
+    """How often each of them is refined."""
+
+    def of_student(self, backbone: str) -> Self:
+        return replace(super().of_student(backbone), proposals=max(1, self.proposals // 5), looks=1)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from foveal.datasets import BandOptions, LabelOptions
 from foveal.engine.config import TrainConfig
 
 ALL_LAYERS = 1000
+STUDENTS = ("mobilenetv4_conv_small.e2400_r224_in1k", "resnet18", "resnet50")
+"""The backbones that a student may get, smallest first. The first is the default."""
 CHECK_SHARE = 0.25
 """The largest share of a budget in minutes that checking the data may take."""
 
@@ -58,6 +60,33 @@ class ImageConfig(BandSettings, TrainConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TaughtConfig(ImageConfig):
+    """The settings of the tasks that can learn from a teacher."""
+
+    teacher: Path | str | None = setting(None, "A run of the same task to distil from.")
+    unlabelled: Path | str | None = setting(
+        None, "A video, or a folder of images and videos, for the teacher to label."
+    )
+    max_unlabelled: int | None = setting(None, "Use only a fixed sample of N unlabelled images.", at_least=1)
+    hint_weight: float | None = setting(None, "The weight of matching the teacher's features; 0 is off.", at_least=0)
+    freeze: Literal["none", "stem", "norms"] | None = setting(None, "Do not tune the stem, or it and the batch norms.")
+    backbone_share: float | None = setting(None, "The backbone's learning rate, as a share of --lr.", above=0)
+    max_size: int | None = setting(None, "The largest --size that may be chosen.", at_least=8)
+    latency: float | None = setting(None, "Choose --model and --max-size for this many ms an image, exported.", above=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("unlabelled", "hint_weight", "latency"):
+            if getattr(self, name) and not self.teacher:
+                raise UsageError(f"{self.declared()[name].flag} needs a --teacher. Or run foveal distill.")
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether the user has said how large images are to be."""
+        return bool(self.size)
+
+
+@dataclass(frozen=True, kw_only=True)
 class LabelledConfig(ImageConfig):
     """The settings of the tasks that learn from masks or polygons."""
 
@@ -71,7 +100,7 @@ class LabelledConfig(ImageConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class DenseConfig(LabelledConfig):
+class DenseConfig(LabelledConfig, TaughtConfig):
     """The settings of the tasks that take images of any size."""
 
     class_weights: Literal["none", "sqrt", "balanced"] = setting("sqrt", "Weigh rare classes more.")
@@ -83,6 +112,10 @@ class DenseConfig(LabelledConfig):
     colour: float = setting(0.2, "The strength of colour augmentation.", at_least=0, at_most=1)
     noise: float | None = setting(None, "The mean deviation of the noise on cached tokens, in their own.", at_least=0)
     mosaic: float = setting(0.0, "The chance that a training crop is two, joined at a seam.", at_least=0, at_most=1)
+
+    @property
+    def is_sized(self) -> bool:
+        return bool(self.size or self.scale)
 
 
 @dataclass(frozen=True, kw_only=True)

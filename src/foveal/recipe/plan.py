@@ -7,8 +7,8 @@ that size the layers to tune, the views to cache and the samples to validate on.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self, TypeVar
 
 import torch
 
@@ -125,6 +125,15 @@ class Recipe:
     layer_decay: float
     own_settings: Callable[[Any, Plan], dict[str, Any]]
     """The task's own choices, from the settings so far and the plan. They go before the planner's."""
+
+    def up_to(self, size: int) -> Self:
+        """The recipe without the rungs that are larger than `size`."""
+        fitting = [rung for rung in self.ladder if rung.size <= size]
+        return replace(self, ladder=fitting or [self.ladder[-1]._replace(size=size)])
+
+    def with_settings(self, **settings: Any) -> Self:
+        """The recipe with choices that go before its own."""
+        return replace(self, own_settings=lambda config, plan: self.own_settings(config, plan) | settings)
 
     def view_bytes(self, size: int) -> int:
         """What the cached tokens of one image take."""

@@ -13,6 +13,7 @@ from foveal.base.contrast import Contrast
 from foveal.datasets.check import CheckedSet, Fitting, TimeLimit, check_labelled
 from foveal.datasets.dataset import ImageCache, LabelledSet
 from foveal.datasets.reader import read_labelled
+from foveal.datasets.splits import History
 from foveal.engine.context import Context
 from foveal.engine.folder import RunFolder
 from foveal.engine.hardware import Hardware
@@ -46,7 +47,7 @@ class ImageTask(ScoredTask, Generic[C]):
         self.backbone = self.choose_backbone()
         self.backbone.check_blocks(self.config.blocks)
 
-        self.checked = self._check()
+        self.checked = self.check()
         self.channels = len(self.checked.contrast.channels)
         self.backbone = dataclasses.replace(self.backbone, passes=self.channels // 3)
         self.weights = self.start.pretrained_weights(self.backbone, self.config)
@@ -55,7 +56,7 @@ class ImageTask(ScoredTask, Generic[C]):
 
         facts = self.facts()
         if not context.settled:
-            recipe = self.recipe()
+            recipe = self.recipe_to_plan()
             timing = time_backbone(recipe, context) if self.config.minutes else None
             self.config = plan(self.config, recipe, facts, context.hardware, timing)
         self.set_up()
@@ -66,13 +67,13 @@ class ImageTask(ScoredTask, Generic[C]):
         context.note_validation(self.config.val_samples or facts.val, facts.val, self.sample_noun)
         return self.config
 
-    def _check(self) -> CheckedSet:
+    def check(self) -> CheckedSet:
         """Check train and val, or the sample that there is time for. `max_images` then repeats that sample."""
         assert self.spec.need
         context = self.context
         data = read_labelled(self.data, self.config.label_options, need=self.spec.need)
         data = data.by_page() if self.config.split_pages else data
-        history = self.start.history()
+        history = self.history()
         seconds = None if context.settled or self.config.max_images else context.seconds_left()
         checked = check_labelled(
             data,
@@ -96,7 +97,13 @@ class ImageTask(ScoredTask, Generic[C]):
         """A run that goes on reads its images as it has so far."""
         if self.context.resuming:
             return self.stored_description().contrast
-        return Fitting(self.config.band_options, self.start.earlier.contrast if self.start.earlier else None)
+        return Fitting(self.config.band_options, self.earlier_contrast())
+
+    def history(self) -> History:
+        return self.start.history()
+
+    def earlier_contrast(self) -> Contrast | None:
+        return self.start.earlier.contrast if self.start.earlier else None
 
     def stored_description(self) -> Description[Any]:
         folder = RunFolder(Path(self.config.out))
@@ -118,6 +125,9 @@ class ImageTask(ScoredTask, Generic[C]):
 
     @abstractmethod
     def recipe(self) -> Recipe: ...
+
+    def recipe_to_plan(self) -> Recipe:
+        return self.recipe()
 
     @abstractmethod
     def set_up(self) -> None:
@@ -145,12 +155,15 @@ class ImageTask(ScoredTask, Generic[C]):
         """Training samples are stacked, and those that a predictor scores stay a list."""
         return default_collate(samples) if isinstance(samples[0], tuple) else samples
 
-    def layer_rates(self, model: nn.Module, encoder: Encoder) -> dict[nn.Parameter, float]:
-        """Multiples of the learning rate: 1 outside the backbone, and for each tuned layer less than for the next."""
+    def layer_rates(self, model: nn.Module, encoder: Encoder, top: float | None = None) -> dict[nn.Parameter, float]:
+        """Multiples of the learning rate: 1 outside the backbone, and for each tuned layer less than for the next.
+
+        `top` is that of the backbone's last layer, if not the usual one.
+        """
         config = self.config
         # A new decoder must learn far faster than pretrained layers may. A linear head need not.
         is_below_decoder = isinstance(encoder, TokenEncoder) and config.pretrained
-        top = self.backbone.rates.share_of_decoder_lr if is_below_decoder else 1.0
+        top = top or (self.backbone.rates.share_of_decoder_lr if is_below_decoder else 1.0)
         decay = config.layer_decay or 1.0
         layers = self.backbone.layers(encoder.backbone)[-config.tune_layers :] if config.tune_layers else []
         in_backbone = set(encoder.backbone.parameters())

@@ -19,12 +19,12 @@ from foveal.engine.world import World
 from foveal.nn.inference import TorchNetwork
 from foveal.predict.onnx import ENGINES, OnnxFile
 from foveal.predict.predictor import ImagePredictor, Predictor
+from foveal.predict.speed import milliseconds
 from foveal.recipe.scoring import Request, ScoredImages
 from foveal.report.reporter import Reporter
 from foveal.tasks import TASKS
 from foveal.workflows.evaluate import history_of
 from foveal.workflows.model import load
-from foveal.workflows.speed import milliseconds
 from foveal.workflows.summary import Summary, summarise
 
 _TIMED_IMAGES = 5

@@ -196,29 +196,13 @@ def _is_run(path: Path) -> bool:
 
 def predictor_of_run(run: Path, device: str, task: str | None = None) -> Any:
     """A run's predictor, from just `model.json` and `model.safetensors`. With `task`, any other is refused."""
-    import torch
-
     from foveal.engine.hardware import choose_device
-    from foveal.engine.weights import read_weights
-    from foveal.nn.inference import TorchNetwork
+    from foveal.recipe.trained import trained_predictor
 
-    folder = RunFolder(run)
-    stored = folder.read_description()
+    stored = RunFolder(run).read_description()
     if task and stored.get("task") != task:
         raise UsageError(f"{run} holds a model for {stored.get('task')}. Name a run of foveal train {task}.")
-    spec = _spec_of(run, stored)
-    description = spec.predictor.load().described(stored, folder.description)
-    classes = [len(description.classes)] if spec.has_classes else []
-    try:
-        with torch.random.fork_rng(devices=[]):  # its first weights are random, and the generator is the program's
-            module = spec.network.load()(description.architecture, *classes)
-        module.load_state_dict(read_weights(folder.best))
-    except (KeyError, RuntimeError) as error:
-        raise UsageError(
-            f"{folder.description} does not describe {folder.best}: {str(error)[:200]}\nCopy both files from one run."
-        ) from error
-    module.to(choose_device(device)).eval().requires_grad_(False)
-    return spec.predictor.load().of(TorchNetwork(module), description)
+    return trained_predictor(_spec_of(run, stored), run, choose_device(device))
 
 
 def _of_file(path: Path, device: str) -> Predictor[Any, Any]:

@@ -14,7 +14,6 @@ from foveal.engine.folder import Recipe, RunFolder, read_recipe, shown
 from foveal.tasks import TASKS
 from foveal.tasks.outline.config import AdaptConfig
 from foveal.workflows.model import load
-from foveal.workflows.speed import megabytes
 
 _SETTINGS_IN_AN_ARCHITECTURE = {"model": "backbone", "size": "size", "blocks": "blocks"}
 
@@ -78,7 +77,7 @@ def summarise(path: Path, with_scores: bool) -> Summary:
     if with_scores and summary.state in ("exported", "weights only"):
         summary.notes.append("It holds no scores; --data measures them.")
     if path.is_file() or folder.best.is_file():
-        summary.megabytes = megabytes(path)
+        summary.megabytes = (RunFolder(path).best if path.is_dir() else path).stat().st_size / 1e6
     return summary
 
 

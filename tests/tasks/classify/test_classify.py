@@ -22,7 +22,7 @@ from toy import last_bytes, records
 import foveal
 from foveal.nn.backbones import backbone_named
 from foveal.recipe.task import class_weights
-from foveal.tasks.classify.loss import label_loss, mix, teacher_loss
+from foveal.tasks.classify.loss import label_loss, mix, soft_targets, teacher_loss
 from foveal.tasks.classify.model import Head
 from foveal.tasks.classify.probe import fit_head
 
@@ -131,6 +131,7 @@ def test_a_student_learns_from_its_teacher(run, data, tmp_path, model, distill):
     subset = write_photos(tmp_path / "data", {"e": 15, "a b": 15})  # other indices than the teacher's
     settings = TINY | {
         "model": model,
+        "hint_weight": 0,
         "size": 48 if distill == "soft" else 32,
         "lr": 3e-3 if distill == "soft" else 2e-4,
     }
@@ -295,6 +296,8 @@ def test_losses_equal_their_definitions():
     torch.testing.assert_close(label_loss(logits, one_hot, 0.1), F.cross_entropy(logits, labels, label_smoothing=0.1))
     torch.testing.assert_close(label_loss(logits, one_hot * weights, 0), F.cross_entropy(logits, labels, weights))
     p, q = (teacher / 2).softmax(1), (logits / 2).softmax(1)
-    torch.testing.assert_close(teacher_loss(logits, teacher, "soft", 2), 4 * (p * (p / q).log()).sum(1).mean())
+    torch.testing.assert_close(
+        teacher_loss(logits, soft_targets(teacher, "soft", 2), "soft", 2), 4 * (p * (p / q).log()).sum(1).mean()
+    )
     chosen = logits.log_softmax(1)[range(6), teacher.argmax(1)]
-    torch.testing.assert_close(teacher_loss(logits, teacher, "hard", 2), -chosen.mean())
+    torch.testing.assert_close(teacher_loss(logits, soft_targets(teacher, "hard", 2), "hard", 2), -chosen.mean())

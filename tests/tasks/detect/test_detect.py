@@ -159,7 +159,7 @@ def test_a_crop_s_boxes_pixels_and_tokens_line_up(views, tmp_path):
             return [each.permute(1, 2, 0) for each in pooled]
 
     task.cached_tokens = Brightness().cached_tokens
-    crops = task.with_tokens(task.train_data(), None) if views else task.train_data()
+    crops = task.stage_data(None, with_unlabelled=False)[0]
     np.random.seed(0)
     for crop in (crops[at % len(crops)] for at in range(40)):
         is_white = (crop.image[0] > 184).numpy()
@@ -182,14 +182,17 @@ def test_a_run_on_cached_tokens_resumes_bit_identically(data, tmp_path, crash_at
         assert last_bytes(foveal.resume(tmp_path / str(step)).folder) == last_bytes(whole.folder)
 
 
-def test_training_on_from_a_run_keeps_its_components_and_its_classes_rows(run, data, tmp_path):
+def test_training_on_from_a_run_keeps_its_components_and_its_classes_rows(data, tmp_path):
+    run = foveal.train("detect", data, out=tmp_path / "first", **FROZEN | {"steps": 2, "max_images": 12}).folder
     shutil.copytree(data, fewer := tmp_path / "data")
     for path in (fewer / "annotations").iterdir():
         coco = json.loads(path.read_text())
         coco["categories"] = [each for each in coco["categories"] if each["id"] != 0]
         coco["annotations"] = [each for each in coco["annotations"] if each["category_id"] != 0]
         path.write_text(json.dumps(coco))
-    later = foveal.train("detect", fewer, out=tmp_path / "run", init=run, steps=1, lr=1e-9, device="cpu").folder
+    later = foveal.train(
+        "detect", fewer, out=tmp_path / "run", init=run, steps=1, lr=1e-9, views=0, device="cpu"
+    ).folder
     old, new = (load_file(each / "model.safetensors") for each in (run, later))
     rows = [foveal.load(run).classes.index(name) for name in foveal.load(later).classes]
     assert len(rows) == 3 and new["encoder.components"].equal(old["encoder.components"])
@@ -217,5 +220,5 @@ def test_a_val_with_no_objects_keeps_the_last_weights_and_says_so(tmp_path):
     write_yolo(tmp_path / "data", "val", [(Image.effect_noise((64, 64), 30).convert("RGB"), [])], ["a", "b"])
     run = foveal.train("detect", tmp_path / "data", out=tmp_path / "run", **TINY | {"steps": 3, "val_every": 1})
     best, last = (load_file(run.folder / f"{name}.safetensors") for name in ("model", "last"))
-    assert best["lateral.0.weight"].equal(last["lateral.0.weight"])
+    assert best["refiner.mix.0.weight"].equal(last["refiner.mix.0.weight"])
     assert (run.folder / "report.html").read_text().count("rest on 0 objects") == 1

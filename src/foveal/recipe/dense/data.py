@@ -81,6 +81,8 @@ class Crop(NamedTuple):
     """Each pixel's class and its object counted from 1, as [S/2, S/2] each, or [S, S] for thin classes."""
     tokens: Tensor
     """The frozen backbone's cached tokens [S/16, S/16, C], or none."""
+    hint: Tensor
+    """The teacher's features [S/16, S/16, D], which are zero where it gave none, or none without a teacher."""
     object_pixels: Sequence[np.ndarray] = ()
     """In a batch of `instances`, how often each crop has each value of `owners`. Arrays stay on the host."""
 
@@ -91,14 +93,15 @@ class Tiles:
 
     images: list[LabelledImage]
     sizes: list[Size]
+    working: list[Size]
+    """Each image's own size, and the size that it is resized to."""
     architecture: DenseArchitecture
     need: Need
     """With `Need.BOXES` a canvas's labels have no planes, and only with `Need.MASKS` do they tell objects apart."""
     cache: ArrayCache
 
     def __post_init__(self) -> None:
-        working = map(self.architecture.working_size, self.sizes)
-        self.boxes = [(number, tile.box) for number, size in enumerate(working) for tile in tiles_of(size)]
+        self.boxes = [(number, tile.box) for number, size in enumerate(self.working) for tile in tiles_of(size)]
 
     def __len__(self) -> int:
         return len(self.boxes)
@@ -115,13 +118,13 @@ class Tiles:
     def _read(self, number: int) -> Canvas:
         if self.need is Need.BOXES:
             image = self.images[number].read_image()
-            pixels = np.asarray(image.resize(self.architecture.working_size(image.size), Image.Resampling.BILINEAR))
+            pixels = np.asarray(image.resize(self.working[number], Image.Resampling.BILINEAR))
             return Canvas(pixels, pixels[..., :0])
         image, labels = self.images[number].read()
         objects = back_to_front([each for each in labels.objects if self.need is Need.MASKS and not each.crowd])
         owners = masks.paint([each.rle for each in objects], range(1, len(objects) + 1), image.size)
         planes = np.dstack([labels.class_map, owners.astype(np.int16)])
-        return Canvas(np.asarray(image), planes).resized(self.architecture.working_size(image.size))
+        return Canvas(np.asarray(image), planes).resized(self.working[number])
 
     def name_of(self, index: int) -> str:
         return self.images[self.boxes[index][0]].name
@@ -161,6 +164,8 @@ class Crops(Dataset[Crop]):
     config: DenseConfig
     side: int
     tokens: Sequence[Tensor] = ()
+    hints: Sequence[Tensor] = ()
+    """The teacher's features of the first tiles."""
     ground: int | None = None
     """The commonest class, if some crops are to be cut around pixels of the others."""
     turns: bool = False
@@ -200,10 +205,13 @@ class Crops(Dataset[Crop]):
             corner = self._corner(canvas, view, step=1)
             tokens = NO_TOKENS
         image, labels = map(torch.from_numpy, canvas.window(view, corner, self.side, self._label_stride))
+        shown = np.add(corner, [[0], [self.side]]) / view.size
+        shown = shown * (-1, 1) + (1, 0) if view.is_mirrored else shown
+        hint = hint_window(self.hints, tile, shown, (self.side, self.side))
         if self.turns:
             turn = np.random.randint(4)
-            image, labels, tokens = (_turned(each, turn) for each in (image, labels, tokens))
-        return Crop(image.permute(2, 0, 1), colour, labels[..., 0].long(), labels[..., 1], tokens)
+            image, labels, tokens, hint = (_turned(each, turn) for each in (image, labels, tokens, hint))
+        return Crop(image.permute(2, 0, 1), colour, labels[..., 0].long(), labels[..., 1], tokens, hint)
 
     @property
     def _label_stride(self) -> int:
@@ -251,6 +259,7 @@ def _mosaic(one: Crop, other: Crop) -> Crop:
         classes=joined(one.classes, other.classes, axis, label_stride),
         owners=joined(one.owners, renumbered, axis, label_stride),
         tokens=joined(one.tokens, other.tokens, axis, TOKEN_STRIDE) if one.tokens.numel() else NO_TOKENS,
+        hint=joined(one.hint, other.hint, axis, TOKEN_STRIDE) if one.hint.numel() else NO_TOKENS,
     )
 
 
@@ -266,6 +275,25 @@ def corner_around(centre: np.ndarray, size: Size, window: np.ndarray, step: int)
     corner = (centre - window * np.random.uniform(0.15, 0.85, 2)).clip(0, np.maximum(0, size - window))
     left, top = (corner / step).round().astype(int) * step
     return left, top
+
+
+def hint_window(hints: Sequence[Tensor], tile: int, shown: np.ndarray, size: Size) -> Tensor:
+    """The teacher's features for a crop of `size`, whose first and last corner lie at `shown` [2, 2] in the tile.
+
+    Those are x, y in shares of the tile's sides. Features move with the image, so one pass serves every crop.
+    """
+    if not hints:
+        return NO_TOKENS
+    columns, rows = (side // TOKEN_STRIDE for side in size)
+    if tile >= len(hints):
+        return torch.zeros(rows, columns, hints[0].shape[2])
+    (left, top), (right, bottom) = (2 * shown - 1).tolist()
+    x = left + (right - left) * (torch.arange(columns) + 0.5) / columns
+    y = top + (bottom - top) * (torch.arange(rows) + 0.5) / rows
+    grid = torch.stack(torch.meshgrid(x, y, indexing="xy"), dim=2)
+    whole = hints[tile].float().permute(2, 0, 1)[None]
+    window = F.grid_sample(whole, grid[None], padding_mode="border", align_corners=False)[0].permute(1, 2, 0)
+    return window * (grid.abs() < 1).all(2, keepdim=True)
 
 
 def window_of(tokens: Tensor, left: int, top: int, width: int, height: int) -> Tensor:

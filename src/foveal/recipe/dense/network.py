@@ -29,6 +29,14 @@ class DenseNetwork(nn.Module):
         levels = self.pyramid(images, cached)
         return [*levels, self.lines(self.pyramid.normalise(images), levels[-1])] if self.lines else levels
 
+    @property
+    def hint_width(self) -> int:
+        return self.pyramid.widths[0]
+
+    def hint(self, images: Tensor) -> Tensor:
+        """The map [B, hint_width, H/16, W/16] that a student learns to match."""
+        return self.pyramid(images)[0]
+
     def semantic(self, levels: list[Tensor], with_offsets: bool = True) -> Tensor:
         """Logits [B, classes, h, w]. The wide coarse map tells the class, and the fine one draws edges."""
         fine = self.fine_classes(levels[-1])

@@ -46,7 +46,9 @@ class Scales:
 
 
 def recipe(config: DenseConfig, backbone: Backbone, hardware: Hardware, data: Scales) -> Recipe:
-    can_cache = backbone.stride == TOKEN_STRIDE
+    can_cache = backbone.stride == TOKEN_STRIDE and not config.unlabelled
+    if config.views and config.unlabelled:
+        raise UsageError("--views caches the features of labelled images alone. Drop it, or drop --unlabelled.")
     if config.views and (not can_cache or config.tune_layers):
         raise UsageError("--views caches a frozen DINOv2's features. Pass --tune-layers 0 with one, or drop --views.")
     if config.crop_size and config.crop_size % GRID:

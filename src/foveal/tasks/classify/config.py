@@ -1,16 +1,15 @@
 """The settings of `classify`."""
 
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal
 
 from foveal.base.settings import setting
 from foveal.datasets import LabelOptions, TableSettings
-from foveal.recipe.config import ImageConfig
+from foveal.recipe.config import TaughtConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassifyConfig(TableSettings, ImageConfig):
+class ClassifyConfig(TableSettings, TaughtConfig):
     fit_head: bool | None = setting(None, "First fit the head on frozen features, in closed form.")
     keep_head: bool | None = setting(None, "Fit it starting from the head of --init, and not from nothing.")
     crop: float | None = setting(None, "The least share of an image that a crop keeps.", above=0, at_most=1)
@@ -21,7 +20,6 @@ class ClassifyConfig(TableSettings, ImageConfig):
     label_smoothing: float = setting(0.05, "The share of a label spread over all classes.", at_least=0, at_most=0.9)
     class_weights: Literal["none", "sqrt", "balanced"] = setting("none", "Weigh rare classes more.")
 
-    teacher: Path | str | None = setting(None, "A classify run to distil from.")
     distill: Literal["soft", "hard"] = setting("soft", "Learn the teacher's distribution, or its top class.")
     distill_weight: float = setting(0.5, "The teacher's share of the loss.", at_least=0, at_most=1)
     temperature: float = setting(3.0, "Softens both distributions in soft distillation.", above=0)

@@ -1,18 +1,8 @@
 """Mixing a batch, and the losses against labels and against a teacher."""
 
-from pathlib import Path
-
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from foveal.base.errors import UsageError, some
-from foveal.datasets.check import CheckedSet
-from foveal.engine.folder import RunFolder
-from foveal.engine.weights import read_weights
-from foveal.predict.classify import ClassifyPredictor
-from foveal.tasks.classify.model import Classifier
 
 
 def mix(images: Tensor, targets: Tensor, mixup: float, cutmix: float) -> tuple[Tensor, Tensor]:
@@ -40,35 +30,14 @@ def label_loss(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
     return -(targets * logits.float().log_softmax(1)).sum(1).mean()
 
 
-def teacher_loss(logits: Tensor, teacher_logits: Tensor, kind: str, temperature: float) -> Tensor:
+def soft_targets(teacher_logits: Tensor, kind: str, temperature: float) -> Tensor:
+    """What a student is to give [B, C]: the teacher's softened distribution, or its top class."""
     if kind == "hard":
-        return F.cross_entropy(logits.float(), teacher_logits.argmax(1))
-    student, teacher = ((each.float() / temperature).log_softmax(1) for each in (logits, teacher_logits))
-    return F.kl_div(student, teacher, reduction="batchmean", log_target=True) * temperature**2
+        return F.one_hot(teacher_logits.argmax(1), teacher_logits.shape[1]).float()
+    return (teacher_logits.float() / temperature).softmax(1)
 
 
-class Teacher:
-    """A frozen classifier to distil from."""
-
-    def __init__(self, run: Path, data: CheckedSet, device: torch.device) -> None:
-        classes = data.classes
-        folder = RunFolder(run)
-        stored = folder.read_description()
-        if stored["task"] != "classify":
-            raise UsageError(f"--teacher {run} is a {stored['task']} run. A teacher is a classify run.")
-        description = ClassifyPredictor.described(stored, folder.description)
-        if unknown := [name for name in classes if name not in description.classes]:
-            raise UsageError(f"--teacher {run} does not know the classes {some(unknown)}. Train it on this data first.")
-        if not description.contrast.resembles(data.contrast):
-            raise UsageError(f"--teacher {run} learnt from other bands or ranges. Train it on this data first.")
-        self._columns = torch.tensor([description.classes.index(name) for name in classes], device=device)
-        self._model = Classifier(description.architecture, len(description.classes))
-        self._model.load_state_dict(read_weights(folder.best))
-        self._model.to(device).eval()
-
-    @torch.no_grad()
-    def __call__(self, images: Tensor) -> Tensor:
-        """Logits in the student's class order, for the student's images [B, 3, H, W] from 0 to 1."""
-        if images.shape[-1] != self._model.size:
-            images = F.interpolate(images, self._model.size, mode="bicubic", antialias=True).clamp(0, 1)
-        return self._model(images)[:, self._columns]
+def teacher_loss(logits: Tensor, targets: Tensor, kind: str, temperature: float) -> Tensor:
+    """The KL divergence from `soft_targets`. A row of zeros, of an image that the teacher skipped, adds nothing."""
+    temperature = 1.0 if kind == "hard" else temperature
+    return F.kl_div((logits.float() / temperature).log_softmax(1), targets, reduction="batchmean") * temperature**2

@@ -34,6 +34,7 @@ class Classifier(PooledEncoder):
         super().__init__(architecture, weights)
         self.architecture = architecture
         self.size = architecture.size
+        self.hint_width = self.width
         self.heads: Any = nn.ModuleList(Head(self.width, classes) for _ in range(self.head_count))
 
     def head_logits(self, features: Tensor, dropout: float = 0.0) -> Tensor:

@@ -25,7 +25,7 @@ VALIDATION_SHARE = 0.1
 """The share of the time that the training features leave to validation."""
 MOST_FEATURES = 40_000
 """The features of this many images take half a gigabyte. More would hardly change a linear head."""
-_CALIBRATION_IMAGES = 24
+CALIBRATION_IMAGES = 24
 _PIXELS_IN_A_BATCH = 235_200
 _SAVING_SECONDS = 3.0
 _PENALTIES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
@@ -65,7 +65,7 @@ class HeadStage:
     def _train_features(self) -> Features:
         context = self.context
         train = dataclasses.replace(self.train, samples=self.train.samples[: self._most_features])
-        calibration = [train[index] for index in range(min(_CALIBRATION_IMAGES, len(train)))]
+        calibration = [train[index] for index in range(min(CALIBRATION_IMAGES, len(train)))]
         cache = FeatureCache(self.model, context.hardware, calibration)
         seconds = self._spare_seconds(1 - VALIDATION_SHARE)
         features = cache.precompute(context, train, self._batch_size, seconds)

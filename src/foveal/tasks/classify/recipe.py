@@ -1,5 +1,6 @@
 """What `classify` tells the planner."""
 
+from dataclasses import replace
 from typing import Any
 
 from foveal.engine.hardware import Hardware
@@ -19,6 +20,9 @@ _SGD_OVER_ADAM = 20
 _STRONG_AUGMENTATION = {"crop": 0.4, "randaugment": 7, "erase": 0.25, "mixup": 0.2, "cutmix": 1.0}
 _NO_AUGMENTATION = {"crop": 1.0, "randaugment": 0, "erase": 0.0, "mixup": 0.0, "cutmix": 0.0}
 _LIGHT_AUGMENTATION = _NO_AUGMENTATION | {"crop": 0.7}
+_STUDENT_AUGMENTATION = _NO_AUGMENTATION | {"crop": 0.4, "erase": 0.25, "mixup": 0.2}
+_STUDENT_EPOCHS = 16
+"""A student gets the largest size that leaves it this many epochs, down to half of the best."""
 
 
 def recipe(
@@ -61,3 +65,10 @@ def recipe(
         layer_decay=backbone.rates.decay if config.starts_trained else 1.0,
         own_settings=own_settings,
     )
+
+
+def for_student(recipe: Recipe) -> Recipe:
+    """A small network's frozen features are too weak to be worth a pass, and it learns long, so it needs variety."""
+    ladder = [rung for rung in recipe.ladder if 2 * rung.size >= recipe.ladder[0].size]
+    recipe = replace(recipe, ladder=ladder, fits_head=False, least_epochs=_STUDENT_EPOCHS, epochs=2 * _STUDENT_EPOCHS)
+    return recipe.with_settings(fit_head=False, freeze="stem", **_STUDENT_AUGMENTATION)

@@ -1,13 +1,14 @@
 """`classify` as the engine sees it: a head fitted on frozen features, then fine-tuning."""
 
+import dataclasses
 import functools
 import statistics
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import Dataset
 
 from foveal.base.errors import UsageError
 from foveal.datasets.dataset import ImageCache, LabelledImage, LabelledSet, decoded_side
@@ -21,13 +22,15 @@ from foveal.predict.predictor import Description
 from foveal.recipe.config import ALL_LAYERS
 from foveal.recipe.mirroring import may_mirror
 from foveal.recipe.plan import Recipe
-from foveal.recipe.task import ImageTask, class_weights
+from foveal.recipe.task import class_weights
+from foveal.recipe.taught import TaughtTask
 from foveal.tasks.classify.config import ClassifyConfig
 from foveal.tasks.classify.data import Augment, Canvases, FeatureBatch, ImageBatch, Images
-from foveal.tasks.classify.loss import Teacher, label_loss, mix, teacher_loss
+from foveal.tasks.classify.lessons import HINT_WIDTH, Lessons, lesson_of
+from foveal.tasks.classify.loss import label_loss, mix, teacher_loss
 from foveal.tasks.classify.model import Classifier
-from foveal.tasks.classify.probe import HeadStage, feature_megabytes
-from foveal.tasks.classify.recipe import recipe
+from foveal.tasks.classify.probe import CALIBRATION_IMAGES, HeadStage, feature_megabytes, frozen_batch_size
+from foveal.tasks.classify.recipe import for_student, recipe
 from foveal.tasks.classify.scoring import ClassifyScoring
 
 _FEATURE_DROPOUT = 0.5
@@ -36,9 +39,11 @@ _LEAST_IMAGES_KEPT = 0.8
 """With this share of an earlier run's training images still there, a new fit of the head forgets little."""
 
 
-class ClassifyTask(ImageTask[ClassifyConfig]):
+class ClassifyTask(TaughtTask[ClassifyConfig]):
     scratch_backbone = "resnet10t"
+    hint_weight = 1.0
     scoring: ClassifyScoring
+    _lessons: Lessons | None = None
 
     def image_cache(self, data: LabelledSet) -> ImageCache:
         side = decoded_side(self.config.size or self.backbone.largest_size(self.context.hardware.is_large))
@@ -57,6 +62,9 @@ class ClassifyTask(ImageTask[ClassifyConfig]):
         side = round(statistics.median((width * height) ** 0.5 for width, height in sizes))
         has_head = len(self._known_classes) == len(self.classes)
         return recipe(self.config, self.backbone, self.context.hardware, len(sizes), side, has_head)
+
+    def student_recipe(self, recipe: Recipe) -> Recipe:
+        return for_student(recipe)
 
     def set_up(self) -> None:
         if not self.context.settled:
@@ -79,12 +87,16 @@ class ClassifyTask(ImageTask[ClassifyConfig]):
         if config.label_column:
             self.description = self.description.model_copy(update={"labels": config.label_options})
         val = self.checked.splits["val"][: config.val_samples]
-        self.scoring = ClassifyScoring(self.description, self.checked.data, val, self._cache)
+        self.scoring = self.scoring_of(self.description, val)
         self.train = self._images(self.checked.splits["train"])
         self.val = self._images(val)
         device = self.context.hardware.device
         self.class_weights = class_weights(torch.tensor(self.train.labels).bincount(), config.class_weights).to(device)
-        self.teacher = Teacher(Path(config.teacher), self.checked, device) if config.teacher else None
+
+    def scoring_of(self, description: Description[Any], images: list[LabelledImage]) -> ClassifyScoring:
+        side = decoded_side(description.architecture.size)
+        is_cached = side == decoded_side(self.architecture.size)
+        return ClassifyScoring(description, self.checked.data, images, self._cache if is_cached else ImageCache(side))
 
     def _lacks_earlier_images(self) -> bool:
         """Whether the run of `--init` learnt known classes from images that are gone. If not, a new fit is better."""
@@ -117,27 +129,51 @@ class ClassifyTask(ImageTask[ClassifyConfig]):
     def class_layers(self, model: Classifier) -> list[nn.Module]:
         return [head.linear for head in model.heads]
 
-    @functools.cached_property
-    def augment(self) -> Augment:
-        return Augment(self.train, self.config, self.context.hardware)
-
     def train_data(self) -> Canvases:
-        return self.augment.data()
+        return self._stage_data(with_unlabelled=False)[0]
+
+    def _stage_data(self, with_unlabelled: bool) -> tuple[Canvases, Dataset[Any]]:
+        train = self.train
+        if self.config.teacher:
+            self._lessons = self._lessons or self._ask_teacher()
+        if self._lessons and with_unlabelled and (guesses := self._lessons.guesses[len(train) :]):
+            samples = train.samples + self.unlabelled[: len(guesses)]
+            train = dataclasses.replace(train, samples=samples, labels=train.labels + guesses)
+        self._augment = Augment(train, self.config, self.context.hardware)
+        return self._augment.data(), self.val_data()
+
+    def _ask_teacher(self) -> Lessons:
+        size = self.teacher.description.architecture.size
+        images = dataclasses.replace(self.train, samples=self.train.samples + self.unlabelled, size=size)
+        teacher = self.teacher.quantised([images[at] for at in range(min(CALIBRATION_IMAGES, len(images)))])
+        lesson = lesson_of(teacher.network.module, self.teacher.numbers_of(self.classes))
+        rows = self.from_teacher("lessons", images, lesson, frozen_batch_size(size, self.context.hardware))
+        self.note_taught(min(len(rows), len(self.train)), len(self.train), "labelled image")
+        self.note_taught(max(0, len(rows) - len(self.train)), len(self.unlabelled), "unlabelled image")
+        return Lessons.of(rows, max(len(rows), len(self.train)), self.config, self.context.hardware.device)
+
+    def taught_width(self) -> int:
+        return HINT_WIDTH
 
     def stages(self, model: Classifier) -> list[Stage]:
         config = self.config
         objectives = [Objective(self.loss, self.layer_rates(model, model))]
         frozen = HeadStage(model, self.train, self.val, self.class_weights, self.context, config.stays_frozen)
         if config.stays_frozen:
-            tune = Stage("tune", objectives, data=frozen.data)
+            tuning = [Stage("tune", objectives, data=frozen.data)]
         else:
-            tune = Stage("tune", objectives, on_device=self.augment, compilable=model.compilable())
+            tune = Stage(
+                "tune", objectives, on_device=lambda batch: self._augment(batch), compilable=model.compilable()
+            )
+            tuning = self.staged(tune, self._stage_data)
         fit = functools.partial(frozen.fit_heads, keeps_head=bool(config.keep_head))
-        return [Stage("head", data=frozen.data, start=fit), tune] if config.fit_head else [tune]
+        return [Stage("head", data=frozen.data, start=fit), *tuning] if config.fit_head else tuning
 
     def loss(self, model: Classifier, batch: ImageBatch | FeatureBatch) -> Losses:
-        config = self.config
-        targets = F.one_hot(batch.label, len(self.classes)) * self.class_weights
+        config, classes = self.config, len(self.classes)
+        targets = F.one_hot(batch.label, classes) * self.class_weights
+        if self._lessons:
+            targets = torch.cat([targets, self._lessons.table[batch.number]], dim=1)
         if isinstance(batch, FeatureBatch):
             features = batch.features.float()
         else:
@@ -145,12 +181,13 @@ class ClassifyTask(ImageTask[ClassifyConfig]):
             features = model.features(images)
         dropout = _FEATURE_DROPOUT if config.fit_head and self.backbone.has_strong_features else 0.0
         logits = model.head_logits(features, dropout)
-        if self.teacher is None:
+        if not self._lessons:
             return label_loss(logits.mean(1), targets, config.label_smoothing)
-        taught = teacher_loss(logits[:, -1], self.teacher(images), config.distill, config.temperature)
+        targets, taught, hint = targets.tensor_split([classes, 2 * classes], dim=1)
         return {
             "labels": (1 - config.distill_weight) * label_loss(logits[:, 0], targets, config.label_smoothing),
-            "teacher": config.distill_weight * taught,
+            "teacher": config.distill_weight * teacher_loss(logits[:, -1], taught, config.distill, config.temperature),
+            **self.matching_loss(model, features[:, -1], hint),
         }
 
     def count(self, model: Classifier, batch: Any, samples: int) -> Counts:

@@ -21,6 +21,7 @@ class DetectConfig(TableSettings, InstancesConfig):
     visible: float | None = setting(None, "The least share of an object that a crop must show.", above=0, at_most=1)
     width: int | None = setting(None, "The channels of the heads.", at_least=24, at_most=768)
     proposals: int | None = setting(None, "Boxes to refine for every 100 tokens.", at_least=1, at_most=MOST_PROPOSALS)
+    looks: int | None = setting(None, "How often each of those boxes is refined.", at_least=1, at_most=2)
 
     @property
     def label_options(self) -> LabelOptions:

@@ -17,7 +17,7 @@ from foveal.labels.masks import Size
 from foveal.nn.augment import GREY, colour_matrix
 from foveal.nn.backbones import TOKEN_STRIDE
 from foveal.nn.encoders import NO_TOKENS
-from foveal.recipe.dense.data import Canvas, Tiles, View, Views, corner_around, random_corner, window_of
+from foveal.recipe.dense.data import Canvas, Tiles, View, Views, corner_around, hint_window, random_corner, window_of
 from foveal.tasks.detect.config import DetectConfig
 
 IGNORED = -1
@@ -41,14 +41,16 @@ class BoxCrop(NamedTuple):
     """The boxes [N, 4] and their classes [N], with those that are `IGNORED` last."""
     tokens: Tensor
     """The frozen backbone's cached tokens [H/16, W/16, C], or none."""
+    hint: Tensor
+    """The teacher's features [H/16, W/16, D], or none."""
 
 
 def tile_objects(tiles: Tiles, numbers: np.ndarray) -> list[Objects]:
     """The objects that reach into each tile, whole and in its pixels. `numbers` has the model's for each class."""
     by_image = []
-    for image, size in zip(tiles.images, tiles.sizes, strict=True):
+    for image, size, working in zip(tiles.images, tiles.sizes, tiles.working, strict=True):
         objects = image.labels_for(size).objects
-        factors = np.tile(np.divide(tiles.architecture.working_size(size), size), 2)
+        factors = np.tile(np.divide(working, size), 2)
         class_id = np.where(False if objects.crowd is None else objects.crowd, IGNORED, numbers[objects.class_id])
         by_image.append(Objects(class_id, objects.xyxy * factors))
     found = []
@@ -78,6 +80,8 @@ class BoxCrops(Dataset[BoxCrop]):
     config: DetectConfig
     side: int
     tokens: Sequence[Tensor] = ()
+    hints: Sequence[Tensor] = ()
+    """The teacher's features of the first tiles."""
     suits_any_threads = True
 
     def __post_init__(self) -> None:
@@ -131,7 +135,8 @@ class BoxCrops(Dataset[BoxCrop]):
         xyxy = np.sort(objects.xyxy.reshape(-1, 2, 2) * scale + shift, axis=1).reshape(-1, 4)
         tokens = _resampled(self.tokens[number], corner, shown, size, is_mirrored) if self.tokens else NO_TOKENS
         visible = _visible(xyxy, objects.class_id, size, config.visible or _LEAST_FILLED)
-        return BoxCrop(torch.from_numpy(image).permute(2, 0, 1), colour_matrix(config.colour), *visible, tokens)
+        hint = hint_window(self.hints, tile, (np.array([(0, 0), size]) - shift) / scale / canvas.size, size)
+        return BoxCrop(torch.from_numpy(image).permute(2, 0, 1), colour_matrix(config.colour), *visible, tokens, hint)
 
     def _corner(self, centres: np.ndarray, objects: Objects, size: Size, shown: np.ndarray, step: int) -> np.ndarray:
         """The corner of the part that is `shown` of a view of this `size`, in which the objects have these centres."""
@@ -171,8 +176,9 @@ def _joined(one: BoxCrop, other: BoxCrop, axis: int, seam: int) -> BoxCrop:
     """Two crops side by side along x or y. The first is `seam` pixels long."""
     shift = seam * torch.eye(2)[axis].repeat(2)
     objects = _ignored_last(torch.cat([one.xyxy, other.xyxy + shift]), torch.cat([one.class_id, other.class_id]))
-    tokens = torch.cat([one.tokens, other.tokens], dim=1 - axis) if one.tokens.numel() else NO_TOKENS
-    return BoxCrop(torch.cat([one.image, other.image], dim=2 - axis), one.colour, *objects, tokens)
+    pairs = (one.tokens, other.tokens), (one.hint, other.hint)
+    maps = (torch.cat(pair, dim=1 - axis) if pair[0].numel() else NO_TOKENS for pair in pairs)
+    return BoxCrop(torch.cat([one.image, other.image], dim=2 - axis), one.colour, *objects, *maps)
 
 
 def padded(crops: Sequence[BoxCrop]) -> list[BoxCrop]:

@@ -4,15 +4,16 @@ A dense head sees each object once an epoch, and at one scale. The refiner sees 
 shown each in many jittered boxes a step, so it learns exact edges in a small part of the time.
 """
 
+import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from foveal.nn.backbones import TOKEN_STRIDE
-from foveal.nn.encoders import NO_TOKENS, ReducedEncoder, conv
+from foveal.nn.backbones import TOKEN_STRIDE, backbone_named, resized
+from foveal.nn.encoders import NO_TOKENS, ReducedEncoder, TokenEncoder, conv, level_of
 from foveal.predict.boxes import LEAST_SCORE, SCORE_STEPS
 from foveal.predict.network import BoxArchitecture
 from foveal.predict.options import SURE_SCORE
@@ -41,6 +42,14 @@ class Cells(NamedTuple):
     """[B, A, 4] in pixels."""
     shapes: list[tuple[int, int]]
     """The rows and columns of each level."""
+    middle: Tensor
+    """[B, width, H/16, W/16] of the features that the middle level's cells are read from."""
+
+    def objectness(self) -> Tensor:
+        """[B, H/16, W/16] of the best score on the middle level, at each cell or beside it."""
+        first, (rows, columns) = math.prod(self.shapes[0]), self.shapes[1]
+        best = self.logits[:, first : first + rows * columns].detach().amax(2).sigmoid()
+        return F.max_pool2d(best.unflatten(1, (rows, columns)), 3, 1, 1)
 
     def peaks(self) -> tuple[Tensor, Tensor]:
         """Each cell's best score [B, A], and whether no neighbour on its level scores more for that class."""
@@ -51,36 +60,54 @@ class Cells(NamedTuple):
         return best[..., 0].sigmoid(), (best >= around.gather(2, class_id))[..., 0]
 
 
+class Features(NamedTuple):
+    """What the heads read."""
+
+    coarse: Tensor
+    """[B, width, H/16, W/16]"""
+    detail: Tensor
+    """The backbone's map at stride 8, or if it has none the normalised images."""
+
+
 class BoxNetwork(nn.Module):
     min_score: Tensor
 
     def __init__(self, architecture: BoxArchitecture, classes: int, weights: Path | None = None) -> None:
         super().__init__()
-        width = architecture.width
-        self._proposals = architecture.proposals
-        self.encoder = ReducedEncoder(architecture, TAPS, 2 * width, weights)
-        self.lateral = conv(2 * width * self.encoder.passes, width, 1)
-        self.proposer = Proposer(architecture.channels, width, classes)
+        width = self.hint_width = architecture.width
+        self._proposals, self._looks = architecture.proposals, architecture.looks
+        self.encoder: TokenEncoder
+        if backbone_named(architecture.backbone).stride == TOKEN_STRIDE:
+            self.encoder = ReducedEncoder(architecture, TAPS, 2 * width, weights)
+            self.lateral: Any = conv(2 * width * self.encoder.passes, width, 1)
+        else:
+            self.encoder = TokenEncoder(architecture, TAPS, weights)
+            self.lateral = MapLateral(self.encoder.map_shapes(), width)
+        self.proposer = Proposer(architecture.channels, getattr(self.lateral, "detail_width", 0), width, classes)
         self.refiner = Refiner(architecture.channels, width, classes)
         # It counts `SCORE_STEPS`, since a moving average of the weights passes over whole numbers.
         self.register_buffer("min_score", torch.tensor(round(SURE_SCORE * SCORE_STEPS)))
         self.to(memory_format=torch.channels_last)
 
-    def features(self, images: Tensor, cached: Tensor = NO_TOKENS) -> Tensor:
-        """The map [B, width, H/16, W/16] that both heads read. `cached` tokens replace the backbone."""
+    def features(self, images: Tensor, cached: Tensor = NO_TOKENS) -> Features:
+        """`cached` tokens replace the backbone."""
+        normalised = self.encoder.normalise(images)
+        if isinstance(self.lateral, MapLateral):
+            return self.lateral(normalised, self.encoder.maps(normalised))
         tokens = cached.float() if cached.numel() else self.encoder.features(images)
-        return self.lateral(tokens.permute(0, 3, 1, 2))
+        return Features(self.lateral(tokens.permute(0, 3, 1, 2)), normalised)
 
-    def cells(self, images: Tensor, features: Tensor) -> Cells:
-        return self.proposer(self.encoder.normalise(images), features)
+    def hint(self, images: Tensor) -> Tensor:
+        """The map [B, hint_width, H/16, W/16] that a student learns to match."""
+        return self.proposer(*self.features(images)).middle
 
     def infer(self, images: Tensor) -> tuple[Tensor, ...]:
         """The boxes, scores and classes that `final_boxes` gives, and `min_score` [B].
 
         A peak that the refiner has no room for keeps its rough box.
         """
-        features = self.features(images)
-        cells = self.cells(images, features)
+        features, detail = self.features(images)
+        cells = self.proposer(features, detail)
         best, is_peak = cells.peaks()
         count = features.shape[2] * features.shape[3] * self._proposals // 100 + _SPARE_PROPOSALS
         chosen = torch.where(is_peak, _PEAK_BONUS * best, best).topk(count, dim=1).indices[..., None]
@@ -88,8 +115,10 @@ class BoxNetwork(nn.Module):
 
         sides = torch.stack([best.new_full((), images.shape[axis]) for axis in (3, 2, 3, 2)])
         xyxy = cells.xyxy.gather(1, of_boxes)
-        _, first = self.refiner(images, features, torch.minimum(xyxy.clamp_min(0), sides))
-        logits, second = self.refiner(images, features, torch.minimum(first.clamp_min(0), sides))
+        logits, first = self.refiner(images, features, torch.minimum(xyxy.clamp_min(0), sides))
+        second = first
+        if self._looks > 1:
+            logits, second = self.refiner(images, features, torch.minimum(first.clamp_min(0), sides))
         rough = cells.logits.sigmoid()
         # Both stages have a say in the score. A box that the second look still moves is in doubt.
         refined = (rough.gather(1, of_scores) * logits.sigmoid()).sqrt() * iou(first, second)[..., None]
@@ -99,30 +128,52 @@ class BoxNetwork(nn.Module):
         return *final_boxes(scores * is_likely, shares), (self.min_score / SCORE_STEPS).expand(images.shape[0])
 
 
-class Proposer(nn.Module):
-    """A light pyramid on the tokens and the pixels. Every cell gives scores, and its distances to four edges."""
+class MapLateral(nn.Module):
+    """The `Features` of a backbone that has maps at several strides. Its coarse ones are added up."""
 
-    def __init__(self, channels: int, width: int, classes: int) -> None:
+    def __init__(self, shapes: list[tuple[int, int]], width: int) -> None:
+        super().__init__()
+        self._coarse = [at for at, (_, stride) in enumerate(shapes) if level_of(stride) == 0]
+        self._detail = next((at for at, (_, stride) in enumerate(shapes) if stride == STRIDES[0]), None)
+        self.detail_width = 0 if self._detail is None else shapes[self._detail][0]
+        self.layers = nn.ModuleList(conv(shapes[at][0], width, 1) for at in self._coarse)
+        self.mix = conv(width, width)
+
+    def forward(self, images: Tensor, maps: list[Tensor]) -> Features:
+        size = [side // TOKEN_STRIDE for side in images.shape[2:]]
+        first, *others = (resized(layer(maps[at]), size) for at, layer in zip(self._coarse, self.layers, strict=True))
+        coarse = sum(others, first)
+        return Features(coarse + self.mix(coarse), images if self._detail is None else maps[self._detail])
+
+
+class Proposer(nn.Module):
+    """A light pyramid on the features. Every cell gives scores, and its distances to four edges."""
+
+    def __init__(self, channels: int, detail_width: int, width: int, classes: int) -> None:
+        """With a `detail_width` of 0, the detail comes from the images' `channels`."""
         super().__init__()
         narrow = width // 3
         self.down = conv(width, width, stride=2)
         self.coarse = nn.ModuleList(conv(width, width, dilation=dilation) for dilation in (1, 2))
         self.middle = conv(width, width)
         self.quarters = nn.Conv2d(width, 4 * narrow, 1)
-        patches = nn.Conv2d(channels, width // 4, 4, stride=4, bias=False), nn.BatchNorm2d(width // 4)
-        self.detail = nn.Sequential(*patches, nn.ReLU(inplace=True), conv(width // 4, narrow, stride=2))
+        if detail_width:
+            self.detail = conv(detail_width, narrow, 1)
+        else:
+            patches = nn.Conv2d(channels, width // 4, 4, stride=4, bias=False), nn.BatchNorm2d(width // 4)
+            self.detail = nn.Sequential(*patches, nn.ReLU(inplace=True), conv(width // 4, narrow, stride=2))
         self.fine = conv(narrow, narrow)
         self.classes = nn.ModuleList(_output(each, classes) for each in (narrow, width, width))
         self.distances = nn.ModuleList(_output(each, 4) for each in (narrow, width, width))
 
-    def forward(self, images: Tensor, features: Tensor) -> Cells:
+    def forward(self, features: Tensor, detail: Tensor) -> Cells:
         coarse = self.down(features)
         for layer in self.coarse:
             coarse = coarse + layer(coarse)
         middle = features + F.interpolate(coarse, scale_factor=2.0, mode="bilinear")
         middle = middle + self.middle(middle)
         # A token knows where in its patch a thing lies, so each quarter of it has weights of its own.
-        fine = self.detail(images) + F.pixel_shuffle(self.quarters(middle), TOKEN_STRIDE // STRIDES[0])
+        fine = self.detail(detail) + F.pixel_shuffle(self.quarters(middle), TOKEN_STRIDE // STRIDES[0])
         levels = [fine + self.fine(fine), middle, coarse]
 
         logits, xyxy = [], []
@@ -133,9 +184,8 @@ class Proposer(nn.Module):
             rows, columns = (torch.arange(count, device=level.device) for count in level.shape[2:])
             centres = (torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=2).flatten(0, 1) + 0.5) * stride
             xyxy.append(torch.cat([centres - reaches[..., :2], centres + reaches[..., 2:]], dim=2))
-        return Cells(
-            torch.cat(logits, dim=1), torch.cat(xyxy, dim=1), [(each.shape[2], each.shape[3]) for each in levels]
-        )
+        shapes = [(each.shape[2], each.shape[3]) for each in levels]
+        return Cells(torch.cat(logits, dim=1), torch.cat(xyxy, dim=1), shapes, middle)
 
 
 def _output(inputs: int, outputs: int) -> nn.Conv2d:

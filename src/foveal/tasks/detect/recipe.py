@@ -61,8 +61,7 @@ def recipe(config: DetectConfig, backbone: Backbone, hardware: Hardware, data: d
     width = config.width or width
 
     def own_settings(config: DetectConfig, plan: Plan) -> dict[str, Any]:
-        token_pixels = (TOKEN_STRIDE * data.side / plan.rung.size) ** 2
-        proposals = round(100 * token_pixels * facts.crowding * _PROPOSALS_OF_AN_OBJECT)
+        proposals = round(_crowd(data, facts, plan) * _PROPOSALS_OF_AN_OBJECT)
         restraint = _FOR_MANY_EPOCHS if plan.views and plan.cached_epochs >= _MANY_EPOCHS else _FOR_FEW_EPOCHS
         return {
             **shared.own_settings(config, plan),
@@ -90,6 +89,21 @@ def recipe(config: DetectConfig, backbone: Backbone, hardware: Hardware, data: d
         lr=shared.lr if config.uses_sgd else 6e-3,
         own_settings=own_settings,
     )
+
+
+def refining_little(recipe: Recipe, data: dense.Scales, facts: BoxFacts) -> Recipe:
+    """A student takes one look at about one box for each object. More would take longer than its backbone does."""
+
+    def own_settings(config: DetectConfig, plan: Plan) -> dict[str, Any]:
+        proposals = min(math.ceil(_crowd(data, facts, plan)) or 1, MOST_PROPOSALS)
+        return recipe.own_settings(config, plan) | {"looks": 1, "proposals": proposals}
+
+    return dataclasses.replace(recipe, own_settings=own_settings)
+
+
+def _crowd(data: dense.Scales, facts: BoxFacts, plan: Plan) -> float:
+    """The objects of a crowded image, for every 100 tokens."""
+    return 100 * (TOKEN_STRIDE * data.side / plan.rung.size) ** 2 * facts.crowding
 
 
 def _sizes(config: DetectConfig, data: dense.Scales, typical: float, small: float) -> list[int]:

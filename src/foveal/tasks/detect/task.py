@@ -13,11 +13,13 @@ from foveal.base.errors import counted
 from foveal.engine.task import Counts, Losses, Objective, Stage
 from foveal.labels.labels import BACKGROUND
 from foveal.nn.backbones import Backbone
+from foveal.nn.encoders import ReducedEncoder
 from foveal.nn.inference import TorchNetwork
 from foveal.predict.boxes import SCORE_STEPS
 from foveal.predict.dense import DetectPredictor
 from foveal.predict.network import BoxArchitecture
 from foveal.predict.options import ObjectOptions
+from foveal.recipe.dense.data import Tiles
 from foveal.recipe.dense.regions import region_thumbnails
 from foveal.recipe.dense.task import DenseTask
 from foveal.recipe.mirroring import may_mirror
@@ -27,18 +29,21 @@ from foveal.tasks.detect.config import DetectConfig
 from foveal.tasks.detect.data import IGNORED, BoxCrop, BoxCrops, padded, painted, tile_objects
 from foveal.tasks.detect.loss import Truth, cell_losses, proposals, refiner_losses
 from foveal.tasks.detect.network import BoxNetwork
-from foveal.tasks.detect.recipe import BoxFacts, recipe
+from foveal.tasks.detect.recipe import BoxFacts, recipe, refining_little
 from foveal.tasks.detect.scoring import DetectScoring
 
 _REDUCTION_CROPS = 48
 _REDUCTION_SIDE = 192
 """The tokens' principal components are fitted on so many crops of this side: about 7,000 tokens, in a few seconds."""
 _FEW_OBJECTS = 30
+_BACKGROUND_HINT = 0.1
+"""Most of an image is background, whose features a student need not match well. An object's weigh up to 1 more."""
 
 
 class DetectTask(DenseTask):
     scratch_backbone = "resnet18"
     pictures_share = 0.05
+    hint_weight = 12.0
     config: DetectConfig
     scoring: DetectScoring
 
@@ -47,23 +52,30 @@ class DetectTask(DenseTask):
             self.config = self.config.filled(width=self.start.earlier.architecture.width)
         return super().choose_backbone()
 
+    @functools.cached_property
+    def _box_facts(self) -> BoxFacts:
+        return BoxFacts.of([self.checked.usable[image] for image in self.checked.splits["train"]])
+
     def recipe(self) -> Recipe:
-        summaries = [self.checked.usable[image] for image in self.checked.splits["train"]]
-        return recipe(self.config, self.backbone, self.context.hardware, self.scales, BoxFacts.of(summaries))
+        return recipe(self.config, self.backbone, self.context.hardware, self.scales, self._box_facts)
+
+    def student_recipe(self, recipe: Recipe) -> Recipe:
+        return refining_little(super().student_recipe(recipe), self.scales, self._box_facts)
 
     def architecture_at(self, size: int) -> BoxArchitecture:
         assert self.config.width and self.config.proposals, "the plan has settled both"
         shared = vars(super().architecture_at(size))
-        return BoxArchitecture(**shared, width=self.config.width, proposals=self.config.proposals)
+        looks = self.config.looks or BoxArchitecture.looks
+        return BoxArchitecture(**shared, width=self.config.width, proposals=self.config.proposals, looks=looks)
 
     def category_ids(self) -> list[tuple[int, int]]:
         return list(enumerate(own for _, own in super().category_ids()))
 
     def set_up(self) -> None:
         super().set_up()
-        numbers = np.full(len(self.checked.data.classes), IGNORED)
-        numbers[sorted(self.checked.data.category_ids)] = range(len(self.classes))
-        self.objects = tile_objects(self.tiles, numbers)
+        self._numbers = np.full(len(self.checked.data.classes), IGNORED)
+        self._numbers[sorted(self.checked.data.category_ids)] = range(len(self.classes))
+        self.objects = tile_objects(self.tiles, self._numbers)
         counts = self.checked.count("objects", "train")
         weights = class_weights(
             torch.tensor([max(1, counts[name]) for name in self.classes]), self.config.class_weights
@@ -80,8 +92,9 @@ class DetectTask(DenseTask):
     def class_layers(self, model: BoxNetwork) -> list[nn.Module]:
         return [*model.proposer.classes, model.refiner.classes]
 
-    def train_data(self) -> BoxCrops:
-        return BoxCrops(self.tiles, self.objects, self.class_weights, self.config, self.crop_size)
+    def crops_of(self, tiles: Tiles) -> BoxCrops:
+        objects = self.objects if tiles is self.tiles else tile_objects(tiles, self._numbers)
+        return BoxCrops(tiles, objects, self.class_weights, self.config, self.crop_size)
 
     @staticmethod
     def collate(samples: list[Any]) -> Any:
@@ -91,30 +104,30 @@ class DetectTask(DenseTask):
         stage = Stage(
             "train",
             [Objective(self.loss, self.layer_rates(model, model.encoder))],
-            data=functools.partial(self._data, model),
             on_device=self.augmented,
             compilable=model.encoder.compilable(),
             after_validation=functools.partial(self._keep_threshold, model),
         )
-        return [stage]
+        return self.staged(stage, functools.partial(self._data, model))
 
-    def _data(self, model: BoxNetwork) -> tuple[BoxCrops, Dataset[Any]]:
+    def _data(self, model: BoxNetwork, with_unlabelled: bool) -> tuple[BoxCrops, Dataset[Any]]:
         """The encoder is fitted here, as its tokens are cached next. One that a checkpoint or `--init` gave is kept."""
-        crops = self.train_data()
-        if not model.encoder.is_fitted:
+        if isinstance(model.encoder, ReducedEncoder) and not model.encoder.is_fitted:
+            crops = self.train_data()
             sample = dataclasses.replace(crops, side=min(crops.side, _REDUCTION_SIDE))
             images = (batch.image for batch in self.context.batches(sample, _REDUCTION_CROPS, 4, self.collate))
             model.encoder.fit(images)
             self.context.runtime.world.copy_from_main(model.encoder)
-        return self.with_tokens(crops, model.encoder) if self.config.views else crops, self.val_data()
+        return self.stage_data(model.encoder, with_unlabelled)
 
     def loss(self, model: BoxNetwork, batch: BoxCrop) -> Losses:
-        features = model.features(batch.image, batch.tokens)
-        cells = model.cells(batch.image, features)
+        features, detail = model.features(batch.image, batch.tokens)
+        cells = model.proposer(features, detail)
         truth = Truth(batch.xyxy, batch.class_id)
         proposed = proposals(cells, truth, batch.image.shape[-1])
         logits, refined = model.refiner(batch.image, features, proposed)
-        return cell_losses(cells, truth) | refiner_losses(proposed, logits, refined, truth)
+        losses = cell_losses(cells, truth) | refiner_losses(proposed, logits, refined, truth)
+        return losses | self.hint_losses(model, cells.middle, batch, cells.objectness() + _BACKGROUND_HINT)
 
     def predictor(self, model: nn.Module) -> DetectPredictor:
         """Validation has no use for the stored threshold, so the network is not asked for it."""

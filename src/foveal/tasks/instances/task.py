@@ -29,4 +29,5 @@ class InstancesTask(PixelTask):
             truths = map(Truth.of, batch.owners, batch.classes, batch.object_pixels)
             losses = [pyramid_losses(model, levels, truth) for levels, truth in zip(cells, truths, strict=True)]
         means = {name: torch.stack([each[name] for each in losses]).mean() for name in losses[0]}
-        return {"semantic": semantic_loss(logits, batch.classes, self.class_weights), **means}
+        semantic = semantic_loss(logits, batch.classes, self.class_weights)
+        return {"semantic": semantic, **means, **self.hint_losses(model, maps[0], batch)}

@@ -17,7 +17,7 @@ from foveal.nn.backbones import Backbone
 from foveal.nn.encoders import resized
 from foveal.predict.network import DenseArchitecture
 from foveal.recipe.config import SegmentConfig
-from foveal.recipe.dense.data import Crop, Crops
+from foveal.recipe.dense.data import Crop, Crops, Tiles
 from foveal.recipe.dense.network import DenseNetwork, dice_loss, semantic_loss
 from foveal.recipe.dense.task import PixelTask, shuffled
 from foveal.recipe.plan import Recipe
@@ -59,15 +59,17 @@ class SegmentTask(PixelTask):
             "; thin classes are drawn at that full resolution" if self.config.thin else ""
         )
 
-    def train_data(self) -> Crops:
+    def crops_of(self, tiles: Tiles) -> Crops:
         ground = int(self.pixels.sum(0).argmax()) if self.config.thin else None
         return dataclasses.replace(
-            super().train_data(), ground=ground, turns=bool(self.config.turn and self.config.flip)
+            super().crops_of(tiles), ground=ground, turns=bool(self.config.turn and self.config.flip)
         )
 
     def loss(self, model: DenseNetwork, batch: Crop) -> Losses:
-        logits = _logits_without_offsets(model, batch)
+        levels = model.levels(batch.image, batch.tokens)
+        logits = model.semantic(levels, with_offsets=False)
         losses = {"semantic": semantic_loss(logits, batch.classes, self.class_weights)}
+        losses |= self.hint_losses(model, levels[0], batch)
         return losses | {"dice": dice_loss(logits, batch.classes)} if self.config.thin else losses
 
     def stages(self, model: DenseNetwork) -> list[Stage]:
@@ -76,12 +78,8 @@ class SegmentTask(PixelTask):
 
     def _calibrate(self, model: DenseNetwork, crops: Crops) -> None:
         batches = self.context.batches(crops.unvaried(), _CALIBRATION_CROPS, _CALIBRATION_BATCH, self.collate)
-        pairs = ((_logits_without_offsets(model, each), each.classes) for each in batches)
+        pairs = ((model.semantic(model.levels(b.image, b.tokens), with_offsets=False), b.classes) for b in batches)
         model.offsets.copy_(area_offsets(pairs, self.class_weights, bool(self.config.thin)))
-
-
-def _logits_without_offsets(model: DenseNetwork, batch: Crop) -> Tensor:
-    return model.semantic(model.levels(batch.image, batch.tokens), with_offsets=False)
 
 
 def area_offsets(batches: Iterable[tuple[Tensor, Tensor]], class_weights: Tensor, are_thin: bool = False) -> Tensor:

@@ -1,19 +1,18 @@
-"""What a model costs to use: its time from an image file to a result on this machine, and its size on the disk."""
+"""A model's time from an image file to its result, on this machine."""
 
 import statistics
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from foveal.engine.folder import RunFolder
+from foveal.base.images import ImageSource
 from foveal.predict.predictor import ImagePredictor
 
 _WARM_UP_SHARE = 0.1
 """The first calls set up kernels and grow the heap. They get this share of the time, and are not counted."""
 
 
-def milliseconds(predictor: ImagePredictor[Any, Any], images: Sequence[Path], seconds: float = 2.0) -> float:
+def milliseconds(predictor: ImagePredictor[Any, Any], images: Sequence[ImageSource], seconds: float = 2.0) -> float:
     """The median time from one image file to its result: decoding, resizing, the network and all that follows it.
 
     It takes about `seconds`, but times every image at least once and all equally often, so that a slow model and a fast
@@ -30,12 +29,7 @@ def milliseconds(predictor: ImagePredictor[Any, Any], images: Sequence[Path], se
     return 1000 * statistics.median(times)
 
 
-def megabytes(model: Path) -> float:
-    """The size of a run's best weights or of an exported file, in millions of bytes."""
-    return (RunFolder(model).best if model.is_dir() else model).stat().st_size / 1e6
-
-
-def _seconds_for(predictor: ImagePredictor[Any, Any], image: Path) -> float:
+def _seconds_for(predictor: ImagePredictor[Any, Any], image: ImageSource) -> float:
     start = time.perf_counter()
     predictor.results([image])
     return time.perf_counter() - start
