@@ -17,6 +17,7 @@ import time
 import tomllib
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import launch
 import machine
@@ -27,7 +28,9 @@ from foveal.base.process import keep_freed_memory
 
 FOVEAL = [sys.executable, "-m", "foveal"]
 TIMED_IMAGES = 40
-ROUNDS = 5
+ROUNDS = 3
+WARM_UP_SECONDS = 1.0
+"""Each turn starts with this, since the model before leaves its threads spinning and the caches cold."""
 
 
 class Case(NamedTuple):
@@ -89,7 +92,8 @@ def exported(run: Path) -> Path:
 
 def yolo(name: str, out: Path):
     os.environ |= {"YOLO_OFFLINE": "1", "YOLO_VERBOSE": "0", "YOLO_AUTOINSTALL": "0"}
-    from ultralytics import YOLO
+    with mock.patch.dict(os.environ):  # it sets OMP_NUM_THREADS to 1, which foveal would obey and its own engine not
+        from ultralytics import YOLO
 
     size, task = (224, "classify") if name.endswith("cls") else (640, "segment" if name.endswith("seg") else "detect")
     if not (path := out / f"{name}.onnx").exists():
@@ -104,8 +108,9 @@ def milliseconds(models: list, images: list[Path]) -> list[float]:
     times = [[] for _ in models]
     for turn in range(ROUNDS):
         for predict, own in zip(models, times, strict=True):
-            time.sleep(0.2)  # until the threads of the one before have stopped spinning
-            predict(images[0])
+            warm_at = time.perf_counter() + WARM_UP_SECONDS
+            while time.perf_counter() < warm_at:
+                predict(images[0])
             for image in images[turn::ROUNDS]:
                 begun = time.perf_counter()
                 predict(image)
