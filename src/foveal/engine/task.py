@@ -166,7 +166,7 @@ class Task(Scorer):
         """Hear of each validation, to change the state that `state_dict` returns."""
 
     def closing_panels(self) -> Sequence[Panel]:
-        """Panels to show before the validation's. It is called once, on the main process, when the best weights are saved."""
+        """The first panels of the report. It is called once, on the main process, when the best weights are saved."""
         return ()
 
     def state_dict(self) -> dict[str, Any]:
