@@ -283,11 +283,17 @@ def test_the_example_reads_a_detector_s_final_boxes(exported):
     assert numbers[:, 1:] == pytest.approx(np.array([each.xyxy for each in wanted]), abs=0.1)
 
 
+def with_shifted(file, name, by):
+    """The file's graph, with `by` added to the weights whose name ends in `name`."""
+    graph = onnx.load(file)
+    bias = next(each for each in graph.graph.initializer if each.name.endswith(name))
+    bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) + np.float32(by), bias.name))
+    return graph
+
+
 def test_a_detector_whose_boxes_differ_from_pytorch_s_is_not_written(exported, tmp_path, monkeypatch):
     run, _, file = exported("detect")
-    graph = onnx.load(file)
-    bias = next(each for each in graph.graph.initializer if each.name.endswith("refiner.edges.bias"))
-    bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) + np.float32(0.5), bias.name))
+    graph = with_shifted(file, "refiner.edges.bias", 0.5)
     monkeypatch.setattr(export, "traced", lambda *_: graph)
     with pytest.raises(foveal.RunFailed, match="differ from PyTorch's"):
         foveal.export(run, tmp_path / "wrong.onnx")
@@ -355,9 +361,7 @@ def test_layers_that_int8_would_ruin_stay_in_float(exported, tmp_path, monkeypat
 
 def test_a_graph_that_differs_from_pytorch_is_not_written(exported, tmp_path, monkeypatch):
     run, _, file = exported("classify")
-    graph = onnx.load(file)
-    bias = next(each for each in graph.graph.initializer if each.name.endswith("linear.bias"))
-    bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) + np.float32(0.01), bias.name))
+    graph = with_shifted(file, "linear.bias", 0.01)
     monkeypatch.setattr(export, "traced", lambda *_: graph)
     with pytest.raises(foveal.RunFailed, match=r"differ from PyTorch's by 0\.01"):
         foveal.export(run, tmp_path / "wrong.onnx")

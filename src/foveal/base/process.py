@@ -75,8 +75,8 @@ def default_variable(name: str, value: str) -> contextlib.AbstractContextManager
 def cores_shared() -> contextlib.AbstractContextManager[None]:
     """Under torchrun, whose default of one thread leaves cores idle, what is loaded in the block takes its share."""
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
-    if neighbours > 1 and os.environ.get("OMP_NUM_THREADS") == "1":
-        return variable_set("OMP_NUM_THREADS", str(max(1, usable_cores() // neighbours)))
+    if neighbours > 1 and os.environ.get(THREADS_VARIABLE) == "1":
+        return variable_set(THREADS_VARIABLE, str(max(1, usable_cores() // neighbours)))
     return contextlib.nullcontext()
 
 

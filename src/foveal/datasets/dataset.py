@@ -13,6 +13,7 @@ from foveal.base.contrast import PHOTOS, Contrast
 from foveal.base.errors import Findings, UsageError
 from foveal.base.pictures import Picture, picture_of
 from foveal.base.reading import ArrayCache
+from foveal.datasets.splits import interleave
 from foveal.labels.labels import Labels, Skeleton, is_background
 from foveal.labels.masks import Size
 
@@ -84,6 +85,11 @@ class LabelledImage:
         pages = images.pages_of(self.files[0], contrast)
         own = [replace(self, name=folder + page.name, files=(page, *self.files[1:])) for page in pages]
         return own if len(pages) > 1 else [self]
+
+
+def shuffled(images: list[LabelledImage]) -> list[LabelledImage]:
+    """The images in a stable order in which every prefix is a fair sample."""
+    return [images[at] for at in interleave([image.name for image in images])]
 
 
 class ImageCache:

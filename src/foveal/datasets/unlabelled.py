@@ -12,7 +12,7 @@ from foveal.base.images import page_named, pages_of
 from foveal.base.reading import read_each
 from foveal.base.video import UnreadableVideo, distinct_frames
 from foveal.datasets.check import CheckedSet, look_at
-from foveal.datasets.dataset import LabelledImage
+from foveal.datasets.dataset import LabelledImage, shuffled
 from foveal.datasets.near_copies import connected, find_groups
 from foveal.datasets.splits import FingerprintEntry, ImageDescriptor, interleave
 from foveal.labels.labels import Labels
@@ -107,12 +107,8 @@ def _sample_of(
     if len(images) + len(frames) > limit:
         taken = f"{limit - len(frames):,} of the {len(images):,} unlabelled images"
         findings.notes.append(f"Using a sample of {taken}. To use more, pass --max-unlabelled.")
-    sample = _shuffled(images)[: limit - len(frames)]
-    return _shuffled(sample + frames)
-
-
-def _shuffled(images: list[LabelledImage]) -> list[LabelledImage]:
-    return [images[at] for at in interleave([each.name for each in images])]
+    sample = shuffled(images)[: limit - len(frames)]
+    return shuffled(sample + frames)
 
 
 def _frames_of(video: Path, count: int, findings: Findings) -> Iterator[tuple[int, bytes]]:

@@ -1,4 +1,4 @@
-"""A trained run that a student learns from, and how the two compare in the end."""
+"""A trained run that a student learns from."""
 
 import functools
 from collections.abc import Sequence

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from foveal.base.errors import UsageError
-from foveal.base.installation import is_installed
+from foveal.base.installation import install_line, is_installed
 
 SERVICES = {"mlflow": "MLflow", "wandb": "Weights & Biases"}
 """Each key is also the name of the package, and of the extra that installs it."""
@@ -55,7 +55,7 @@ class Order:
 def require_package(service: str) -> None:
     """Refuse a service whose package is missing, without importing it."""
     if not is_installed(service):
-        raise UsageError(f"--log-to {service} needs {service}; install it with pip install 'foveal[{service}]'")
+        raise UsageError(f"--log-to {service} needs {service}; install it with {install_line(service)}")
 
 
 class Upload:

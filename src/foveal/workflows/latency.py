@@ -21,8 +21,8 @@ from foveal.base.errors import UsageError
 from foveal.base.images import read_image
 from foveal.base.process import Clock
 from foveal.base.reading import read_each
+from foveal.datasets.dataset import LabelledImage, shuffled
 from foveal.datasets.reader import read_labelled
-from foveal.datasets.splits import interleave
 from foveal.engine.folder import RunFolder, read_recipe
 from foveal.engine.hardware import choose_device
 from foveal.predict.network import GRID, Architecture, DenseArchitecture, Network, Signature, scaled_size
@@ -59,12 +59,12 @@ class LatencyTarget:
         self._count = len(images)
         self._teacher = Teacher(Path(config.teacher or ""), spec, _CPU)
 
-        def decodable(at: int) -> bytes:
-            read_image(content := images[at].read_bytes(), contrast=self._teacher.description.contrast)
+        def decodable(image: LabelledImage) -> bytes:
+            read_image(content := image.read_bytes(), contrast=self._teacher.description.contrast)
             return content
 
         # The check of the data names the images that cannot be read.
-        contents = read_each(decodable, interleave([each.name for each in images]), ahead=False)
+        contents = read_each(decodable, shuffled(images), ahead=False)
         self._images = list(itertools.islice((each for each in contents if isinstance(each, bytes)), _TIMED_IMAGES))
         if not self._images:
             raise UsageError(f"{data} has no image that {config.teacher} can read. Run foveal check on it.")

@@ -16,8 +16,7 @@ from foveal.base.errors import counted
 from foveal.base.pictures import picture_of
 from foveal.base.reading import ArrayCache
 from foveal.datasets import Need
-from foveal.datasets.dataset import LabelledImage
-from foveal.datasets.splits import interleave
+from foveal.datasets.dataset import LabelledImage, shuffled
 from foveal.engine.evaluation import spread
 from foveal.engine.task import Objective, Stage
 from foveal.nn.augment import noisy, recoloured
@@ -236,8 +235,3 @@ class PixelTask(DenseTask):
         compilable = [*model.pyramid.compilable(), model.pyramid.decoder]
         stage = Stage("train", objectives, on_device=self.augmented, compilable=compilable)
         return self.staged(stage, functools.partial(self.stage_data, model.pyramid))
-
-
-def shuffled(images: list[LabelledImage]) -> list[LabelledImage]:
-    """The images in a stable order in which every prefix is a fair sample."""
-    return [images[at] for at in interleave([image.name for image in images])]

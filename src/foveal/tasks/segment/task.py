@@ -11,6 +11,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from foveal.datasets.dataset import shuffled
 from foveal.engine.task import Losses, Stage
 from foveal.labels.labels import VOID
 from foveal.nn.backbones import Backbone
@@ -19,7 +20,7 @@ from foveal.predict.network import DenseArchitecture
 from foveal.recipe.config import SegmentConfig
 from foveal.recipe.dense.data import Crop, Crops, Tiles
 from foveal.recipe.dense.network import DenseNetwork, dice_loss, semantic_loss
-from foveal.recipe.dense.task import PixelTask, shuffled
+from foveal.recipe.dense.task import PixelTask
 from foveal.recipe.plan import Recipe
 from foveal.tasks.segment import thin
 
