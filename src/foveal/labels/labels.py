@@ -202,6 +202,18 @@ class Labels:
     """[C, h, w] over the whole image: the coarse scores that a prediction's pixels follow from."""
     empty_objects: int = 0
     """How many objects of the label file were left out because they cover no pixel of any class."""
+    thresholds: np.ndarray | None = None
+    """[C] in a prediction that may give several classes or none: the probability from which each is given."""
+    familiarity: float = 1.0
+    """How like its training images a classifier finds this one, from 0 to 1."""
+
+    @property
+    def predicted_classes(self) -> list[int]:
+        """The classes that a prediction gives, in their order: the likeliest, or all that reach their `thresholds`."""
+        assert self.classes is not None
+        if self.thresholds is None:
+            return [int(self.classes.argmax())]
+        return np.flatnonzero(self.classes >= self.thresholds).tolist()
 
     @functools.cached_property
     def class_map(self) -> np.ndarray:
