@@ -38,8 +38,9 @@ BOXES = {
 def start(tmp_path, monkeypatch):
     """`start(**settings)` gives the routes of an annotator whose trainer has died, as Windows reports that."""
     trainer = mock.Mock(stdout=iter(()), **{"stdin.write.side_effect": OSError(errno.EINVAL, "Invalid argument")})
+    trainer.wait.return_value = 1
     starting = mock.Mock(subprocess, Popen=lambda *_, **__: trainer)
-    monkeypatch.setattr("foveal.annotate.trainer_process.subprocess", starting)
+    monkeypatch.setattr("foveal.annotate.background.subprocess", starting)
     monkeypatch.delattr(os, "setpriority", raising=False)
     project = opened(build(tmp_path / "photos", {name: photo(name, (64, 64)) for name in NAMES}))
     threads = torch.get_num_threads()

@@ -1,139 +1,140 @@
-"""Proposing polygons, with SAM or with foveal's own model as that learns."""
+"""Help with polygons: who proposes them, and the process in which foveal's own model learns to.
+
+Only a project of instances gets either. For any other task, this imports no PyTorch.
+"""
 
 import dataclasses
-import itertools
 import threading
-from collections import OrderedDict
-from collections.abc import Callable
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
-from PIL import Image
 
 from foveal.annotate import version_index
+from foveal.annotate.background import BackgroundProcess, Message
 from foveal.annotate.config import AnnotateConfig
 from foveal.annotate.image_folder import ImageFolder
-from foveal.annotate.trainer_process import Message, TrainerProcess
-from foveal.annotate.versions import Versions, origin_of
+from foveal.base.contrast import Contrast
 from foveal.base.errors import UsageError
-from foveal.base.process import usable_cores
 from foveal.datasets.store import Store
-from foveal.engine.config import TrainConfig
-from foveal.engine.hardware import Hardware
-from foveal.labels import polygons
-from foveal.nn import sam
-from foveal.predict.crops import Frame
+from foveal.engine.folder import RunFolder
+from foveal.predict.outline import OutlinePredictor
 from foveal.report.reporter import Reporter
-from foveal.tasks.outline.network import Network
-from foveal.tasks.outline.online import twin_of
-from foveal.tasks.outline.outliner import outliner
-from foveal.tasks.outline.sam import ring_in
+
+if TYPE_CHECKING:
+    from foveal.annotate.proposers import Proposers
 
 _IMAGES_AHEAD = 3
 _PLOTTED_OBJECTS = 500
-_CACHED_EMBEDDINGS = 8
 
 
 class Assistant:
     def __init__(self, photos: ImageFolder, store: Store, config: AnnotateConfig, reporter: Reporter) -> None:
         self.photos = photos
         self.store = store
+        self.config = config
         self.reporter = reporter
-        self.versions = Versions(store.path.parent / version_index.FOLDER)
-        threads = max(1, usable_cores() // 2)  # the other half learns
-        self._hardware = Hardware.set_up(TrainConfig(out="unused", device=config.device, threads=threads))
-        # Every model is loaded and called on this one thread, since `mps` crashes when two threads use it.
-        self._models = ThreadPoolExecutor(1, "models", torch.set_num_threads, (threads,))
+        self.model = RunFolder(store.path.parent / version_index.FOLDER)
+        self._proposers: Proposers | None = None
+        self._trainer: BackgroundProcess | None = None
+        self._reported: Message = {}
+        """What the trainer has said of itself. It is never ahead of the version in use."""
+        self._going_back: int | None = None
+        """The version that the trainer was told to go back to, until it has answered."""
+        self._steering = threading.RLock()
         if config.run:
-            self._start_from(Path(config.run))
-        reporter.tell(photos.fit_contrast(config.band_options, self.versions.contrast if self.versions.exist else None))
-        self._index = version_index.VersionIndex(current=None, origin=None, kept=[])
-        self._network: Network | None = None
-        self._models.submit(self._follow_versions).result()
-        wants_sam = config.sam and not self._index.in_use.ready
-        self._sam: Sam | None = None
-        if wants_sam and sam.is_installed():
-            self._sam = Sam(photos.pixels, self._hardware, self._models, reporter.warn)
-        elif wants_sam:
-            reporter.note(f"Draw the first objects by hand, or let SAM propose them: {sam.INSTALL_LINE}")
+            from foveal.annotate.versions import Versions
 
-        device = str(self._hardware.device)
-        self.trainer = TrainerProcess(
-            store.path,
-            self.versions.folder.path,
-            device,
-            threads,
-            dataclasses.asdict(photos.contrast),
-            self._on_message,
-        )
+            Versions(self.model.path).start_from(Path(config.run), reporter.note)
+        if config.device != "auto":
+            from foveal.engine.hardware import choose_device
 
-    def _start_from(self, run: Path) -> None:
-        """Begin anew from `run`, unless the model that has learned from these labels began as that run."""
-        own = self.versions.folder.path
-        if self.versions.exist and (run.resolve() == own.resolve() or self.versions.index().origin == origin_of(run)):
+            choose_device(config.device)  # to refuse a wrong one now, whatever the task
+        reporter.tell(photos.fit_contrast(config.band_options, self._contrast_of_model()))
+        self.follow_task()
+
+    def _contrast_of_model(self) -> Contrast | None:
+        if not (self.model.path / version_index.INDEX).exists():
+            return None
+        return OutlinePredictor.described(self.model.read_description(), self.model.description).contrast
+
+    def follow_task(self) -> None:
+        """Start proposing and learning if the project's task is instances, and stop both if it is not."""
+        with self._steering:
+            if self.store.get("task", "instances") != "instances":
+                self.close()
+            elif not self._proposers:
+                from foveal.annotate.proposers import Proposers
+
+                self._proposers = Proposers(self.model.path, self.photos.pixels, self.config, self.reporter)
+                self._keep_learning()
+
+    def _outlining(self) -> "Proposers":
+        if not (proposers := self._proposers):
+            raise UsageError("Polygons are proposed and learned only where the task is instances.")
+        return proposers
+
+    def _keep_learning(self) -> None:
+        """Start the trainer, unless it is at work."""
+        proposers = self._outlining()
+        if self._trainer and "error" not in self._trainer.status:
             return
-        fresh = Versions(own.with_name(".model.partial"))
-        fresh.begin_from(run)
-        if own.exists():
-            with self.versions.locked():  # wait for its trainer, if one is still saving
-                pass
-            aside = next(path for n in itertools.count(1) if not (path := own.with_name(f"model-{n}")).exists())
-            own.rename(aside)
-            self.reporter.note(f"Starting from {run}. The model so far is kept in {aside}.")
-        fresh.folder.path.rename(own)
+        if self._trainer:
+            self._trainer.close()
+        self._reported, self._going_back = {}, None
+        places = {"store": str(self.store.path), "model": str(self.model.path)}
+        hardware = {"device": str(proposers.hardware.device), "threads": proposers.threads}
+        arguments = places | hardware | {"contrast": dataclasses.asdict(self.photos.contrast)}
+        self._trainer = BackgroundProcess("foveal.annotate.trainer:train", arguments, self._on_message)
 
     def _on_message(self, message: Message) -> None:
-        if complaint := message.get("warning") or message.get("error"):
-            self.reporter.warn(complaint)
+        if warning := message.get("warning"):
+            self.reporter.warn(warning)
+        if error := message.get("error"):
+            self.reporter.warn(f"Learning has stopped, and labels are still saved. {error}")
         try:
-            self._models.submit(self._follow_versions).result()
-        except UsageError as error:  # the trainer dropped that version meanwhile, and will tell of a newer one
-            self.reporter.warn(str(error))
+            self._outlining().follow_versions()
+        except UsageError as dropped:  # the trainer dropped that version meanwhile, and will tell of a newer one
+            self.reporter.warn(str(dropped))
+        self._reported = self._reported | message
+        if "went_back" in message and message["went_back"]["version"] == self._going_back:
+            self._going_back = None
 
-    def _follow_versions(self) -> None:
-        if not self.versions.exist:
-            return
-        index = self.versions.index()
-        if not self._network:
-            self._network = self.versions.network(self._hardware.device)
-        elif index.current != self._index.current:
-            newer = twin_of(self._network)  # a prediction under way keeps the weights that it began with
-            newer.load_state_dict(self.versions.weights(index.in_use.version), strict=False)
-            self._network = newer
-        self._index = index
+    def wake(self) -> None:
+        """Have the trainer look at the store."""
+        if trainer := self._trainer:
+            trainer.order()
 
-    @property
-    def proposer(self) -> str:
-        if self._index.in_use.ready:
-            return "model"
-        return "sam" if self._sam and not self._sam.has_failed else "hand"
-
-    def look_at(self, name: str) -> None:
-        """Get ready for boxes on this image, and on those after it."""
-        if self._sam and self.proposer == "sam":
-            at = self.photos.names.index(name)
-            self._sam.look_ahead(self.photos.names[at : at + _IMAGES_AHEAD])
+    def look_at(self, name: str, following: Sequence[str] | None = None) -> None:
+        """Get ready for boxes on this image, and on those that follow it: by default, the next by name."""
+        if (proposers := self._proposers) and proposers.name == "sam":
+            if following is None:
+                following = self.photos.names[self.photos.names.index(name) + 1 :]
+            proposers.look_ahead([name, *following[: _IMAGES_AHEAD - 1]])
 
     def outline(self, name: str, box_xywh: object, fixed: np.ndarray, detail: float) -> tuple[np.ndarray, str]:
         """Propose a polygon for a box, and say who proposed it. If nobody can, it is the box itself."""
-        image = self.photos.pixels(name)
-        frame = Frame.given(box_xywh, image.size)
-        if self.proposer == "model" and self._network:
-            predictor = outliner(self._network).with_options(detail=detail)
-            return self._models.submit(predictor, image, [frame], fixed).result().objects[0].polygons[0], "model"
-        if self._sam and (points := self._sam.outline(name, image.size, frame, fixed, detail)) is not None:
-            return points, "sam"
-        return polygons.rectangle(*frame.box), "hand"
+        with self._steering:  # a change of task may be starting them
+            proposers = self._outlining()
+        return proposers.outline(name, box_xywh, fixed, detail)
 
     def status(self) -> Message:
-        index = self._index
+        going_back = self._going_back  # these three are read in the reverse of the order in which they change
+        reported = self._reported
+        proposers = self._proposers
+        index = proposers.index if proposers else version_index.NO_VERSIONS
         accepted = self.store.accepted_objects(_PLOTTED_OBJECTS)
-        return self.trainer.status | {
-            "proposer": self.proposer,
-            "paused": self.store.get("paused", False),
+        is_paused = self.store.get("paused", False)
+        is_alive = bool(self._trainer) and "error" not in reported
+        is_unread = not is_paused and bool(accepted) and accepted[-1].number > reported.get("read", 0)
+        return reported | {
+            "proposer": proposers.name if proposers else "hand",
+            "sam": proposers.sam_state if proposers else None,
+            "paused": is_paused,
+            "starting": is_alive and "busy" not in reported,
+            "busy": is_alive and (reported.get("busy", False) or is_unread),
+            "going_back": going_back if is_alive else None,
             "version": index.current,
             "versions": [dataclasses.asdict(each) for each in index.kept],
             "objects": index.in_use.objects,
@@ -141,83 +142,36 @@ class Assistant:
         }
 
     def pause(self, is_paused: bool) -> None:
-        self.store.set("paused", is_paused)
-        self.trainer.wake()
+        """Pause or resume learning. Resuming also starts a trainer that has stopped."""
+        with self._steering:
+            self._outlining()
+            if not is_paused:
+                self._keep_learning()
+            self.store.set("paused", is_paused)
+            self.wake()
 
     def go_back(self, version: int | None) -> None:
-        """Return to an earlier version. Learning pauses too, or it would soon learn again what was taken back."""
-        if version is None or version not in [each.version for each in self._index.kept]:
-            raise UsageError(f"There is no version {version!r} to go back to.")
-        self.store.set("paused", True)
-        self.trainer.wake(version=version)
+        """Have the trainer return to an earlier version; `status` tells when it has.
+
+        Learning pauses too, or it would soon learn again what was taken back.
+        """
+        with self._steering:
+            if version is None or version not in [each.version for each in self._outlining().index.kept]:
+                raise UsageError(f"There is no version {version!r} to go back to.")
+            self.store.set("paused", True)
+            self._keep_learning()
+            assert self._trainer
+            self._going_back = version
+            self._trainer.order(version=version)
 
     def close(self) -> None:
-        self.trainer.close()
-        self._models.shutdown(wait=False)
-
-
-class Sam:
-    """SAM 2, which proposes polygons until foveal's own model does as well.
-
-    A thread of its own fetches the weights and reads images. All that touches the device runs on `models`, which
-    is given one image at a time, so a box waits for at most one image that is only being read ahead.
-    """
-
-    def __init__(
-        self, read: Callable[[str], Image.Image], hardware: Hardware, models: Executor, warn: Callable[[str], None]
-    ) -> None:
-        self.has_failed = False
-        self._read = read
-        self._hardware = hardware
-        self._models = models
-        self._warn = warn
-        self._model: Any = None
-        self._embeddings: OrderedDict[str, Future[Any]] = OrderedDict()
-        """The embedding of each image, with the most urgent last."""
-        self._changed = threading.Condition()
-        threading.Thread(target=self._work, name="sam", daemon=True).start()
-
-    def look_ahead(self, names: list[str]) -> Future[Any]:
-        """Embed these images before any others, in order. Returns the first one's embedding."""
-        with self._changed:
-            for name in reversed(names):
-                future = self._embeddings.setdefault(name, Future())
-                self._embeddings.move_to_end(name)
-            while len(self._embeddings) > _CACHED_EMBEDDINGS:
-                self._embeddings.popitem(last=False)[1].cancel()
-            self._changed.notify()
-            return future
-
-    def _work(self) -> None:
-        try:
-            self._model = self._models.submit(sam.SamNetwork.pretrained().to, self._hardware.device).result()
-        except (OSError, ImportError, RuntimeError, ValueError) as error:
-            self.has_failed = True
-            self._warn(f"SAM cannot be loaded, so draw the first objects by hand. {str(error).splitlines()[0]}")
-        while True:
-            with self._changed:
-                waiting = self._changed.wait_for(lambda: [k for k, v in self._embeddings.items() if not v.done()])
-                future = self._embeddings[name := waiting[-1]]
-                future.set_running_or_notify_cancel()
-            try:
-                embedding = None if self.has_failed else self._models.submit(self._embed, self._read(name)).result()
-                future.set_result(embedding)
-            except Exception as error:  # it reaches whoever waits for this image
-                future.set_exception(error)
-
-    def _embed(self, image: Image.Image) -> Any:
-        with self._hardware.autocast():
-            return self._model.embed(image)
-
-    def _logits(self, embedding: Any, box: np.ndarray) -> np.ndarray:
-        with self._hardware.autocast():
-            return self._model.logits(embedding, box)
-
-    def outline(
-        self, name: str, size: tuple[int, int], frame: Frame, fixed: np.ndarray, detail: float
-    ) -> np.ndarray | None:
-        """Wait for the embedding, and return the polygon in the image's pixels, or None if SAM could not be loaded."""
-        if (embedding := self.look_ahead([name]).result()) is None:
-            return None
-        logits = self._models.submit(self._logits, embedding, frame.box / size).result()
-        return ring_in(logits, frame, size, fixed, detail).in_image(frame, size, fixed)
+        """Stop proposing, and wait until the trainer has saved."""
+        with self._steering:
+            if self._trainer and "busy" in self._trainer.status:
+                self._trainer.close()
+            elif self._trainer:  # it is still starting, and has nothing to save
+                self._trainer.kill()
+            if self._proposers:
+                self._proposers.close()
+            self._proposers = self._trainer = None
+            self._reported = {}

@@ -227,7 +227,7 @@ class Routes:
     def save(self, request: Save) -> Json:
         labels = request.labels(self.photos.size(request.name), self.store.class_ids())
         revision = self.store.save(request.name, labels)
-        self.assistant.trainer.wake()
+        self.assistant.wake()
         return {"revision": revision}
 
     def place(self, request: OfImage) -> Json:

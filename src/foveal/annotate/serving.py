@@ -52,7 +52,7 @@ def serve(images: Path, config: AnnotateConfig) -> None:
 
         stack.enter_context(hosting.stopping_on_sigterm())  # which leaves time for the model to be saved
         hosting.run(Routes(photos, store, assistant).application(), listener, token)
-        model = assistant.versions.folder
+        model = assistant.model
         state = "is not trained yet" if is_untrained(model.path) else f"is the run {model.quoted}"
         reporter.note(f"Stopping. The labels are saved, and the model {state}.")
 

@@ -6,14 +6,14 @@ import itertools
 import time
 from collections.abc import Callable
 from pathlib import Path
-from queue import Empty, Queue
+from queue import Empty
 from typing import Any
 
 import numpy as np
 
-from foveal.annotate.trainer_process import Message
+from foveal.annotate.background import Message, Orders
 from foveal.annotate.versions import Versions
-from foveal.base.errors import RunFailed, UsageError
+from foveal.base.errors import UsageError
 from foveal.base.images import read_image
 from foveal.base.pictures import shown
 from foveal.datasets.formats.annotated import objects_of
@@ -79,12 +79,12 @@ class OnlineTrainer:
         if not stored or stored["version"] != versions.current:
             self.learner.restart_from(versions.weights(versions.current))
 
-    def run(self, orders: Queue[Message | None]) -> None:
+    def run(self, orders: Orders) -> None:
         while True:
             is_busy = not self.store.get("paused") and self._work()
             if time.monotonic() - self._saved_at > (_SECONDS_BETWEEN_SAVES if is_busy else _SECONDS_BETWEEN_IDLE_SAVES):
                 self._save()
-            self._send_status(is_busy)
+            self.send(self._status(is_busy))
             try:
                 order = orders.get(block=not is_busy, timeout=_SECONDS_BETWEEN_IDLE_SAVES)
             except Empty:
@@ -97,11 +97,17 @@ class OnlineTrainer:
                 self._go_back(order["version"])
 
     def _go_back(self, version: int) -> None:
-        self.learner.restart_from(self.versions.go_back(version))
-        unlearned = len(self.learner.examples) - self.versions.index().in_use.objects
+        try:
+            self.learner.restart_from(self.versions.go_back(version))
+        except UsageError as error:
+            return self.send({"went_back": {"version": version, "failure": str(error)}, "warning": str(error)})
+        # The store is asked, since a trainer that was started paused has read no object yet.
+        known = [each for each in self.store.accepted_objects(MOST_OBJECTS) if each.number <= self.progress.newest]
+        unlearned = len(known) - self.versions.index().in_use.objects
         self.progress = _Progress(self.progress.newest, pending_steps=_STEPS_PER_OBJECT * max(0, unlearned))
-        self._is_saved = False
+        self._is_held_back = self._is_saved = False
         self._save()
+        self.send({"went_back": {"version": version, "failure": None}} | self._status(is_busy=False))
 
     def _work(self) -> bool:
         """Read what is new and take a step. Returns whether there is more to do."""
@@ -180,10 +186,19 @@ class OnlineTrainer:
         self.versions.publish(self.learner.network)
         self._saved_at, self._is_saved = time.monotonic(), True
 
-    def _send_status(self, is_busy: bool) -> None:
-        own, needed = np.mean(self.progress.trials or [[0, 0]], axis=0).tolist()
-        trial = {"own": own, "needed": needed, "objects": len(self.progress.trials), "of": _TRIALS}
-        self.send({"busy": is_busy, "held_back": self._is_held_back, "trial": trial})
+    def _status(self, is_busy: bool) -> Message:
+        progress = self.progress
+        own, needed = np.mean(progress.trials or [[0, 0]], axis=0).tolist()
+        # With nothing left to do, such work lacks an object to learn from, or one to check with.
+        is_unfinished = bool(progress.pending_steps or progress.steps_since_review)
+        is_behind = self.versions.index().in_use.objects < len(self.learner.examples)
+        return {
+            "busy": is_busy,
+            "read": max(self._read_numbers, default=0),
+            "needs_objects": not is_busy and (is_unfinished or not self.learner.examples),
+            "held_back": self._is_held_back or (is_behind and not is_busy and not is_unfinished),
+            "trial": {"own": own, "needed": needed, "objects": len(progress.trials), "of": _TRIALS},
+        }
 
 
 def _frame(tight: tuple[int, ...], drawn: list[float] | None, size: tuple[int, int]) -> Frame:
@@ -201,21 +216,18 @@ _read = functools.lru_cache(maxsize=1)(read_image)
 
 
 def train(
-    store: Path,
-    model: Path,
+    orders: Orders,
+    send: Callable[[Message], None],
+    store: str,
+    model: str,
     device: str,
     threads: int,
     contrast: dict[str, Any],
-    orders: Queue[Message | None],
-    send: Callable[[Message], None],
 ) -> None:
-    """Train until `orders` gives None."""
+    """The job of a `BackgroundProcess`: train until `orders` gives None."""
     hardware = Hardware.set_up(TrainConfig(out=model, device=device, threads=threads))
-    versions = Versions(model)
-    try:
-        with versions.locked():
-            versions.begin_untrained(lambda warning: send({"warning": warning}))
-            versions.use_contrast(contrast)
-            OnlineTrainer(Store(store), versions, hardware, send).run(orders)
-    except (UsageError, RunFailed, OSError) as error:
-        send({"error": str(error)})
+    versions = Versions(Path(model))
+    with versions.locked():
+        versions.begin_untrained(lambda warning: send({"warning": warning}))
+        versions.use_contrast(contrast)
+        OnlineTrainer(Store(Path(store)), versions, hardware, send).run(orders)

@@ -43,6 +43,9 @@ class VersionIndex:
         return next((each for each in self.kept if each.version == self.current), Version(0, objects=0, ready=False))
 
 
+NO_VERSIONS = VersionIndex(current=None, origin=None, kept=[])
+
+
 def is_untrained(run: Path) -> bool:
     """Whether `run` is an annotator's model that is still at its random start, or was stopped before even that."""
     if not (run / INDEX).is_file():

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -76,7 +77,22 @@ class Versions:
                     time.sleep(0.2)
             yield
 
-    def begin_from(self, run: Path) -> None:
+    def start_from(self, run: Path, note: Callable[[str], None]) -> None:
+        """Begin anew from `run`, unless the model that is here began as that run."""
+        own = self.folder.path
+        if self.exist and (run.resolve() == own.resolve() or self.index().origin == origin_of(run)):
+            return
+        fresh = Versions(own.with_name(".model.partial"))
+        fresh._begin_from(run)
+        if own.exists():
+            with self.locked():  # wait for its trainer, if one is still saving
+                pass
+            aside = next(path for n in itertools.count(1) if not (path := own.with_name(f"model-{n}")).exists())
+            own.rename(aside)
+            note(f"Starting from {run}. The model so far is kept in {aside}.")
+        fresh.folder.path.rename(own)
+
+    def _begin_from(self, run: Path) -> None:
         require_trained(run)
         network = predictor_of_run(run, "cpu", "outline").network.module
         replay.read_replay(run)  # to refuse a damaged one now
