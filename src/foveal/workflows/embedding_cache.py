@@ -1,0 +1,100 @@
+"""The file that keeps the features of images by their content, so that no image is embedded twice."""
+
+import sqlite3
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from foveal.base.checksums import short_digest
+from foveal.base.errors import UsageError
+from foveal.base.files import encoded, require_version
+from foveal.base.images import page_named
+
+FORMAT = 1
+_SET_UP = f"""
+    CREATE TABLE IF NOT EXISTS entries (
+        embedder TEXT, digest TEXT, thumbnail BLOB, features BLOB, PRIMARY KEY (embedder, digest)
+    );
+    CREATE TABLE IF NOT EXISTS files (state TEXT PRIMARY KEY, digest TEXT);
+    PRAGMA user_version = {FORMAT};
+"""
+
+
+@dataclass(frozen=True)
+class Entry:
+    digest: str
+    thumbnail: bytes
+    features: np.ndarray
+    """[D] in half precision."""
+
+
+class EmbeddingCache:
+    """The entries of one `embedder`, which is any text that changes with the features. Threads may share it."""
+
+    def __init__(self, path: Path, embedder: str) -> None:
+        self._path = path
+        self._embedder = short_digest(encoded(embedder))
+        self._lock = threading.Lock()
+        self._new_files: list[tuple[str, str]] = []
+
+    def __enter__(self) -> Self:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            self._db = sqlite3.connect(self._path, timeout=30, check_same_thread=False)
+            require_version(self._path, self._db.execute("PRAGMA user_version").fetchone()[0], FORMAT)
+            self._db.executescript(_SET_UP)
+        except sqlite3.Error as error:
+            raise self._refusal(error) from error
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self.put([])
+        self._db.close()
+        if isinstance(error, sqlite3.Error):
+            raise self._refusal(error) from error
+
+    def _refusal(self, error: sqlite3.Error) -> UsageError:
+        return UsageError(f"{self._path} cannot be used: {error}. It is only a cache, so it may be deleted.")
+
+    def of_file(self, path: Path) -> Entry | None:
+        """The entry of a file that has not changed since `put_file`, found without reading the file."""
+        state = _state_of(path)
+        return self._entry("(SELECT digest FROM files WHERE state = ?)", state) if state else None
+
+    def of_digest(self, digest: str) -> Entry | None:
+        return self._entry("?", digest)
+
+    def _entry(self, digest: str, value: Any) -> Entry | None:
+        query = f"SELECT digest, thumbnail, features FROM entries WHERE embedder = ? AND digest = {digest}"
+        with self._lock:
+            row = self._db.execute(query, (self._embedder, value)).fetchone()
+        return row and Entry(row[0], row[1], np.frombuffer(row[2], "<f2"))
+
+    def put_file(self, path: Path, digest: str) -> None:
+        """Note a file's digest. It is stored with the next entries."""
+        if state := _state_of(path):
+            with self._lock:
+                self._new_files.append((state, digest))
+
+    def put(self, entries: Iterable[Entry]) -> None:
+        rows = [
+            (self._embedder, each.digest, each.thumbnail, each.features.astype("<f2").tobytes()) for each in entries
+        ]
+        with self._lock, self._db:
+            self._db.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?, ?, ?)", rows)
+            self._db.executemany("INSERT OR REPLACE INTO files VALUES (?, ?)", self._new_files)
+            self._new_files = []
+
+
+def _state_of(path: Path) -> str | None:
+    """Text that changes whenever the file does, or None if it is gone, which reading it will say."""
+    file = page[0] if (page := page_named(path)) else path
+    if not file.is_file():
+        return None
+    status = file.stat()
+    return short_digest(encoded(f"{path.absolute()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"))

@@ -1,0 +1,199 @@
+"""The frozen features of whole images, computed once and kept in a cache, and the embeddings that they reduce to."""
+
+import functools
+import itertools
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from foveal.base.checksums import short_digest
+from foveal.base.contrast import PHOTOS, Contrast
+from foveal.base.errors import UsageError
+from foveal.base.images import decode, opened, upright_size
+from foveal.base.reading import read_each
+from foveal.datasets.dataset import LabelledImage, decoded_side
+from foveal.datasets.near_copies import connected, find_groups, thumbnail
+from foveal.datasets.splits import ImageDescriptor, interleave
+from foveal.engine.config import TrainConfig
+from foveal.engine.hardware import Hardware
+from foveal.labels.labels import Labels
+from foveal.nn import dinov2
+from foveal.nn.backbones import Backbone, backbone_named
+from foveal.nn.encoders import PooledEncoder
+from foveal.predict.classify import squashed
+from foveal.predict.network import Architecture
+from foveal.recipe.features import FeatureCache
+from foveal.tasks.classify.probe import CALIBRATION_IMAGES, frozen_batch_size
+from foveal.tasks.classify.task import ClassifyTask
+from foveal.workflows.config import EmbeddingSettings
+from foveal.workflows.embedding_cache import EmbeddingCache, Entry
+from foveal.workflows.selection import Embeddings
+
+_COMPONENTS = 256
+"""Choosing images on this many principal components does as well as on all features."""
+_MOST_FOR_COMPONENTS = 2000
+_BLOCK_ROWS = 2048
+_DEFAULTS = EmbeddingSettings()
+
+Progress = Callable[[int], None]
+"""It is told how many more images are done."""
+
+
+@dataclass(frozen=True)
+class Features:
+    """The pooled features of N images, as `train classify` would fit its head on."""
+
+    rows: Tensor
+    """[N, D] in half precision, with zeros for an image that was not read."""
+    gist: Tensor
+    """The indices of the columns that say what an image shows."""
+    descriptors: dict[int, ImageDescriptor]
+    failures: dict[int, UsageError] = field(default_factory=dict)
+
+    @functools.cached_property
+    def embeddings(self) -> Embeddings:
+        known = list(self.descriptors)
+        groups = np.arange(len(self.rows))
+        descriptors = list(self.descriptors.values())
+        for members in connected(len(known), find_groups(descriptors, range(len(known))) if known else []):
+            groups[[known[at] for at in members]] = known[members[0]]
+        vectors = np.zeros((len(self.rows), _COMPONENTS), np.float32)
+        if known:
+            reduced = self._reduced(known)
+            vectors[known, : reduced.shape[1]] = reduced.numpy()
+        return Embeddings(vectors, groups)
+
+    def _reduced(self, known: list[int]) -> Tensor:
+        """Unit vectors in which the gist counts as much as all features together: alone, each misses some classes."""
+        # By digest, so that neither names nor order make a difference.
+        sample = self.rows[sorted(known, key=lambda at: self.descriptors[at].digest)[:_MOST_FOR_COMPONENTS]].float()
+        mean, std = sample.mean(0), sample.std(0, correction=0)
+        std += 0.02 * std.mean() + 1e-8
+
+        def mixed(rows: Tensor) -> Tensor:
+            standard = (rows.float() - mean) / std
+            return torch.cat([F.normalize(standard), F.normalize(standard[:, self.gist])], dim=1)
+
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            sample = mixed(sample)
+            _, _, axes = torch.svd_lowrank(sample, min(_COMPONENTS - 1, *sample.shape))
+        reduced = torch.cat([mixed(self.rows[block]) @ axes for block in torch.tensor(known).split(_BLOCK_ROWS)])
+        # The last column gives a direction to an image that is the very mean, as the only one is.
+        return F.normalize(F.pad(reduced, (0, 1), value=1e-3))
+
+
+def embed(
+    paths: Sequence[Path],
+    cache: Path,
+    settings: EmbeddingSettings = _DEFAULTS,
+    contrast: Contrast = PHOTOS,
+    progress: Progress = lambda count: None,
+    most: int | None = None,
+) -> Embeddings:
+    """The embeddings of image files, or of only the first `most`. The file `cache` keeps them, also after a kill."""
+    images = [LabelledImage(path.as_posix(), None, (path,), Labels, contrast=contrast) for path in paths]
+    return features_of(images, cache, settings, progress, most).embeddings
+
+
+def features_of(
+    images: Sequence[LabelledImage],
+    cache: Path,
+    settings: EmbeddingSettings,
+    progress: Progress,
+    most: int | None = None,
+) -> Features:
+    """The features of images that share a contrast. An image that cannot be read is among the `failures`."""
+    embedder = _Embedder(images, settings)
+    entries: dict[int, Entry] = {}
+    failures = {}
+    with EmbeddingCache(cache, embedder.signature) as stored:
+
+        def look_up(image: LabelledImage) -> Entry | _Decoded:
+            if entry := stored.of_file(image.files[0]):
+                return entry
+            content = image.read_bytes()
+            digest = short_digest(content)
+            stored.put_file(image.files[0], digest)
+            return stored.of_digest(digest) or embedder.decoded(image, content)
+
+        results = enumerate(read_each(look_up, images[:most]))
+        while batch := dict(itertools.islice(results, embedder.batch_size)):
+            failures |= {at: each for at, each in batch.items() if isinstance(each, UsageError)}
+            entries |= {at: each for at, each in batch.items() if isinstance(each, Entry)}
+            if decoded := {at: each for at, each in batch.items() if isinstance(each, _Decoded)}:
+                computed = embedder.entries(list(decoded.values()))
+                stored.put(computed)
+                entries |= zip(decoded, computed, strict=True)
+            progress(len(batch))
+
+    descriptors = {
+        at: ImageDescriptor(images[at].name, entries[at].digest, entries[at].thumbnail) for at in sorted(entries)
+    }
+    width = max((len(each.features) for each in entries.values()), default=0)
+    rows = np.zeros((len(images), width), np.float16)
+    for at in descriptors:
+        rows[at] = entries.pop(at).features
+    gist = embedder.backbone.gist(torch.arange(width).view(embedder.channels // 3, width * 3 // embedder.channels))
+    return Features(torch.from_numpy(rows), gist.flatten(), descriptors, failures)
+
+
+@dataclass(frozen=True)
+class _Decoded:
+    digest: str
+    thumbnail: bytes
+    pixels: Tensor
+
+
+class _Embedder:
+    """A backbone at the size that a classifier of these images would get. It is built only if an image needs it."""
+
+    def __init__(self, images: Sequence[LabelledImage], settings: EmbeddingSettings) -> None:
+        self._settings = settings
+        self._hardware = Hardware.set_up(TrainConfig(out="unused", device=settings.device))
+        default = dinov2.SMALL if settings.pretrained else ClassifyTask.scratch_backbone
+        self.backbone: Backbone = backbone_named(settings.model or default)
+        contrast = images[0].contrast
+        self.channels = len(contrast.channels)
+        shuffled = (images[at] for at in interleave([image.files[0].name for image in images]))
+        found = (each for each in read_each(_with_side, shuffled, ahead=False) if not isinstance(each, UsageError))
+        self._sample = dict(itertools.islice(found, CALIBRATION_IMAGES))
+        side = round(statistics.median(self._sample.values() or [self.backbone.size]))
+        self._rung = self.backbone.ladder(settings.size, self.backbone.size, side, settings.pretrained)[0]
+        self.batch_size = frozen_batch_size(self._rung.size, self._hardware)
+        self.signature = repr([self.backbone.name, settings.pretrained, settings.weights, tuple(self._rung), contrast])
+
+    def decoded(self, image: LabelledImage, content: bytes) -> _Decoded:
+        with opened(image.files[0], content) as stored:
+            picture = decode(stored, decoded_side(self._rung.size), image.contrast)
+        pixels = torch.from_numpy(np.array(squashed(picture, self._rung.size))).permute(2, 0, 1)
+        return _Decoded(short_digest(content), thumbnail(picture), pixels)
+
+    def entries(self, batch: list[_Decoded]) -> list[Entry]:
+        rows = self._features.look_up(range(len(batch)), lambda at: batch[at].pixels)
+        return [Entry(each.digest, each.thumbnail, row[0].numpy()) for each, row in zip(batch, rows, strict=True)]
+
+    @functools.cached_property
+    def _features(self) -> FeatureCache:
+        weights = self.backbone.weights(self._settings.weights) if self._settings.pretrained else None
+        with torch.random.fork_rng(devices=[]):  # random weights must be the same ones as those of the cache
+            torch.default_generator.manual_seed(0)
+            encoder = PooledEncoder(Architecture(self.backbone.name, *self._rung, channels=self.channels), weights)
+        encoder.to(self._hardware.device).eval().requires_grad_(False)
+        decoded = read_each(lambda image: self.decoded(image, image.read_bytes()).pixels, self._sample)
+        calibration = [each for each in decoded if not isinstance(each, UsageError)]
+        return FeatureCache(encoder, self._hardware, calibration)
+
+
+def _with_side(image: LabelledImage) -> tuple[LabelledImage, float]:
+    """An image that can be decoded, and its mean side."""
+    with image.opened() as stored:
+        width, height = upright_size(stored)
+        decode(stored, decoded_side(None), image.contrast)
+    return image, (width * height) ** 0.5
