@@ -35,7 +35,7 @@ def opened(images, **settings):
     config = AnnotateConfig(**settings)
     folder, source = places(images, config)
     folder.mkdir(exist_ok=True)
-    return open_project(images, folder, source, config.review, Reporter(silent=True))
+    return open_project(images, folder, source, config, Reporter(silent=True))
 
 
 class Server:
@@ -43,6 +43,7 @@ class Server:
         """`full_priority` is for a test that waits for learning, which other busy tests would otherwise starve."""
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         program = ["-c", WITHOUT_PRIORITIES] if full_priority else ["-m", "foveal"]
+        flags = flags if "--sam" in flags else (*flags, "--no-sam")
         command = [sys.executable, *program, "annotate", images, "--port", port, "--no-browser", *flags]
         self.process = subprocess.Popen(list(map(str, command)), stderr=self._log, env=env)
         until(lambda: "Open http" in self.said or self.process.poll() is not None)

@@ -12,7 +12,6 @@ import threading
 
 import numpy as np
 import pytest
-import shapely
 from annotator import SQUARE, Server, opened, square, until
 from photos import cli_result
 from PIL import Image
@@ -176,7 +175,7 @@ def test_offline_it_starts_by_hand_learns_takes_over_and_rolls_back(shapes, tmp_
     images = shutil.copytree(shapes / "images/train", tmp_path / "photos")
     digests = {path: hashlib.sha256(path.read_bytes()).digest() for path in images.iterdir()}
     offline, box = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "hub")}, [10, 10, 60, 60]
-    with Server(images, "--no-sam", env=offline, full_priority=True) as server:
+    with Server(images, env=offline, full_priority=True) as server:
         assert server.ask("POST", "outline", name="train-0000.png", box=box)["source"] == "hand"
         for name, objects in true_objects(shapes, "train"):
             server.save(name, objects[-1:], done=True)
@@ -269,6 +268,7 @@ def test_newer_predictions_replace_only_those_that_nobody_touched(shapes, outlin
 
 
 def test_only_a_class_without_objects_can_be_removed(server):
+    server.save("val-0004.png", [square()])
     added = server.ask("POST", "classes", name="typo")["classes"][-1]["id"]
     server.save("val-0005.png", [square(**{"class": added})])
     assert "val-0005.png" in server.ask("POST", "classes", 400, id=added, remove=True)["error"]
@@ -289,23 +289,9 @@ def test_a_later_format_and_a_damaged_file_are_refused(shapes, tmp_path):
     path = opened(copy_of_val(shapes, tmp_path))[1].path
     with pytest.raises(foveal.UsageError, match="photos-labels: pass that"):
         read_labelled(tmp_path / "photos")
-    sqlite3.connect(path).execute("PRAGMA user_version = 3").connection.close()
+    sqlite3.connect(path).execute("PRAGMA user_version = 4").connection.close()
     with pytest.raises(foveal.UsageError, match="Upgrade foveal"):
         read_labelled(path)
     path.write_bytes(b"not a database" * 100)
     with pytest.raises(foveal.UsageError, match="cannot be opened"):
         read_labelled(path)
-
-
-def test_sam_proposes_the_first_polygon(shapes, tmp_path):
-    pytest.importorskip("transformers")
-    name, objects = next(true_objects(shapes, "val"))
-    truth = shapely.Polygon(objects[-1]["parts"][0])
-    with Server(copy_of_val(shapes, tmp_path)) as server:
-        left, top, right, bottom = truth.bounds
-        answer = server.ask("POST", "outline", name=name, box=[left, top, right - left, bottom - top])
-        if "SAM cannot be loaded" in server.said:
-            pytest.skip("SAM's weights cannot be fetched")
-    own = shapely.Polygon(answer["polygon"])
-    assert answer["source"] == "sam"
-    assert own.intersection(truth).area / own.union(truth).area > 0.8

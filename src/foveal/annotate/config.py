@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from foveal.base.settings import setting
 from foveal.recipe.config import BandSettings
@@ -12,6 +13,9 @@ USUAL_FRAMES = 100
 
 @dataclass(frozen=True, kw_only=True)
 class AnnotateConfig(BandSettings):
+    task: Literal["classify", "detect", "segment", "instances"] | None = setting(
+        None, "What to label: image classes, boxes, class masks or polygons [that of the labels, or ask]."
+    )
     run: Path | str | None = setting(None, "The outline run to start from. It is only read.")
     labels: Path | str | None = setting(None, "The folder to keep labels in, or labels to correct [IMAGES-labels].")
     import_from: Path | str | None = setting(None, "Labels in any format, for the images not worked on yet.")

@@ -11,6 +11,7 @@ from pathlib import Path
 from PIL import ExifTags, Image
 
 from foveal.base import images
+from foveal.base.checksums import short_digest
 from foveal.base.contrast import PHOTOS, Contrast
 from foveal.base.errors import Findings, UsageError
 from foveal.base.folders import IMAGE_SUFFIXES, names_below
@@ -22,6 +23,9 @@ from foveal.datasets.parsing.layout import Role, role_of
 
 _LONGEST_SIDE = 16384
 """Browsers draw nothing larger."""
+_THUMBNAIL_SIDE = 400
+_CACHED_THUMBNAILS = 2000
+"""At about 20 kB each, they take 40 MB."""
 
 
 class NoSuchImage(LookupError):
@@ -51,6 +55,7 @@ class ImageFolder:
         self._known = set(self.names)
         self._decoding = threading.Lock()
         self._decoded = functools.lru_cache(maxsize=3)(self._decode)
+        self._thumbnail = functools.lru_cache(_CACHED_THUMBNAILS)(lambda name, side, _tag: self._encode(name, side))
 
     def path(self, name: str) -> Path:
         if name not in self._known:
@@ -83,8 +88,22 @@ class ImageFolder:
         with self._opened(name) as image:
             return shown(images.decode(image, None, self.contrast))
 
+    def tag(self, name: str, side: int) -> str:
+        """A digest that changes whenever `jpeg` may, and is had without reading the file."""
+        try:
+            status = self.path(name).stat()
+        except OSError as error:
+            self.broken[name] = cause = error.strerror or str(error)
+            raise UnreadableImage(Path(name), cause) from error
+        facts = str(self._real_root), name, status.st_size, status.st_mtime_ns, status.st_ctime_ns, side, self.contrast
+        return short_digest(ascii(facts).encode())
+
     def jpeg(self, name: str, side: int) -> bytes:
         """Encode the image so that a browser shows it as foveal reads it. A `side` above 0 bounds its long side."""
+        is_thumbnail = 0 < side <= _THUMBNAIL_SIDE
+        return self._thumbnail(name, side, self.tag(name, side)) if is_thumbnail else self._encode(name, side)
+
+    def _encode(self, name: str, side: int) -> bytes:
         with self._opened(name) as stored:
             side = min(side or _LONGEST_SIDE, _LONGEST_SIDE)
             is_whole = max(stored.size) <= side

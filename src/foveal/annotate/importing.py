@@ -3,25 +3,23 @@
 import dataclasses
 import filecmp
 import functools
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
-
-import cv2
-import numpy as np
 
 from foveal.annotate.image_folder import ImageFolder
+from foveal.annotate.objects import Fields, objects_in
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.folders import FileFinder
 from foveal.base.images import read_file
 from foveal.datasets.convert import upright
 from foveal.datasets.dataset import LabelledImage, LabelledSet
-from foveal.datasets.export import Header, Original, covered
+from foveal.datasets.export import Header, Original
 from foveal.datasets.formats import coco, labelme
 from foveal.datasets.formats.annotated import UNLABELLED
 from foveal.datasets.parsing.drawn import Drawing
-from foveal.datasets.store import Store, StoredLabels
-from foveal.labels import masks, polygons
-from foveal.labels.labels import VOID, Labels, Object
+from foveal.datasets.store import PREDICTED, Store, StoredLabels
+from foveal.labels.labels import VOID, Labels
+from foveal.labels.masks import Size
 from foveal.predict.output_folder import is_prediction
 from foveal.report.reporter import Reporter
 
@@ -34,7 +32,7 @@ class _Imported:
 
     image: LabelledImage
     size: tuple[int, int]
-    objects: list[dict[str, Any]]
+    objects: list[Fields]
 
 
 def import_labels(labelled: LabelledSet, photos: ImageFolder, store: Store, review: bool, reporter: Reporter) -> None:
@@ -53,7 +51,9 @@ def import_labels(labelled: LabelledSet, photos: ImageFolder, store: Store, revi
                 if len(own) == 1:
                     name = names[own[0]]
                     size = photos.size(name)
-                    found[name] = _Imported(image, size, _objects(labelled, image.labels_for(size)))
+                    found[name] = _Imported(
+                        image, size, objects_in(image.labels_for(size), store.task, labelled.object_ids)
+                    )
                 else:
                     unmatched.append(image.name)
             except UsageError as error:
@@ -74,11 +74,10 @@ def import_labels(labelled: LabelledSet, photos: ImageFolder, store: Store, revi
         used = {each["class"] for new in fresh.values() for each in new.objects}
         ids = _class_ids(labelled, store, used) | {UNLABELLED: UNLABELLED}
         for name, new in fresh.items():
-            objects = [each | {"class": ids[each["class"]], "accepted": not review} for each in new.objects]
+            objects = [each | {"class": ids[each["class"]]} for each in new.objects]
             if is_predicted or labelled.format not in _ORIGINALS:  # the store keeps no entries for them
                 objects = [{key: value for key, value in each.items() if key != "entries"} for each in objects]
-            stored = StoredLabels(objects, bool(objects) and not review, new.size, store.labels(name).revision)
-            store.save(name, stored, untouched=not stored.done)
+            _put(store, name, new.size, objects, PREDICTED if is_predicted else "imported-", not review)
         if not is_predicted:
             store.put_originals(originals := _originals(labelled, untouched, ids))
             for name, new in found.items():
@@ -158,38 +157,32 @@ def _originals(labelled: LabelledSet, found: dict[str, _Imported], ids: dict[int
     return originals
 
 
-def _objects(labelled: LabelledSet, labels: Labels) -> list[dict[str, Any]]:
-    size = labels.size
-    objects = list(labels.objects)
-    # What is left: regions of a class, and void ones, which may lie over an object. A crowd is void by itself.
-    crowded = covered([each for each in objects if each.crowd], size)
-    is_taken = np.where(labels.class_map == VOID, crowded, covered(objects, size))
-    objects += [
-        Object.of_rle(index, rle, crowd=index == VOID)
-        for index, rle in masks.from_ids(np.where(is_taken, VOID - 1, labels.class_map)).items()
-        if index == VOID or index in labelled.object_ids
-    ]
-    return [{"id": f"imported-{at}", "source": "import", **_fields(each)} for at, each in enumerate(objects)]
+def suggest_labels(store: Store, name: str, labels: Labels, class_names: Sequence[str]) -> bool:
+    """Make a prediction the suggestions of an image, unless it has a person's labels. Returns whether they changed.
+
+    `class_names` are those that the model was trained with. Classes that were removed since are left out.
+    """
+    if store.task == "classify":
+        assert labels.classes is not None
+        found = [{"class": int(at), "score": float(labels.classes[at])} for at in labels.predicted_classes]
+    else:
+        found = objects_in(labels.without_empty_masks(), store.task, range(len(class_names)))
+    with store.transaction():
+        if not store.has_only_predictions(name):
+            return False
+        present = {each["id"] for each in store.classes()}
+        known = {at: store.classes_once_named(class_names[at]) for at in {each["class"] for each in found} - {VOID}}
+        ids = {at: numbers[0] for at, numbers in known.items() if numbers and numbers[0] in present}
+        objects = [each | {"class": ids[each["class"]]} for each in found if each["class"] in ids]
+        if is_changed := bool(objects or store.labels(name).objects):
+            _put(store, name, labels.size, objects, PREDICTED, is_accepted=False)
+    return is_changed
 
 
-def _fields(item: Object) -> dict[str, Any]:
-    fields: dict[str, Any] = {"class": item.class_id, "parts": [p.tolist() for p in item.polygons or _traced(item.rle)]}
-    optional: dict[str, Any] = {
-        "mask": None if item.polygons else item.rle,
-        "score": item.score,
-        "crowd": item.crowd or None,
-        "entries": list(item.entries) or None,
-    }
-    return fields | {name: value for name, value in optional.items() if value is not None}
-
-
-def _traced(rle: masks.Rle) -> list[np.ndarray]:
-    """A polygon for each part, within about a pixel of the mask, with holes reached by bridges."""
-    patch, left, top = masks.patch(rle)
-    count, numbers = cv2.connectedComponents(patch.astype(np.uint8))
-    parts = []
-    for number in range(1, count):
-        rings = polygons.trace(numbers == number)
-        thinned = [cv2.approxPolyDP(ring.astype(np.float32), 1.0, closed=True)[:, 0] for ring in rings]
-        parts.append(polygons.bridge([new if len(new) > 2 else old for old, new in zip(rings, thinned, strict=True)]))
-    return [part.astype(float) + np.array([left, top]) for part in parts]
+def _put(store: Store, name: str, size: Size, objects: list[Fields], prefix: str, is_accepted: bool) -> None:
+    """Replace the objects of an image. The new ones share no id with those, which a page may still hold."""
+    revision = store.labels(name).revision
+    shared = {"source": "import", "accepted": is_accepted}
+    objects = [{"id": f"{prefix}{revision}-{at}", **each, **shared} for at, each in enumerate(objects)]
+    is_done = is_accepted and bool(objects)
+    store.save(name, StoredLabels(objects, is_done, size, revision), untouched=not is_done)

@@ -39,13 +39,13 @@ def serve(images: Path, config: AnnotateConfig) -> None:
         listener = stack.enter_context(hosting.listening(config.host, ports))
         if videos:
             images = write_frames(images, videos, folder, config.frames, reporter)
-        photos, store = open_project(images, folder, source, config.review, reporter)
+        photos, store = open_project(images, folder, source, config, reporter)
         stack.callback(store.close)
         assistant = stack.enter_context(contextlib.closing(Assistant(photos, store, config, reporter)))
 
         url = hosting.address_of(listener, config.host, token)
         reporter.note(f"{counted(len(photos.names), 'image')}. Labels are kept in {shown(folder)}")
-        reporter.note(f"Train on them with: foveal train instances {shlex.quote(shown(folder))} --out RUN")
+        reporter.note(f"Train on them with: foveal train {store.task} {shlex.quote(shown(folder))} --out RUN")
         reporter.note(f"Open {url} and stop with Ctrl-C.", "bold")
         if config.browser:
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
@@ -79,7 +79,7 @@ def places(images: Path, config: AnnotateConfig) -> tuple[Path, Path | None]:
 
 
 def open_project(
-    images: Path, folder: Path, source: Path | None, review: bool, reporter: Reporter
+    images: Path, folder: Path, source: Path | None, config: AnnotateConfig, reporter: Reporter
 ) -> tuple[ImageFolder, Store]:
     path = folder / stores.FILE
     store = Store(path, images) if path.exists() else None
@@ -93,13 +93,14 @@ def open_project(
 
     labelled = _labels_to_import(photos, source, is_new, reporter)
     store = store or Store(path, images)
+    if task := config.task or ((config.run or labelled) and store.is_new and "instances"):
+        store.choose_task(task)
     if labelled:
-        import_labels(labelled, photos, store, review, reporter)
+        import_labels(labelled, photos, store, config.review, reporter)
         if any(each.is_relative_to(images) for image in labelled.images for each in image.files[1:]):
             store.set("has_masks", True)
             photos = ImageFolder(images, folder, has_masks=True)
-    if not store.classes():
-        store.put_class(1, "object")
+    store.ensure_class()
 
     store.point_at(images)
     if missing:

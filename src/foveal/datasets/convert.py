@@ -1,5 +1,6 @@
 """Writing labelled data again in another format."""
 
+import contextlib
 import copy
 import io
 import itertools
@@ -7,6 +8,7 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -16,12 +18,14 @@ from foveal.base.errors import Findings, UsageError, counted, nearest, some
 from foveal.base.folders import folded
 from foveal.base.images import opened, page_named, verified_size
 from foveal.datasets import LabelOptions, Need, box_diagnosis
-from foveal.datasets.boxed import Boxed, screen
+from foveal.datasets.boxed import Boxed, as_boxes, screen
 from foveal.datasets.dataset import LabelledImage, LabelledSet, UnknownValue
 from foveal.datasets.export import Export, Item
 from foveal.datasets.formats import annotated, coco_writer, labelme, masks, voc_xml, yolo
+from foveal.datasets.formats.annotated import WithOriginal
 from foveal.datasets.parsing.drawn import Drawing
 from foveal.datasets.reader import read_labelled
+from foveal.datasets.store import Store, store_in
 
 WRITERS = {
     "coco": coco_writer.write,
@@ -53,8 +57,17 @@ def convert(data: Path, to: str, out: Path, options: LabelOptions = _NO_OPTIONS)
     labelled = read_labelled(data, options, need=_NEEDS.get(to))
     if out.resolve().is_relative_to(labelled.root.resolve()):
         raise UsageError(f"{out} is inside the data folder {labelled.root}, which is only read. Choose another --out.")
-    if labelled.format == annotated.FORMAT and to != "voc":
-        labelled = annotated.read_file(labelled.images[0].files[-1], to)
+    if path := store_in(data):
+        with contextlib.closing(Store(path)) as store:
+            return export_store(store, to, out)
+    return write_as(replace(labelled, mask_values={}), to, out)
+
+
+def export_store(store: Store, to: str, out: Path, only_done: bool = True) -> Findings:
+    """Write the annotator's labels, with all that was kept of any that were imported from the format `to`."""
+    labelled = annotated.read(store, only_done, to, _NEEDS.get(to))
+    if to == "voc" and store.task == "segment":
+        labelled = as_boxes(annotated.read(store, only_done, "masks"))
     return write_as(labelled, to, out)
 
 
@@ -105,7 +118,7 @@ def _items(data: LabelledSet, findings: Findings, shares_folders: bool) -> Itera
         elif not data.has_masks:
             screenings[image] = screen(labels.objects, labels.size, image.labels_for)
         turned += saved_again is not None
-        original = image.labels_for.original if isinstance(image.labels_for, Drawing) else None
+        original = image.labels_for.original if isinstance(image.labels_for, Drawing | WithOriginal) else None
         yield Item(stem, suffix, split, saved_again or content, labels, original)
 
     findings.warnings += [each.text for each in box_diagnosis.suspicions(screenings)]

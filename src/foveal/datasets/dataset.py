@@ -134,6 +134,8 @@ class LabelledSet:
     """False if all objects are only boxes or keypoints."""
     skeletons: dict[int, Skeleton] = field(default_factory=dict)
     """The keypoints of each class that has any, by its index."""
+    mask_values: dict[int, int] = field(default_factory=dict)
+    """Where the labels are class masks, the value in them of each class by its index, and of any `VOID`."""
 
     @property
     def object_ids(self) -> dict[int, int]:

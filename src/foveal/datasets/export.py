@@ -42,6 +42,10 @@ class Original:
     """Its COCO annotations or LabelMe shapes. An object names those that it was made of by their positions."""
     editable: list[int] = field(default_factory=list)
     """The positions that became objects. The other entries, such as plain boxes, are only carried along."""
+    boxes: list[list[float]] = field(default_factory=list)
+    """In a project of boxes, the x, y, width and height that each editable entry was imported as."""
+    digest: str = ""
+    """In a project of class masks, the digest of those that the entries were imported as."""
 
     @property
     def carried(self) -> dict[int, Entry]:

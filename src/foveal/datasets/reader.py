@@ -34,7 +34,7 @@ from foveal.datasets.parsing import layout
 from foveal.datasets.parsing.documents import mentions
 from foveal.datasets.parsing.source import Source
 from foveal.datasets.store import FILE as STORE
-from foveal.datasets.store import is_store
+from foveal.datasets.store import is_store, store_in
 
 # The more particular layouts come first: any of the first three would also pass for a folder of masks.
 _PARTICULAR = (cityscapes, ade20k, voc)
@@ -64,9 +64,12 @@ def read_labelled(
     """
     data = Path(data)
     try:
-        labelled = (
-            class_folders.read(data, options) if need is Need.CLASSES else _read_regions(data, options, images, need)
-        )
+        if store := store_in(data):
+            labelled = annotated.read_file(store, need)
+        elif need is Need.CLASSES:
+            labelled = class_folders.read(data, options)
+        else:
+            labelled = _read_regions(data, options, images, need)
     except UsageError as error:
         if not isinstance(error.__cause__, OSError) and (unread := _unread_files(data)):
             raise UsageError(f"{error}\n{unread}") from error
@@ -86,8 +89,6 @@ def _read_regions(data: Path, options: LabelOptions, images: Sequence[Path], nee
     if len(set(values)) < len(values):
         raise UsageError(f"--mask-values {','.join(map(str, values))} repeats a value. Give each class its own.")
     root, chosen = _locate(data)
-    if is_store(store := chosen or root / STORE):
-        return annotated.read_file(store, need=Need.BOXES if need is Need.BOXES else Need.MASKS)
     try:
         files = list(dict.fromkeys([*walk(root), *images]))
     except OSError as error:

@@ -7,19 +7,20 @@ import sqlite3
 import threading
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NamedTuple, TypedDict
 
 import shapely
 
 from foveal.base.errors import UsageError
 from foveal.base.files import require_version
+from foveal.datasets import Need
 from foveal.datasets.export import Header, Original
 from foveal.labels.palette import palette
 
 FILE = "labels.sqlite"
-FORMAT = 2
+FORMAT = 3
 _APPLICATION = 0x666F766C  # "fovl"
 _TABLES = (
     "CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
@@ -34,7 +35,7 @@ _TABLES = (
 
 A row of `sheets` is a `StoredLabels`, and a row of `lessons` is an `AcceptedObject`.
 """
-_UPGRADE = (
+_TO_FORMAT_2 = (
     "CREATE TABLE removed_classes (id INTEGER PRIMARY KEY, name TEXT NOT NULL, colour TEXT NOT NULL)",
     "CREATE TABLE former_names (class INTEGER NOT NULL, name TEXT NOT NULL)",
     "CREATE TABLE splits (image TEXT PRIMARY KEY, split TEXT NOT NULL)",
@@ -45,8 +46,41 @@ _UPGRADE = (
     # In format 1, each suggestion names the revision that imported it.
     "UPDATE sheets SET untouched = NOT done AND NOT EXISTS"
     " (SELECT 1 FROM json_each(objects) WHERE json_extract(value, '$.batch') IS NOT revision)",
-    f"PRAGMA user_version = {FORMAT}",
+    "PRAGMA user_version = 2",
 )
+_TO_FORMAT_3 = (
+    # A row for each row of `sheets`. A save gives it the highest version, and lists the accepted classes.
+    "CREATE TABLE changes"
+    " (version INTEGER PRIMARY KEY AUTOINCREMENT, image TEXT NOT NULL UNIQUE, classes TEXT NOT NULL)",
+    "INSERT INTO changes SELECT NULL, image, (SELECT json_group_array(DISTINCT json_extract(value, '$.class'))"
+    " FROM json_each(objects) WHERE json_extract(value, '$.accepted')) FROM sheets",
+    "CREATE TABLE drawn_splits (image TEXT PRIMARY KEY, split TEXT NOT NULL)",
+    "CREATE TABLE reviews (list TEXT NOT NULL, image TEXT NOT NULL, PRIMARY KEY (list, image))",
+    "PRAGMA user_version = 3",
+)
+_UPGRADES = {1: _TO_FORMAT_2, 2: _TO_FORMAT_3}
+"""The statements that take a file of each format to the next."""
+PREDICTED = "predicted-"
+"""How the id of an object that a model suggested begins."""
+PLACEHOLDER = "object"
+"""The class that a project of regions has until someone names another, so that drawing can begin at once."""
+
+
+class Kind(NamedTuple):
+    """The kind of label that a task's project holds."""
+
+    name: str
+    key: str | None
+    """The key of an object that holds its place in the image."""
+    need: Need
+
+
+KINDS = {
+    "classify": Kind("image classes", None, Need.CLASSES),
+    "detect": Kind("boxes", "box", Need.BOXES),
+    "segment": Kind("class masks", "mask", Need.PIXELS),
+    "instances": Kind("polygons", "parts", Need.MASKS),
+}
 
 
 class StoredClass(TypedDict):
@@ -55,12 +89,23 @@ class StoredClass(TypedDict):
     colour: str
 
 
+class Mark(TypedDict):
+    """What a list of images shows of one."""
+
+    done: bool
+    accepted: int
+    pending: int
+    revision: int
+    classes: list[int]
+    """The ids of the classes of its accepted objects."""
+
+
 @dataclass(frozen=True)
 class StoredLabels:
     """The labels of one image."""
 
     objects: list[dict[str, Any]] = field(default_factory=list)
-    """Each object has `id`, `class`, `parts` and `accepted`; docs/annotate.md lists the other keys."""
+    """Each object has `id`, `class`, `accepted` and the key of its `Kind`; docs/annotate-files.md lists the others."""
     done: bool = False
     size: tuple[int, int] = (0, 0)
     revision: int = 0
@@ -90,13 +135,18 @@ def is_store(path: Path) -> bool:
     return path.name == FILE and path.is_file()
 
 
+def store_in(data: Path) -> Path | None:
+    """The absolute path of the store that `data` is or holds."""
+    return next((path.absolute() for path in (data.expanduser(), data.expanduser() / FILE) if is_store(path)), None)
+
+
 class Store:
     """An open labels.sqlite. Threads may share one, and several processes may each open the file."""
 
     def __init__(self, path: Path, images: Path | None = None) -> None:
-        """With `images`, a file that does not exist is made for that folder, and one of format 1 is upgraded.
+        """With `images`, a file that does not exist is made for that folder, and one of an older format is upgraded.
 
-        Without, a file of format 1 stays as it is, and a copy in memory is read.
+        Without, a file of an older format stays as it is, and a copy in memory is read.
         """
         self.path = path
         self._lock = threading.RLock()
@@ -130,8 +180,16 @@ class Store:
                 self._db = sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False)
                 stored.backup(self._db)
         with self.transaction():
-            for statement in _UPGRADE if self._format < FORMAT else ():  # another process may have come first
-                self._db.execute(statement)
+            for older in range(self._format, FORMAT):  # another process may have come first
+                for statement in _UPGRADES[older]:
+                    self._db.execute(statement)
+
+    def copy_to(self, path: Path) -> None:
+        """Write the labels as they are at this moment to a new store of the same images."""
+        with self._lock, contextlib.closing(sqlite3.connect(path)) as copy:
+            self._db.backup(copy)
+        with contextlib.closing(Store(path)) as moved:
+            moved.point_at(self.images)
 
     def close(self) -> None:
         with self._lock:
@@ -171,6 +229,36 @@ class Store:
         ways = [Path(os.path.normpath(self.path.parent.resolve() / way)) for way in self.get("images")]
         return next((way for way in ways if way.is_dir()), ways[-1])
 
+    @property
+    def task(self) -> str:
+        """One of `KINDS`."""
+        return self.get("task", "instances")
+
+    @property
+    def is_new(self) -> bool:
+        """Whether the task is still open: none was chosen, and no image has labels."""
+        return self.get("task") is None and not self._labelled_image("accepted OR pending OR done")
+
+    def choose_task(self, task: str) -> None:
+        """Set the task, unless a label would be lost or would change its meaning."""
+        with self.transaction():
+            # An image that is done and has no object is the same to every task of regions.
+            empty_counts = "classify" in (task, self.task)
+            image = self._labelled_image("accepted OR pending" + " OR done" * empty_counts)
+            image = image or (empty_counts and next(iter(self.backgrounds()), None))
+            if task != self.task and image:
+                raise UsageError(
+                    f"{self.path.parent} holds {KINDS[self.task].name}, as for {image}, so its task stays "
+                    f"{self.task}. For {KINDS[task].name}, start foveal annotate with another --labels."
+                )
+            if task == "classify":
+                self.forget_placeholder()
+            self.set("task", task)
+
+    def _labelled_image(self, condition: str) -> str | None:
+        rows = self._rows(f"SELECT image FROM sheets WHERE {condition} LIMIT 1")
+        return rows[0][0] if rows else None
+
     def classes(self) -> list[StoredClass]:
         rows = self._rows("SELECT id, name, colour FROM classes ORDER BY id")
         return [{"id": number, "name": name, "colour": colour} for number, name, colour in rows]
@@ -188,6 +276,37 @@ class Store:
             self._rows("DELETE FROM removed_classes WHERE id = ?", number)
             self._rows("INSERT OR REPLACE INTO classes VALUES (?, ?, ?)", number, name, colour)
         return number
+
+    def add_class(self, name: str, colour: str = "") -> int:
+        """Add a class, and return its id. It takes the place of a `PLACEHOLDER` that has no objects."""
+        with self.transaction():
+            unused = self._unused_placeholder()
+            number = self.put_class(None, name, colour)
+            if unused is not None:
+                self.remove_class(unused)
+        return number
+
+    def ensure_class(self) -> None:
+        """Give a project of regions that has no class the `PLACEHOLDER`."""
+        if self.task != "classify" and not self.classes():
+            self.put_class(None, PLACEHOLDER)
+
+    def forget_placeholder(self) -> None:
+        """Remove a `PLACEHOLDER` that has no objects. If no image was ever saved, its id is free for another class."""
+        with self.transaction():
+            if (unused := self._unused_placeholder()) is not None:
+                self._retire_class(unused)
+                if not self.version:
+                    self._rows("DELETE FROM removed_classes WHERE id = ?", unused)
+
+    def _unused_placeholder(self) -> int | None:
+        classes = self.classes()
+        is_alone = self.task != "classify" and [each["name"] for each in classes] == [PLACEHOLDER]
+        return classes[0]["id"] if is_alone and not self._images_with(classes[0]["id"]) else None
+
+    def removed_classes(self) -> list[StoredClass]:
+        rows = self._rows("SELECT id, name, colour FROM removed_classes")
+        return [{"id": number, "name": name, "colour": colour} for number, name, colour in rows]
 
     def class_ids(self) -> list[int]:
         """The ids of the classes, and of those that were removed: an undo may bring their objects back."""
@@ -207,14 +326,26 @@ class Store:
                 self.put_class(number, f"{name} ({number})" if name in taken else name, colour)
 
     def remove_class(self, number: int) -> None:
+        """Remove a class that only a model's suggestions have, and those with it."""
         with self.transaction():
-            in_use = "SELECT image FROM sheets, json_each(objects) WHERE json_extract(value, '$.class') = ? LIMIT 1"
-            if rows := self._rows(in_use, number):
-                raise UsageError(f"That class has objects, as in {rows[0][0]}. Relabel or delete them first.")
-            if len(self.classes()) == 1:
+            for image in self._images_with(number):
+                if not self.has_only_predictions(image):
+                    raise UsageError(f"That class has objects, as in {image}. Relabel or delete them first.")
+                labels = self.labels(image)
+                others = [each for each in labels.objects if each["class"] != number]
+                self.save(image, replace(labels, objects=others), untouched=True)
+            self._retire_class(number)
+            if not self.classes() and self.task != "classify":
                 raise UsageError("The last class cannot be removed. Rename it.")
-            self._rows("INSERT INTO removed_classes SELECT * FROM classes WHERE id = ?", number)
-            self._rows("DELETE FROM classes WHERE id = ?", number)
+
+    def _retire_class(self, number: int) -> None:
+        self._rows("INSERT INTO removed_classes SELECT * FROM classes WHERE id = ?", number)
+        self._rows("DELETE FROM classes WHERE id = ?", number)
+
+    def _images_with(self, number: int) -> list[str]:
+        """The images that have an object of this class. Those that someone has worked on come first."""
+        has_class = "EXISTS (SELECT 1 FROM json_each(objects) WHERE json_extract(value, '$.class') = ?)"
+        return [row[0] for row in self._rows(f"SELECT image FROM sheets WHERE {has_class} ORDER BY untouched", number)]
 
     def splits(self) -> dict[str, str]:
         """The split of each image that was imported with one."""
@@ -222,6 +353,23 @@ class Store:
 
     def put_split(self, image: str, split: str) -> None:
         self._rows("INSERT OR REPLACE INTO splits VALUES (?, ?)", image, split)
+
+    def training_splits(self) -> dict[str, str]:
+        """The split of each image that was imported with one, or else was drawn into one at random."""
+        return dict(self._rows("SELECT image, split FROM drawn_splits")) | self.splits()
+
+    def put_drawn_splits(self, splits: Mapping[str, str]) -> None:
+        """Record splits that hold in training, and not in exports. An image keeps the first that it was drawn into."""
+        with self.transaction():
+            self._db.executemany("INSERT OR IGNORE INTO drawn_splits VALUES (?, ?)", splits.items())
+
+    def reviewed(self, suspects: str) -> frozenset[str]:
+        """The images that are marked as reviewed in the list of suspects that has this digest."""
+        return frozenset(row[0] for row in self._rows("SELECT image FROM reviews WHERE list = ?", suspects))
+
+    def put_reviewed(self, suspects: str, image: str, is_reviewed: bool) -> None:
+        mark, clear = "INSERT OR IGNORE INTO reviews VALUES (?, ?)", "DELETE FROM reviews WHERE list = ? AND image = ?"
+        self._rows(mark if is_reviewed else clear, suspects, image)
 
     def backgrounds(self) -> list[str]:
         """The images that were imported as showing no object, and that have had no edit and no suggestion since."""
@@ -243,7 +391,7 @@ class Store:
                 self._rows("INSERT OR IGNORE INTO headers VALUES (NULL, ?)", content := json.dumps(vars(header)))
                 numbers[header] = self._rows("SELECT id FROM headers WHERE content = ?", content)[0][0]
             for image, each in originals.items():
-                content = json.dumps([each.image, each.entries, each.editable])
+                content = json.dumps([each.image, each.entries, each.editable, each.boxes, each.digest])
                 self._rows("INSERT OR REPLACE INTO originals VALUES (?, ?, ?)", image, numbers[each.header], content)
 
     def labels(self, image: str) -> StoredLabels:
@@ -257,14 +405,31 @@ class Store:
         rows = self._rows(f"SELECT {columns} FROM sheets WHERE {condition} ORDER BY image", *values)
         return {row[0]: StoredLabels(json.loads(row[1]), bool(row[2]), row[3:5], row[5]) for row in rows}
 
-    def marks(self) -> dict[str, dict[str, int]]:
-        """For each image that was ever saved, whether it is done, and how many objects are accepted and pending."""
-        rows = self._rows("SELECT image, done, accepted, pending FROM sheets")
-        return {image: {"done": bool(done), "accepted": yes, "pending": no} for image, done, yes, no in rows}
+    @property
+    def version(self) -> int:
+        """A number that rises with every save."""
+        return self._rows("SELECT max(version) FROM changes")[0][0] or 0
+
+    def marks(self, since: int = 0) -> dict[str, Mark]:
+        """The mark of each image that was saved after the `version` `since`."""
+        columns = "image, done, accepted, pending, revision, classes"
+        rows = self._rows(f"SELECT {columns} FROM changes JOIN sheets USING (image) WHERE version > ?", since)
+        return {
+            image: Mark(done=bool(done), accepted=accepted, pending=pending, revision=revision, classes=json.loads(ids))
+            for image, done, accepted, pending, revision, ids in rows
+        }
 
     def is_untouched(self, image: str) -> bool:
         """Whether an image was never saved, or last by an import of suggestions. Newer ones may replace those."""
         return not self._rows("SELECT 1 FROM sheets WHERE image = ? AND NOT untouched", image)
+
+    def has_only_predictions(self, image: str) -> bool:
+        """Whether a model may replace what an image has. Labels that were imported for review are a person's."""
+        if not self.is_untouched(image):
+            return False
+        objects = self.labels(image).objects
+        is_background = not objects and self._rows("SELECT 1 FROM backgrounds WHERE image = ?", image)
+        return not is_background and all("score" in each or each["id"].startswith(PREDICTED) for each in objects)
 
     def save(self, image: str, labels: StoredLabels, untouched: bool = False) -> int:
         """Replace the revision that `labels` names, and return the new one.
@@ -279,13 +444,16 @@ class Store:
             row = (image, old.revision + 1, done, *labels.size, accepted, len(labels.objects) - accepted)
             content = json.dumps(labels.objects)
             self._rows("INSERT OR REPLACE INTO sheets VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", *row, content, untouched)
+            classes = dict.fromkeys(each["class"] for each in labels.objects if each["accepted"])
+            self._rows("INSERT OR REPLACE INTO changes VALUES (NULL, ?, ?)", image, json.dumps(list(classes)))
             self._restore_classes(labels.objects)
             self._update_accepted(image, old.objects, labels.objects)
         return old.revision + 1
 
     def _update_accepted(self, image: str, before: list[dict[str, Any]], after: list[dict[str, Any]]) -> None:
         def trainable(objects: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:
-            return {each["id"]: each for each in objects if each["accepted"] and not each.get("crowd")}
+            polygons = (each for each in objects if "parts" in each)
+            return {each["id"]: each for each in polygons if each["accepted"] and not each.get("crowd")}
 
         old, new = trainable(before), trainable(after)
         same = {name for name in old.keys() & new.keys() if old[name]["parts"] == new[name]["parts"]}

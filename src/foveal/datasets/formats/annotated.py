@@ -1,32 +1,80 @@
 """The labels of `foveal annotate`: the accepted objects of the done images, and the images imported as empty."""
 
 import contextlib
+import functools
+import itertools
+import json
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from foveal.base.checksums import short_digest
 from foveal.base.errors import UsageError, counted
 from foveal.datasets import LabelOptions, Need
-from foveal.datasets.dataset import LabelledSet
-from foveal.datasets.parsing import drawn
+from foveal.datasets.dataset import LabelledImage, LabelledSet, require_size
+from foveal.datasets.export import Original
+from foveal.datasets.parsing import drawn, layout, rasters
 from foveal.datasets.parsing.drawn import IGNORE, Drawing, Shape
 from foveal.datasets.parsing.pairing import NO_IMAGE
 from foveal.datasets.parsing.source import Source
-from foveal.datasets.store import Store, StoredLabels
-from foveal.labels.labels import Objects
-from foveal.labels.masks import Size
+from foveal.datasets.store import KINDS, PLACEHOLDER, Store, StoredLabels
+from foveal.labels import masks
+from foveal.labels.labels import BACKGROUND, VOID, Labels, Objects
+from foveal.labels.masks import Rle, Size
 from foveal.labels.polygons import clipped
 
 FORMAT = "foveal"
 UNLABELLED = -1
 """The class of an imported region that no one labelled."""
+LEGEND = "legend"
+"""The setting that lists the classes of imported masks in their order, each with its value in a mask.
+
+A class is its id, `BACKGROUND` or `UNLABELLED`. If the list has no background, unpainted pixels are unlabelled.
+"""
+MULTI_LABEL = "multi_label"
+"""The setting that is true if the imported labels allow an image any number of classes."""
 
 
-def read(store: Store, only_done: bool = True, to: str | None = None, need: Need = Need.MASKS) -> LabelledSet:
+class _Sheet(NamedTuple):
+    """An image that is read, with only its accepted objects."""
+
+    path: Path
+    objects: list[dict[str, Any]]
+    size: Size | None
+    split: str | None
+    original: Original | None
+
+
+def read(store: Store, only_done: bool = True, to: str | None = None, need: Need | None = None) -> LabelledSet:
     """Read the store. For an export in the format `to`, labels imported from that format bring their originals."""
+    _require_suited(store, need)
+    source = Source(store.images, [], LabelOptions(), need=need if need is Need.BOXES else KINDS[store.task].need)
+    sheets = _sheets(store, source, only_done, to)
+    if store.task == "classify":
+        return source.require_images(_classified(store, source, sheets))
+    if store.task == "segment" and to in (None, "masks"):
+        return source.require_images(_painted(store, source, sheets))
+    return source.require_images(_drawn(store, source, sheets))
+
+
+def read_file(path: Path, need: Need | None = None) -> LabelledSet:
+    with contextlib.closing(Store(path)) as store:
+        return read(store, need=need)
+
+
+def _require_suited(store: Store, need: Need | None) -> None:
+    kind = KINDS[store.task]
+    has_masks = kind.need in (Need.PIXELS, Need.MASKS)
+    if need not in (None, kind.need) and (need is Need.CLASSES or not has_masks):
+        wanted = next(each.name for each in KINDS.values() if each.need is need)
+        raise UsageError(f"{store.path.parent} holds {kind.name}, and no {wanted}. Its task is `{store.task}`.")
+
+
+def _sheets(store: Store, source: Source, only_done: bool, to: str | None) -> list[_Sheet]:
     by_name = store.all_labels(only_done)
-    source = Source(store.images, [], LabelOptions(), need=need)
     if not by_name:
         wanted = "that is marked done. Mark each finished one with M" if only_done else "with an accepted object"
         raise UsageError(f"{store.path} has no image {wanted} in foveal annotate.")
@@ -38,36 +86,131 @@ def read(store: Store, only_done: bool = True, to: str | None = None, need: Need
         source.note(
             f"Kept as background, since they were imported with no object: {counted(len(backgrounds), 'image')}."
         )
-    by_name |= dict.fromkeys(backgrounds, StoredLabels())
+    by_name = dict.fromkeys(backgrounds, StoredLabels()) | by_name
     # An image with nothing to edit, such as one with only boxes, leaves as it came until someone labels it.
     started = {name: mark for name, mark in store.marks().items() if mark["accepted"]}
     uneditable = {name for name, each in originals.items() if not each.editable}
     by_name |= dict.fromkeys(uneditable - by_name.keys() - started.keys(), StoredLabels())
-    names = {each["id"]: each["name"] for each in store.classes()}
-    used = {each["class"] for stored in by_name.values() for each in stored.objects}
-    # The class that a new folder starts with is left out unless someone used it.
-    ids = {name: at for at, name in names.items() if at in used or name != "object" or not used}
-    pairs = []
-    splits = store.splits()
-    for name, stored in sorted(by_name.items()):
-        if (path := source.root / name).is_file():
-            accepted = [each for each in stored.objects if each["accepted"]]
-            shapes = [_shape_of(each, names.get(each["class"], IGNORE), stored.size) for each in accepted]
-            size = stored.size if stored.revision else None
-            drawing = Drawing(store.path, shapes, size, split=splits.get(name), original=originals.get(name))
-            pairs.append((path, drawing))
-        else:
-            source.warn(NO_IMAGE, str(path))
     if only_done and (waiting := sum(not mark["done"] for mark in started.values())):
         source.note(f"Left out, as not marked done: {counted(waiting, 'image')} with accepted objects.")
     if pending := sum(not each["accepted"] for stored in by_name.values() for each in stored.objects):
         source.note(f"Left out, as not accepted: {counted(pending, 'suggested object')}.")
-    return source.require_images(drawn.labelled_set(source, FORMAT, pairs, ids))
+    splits = store.splits() if to else store.training_splits()
+    sheets = []
+    for name, stored in sorted(by_name.items()):
+        if (path := source.root / name).is_file():
+            accepted = [each for each in stored.objects if each["accepted"]]
+            size = stored.size if stored.revision else None
+            sheets.append(_Sheet(path, accepted, size, splits.get(name), originals.get(name)))
+        else:
+            source.warn(NO_IMAGE, str(path))
+    return sheets
 
 
-def read_file(path: Path, to: str | None = None, need: Need = Need.MASKS) -> LabelledSet:
-    with contextlib.closing(Store(path)) as store:
-        return read(store, to=to, need=need)
+def _class_names(store: Store, sheets: list[_Sheet]) -> dict[int, str]:
+    """The name of each class by its id. The one that a folder starts with is left out unless someone used it."""
+    used = {each["class"] for sheet in sheets for each in sheet.objects}
+    names = {each["id"]: each["name"] for each in store.classes()}
+    return {at: name for at, name in names.items() if at in used or name != PLACEHOLDER or not used}
+
+
+@dataclass(frozen=True)
+class WithOriginal:
+    """Reads the classes of an image as `read` does, and knows the rows of a table that they were imported from."""
+
+    read: Callable[[Size], Labels]
+    original: Original | None
+
+    def __call__(self, size: Size) -> Labels:
+        return self.read(size)
+
+
+def _classified(store: Store, source: Source, sheets: list[_Sheet]) -> LabelledSet:
+    names = {each["id"]: each["name"] for each in store.classes()}
+    labelled = [(sheet, names[each["class"]]) for sheet in sheets for each in sheet.objects]
+    classes = sorted({label for _, label in labelled})
+    images = []
+    for sheet, label in labelled:
+        # A folder such as `valid` may be named for its class.
+        split = sheet.split or layout.split_of([at for at in source.folders(sheet.path) if at not in names.values()])
+        reader = functools.partial(_one_hot, classes.index(label), len(classes))
+        images.append(LabelledImage(source.name(sheet.path), split, (sheet.path, store.path), reader, label=label))
+    return source.finish(FORMAT, classes, {}, images)
+
+
+def _one_hot(class_id: int, classes: int, size: Size) -> Labels:
+    return Labels(size, classes=(np.arange(classes) == class_id).astype(np.float32))
+
+
+@dataclass(frozen=True)
+class _Painting:
+    """The class masks of an image, of which a later one covers an earlier. Called with its size, it gives a map."""
+
+    path: Path
+    size: Size | None
+    rles: list[Rle]
+    class_ids: list[int]
+    ground: int
+    """The class of unpainted pixels."""
+
+    def __call__(self, size: Size) -> Labels:
+        require_size(self.path, self.size or size, size)
+        return Labels(size, pixels=masks.paint(self.rles, self.class_ids, size, self.ground).astype(np.int16))
+
+
+def _painted(store: Store, source: Source, sheets: list[_Sheet]) -> LabelledSet:
+    names: dict[int | str, str] = {BACKGROUND: BACKGROUND, **_class_names(store, sheets)}  # type: ignore[dict-item]
+    values = _mask_values(store, names)
+    indices = {key: at for at, key in enumerate(key for key in values if key in names)}
+    images = []
+    for sheet in sheets:
+        rles = [each["mask"] for each in sheet.objects]
+        class_ids = [indices.get(each["class"], VOID) for each in sheet.objects]
+        painting = _Painting(store.path, sheet.size, rles, class_ids, indices.get(BACKGROUND, VOID))
+        split = sheet.split or source.split(sheet.path)
+        images.append(LabelledImage(source.name(sheet.path), split, (sheet.path, store.path), painting))
+    labelled = source.finish(FORMAT, [names[key] for key in indices], {}, images)
+    by_index = {at: values[key] for key, at in (indices | {UNLABELLED: VOID}).items() if key in values}
+    return replace(labelled, mask_values=by_index)
+
+
+def _mask_values(store: Store, classes: Iterable[int | str]) -> dict[int | str, int]:
+    """The `LEGEND`, followed by the classes that it lacks, each with the lowest value or grey that is free."""
+    values = dict(store.get(LEGEND, [(BACKGROUND, 0)]))
+    numbers: Iterable[int] = itertools.count(1)
+    if any(map(rasters.is_colour, values.values())):
+        numbers = (rasters.colour_code(*colour) for colour in itertools.product((128, 64, 192, 32, 160, 96), repeat=3))
+    free = (number for number in numbers if number not in values.values() and number not in rasters.WHITES)
+    return values | {key: next(free) for key in classes if key not in values and key != BACKGROUND}
+
+
+def _drawn(store: Store, source: Source, sheets: list[_Sheet]) -> LabelledSet:
+    names = _class_names(store, sheets)
+    if store.task == "detect":
+        source.box_file = store.path
+    pairs = []
+    for sheet in sheets:
+        shapes = [_shape_of(each, names.get(each["class"], IGNORE), sheet.size or (0, 0)) for each in sheet.objects]
+        shapes = [shape for shape in shapes if shape.has_place]
+        drawing = Drawing(store.path, shapes, sheet.size, split=sheet.split, original=sheet.original)
+        pairs.append((sheet.path, _as_objects(store, sheet, drawing) if store.task == "segment" else drawing))
+    return drawn.labelled_set(source, FORMAT, pairs, {name: at for at, name in names.items()})
+
+
+def _as_objects(store: Store, sheet: _Sheet, drawing: Drawing) -> Drawing:
+    """Class masks for a format of objects. Until they are edited, the objects that were imported stand for them."""
+    if sheet.original and sheet.original.digest == digest_of(sheet.objects):
+        return replace(drawing, shapes=[], original=replace(sheet.original, editable=[]))
+    shapes = [replace(shape, layer=at) for at, shape in enumerate(drawing.shapes)]
+    if sheet.size and BACKGROUND not in _mask_values(store, ()):
+        rles = [each["mask"] for each in sheet.objects]
+        shapes.append(Shape(IGNORE, rle=masks.encode(masks.paint(rles, [0] * len(rles), sheet.size, 1))))
+    return replace(drawing, shapes=shapes, original=sheet.original and replace(sheet.original, digest=""))
+
+
+def digest_of(objects: list[dict[str, Any]]) -> str:
+    """A digest that changes with the class masks of an image."""
+    return short_digest(json.dumps(sorted((each["class"], each["mask"]["counts"]) for each in objects)).encode())
 
 
 def objects_of(store: Store, item: dict[str, Any], labelled: Size, displayed: Size) -> Objects:
@@ -78,9 +221,13 @@ def objects_of(store: Store, item: dict[str, Any], labelled: Size, displayed: Si
 
 
 def _shape_of(item: dict[str, Any], label: str, size: Size) -> Shape:
-    """Parse a stored object. Its outline ends at the image's edge, unless it was imported and never edited."""
-    rings = [] if "mask" in item else [np.array(part, float) for part in item["parts"]]
-    if item.get("source") != "import" or item.get("edits"):
-        rings = clipped(rings, size) or rings
-    entries = tuple(item.get("entries", ()))
-    return Shape(label, rings, rle=item.get("mask"), crowd=item.get("crowd", False), entries=entries)
+    """Parse a stored object. It ends at the image's edge, unless it is an outline that was imported and not edited."""
+    shape = Shape(label, rle=item.get("mask"), crowd=item.get("crowd", False), entries=tuple(item.get("entries", ())))
+    if "parts" in item and not shape.rle:
+        rings = [np.array(part, float) for part in item["parts"]]
+        is_as_imported = item.get("source") == "import" and not item.get("edits")
+        shape.polygons = rings if is_as_imported else clipped(rings, size) or rings
+    elif not shape.rle:
+        corners = np.reshape(item["box"], (2, 2)).cumsum(axis=0, dtype=float).clip(0, size)
+        shape.box = corners if (corners[1] > corners[0]).all() else None
+    return shape
