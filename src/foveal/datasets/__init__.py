@@ -3,20 +3,23 @@
 The registry and the settings name the types here, and `--help` must not wait for NumPy and Pillow.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from foveal.base.errors import UsageError
 from foveal.base.settings import Settings, setting
 
 FOLDERS = "folders"
 """The value of --label-column that takes the classes from the folders' names, whatever table lies beside them."""
+SPACE = "space"
+"""The value of --label-separator for labels that have spaces between them."""
 
 
 class Need(Enum):
     """What a task needs of the labels."""
 
     CLASSES = auto()
-    """A class for each image."""
+    """Classes of the whole image: one, or any number."""
     PIXELS = auto()
     """A class for each pixel."""
     MASKS = auto()
@@ -35,6 +38,10 @@ class LabelOptions:
     """The pixel value that means "unlabelled". By default 255, except in masks of just 0 and 255."""
     label_column: tuple[str, ...] = ()
     """The heading of a table's column of labels, or of each class's column of 0 and 1."""
+    multi_label: bool | None = None
+    """Whether an image may have any number of classes. By default the table shows it."""
+    label_separator: str | None = None
+    """What joins the labels in a cell, as a bar always does. By default the table shows it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +51,33 @@ class TableSettings(Settings):
     label_column: tuple[str, ...] = setting(
         (), "classify, detect: the table's column of labels, or each class's column of 0 and 1.", reads_labels=True
     )
+
+    def applied_to(self, options: LabelOptions) -> LabelOptions:
+        """`options`, with the flags that were given in place of its own."""
+        return replace(options, label_column=self.label_column or options.label_column)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassTableSettings(TableSettings):
+    """The flags of `check`, `train` and `eval` for a table of images and their classes."""
+
+    multi_label: bool | None = setting(
+        None, "classify: an image has any number of classes [as the table shows].", reads_labels=True
+    )
+    label_separator: str | None = setting(
+        None, "classify: what joins labels in a cell, such as ';' or space [as the table shows].", reads_labels=True
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.label_separator and self.multi_label is False:
+            raise UsageError("--label-separator gives an image several labels, and --no-multi-label one. Drop either.")
+
+    def applied_to(self, options: LabelOptions) -> LabelOptions:
+        options = super().applied_to(options)
+        if self.label_separator:
+            return replace(options, multi_label=True, label_separator=self.label_separator.strip() or SPACE)
+        return options if self.multi_label is None else replace(options, multi_label=self.multi_label)
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,16 @@ from foveal.datasets.dataset import ImageCache, LabelledImage, LabelledSet, deco
 from foveal.datasets.diagnosis import diagnose
 from foveal.datasets.leaks import SplitPolicy, assign_splits
 from foveal.datasets.near_copies import DECODED_SIDE, thumbnail
-from foveal.datasets.splits import NO_HISTORY, SPLITS, FingerprintEntry, History, ImageDescriptor, hold_out, interleave
+from foveal.datasets.splits import (
+    NO_HISTORY,
+    SPLITS,
+    FingerprintEntry,
+    History,
+    ImageDescriptor,
+    hold_out_by_class,
+    interleave,
+    rarest_classes,
+)
 from foveal.labels import boxes, masks
 from foveal.labels.masks import Size
 
@@ -36,14 +45,14 @@ _FEWEST_OF_A_STRATUM = 2
 
 @dataclass(frozen=True, eq=False)
 class Summary:
-    """What the check keeps of an image that it could read. One with a class of its own has no counts."""
+    """What the check keeps of an image that it could read. One with classes of its own has no counts."""
 
     size: Size
     descriptor: ImageDescriptor
     content: str
     """A digest that duplicates share: of the pixels where all were decoded, and else of the file."""
     labels: str
-    """The name of its class, or else a digest that changes with the image or with its labels."""
+    """The names of its classes, joined, or else a digest that changes with the image or with its labels."""
     pixels: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     """The number of pixels [C] of each class."""
     void: int = 0
@@ -105,7 +114,8 @@ class CheckedSet:
             pixels = sum((summary.pixels for summary in summaries), np.zeros(len(classes), np.int64))
             return Counter(dict(zip(classes, pixels.tolist(), strict=True)))
         objects = (classes[class_id] for summary in summaries for class_id, _ in summary.objects)
-        found = Counter(objects if unit == "objects" else (image.label for image in images))
+        whole = (name for image in images for name in image.class_names or ())
+        found = Counter(objects if unit == "objects" else whole)
         return Counter({name: found[name] for name in classes})
 
     def descriptors(self, split: str) -> list[ImageDescriptor]:
@@ -136,7 +146,7 @@ class Fitting(NamedTuple):
 
     def on(self, images: Sequence[LabelledImage], findings: Findings) -> Contrast:
         train = [image for image in images if image.split == "train"] or images
-        order = interleave([image.name for image in train], [image.label for image in train])
+        order = interleave([image.name for image in train], rarest_classes([image.class_names for image in train]))
         return contrast_of((train[at].opened for at in order), findings, self.options, self.earlier)
 
 
@@ -199,9 +209,9 @@ def check_labelled(
 
 def split_by_names(images: Sequence[LabelledImage]) -> list[str]:
     """The split of each image if a fifth of each class is held out, going by names and not yet by near copies."""
-    has_classes = any(image.label for image in images)
+    has_classes = any(image.class_names for image in images)
     keys = _names_of_first_copies(images) if has_classes else [image.name for image in images]
-    held = hold_out(keys, [image.label for image in images])
+    held = hold_out_by_class(keys, [image.class_names for image in images])
     return ["val" if at in held else "train" for at in range(len(images))]
 
 
@@ -241,7 +251,8 @@ def _read_sample(
     time_limit: TimeLimit | None,
 ) -> dict[LabelledImage, Summary | UsageError]:
     """Read in an order in which every prefix is a stratified sample, so that it is fine to stop anywhere."""
-    strata = [(image.split, image.label) for image in images]
+    rarest = rarest_classes([image.class_names for image in images])
+    strata = [(image.split, name) for image, name in zip(images, rarest, strict=True)]
     queue = [images[at] for at in interleave([image.name for image in images], strata)]
     fewest = len(set(strata))  # no split or class is ever left out
     count = max(limit, fewest) if limit else len(queue)
@@ -262,7 +273,7 @@ def _read_sample(
 
 
 def _summarise_whole(cache: ImageCache, image: LabelledImage) -> Summary:
-    """Summarise an image that has a class of its own, and keep its pixels for training."""
+    """Summarise an image that has classes of its own, and keep its pixels for training."""
     content = image.read_bytes()
     with opened(image.files[0], content) as stored:
         size = upright_size(stored)

@@ -13,8 +13,9 @@ from foveal.base.contrast import PHOTOS, Contrast
 from foveal.base.errors import Findings, UsageError
 from foveal.base.pictures import Picture, picture_of
 from foveal.base.reading import ArrayCache
+from foveal.datasets import LabelOptions
 from foveal.datasets.splits import interleave
-from foveal.labels.labels import Labels, Skeleton, is_background
+from foveal.labels.labels import JOINER, Labels, Skeleton, is_background, joined
 from foveal.labels.masks import Size
 
 _LEAST_DECODED_SIDE = 256
@@ -42,12 +43,17 @@ class LabelledImage:
     """Reads the labels, given the (width, height) of the image as displayed."""
     extract: Callable[[Path], bytes] | None = None
     """Takes an embedded image out of `files[0]`."""
-    label: str | None = None
-    """The name of the whole image's class, where it has one. It is known before the image is read."""
+    class_names: tuple[str, ...] | None = None
+    """The classes of the whole image, if its labels are such. They are known before the image is read."""
     is_leaked: bool = False
     """Whether the check found that it is scored, though it or a near copy of it is trained on."""
     contrast: Contrast = PHOTOS
     """How its numbers are read. The check chooses it."""
+
+    @property
+    def label(self) -> str | None:
+        """The name of the whole image's class. Several are joined, and none is an empty text."""
+        return None if self.class_names is None else joined(self.class_names)
 
     def read_bytes(self) -> bytes:
         """The image as it is stored."""
@@ -136,11 +142,19 @@ class LabelledSet:
     """The keypoints of each class that has any, by its index."""
     mask_values: dict[int, int] = field(default_factory=dict)
     """Where the labels are class masks, the value in them of each class by its index, and of any `VOID`."""
+    multi_label: bool = False
+    """Whether an image has any number of classes, even none, and not just one."""
+    separator: str = JOINER
+    """What joined the labels in the cells of a multi-label table."""
 
     @property
     def object_ids(self) -> dict[int, int]:
         """`category_ids`; where the format has no objects, each class but the background under its index."""
         return self.category_ids or {at: at for at, name in enumerate(self.classes) if not is_background(name)}
+
+    def settled(self, options: LabelOptions) -> LabelOptions:
+        """The `options` that the set was read with, and what its table showed, so that other data is read alike."""
+        return replace(options, multi_label=True, label_separator=self.separator) if self.multi_label else options
 
     def by_page(self, contrast: Contrast = PHOTOS) -> "LabelledSet":
         """The set with each stack as its `LabelledImage.pages`."""

@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 _UNITS = {Need.CLASSES: "images", Need.PIXELS: "pixels", Need.MASKS: "objects", Need.BOXES: "objects"}
 _IMBALANCE = {"images": 3, "pixels": 100, "objects": 100}
 """The ratio of two classes that is worth a warning. In scenes, some things are always far larger or commoner."""
+_MULTI_LABEL_IMBALANCE = 20
+"""Where images have several labels, some are always far commoner, and each class has a threshold of its own."""
+_FEW_WITH_SEVERAL = 0.02
+"""If no more than this share of the images has several labels, they may be slips in data that has one each."""
 _FILES_LISTED = 50
 _CLASSES_LISTED = 20
 
@@ -35,6 +39,8 @@ def diagnose(checked: "CheckedSet", by_class: bool) -> None:
         _report_missing_classes(checked)
     if _is_for_training(checked):
         _report_contents(checked)
+        if checked.data.multi_label:
+            _report_label_counts(checked)
         if by_class:
             _report_trained_classes(checked)
     if error := _why_unusable(checked):
@@ -51,6 +57,7 @@ def _facts(checked: "CheckedSet") -> dict[str, Any]:
     return {
         "format": checked.data.format,
         "classes": checked.classes,
+        **({"multi_label": checked.data.multi_label} if checked.need is Need.CLASSES else {}),
         "splits": {split: _facts_of_split(checked, split) for split, images in checked.splits.items() if images},
         "sizes": {name: list(sizes[rank]) for name, rank in ranks.items()},
         "bands": [vars(band) for band in checked.contrast.bands],
@@ -60,7 +67,10 @@ def _facts(checked: "CheckedSet") -> dict[str, Any]:
 def _facts_of_split(checked: "CheckedSet", split: str) -> dict[str, Any]:
     summaries = [checked.usable[image] for image in checked.splits[split]]
     if checked.need is Need.CLASSES:
-        return {"images": len(summaries), "per_class": dict(+checked.count("images", split))}
+        sizes = [len(image.class_names or ()) for image in checked.splits[split]]
+        odd = {"with_several_labels": sum(size > 1 for size in sizes), "with_no_label": sizes.count(0)}
+        per_class = dict(+checked.count("images", split))
+        return {"images": len(summaries), **(odd if checked.data.multi_label else {}), "per_class": per_class}
     pixels = checked.count("pixels", split)
     objects = checked.count("objects", split)
     totals = {"images": len(summaries), "objects": objects.total(), "crowds": sum(each.crowds for each in summaries)}
@@ -88,6 +98,33 @@ def _report_contents(checked: "CheckedSet") -> None:
     checked.findings.notes.append(
         f"{splits} images of {median} px{spread}, labelled as {facts['format']}, in {classes}."
     )
+
+
+def _report_label_counts(checked: "CheckedSet") -> None:
+    """How many labels the images of multi-label data have, and what is odd about that."""
+    findings, total = checked.findings, len(checked.usable)
+    several = sorted(image.name for image in checked.usable if len(image.class_names or ()) > 1)
+    bare = sorted(image.name for image in checked.usable if not image.class_names)
+    findings.notes.append(
+        f"An image may have any number of labels: {len(several):,} have several, {total - len(several) - len(bare):,} "
+        f"one and {len(bare):,} none. One with none is learnt as showing no class."
+    )
+    if several and len(several) <= _FEW_WITH_SEVERAL * total and not bare:
+        findings.warnings.append(
+            f"Only {len(several):,} of {total:,} images have several labels: {some(several)}. If each image should "
+            "have one class, mend their rows."
+        )
+    if 2 * len(bare) > total:
+        findings.warnings.append(
+            f"Most images have no label ({len(bare):,} of {total:,}): {some(bare)}. If they are not labelled yet, "
+            "remove their rows, or the model learns to miss what they show."
+        )
+    train = len(checked.splits["train"])
+    if everywhere := [name for name, count in checked.count("images", "train").items() if count == train > 0]:
+        findings.warnings.append(
+            f"Every training image has these classes, so the model will always give them: {some(everywhere)}. "
+            "Add images without them."
+        )
 
 
 def _report_boxes(checked: "CheckedSet") -> None:
@@ -149,7 +186,7 @@ def _report_failures(checked: "CheckedSet") -> None:
 
 def _failure_facts(image: LabelledImage, error: UsageError) -> dict[str, str]:
     """An image with a class of its own is given by its file, and any other by its name within the data."""
-    if image.label:
+    if image.class_names is not None:
         return {"path": str(image.files[0]), "cause": _cause(image, error)}
     return {"path": image.name, "cause": str(error)}
 
@@ -240,7 +277,8 @@ def _report_trained_classes(checked: "CheckedSet") -> None:
     commonest, most = ranked[0]
     if checked.need is Need.CLASSES:
         findings.facts["imbalance"] = most / ranked[-1][1]
-    if rare := [f"{name} has {count:,}" for name, count in reversed(ranked) if count * _IMBALANCE[unit] <= most]:
+    ratio = _MULTI_LABEL_IMBALANCE if checked.data.multi_label else _IMBALANCE[unit]
+    if rare := [f"{name} has {count:,}" for name, count in reversed(ranked) if count * ratio <= most]:
         weighting = "" if checked.need is Need.BOXES else " or pass --class-weights balanced"
         findings.warnings.append(
             f"The classes are imbalanced: {commonest} has {most:,} {unit} in train, and {some(rare)}. If rare classes "
@@ -255,7 +293,9 @@ def _why_unusable(checked: "CheckedSet") -> str | None:
         mend = ", or mend the files that were skipped" if checked.failures else ""
         return f"has no usable image in the {first} split. Put labelled images there{mend}."
     if checked.need is Need.CLASSES:
-        if _is_for_training(checked) and len(checked.classes) == 1:
+        if _is_for_training(checked) and not checked.classes:
+            return "has no label on any training image. Label some, or export the labels again."
+        if _is_for_training(checked) and len(checked.classes) == 1 and not data.multi_label:
             return (
                 f"has only one class, {checked.classes[0]!r}. A classifier chooses between classes, so it needs at "
                 "least two: name the folder that holds a subfolder for each."

@@ -11,15 +11,23 @@ from foveal.base.grouping import grouped
 from foveal.base.images import page_named
 from foveal.datasets.dataset import LabelledImage
 from foveal.datasets.near_copies import Link, connected, find_groups
-from foveal.datasets.splits import NO_HISTORY, VAL_SHARE, History, ImageDescriptor, hold_out
+from foveal.datasets.splits import (
+    NO_HISTORY,
+    VAL_SHARE,
+    ClassNames,
+    History,
+    ImageDescriptor,
+    class_members,
+    hold_out_by_class,
+)
 
 _LEAST_VAL_SHARE = VAL_SHARE / 4
 """A val split with less of the data is a few odd images, and says little of the rest."""
 _PIECES = 10
 """A group that must be cut is cut into about this many, so that two of them make a val split."""
 
-_Pool = dict[int, str | None]
-"""The position of each image that may be held out, with its class if it has one."""
+_Pool = dict[int, ClassNames]
+"""The position of each image that may be held out, with its classes."""
 
 
 class SplitPolicy(Enum):
@@ -44,7 +52,7 @@ def assign_splits(
     wanted = [at for at, split in enumerate(splits) if split != "train" or policy is SplitPolicy.HOLD_OUT]
     links = find_groups(known, wanted) if wanted else []
     if policy is SplitPolicy.HOLD_OUT:
-        pool = {at: image.label for at, image in enumerate(images) if image.split != "test"}
+        pool = {at: image.class_names for at, image in enumerate(images) if image.split != "test"}
         held = _held_out(known, links + _within_stacks(images), pool, history)
         splits = ["val" if at in held else "train" if at in pool else "test" for at in range(len(splits))]
         _report_hold_out(len(held), len(pool), findings)
@@ -68,7 +76,8 @@ def _within_stacks(images: list[LabelledImage]) -> list[Link]:
 
 def _held_out(known: list[ImageDescriptor], links: list[Link], pool: _Pool, history: History) -> set[int]:
     """The val split that leaks least among those that are usable."""
-    strata = grouped(pool, pool.__getitem__).values()
+    positions = list(pool)
+    strata = [{positions[at] for at in members} for members in class_members(list(pool.values())).values()]
     divisible = sum(len({known[at].digest for at in members}) > 1 for members in strata)
     # The splits that came with `--init` are given up before a group is cut.
     histories = [history, NO_HISTORY] if history.by_digest and not history.is_resumed else [history]
@@ -76,7 +85,8 @@ def _held_out(known: list[ImageDescriptor], links: list[Link], pool: _Pool, hist
     for groups in _groupings(known, links):
         for earlier in histories:
             held = _hold_out_groups(known, groups, pool, earlier)
-            if len(held) >= _LEAST_VAL_SHARE * len(pool) and 2 * len({pool[at] for at in held}) > divisible:
+            scored = sum(not held.isdisjoint(members) for members in strata)
+            if len(held) >= _LEAST_VAL_SHARE * len(pool) and 2 * scored > divisible:
                 return held
             tried.append(held)
     return max(tried, key=len)
@@ -108,7 +118,7 @@ def _hold_out_groups(known: list[ImageDescriptor], groups: list[list[int]], pool
             if side:
                 settled[keys[at]] = side
     positions = list(pool)
-    return {positions[at] for at in hold_out([keys[at] for at in pool], list(pool.values()), settled)}
+    return {positions[at] for at in hold_out_by_class([keys[at] for at in pool], list(pool.values()), settled)}
 
 
 def _originals(

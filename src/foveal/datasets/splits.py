@@ -73,6 +73,43 @@ def hold_out(
     return {position for position, key in enumerate(keys) if key in held}
 
 
+ClassNames = tuple[str, ...] | None
+"""The classes of a whole image, or None if its labels are of another kind."""
+
+
+def class_members(classes: Sequence[ClassNames]) -> dict[str, list[int]]:
+    """The positions that have each class, rarest class first. Those that have none are under the empty name."""
+    members = defaultdict(list)
+    for at, own in enumerate(classes):
+        for name in own or ("",):
+            members[name].append(at)
+    return dict(sorted(members.items(), key=lambda each: (len(each[1]), each[0])))
+
+
+def rarest_classes(classes: Sequence[ClassNames]) -> list[str]:
+    """A stratum for each image: its class, or the rarest of several."""
+    rarity = {name: rank for rank, name in enumerate(class_members(classes))}
+    return [min(own or ("",), key=rarity.__getitem__) for own in classes]
+
+
+def hold_out_by_class(
+    keys: Sequence[str], classes: Sequence[ClassNames], settled: Mapping[str, str] | None = None
+) -> set[int]:
+    """`hold_out` with each class as a stratum, even where images have several.
+
+    Then classes are divided one by one, rarest first, each around what those before it have settled: the iterative
+    stratification of Sechidis, Tsoumakas and Vlahavas (2011).
+    """
+    if all(len(own or ()) <= 1 for own in classes):
+        return hold_out(keys, classes, settled)
+    sides = dict(settled or {})
+    for positions in class_members(classes).values():
+        own = [keys[at] for at in positions]
+        held = hold_out(own, settled=sides)
+        sides |= {key: "val" if at in held else "train" for at, key in enumerate(own)}
+    return {at for at, key in enumerate(keys) if sides[key] == "val"}
+
+
 def interleave(keys: Sequence[str], strata: Sequence[Hashable] | None = None) -> list[int]:
     """A stable order of positions in which every prefix is a stratified sample, led by one of each stratum."""
     shuffled = sorted(range(len(keys)), key=lambda at: stable_rank(keys[at]))
@@ -89,7 +126,7 @@ class FingerprintEntry(NamedTuple):
     split: str | None
     """It is None in the entries of users' own tasks and of early `register` runs."""
     labels: str
-    """The name of the image's class, or else a digest that changes with the labels."""
+    """The names of the image's classes, joined, or else a digest that changes with the labels."""
 
     @classmethod
     def parse(cls, text: str) -> Self:

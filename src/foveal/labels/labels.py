@@ -17,6 +17,8 @@ from foveal.labels.masks import Rle, Size
 VOID = -1
 """The class of a pixel that no one labelled."""
 BACKGROUND = "background"
+JOINER = "|"
+"""What stands between the labels of an image that has several, where they are written as one text."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -192,7 +194,7 @@ class Labels:
     size: Size
     """The width and height of the image as displayed."""
     classes: np.ndarray | None = None
-    """[C] for the whole image: one-hot, or a prediction's probabilities."""
+    """[C] for the whole image: 1 for each class that it has, or a prediction's probabilities."""
     objects: Objects = NO_OBJECTS
     pixels: np.ndarray | None = None
     """[H, W] of each pixel's class or `VOID`, where that was given and does not follow from the objects."""
@@ -229,6 +231,11 @@ class Labels:
         """These labels without the objects whose regions cover no pixel. It fills every polygon."""
         kept = Objects.of(each for each in self.objects if not each.region or masks.area(each.rle))
         return replace(self, objects=kept, empty_objects=self.empty_objects + len(self.objects) - len(kept))
+
+
+def joined(names: Iterable[str]) -> str:
+    """The labels of an image as one text, which is empty if it has none."""
+    return JOINER.join(names)
 
 
 def is_background(name: str) -> bool:

@@ -54,10 +54,16 @@ class Request:
     def checked(self, **options: Any) -> CheckedSet:
         assert self.spec.need
         labels = self.description.labels
-        if isinstance(self.flags, TableSettings) and self.flags.label_column:
-            labels = dataclasses.replace(labels, label_column=self.flags.label_column)
+        if isinstance(self.flags, TableSettings):
+            labels = self.flags.applied_to(labels)
         reading = self.data, self.spec.need, labels, self.description.contrast
-        return check_for_scoring(*reading, self.split, self.history, self.limit, self.spec.has_classes, **options)
+        checked = check_for_scoring(*reading, self.split, self.history, self.limit, self.spec.has_classes, **options)
+        if checked.data.multi_label and not self.description.labels.multi_label:
+            raise UsageError(
+                f"{self.data} has several labels an image, and the model gives one. Train on this data, or keep one "
+                "label for each image. If each cell is the name of one class, pass --no-multi-label."
+            )
+        return checked
 
 
 class Scoring(Scorer):
@@ -127,6 +133,8 @@ class ScoredImages(Dataset[ScoredImage]):
     """The model's number for each class of the data, and last of all `VOID` for itself."""
     largest_batch: int
     has_pixels: bool
+    class_count: int
+    """How many classes the model and the data have together."""
 
     def __len__(self) -> int:
         return len(self.images)
@@ -138,7 +146,7 @@ class ScoredImages(Dataset[ScoredImage]):
     def labels_of(self, index: int, size: tuple[int, int]) -> Labels:
         labels = self.images[index].labels_for(size)
         if labels.classes is not None:
-            return Labels(size, classes=np.bincount(self.numbers[labels.classes.nonzero()]))
+            return Labels(size, classes=np.bincount(self.numbers[labels.classes.nonzero()], minlength=self.class_count))
         objects = dataclasses.replace(labels.objects, class_id=self.numbers[labels.objects.class_id])
         return Labels(size, objects=objects, pixels=self.numbers[labels.class_map] if self.has_pixels else None)
 
@@ -163,7 +171,7 @@ class ImageScoring(Scoring):
         read: Callable[[LabelledImage], Picture] = LabelledImage.read_image,
     ) -> None:
         declared = labelled.classes if self.has_pixels else [labelled.classes[at] for at in labelled.category_ids]
-        self._present = sorted({image.label for image in images if image.label}) or declared
+        self._present = sorted({name for image in images for name in image.class_names or ()}) or declared
         known = list(map(as_typed, description.classes))  # a model of format 1 may have a no-break space in a name
         self.names = [*known, *(name for name in dict.fromkeys(self._present) if name not in known)]
         """The model's classes, and then any that only the data has."""
@@ -173,7 +181,7 @@ class ImageScoring(Scoring):
             {at for at, _ in description.category_ids} | {int(numbers[at]) for at in labelled.category_ids}
         )
         """The classes that have objects."""
-        self.data = ScoredImages(images, read, numbers, self.largest_batch, self.has_pixels)
+        self.data = ScoredImages(images, read, numbers, self.largest_batch, self.has_pixels, len(self.names))
 
     @property
     @abstractmethod

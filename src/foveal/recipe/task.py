@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, default_collate
 
 from foveal.base.contrast import Contrast
+from foveal.datasets import LabelOptions
 from foveal.datasets.check import CheckedSet, Fitting, TimeLimit, check_labelled
 from foveal.datasets.dataset import ImageCache, LabelledSet
 from foveal.datasets.reader import read_labelled
@@ -61,6 +62,8 @@ class ImageTask(ScoredTask, Generic[C]):
             self.config = plan(self.config, recipe, facts, context.hardware, timing)
         self.set_up()
         self.description = self.description.model_copy(update={"contrast": self.checked.contrast})
+        if (labels := self.checked.data.settled(self.config.label_options)) != LabelOptions():
+            self.description = self.description.model_copy(update={"labels": labels})
         if self.config.flip is None:
             self.config = self.config.filled(flip=self.may_mirror())
         context.note(f"Plan: {self.plan_in_words()}.")

@@ -1,7 +1,7 @@
 """The built-in tasks: a folder and a row for each."""
 
 from foveal.base.errors import UsageError, nearest
-from foveal.datasets import Need, TableSettings
+from foveal.datasets import ClassTableSettings, Need
 from foveal.predict.options import (
     DenseOptions,
     ObjectPredictFlags,
@@ -31,7 +31,7 @@ _SPECS = (
         scoring=Lazy("foveal.tasks.classify.scoring:ClassifyScoring"),
         demo_data=Lazy("foveal.datasets.generated:write_class_folders"),
         demo_settings=_QUICK_DEMO | {"size": 48, "crop": 0.8},
-        eval_flags=TableSettings,
+        eval_flags=ClassTableSettings,
     ),
     TaskSpec(
         name="detect",

@@ -129,21 +129,14 @@ REFUSED = {
     "predictions without labels": (table("path,confidence\n", "{id}.png,1.000000"), "not clear which column"),
     "those with notes": (table("path,confidence,notes\n", "{id}.png,0.9{n},ok"), "not clear which column"),
     "those without a header": (table("", "{id}.png,0.9{n}"), "not clear which column"),
-    "several ones": (table("id,a,b\n", "{id},1,1"), r"line 2: it has several labels \(a, b\)"),
-    "a list": (with_labels("['a', 'b']"), "it has several labels"),
-    "choices": (with_labels('{""choices"": [""a"", ""b""]}', heading="choice"), "it has several labels"),
     "regions": (with_labels('[{""x"": 1}]'), "it has regions"),
-    "bars": (with_labels("a|b", "c"), "several labels in one cell"),
-    "spaces": (with_labels("rust", "scab", "scab rust"), "several labels in one cell: 'scab rust'"),
-    "tags": (with_labels("clear road", "haze", heading="tags"), "several labels in one cell"),
     "no rows": ("id,breed\n", "has no rows"),
     "a long number": (with_labels("9" * 5000), "over 4,096 characters"),
-    "rows": (with_labels("a") + with_labels("b"), "6 images several labels"),
 }
 
 
 @pytest.mark.parametrize("case", REFUSED)
-def test_unclear_columns_and_several_labels_are_refused(tmp_path, case):
+def test_unclear_columns_are_refused(tmp_path, case):
     text, message = REFUSED[case]
     with pytest.raises(foveal.UsageError, match=message):
         counts(build(tmp_path, images() | {"labels.csv": text}))
@@ -155,7 +148,6 @@ def test_unclear_columns_and_several_labels_are_refused(tmp_path, case):
         (table("id,label,Dog Breed\n", "{id},x,{label}"), "dog_breed", EXPECTED),
         (table("", "{id},3,{label}"), "3", EXPECTED),
         (table("id,age,pug,collie,red fox\n", "{id},{n},{hot}"), ["pug", "collie", "red fox"], EXPECTED),
-        (with_labels("blue", "green", "blue green"), "label", {"blue": 2, "green": 2, "blue green": 2}),
     ],
 )
 def test_label_column_picks_the_reading(tmp_path, text, column, expected):

@@ -134,7 +134,9 @@ def _classified(store: Store, source: Source, sheets: list[_Sheet]) -> LabelledS
         # A folder such as `valid` may be named for its class.
         split = sheet.split or layout.split_of([at for at in source.folders(sheet.path) if at not in names.values()])
         reader = functools.partial(_one_hot, classes.index(label), len(classes))
-        images.append(LabelledImage(source.name(sheet.path), split, (sheet.path, store.path), reader, label=label))
+        images.append(
+            LabelledImage(source.name(sheet.path), split, (sheet.path, store.path), reader, class_names=(label,))
+        )
     return source.finish(FORMAT, classes, {}, images)
 
 

@@ -1,12 +1,12 @@
-"""CSV files that give each image one class, with their own columns or those of a labelling tool or a competition."""
+"""CSV files that give images their classes, with their own columns or those of a labelling tool or a competition."""
 
 import ast
+import dataclasses
 import functools
 import os
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,35 +16,36 @@ from foveal.base.folders import PREDICTIONS_MARK, FileFinder, find_images, path_
 from foveal.base.grouping import grouped
 from foveal.base.text import Row
 from foveal.datasets import LabelOptions
+from foveal.datasets.classified import Item, classified_set, merged
+from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.parsing import cells, layout
 from foveal.datasets.parsing.class_table import is_void
 from foveal.datasets.parsing.label_columns import ImageTable, read_image_table
 from foveal.datasets.parsing.pairing import ImageFinder
+from foveal.datasets.parsing.separators import separator_of, split_cell
 from foveal.datasets.parsing.source import Source
 from foveal.datasets.splits import SPLITS, split_named
+from foveal.labels.labels import JOINER
 
 _SUFFIXES = (".csv", ".tsv")
 _ADDRESS = re.compile(r"\w+://|/data/(upload|local-files)/")
 _TEXT = r"""(?:[^{0}\\]|\\u[0-9a-f]{{4}})*"""
 _ENTRY = rf""" *(?:"{_TEXT.format('"')}"|'{_TEXT.format("'")}'|0|[1-9]\d{{0,9}})"""
-_LIST = re.compile(rf'(?:\{{"choices": *)?(\[(?:{_ENTRY}(?:,{_ENTRY})*)?\])\}}?')
-"""A list as JSON or Python writes it. Label Studio wraps its own."""
+_LIST = re.compile(rf'(?:\{{"choices": *)?([\[({{](?:{_ENTRY}(?:(?:,| ){_ENTRY})*,?)?[\])}}])\}}?')
+"""A list as JSON, Python or NumPy writes it. Label Studio wraps its own."""
 _MOST_DISPUTED = 0.1
 """If no more than this share of the images has rows that disagree, they are slips, which the check names."""
-_ONE_CLASS = "`classify` learns one class for each image."
 
 
-class Item(NamedTuple):
-    path: Path
-    name: str
-    """Its path within the data, the same wherever that is copied to."""
-    label: str
-    split: str | None
+class _Row(NamedTuple):
+    """A row of a table, before it is known whether an image has one label or any number."""
 
-    @classmethod
-    def of(cls, root: Path, path: Path, label: str, split: str | None) -> "Item":
-        name = path.relative_to(root) if path.is_relative_to(root) else path
-        return cls(path, unicodedata.normalize("NFC", name.as_posix()), label, split)  # macOS stores é in two parts
+    table: ImageTable
+    line: int
+    item: Item | None
+    """It is None if the row has no path, or says that no one has labelled its image."""
+    texts: list[str]
+    """The cells with its labels, if they are plain text, which may join several, and not a list or marks."""
 
 
 def find(folder: Path) -> list[Path]:
@@ -53,16 +54,43 @@ def find(folder: Path) -> list[Path]:
     return [path for path in tables if "submission" not in layout.words(path.stem)]
 
 
-def read(data: Path, tables: list[Path], asked: Sequence[str], findings: Findings) -> list[Item]:
-    """The images that `tables` label. `data` is their folder or the one table, and `asked` is --label-column."""
+def read(data: Path, tables: list[Path], options: LabelOptions) -> LabelledSet:
+    """The images that `tables` label. `data` is their folder or the one table."""
+    findings = Findings()
     images = _Images(data if data.is_dir() else data.parent)
+    rows, label_keys = _rows_of_tables(images, tables, options, findings)
+
+    texts = {label for row in rows if row.item and row.texts for label in row.item.labels}
+    if separator := separator_of(data, texts, "tags" in label_keys, options, findings):
+        rows = [_split_at(separator, row) for row in rows]
+        if example := min((text for text in texts if len(split_cell(text, separator)) > 1), default=None):
+            undo = "" if options.multi_label else " If each cell is the name of one class, pass --no-multi-label."
+            parts = some(map(repr, split_cell(example, separator)))
+            findings.notes.append(f"A cell may join several labels: {example!r} is {parts}.{undo}")
+    multi_label = _is_multi_label(data, rows, options.multi_label, findings)
+
+    items = _labelled_items(rows, multi_label, findings)
+    if repeated := [item.name for item, count in Counter(items).items() if count > 1]:
+        findings.warnings.append(f"Used once, though listed more often: {some(repeated)}.")
+    items = list(map(merged, _by_image(items))) if multi_label else list(dict.fromkeys(items))
+    findings.warnings += cells.doubts_about(label for item in items for label in item.labels)
+    if data.is_dir():
+        _name_unlisted(images, items, findings)
+    labelled = classified_set(data, "csv", sorted(items, key=lambda item: item.name), findings, multi_label)
+    return dataclasses.replace(labelled, separator=separator or JOINER)
+
+
+def _rows_of_tables(
+    images: "_Images", tables: list[Path], options: LabelOptions, findings: Findings
+) -> tuple[list[_Row], set[str]]:
+    """The rows of each split's table, and the `heading_key` of each column of labels."""
     chosen = _one_for_each_split(images.root, tables)
     if unread := [path.name for path in tables if path not in chosen.values()]:
         findings.notes.append(f"These tables are not read: {some(unread)}. To use one, pass it as the data.")
-    items: list[Item] = []
+    rows: list[_Row] = []
     label_keys: set[str] = set()
     for split, file in chosen.items():
-        table = read_image_table(file, asked, images.is_id)
+        table = read_image_table(file, options.label_column, images.is_id)
         may_be_unlabelled = split == "test" and len(chosen) > 1
         if may_be_unlabelled and not (table and table.has_labels(label_keys)):
             findings.notes.append(f"{file} has no labels, so there is no test split.")
@@ -72,20 +100,14 @@ def read(data: Path, tables: list[Path], asked: Sequence[str], findings: Finding
                 f"{file}: it is not clear which column has the paths, as none names the images in {images.root}. "
                 "Give it a header with columns named path and label (and split, if you have splits)."
             )
-        columns = table.label_columns(asked)
+        columns = table.label_columns(options.label_column)
         label_keys |= {table.keys[at] for at in columns if at in table.keys}
-        if not (rows := _items(table, columns, images, split, findings)) and not may_be_unlabelled:
+        own = _rows(table, columns, images, split, (split or "train") if len(chosen) > 1 else None)
+        if not any(row.item and row.item.labels for row in own) and not may_be_unlabelled:
             raise UsageError(f"{file} has no row with both a path and a label.")
-        _refuse_joined_labels(table, columns, {row.label for row in rows}, bool(asked), findings)
-        items += [row._replace(split=row.split or split or "train") for row in rows] if len(chosen) > 1 else rows
-
-    _refuse_disputes(data, items)
-    if repeated := [item.name for item, count in Counter(items).items() if count > 1]:
-        findings.warnings.append(f"Used once, though listed more often: {some(repeated)}.")
-    findings.warnings += cells.doubts_about(item.label for item in items)
-    if data.is_dir():
-        _name_unlisted(images, items, findings)
-    return sorted(dict.fromkeys(items), key=lambda item: item.name)
+        findings.notes.append(f"In {file}, {table.in_words(columns)}.")
+        rows += own
+    return rows, label_keys
 
 
 def _one_for_each_split(root: Path, tables: list[Path]) -> dict[str | None, Path]:
@@ -110,76 +132,108 @@ def _one_for_each_split(root: Path, tables: list[Path]) -> dict[str | None, Path
     return chosen
 
 
-def _items(
-    table: ImageTable, columns: list[int], images: "_Images", split: str | None, findings: Findings
-) -> list[Item]:
-    file = table.file
-    items = []
-    incomplete = []
+def _rows(table: ImageTable, columns: list[int], images: "_Images", split: str | None, given: str | None) -> list[_Row]:
+    """`split` is where the table's images are looked for first, and `given` is that of a row which names none."""
+    are_marks = table.are_marks(columns)
+    rows = []
     for row in table.table.rows:
         listed = row.cell(table.path_column)
         table.require_sound(row, columns)
-        if len(labels := _labels_in(table, row, columns)) > 1:
-            raise UsageError(
-                f"{file}, line {row.line}: it has several labels ({some(labels)}), and {_ONE_CLASS} Keep one in each "
-                "row, or pick a single column of 0 and 1 with --label-column."
-            )
-        if listed and labels:
+        labels, texts = (_marked(table, row, columns), []) if are_marks else _written(table, row, columns)
+        item = None
+        if listed and labels is not None:
             own_split = table.split_in(row)
-            path = images.find(file, listed.replace("\\", "/"), own_split or split)
-            items.append(Item.of(images.root, path, labels[0], own_split))
-        else:
-            incomplete.append(row.line)
+            path = images.find(table.file, listed.replace("\\", "/"), own_split or split)
+            item = Item.of(images.root, path, tuple(dict.fromkeys(labels)), own_split or given)
+        rows.append(_Row(table, row.line, item, texts))
+    return rows
 
-    findings.notes.append(f"In {file}, {table.in_words(columns)}.")
-    if incomplete:
+
+def _marked(table: ImageTable, row: Row, columns: list[int]) -> list[str] | None:
+    """The classes whose columns the row marks, or None if no one has labelled it. Roboflow has a column for those."""
+    marked = table.marked(row, columns)
+    labels = [cells.label_in(name) or name for name in marked if not is_void(name)]
+    is_filled_in = any(cells.label_in(row.cell(at)) for at in columns) or not table.has_zeros
+    return labels if labels or (is_filled_in and not marked) else None
+
+
+def _written(table: ImageTable, row: Row, columns: list[int]) -> tuple[list[str] | None, list[str]]:
+    """The labels in the cells of a row, or None if they are marked as missing; and the cells, if plain text."""
+    texts = [row.cell(at) for at in columns]
+    if any(text.startswith("[{") for text in texts):
+        raise UsageError(
+            f"{table.file}, line {row.line}: it has regions or nested labels, and `classify` learns classes of whole "
+            "images. For boxes, use the task `detect`. Otherwise, name a column of classes with --label-column."
+        )
+    if len(texts) == 1 and (listed := _LIST.fullmatch(texts[0])):
+        entries = (str(ast.literal_eval(entry.strip())) for entry in re.findall(_ENTRY, listed[1]))
+        return list(filter(None, map(cells.label_in, entries))), []
+    labels = list(filter(None, map(cells.label_in, texts)))
+    return labels if labels or not any(texts) else None, texts
+
+
+def _split_at(separator: str, row: _Row) -> _Row:
+    if not (row.item and row.texts):
+        return row
+    labels = dict.fromkeys(label for text in row.texts if cells.label_in(text) for label in split_cell(text, separator))
+    return row._replace(item=row.item._replace(labels=tuple(labels)))
+
+
+def _by_image(items: list[Item]) -> list[list[Item]]:
+    return list(grouped(items, lambda item: (item.name, item.split)).values())
+
+
+def _is_multi_label(data: Path, rows: list[_Row], asked: bool | None, findings: Findings) -> bool:
+    """Whether images have any number of labels: as the user says, or as a row shows, or as many repeated rows do."""
+    if asked:
+        return True
+    for row in rows:
+        if row.item and len(row.item.labels) > 1:
+            if asked is None:
+                return True
+            raise UsageError(
+                f"{row.table.file}, line {row.line}: it has several labels ({some(row.item.labels)}). Keep one in each "
+                "row, or drop --no-multi-label."
+            )
+    images = list(map(merged, _by_image([row.item for row in rows if row.item and row.item.labels])))
+    disputed = [f"{image.name} ({some(image.labels)})" for image in images if len(image.labels) > 1]
+    if not disputed:
+        return False
+    problem = f"{data} gives {counted(len(disputed), 'image')} several labels, in several rows: {some(disputed, 3)}."
+    if len(disputed) <= max(1, _MOST_DISPUTED * len(images)):
         findings.warnings.append(
-            f"{file}: skipped {counted(len(incomplete), 'row')} without a path or a label, at line {some(incomplete)}."
+            f"{problem} So few are more likely to be slips: keep one row for each. If an image may have several "
+            "labels, pass --multi-label."
+        )
+        return False
+    if asked is False:
+        raise UsageError(f"{problem} Keep one row for each, or drop --no-multi-label.")
+    if any("annotator" in table.keys.values() for table in {row.table.file: row.table for row in rows}.values()):
+        raise UsageError(
+            f"{problem} Its annotators may disagree: keep one row for each image. If an image may have several labels, "
+            "pass --multi-label."
+        )
+    findings.notes.append(f"{problem} An image has the labels of all its rows.")
+    return True
+
+
+def _labelled_items(rows: list[_Row], multi_label: bool, findings: Findings) -> list[Item]:
+    """A row with no label says that its image shows no class, if images have any number and its split has labels."""
+    labelled_splits = {row.item.split for row in rows if row.item and row.item.labels} if multi_label else set()
+    items = []
+    skipped = []
+    for row in rows:
+        if row.item and (row.item.labels or row.item.split in labelled_splits):
+            items.append(row.item)
+        else:
+            skipped.append(row)
+    for file, own in grouped(skipped, lambda row: row.table.file).items():
+        may_be_negatives = not multi_label and any(row.item for row in own)
+        findings.warnings.append(
+            f"{file}: skipped {counted(len(own), 'row')} without a path or a label, at line "
+            f"{some(row.line for row in own)}." + may_be_negatives * " If they show no class, pass --multi-label."
         )
     return items
-
-
-def _labels_in(table: ImageTable, row: Row, columns: list[int]) -> list[str]:
-    if len(columns) > 1:  # Roboflow adds a column for the images that no one has labelled
-        return [cells.label_in(name) or name for name in table.marked(row, columns) if not is_void(name)]
-    cell = row.cell(columns[0])
-    if cell.startswith("[{"):
-        raise UsageError(
-            f"{table.file}, line {row.line}: it has regions or nested labels, and {_ONE_CLASS} "
-            "For boxes, use the task `detect`. Otherwise, name a column of classes with --label-column."
-        )
-    entries = ast.literal_eval(listed[1]) if (listed := _LIST.fullmatch(cell)) else [cell]
-    return [label for entry in entries if (label := cells.label_in(str(entry)))]
-
-
-def _refuse_joined_labels(
-    table: ImageTable, columns: list[int], labels: set[str], is_asked_for: bool, findings: Findings
-) -> None:
-    """`cat|dog` is two labels. So is `cat dog` or `cat, dog` among tags, or where each part is a label too."""
-    are_tags = table.keys.get(columns[0]) == "tags"
-    parts = {label: re.split(r" *[,;|] *" if re.search("[,;|]", label) else " ", label) for label in sorted(labels)}
-    several = [label for label, own in parts.items() if len(own) > 1]
-    of_others = [label for label in several if labels >= set(parts[label])]
-    joined = [label for label in several if are_tags or "|" in label]
-    joined = joined or (of_others if 10 * len(of_others) > len(labels) else [])  # a lone `tiger shark` is a class
-    if joined and len(columns) == 1:
-        problem = f"{table.file} seems to have several labels in one cell: {some(map(repr, joined))}."
-        if not is_asked_for:
-            raise UsageError(
-                f"{problem} {_ONE_CLASS} Keep one in each row. If each cell is the name of one class, "
-                f"pass --label-column {table.name_of(columns[0])}."
-            )
-        findings.warnings.append(f"{problem} Each cell is read as one class.")
-
-
-def _refuse_disputes(data: Path, items: list[Item]) -> None:
-    labels = {name: sorted({item.label for item in own}) for name, own in grouped(items, lambda it: it.name).items()}
-    disputed = [f"{name} ({some(own)})" for name, own in labels.items() if len(own) > 1]
-    if len(disputed) > max(1, _MOST_DISPUTED * len(labels)):
-        raise UsageError(
-            f"{data} gives {counted(len(disputed), 'image')} several labels, in several rows: {some(disputed, 3)}. "
-            f"{_ONE_CLASS} Keep one row for each."
-        )
 
 
 def _name_unlisted(images: "_Images", items: list[Item], findings: Findings) -> None:

@@ -23,7 +23,8 @@ _SCORES = frozenset({"confidence", "conf", "score", "probability", "prob"})
 _BOOKKEEPING = re.compile(r"annotator|(created|updated)at|leadtime|agreement|width|height|k?fold")
 """The headings of what tools note beside a label."""
 _ROW_NUMBERS = re.compile(r"|unnamed0|index|.*id")
-_MARKS = {"1": True, "true": True, "0": False, "false": False, "": False}
+_MARKS = dict.fromkeys(["1", "true", "yes", "x"], True) | dict.fromkeys(["0", "false", "no", ""], False)
+_NUMBERED_LABELS = re.compile(r"(label|class|category|tag)\d+")
 _IS_VALID = {"true": "val", "1": "val", "false": "train", "0": "train"}  # as fastai's tables have it
 _UNASSIGNED = "unassigned"  # as Google's AutoML has it
 _ROWS_TO_TELL_BY = 30
@@ -77,7 +78,7 @@ class ImageTable:
         return any(key in keys or key in _HEADINGS["label"] for at, key in self.keys.items() if at != self.path_column)
 
     def label_columns(self, asked: Sequence[str]) -> list[int]:
-        """The column of labels, or several that each stand for a class. `asked` is what --label-column names."""
+        """The column of labels, or several that each stand for a class or hold one. `asked` is --label-column."""
         if asked:
             return [column_named(self.file, self.table, name) for name in asked]
         if self.table.columns.get("label", self.path_column) != self.path_column:
@@ -88,14 +89,15 @@ class ImageTable:
             found = [at for at in self.keys if at not in (self.path_column, self.split_column)]
             found = [at for at in found if not self._is_bookkeeping(at, is_alone=len(found) == 1)]
             is_one_hot = len(found) > 1 and bool(self.table.header) and all(map(self._has_marks, found))
-            is_clear = is_one_hot or (len(found) == 1 and not self._has_scores(found[0]))
+            are_numbered = len(found) > 1 and all(_NUMBERED_LABELS.fullmatch(self.keys[at]) for at in found)
+            is_clear = is_one_hot or are_numbered or (len(found) == 1 and not self._has_scores(found[0]))
         if not self.table.rows:
             raise UsageError(f"{self.file} has no rows below its header. Export the labels again.")
         if not is_clear:
             choices = some(map(self.name_of, found or self.keys), 12)
             raise UsageError(
                 f"{self.file}: it is not clear which column has the labels, among {choices}. Head it `label`, or name "
-                "it with --label-column. If each class has a column of 0 and 1, name them all: --label-column A,B."
+                "it with --label-column. If several have labels, or 0 and 1, name them all: --label-column A,B."
             )
         return found
 
@@ -112,15 +114,37 @@ class ImageTable:
             return
         raise UsageError(f"{self.file}, line {row.line}: {problem}")
 
+    def are_marks(self, columns: Sequence[int]) -> bool:
+        """Whether each of `columns` stands for a class. Otherwise their cells are names, as in `label1,label2`."""
+        if len(columns) == 1:
+            return False
+        filled = [label_in(row.cell(at)).lower() for row in self.table.rows for at in columns if row.cell(at)]
+        return 2 * sum(cell in self._marks for cell in filled) > len(filled) or any(map(self._has_scores, columns))
+
+    @functools.cached_property
+    def has_zeros(self) -> bool:
+        """Whether the table writes out that an image lacks a class, and does not just leave the cell empty."""
+        return not self._words.isdisjoint({"0", "-1", "false", "no"})
+
+    @functools.cached_property
+    def _words(self) -> set[str]:
+        columns = (at for at in self.keys if at not in (self.path_column, self.split_column))
+        return {label_in(c).lower() for at in columns if not self._is_bookkeeping(at, False) for c in self._cells(at)}
+
+    @functools.cached_property
+    def _marks(self) -> dict[str, bool]:
+        """CelebA has -1 in place of 0. Beside 0, as in CheXpert, it means "unsure", which is no label to learn."""
+        return _MARKS if "0" in self._words else _MARKS | {"-1": False}
+
     def marked(self, row: Row, columns: Sequence[int]) -> list[str]:
         """The headings of those of `columns` in which the row has a 1."""
         cells = {at: label_in(row.cell(at)).lower() for at in columns}
-        if odd := [at for at, cell in cells.items() if cell not in _MARKS]:
+        if odd := [at for at, cell in cells.items() if cell not in self._marks]:
             raise UsageError(
                 f"{self.file}, line {row.line}: column {self.name_of(odd[0])} has {row.cell(odd[0])!r}, and not 0 or 1."
                 " Name one column of labels with --label-column, or one column of 0 and 1 for each class."
             )
-        return [Row(0, self.table.header).cell(at) or str(at + 1) for at, cell in cells.items() if _MARKS[cell]]
+        return [Row(0, self.table.header).cell(at) or str(at + 1) for at, cell in cells.items() if self._marks[cell]]
 
     def _cells(self, column: int) -> set[str]:
         return {row.cell(column) for row in self.table.rows} - {""}
@@ -132,11 +156,12 @@ class ImageTable:
         return bool(_BOOKKEEPING.fullmatch(self.keys[column]))
 
     def _has_marks(self, column: int) -> bool:
-        return self.keys[column] not in _SCORES and all(label_in(c).lower() in _MARKS for c in self._cells(column))
+        cells = (label_in(cell).lower() for cell in self._cells(column))
+        return self.keys.get(column) not in _SCORES and all(cell in self._marks for cell in cells)
 
     def _has_scores(self, column: int) -> bool:
         are_fractions = all(re.fullmatch(r"[01][.,]\d\d+|[01]", cell) for cell in self._cells(column))
-        return self.keys[column] in _SCORES or (are_fractions and not self._has_marks(column))
+        return self.keys.get(column) in _SCORES or (are_fractions and not self._has_marks(column))
 
 
 def column_named(file: Path, table: Table, name: str) -> int:

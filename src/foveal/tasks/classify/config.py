@@ -1,15 +1,15 @@
 """The settings of `classify`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from foveal.base.settings import setting
-from foveal.datasets import LabelOptions, TableSettings
+from foveal.datasets import ClassTableSettings, LabelOptions
 from foveal.recipe.config import TaughtConfig
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassifyConfig(TableSettings, TaughtConfig):
+class ClassifyConfig(ClassTableSettings, TaughtConfig):
     fit_head: bool | None = setting(None, "First fit the head on frozen features, in closed form.")
     keep_head: bool | None = setting(None, "Fit it starting from the head of --init, and not from nothing.")
     crop: float | None = setting(None, "The least share of an image that a crop keeps.", above=0, at_most=1)
@@ -26,7 +26,7 @@ class ClassifyConfig(TableSettings, TaughtConfig):
 
     @property
     def label_options(self) -> LabelOptions:
-        return replace(super().label_options, label_column=self.label_column)
+        return self.applied_to(super().label_options)
 
     @property
     def asks_for_augmentation(self) -> bool:

@@ -1,6 +1,6 @@
 """The settings of `detect`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from foveal.base.settings import setting
 from foveal.datasets import LabelOptions, TableSettings
@@ -25,7 +25,7 @@ class DetectConfig(TableSettings, InstancesConfig):
 
     @property
     def label_options(self) -> LabelOptions:
-        return replace(super().label_options, label_column=self.label_column)
+        return self.applied_to(super().label_options)
 
 
 @dataclass(frozen=True, kw_only=True)
