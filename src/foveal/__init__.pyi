@@ -1,4 +1,5 @@
 from .api import adapt as adapt
+from .api import audit as audit
 from .api import check as check
 from .api import compare as compare
 from .api import convert as convert
@@ -6,6 +7,7 @@ from .api import distill as distill
 from .api import export as export
 from .api import load as load
 from .api import resume as resume
+from .api import suggest as suggest
 from .api import train as train
 from .base.errors import Findings as Findings
 from .base.errors import RunFailed as RunFailed

@@ -17,6 +17,7 @@ from foveal.recipe.config import STUDENTS, ImageConfig, TaughtConfig
 from foveal.recipe.spec import TaskSpec
 from foveal.tasks import TASKS, task_named
 from foveal.tasks.outline.config import AdaptConfig
+from foveal.workflows.config import AUDITED, SuggestConfig, audit_settings
 
 if TYPE_CHECKING:
     from foveal.report.panels import Panel
@@ -104,6 +105,37 @@ def annotate(images: str | Path, **settings: Any) -> None:
     from foveal.annotate.serving import serve
 
     serve(Path(os.path.abspath(images)), config)  # noqa: PTH100 (keeps the user's links)
+
+
+def suggest(images: str | Path, **settings: Any) -> dict[str, Any]:
+    """Choose the `count` images of a folder to label next, and write their paths to the file `out`, best first.
+
+    Returns them as `images`, and those that were drawn for validation as `val`.
+    """
+    require_full_foveal("foveal suggest")
+    config = SuggestConfig.from_values(settings)
+    folder = Path(os.path.abspath(images))  # noqa: PTH100 (keeps the user's links)
+    for written in filter(None, (config.out, config.cache)):
+        _require_outside(Path(written), folder)
+    from foveal.workflows.suggest import suggest as choose
+
+    return choose(folder, config)
+
+
+def audit(task: str, data: str | Path, *, out: str | Path, **settings: Any) -> dict[str, Any]:
+    """List the labels that are likeliest to be wrong, in `suspects.csv` and `audit.html` in `out`. Returns counts."""
+    require_full_foveal("foveal audit")
+    clock, spec = Clock(), task_named(task)
+    if task not in AUDITED:
+        raise UsageError(f"There is no audit for {task}. These tasks have one: {', '.join(AUDITED)}.")
+    if unknown := sorted(settings.keys() - {each.name for each in audit_settings(spec)}):
+        raise UsageError(f"An audit of {task} has no setting {unknown[0]}. See: foveal audit {task} --help")
+    config: Any = spec.config.from_values({"out": out, **settings})
+    source = Path(os.path.abspath(data))  # noqa: PTH100 (keeps the user's links)
+    _require_outside(Path(out), source)
+    from foveal.workflows.audit import audit as find_suspects
+
+    return find_suspects(spec, source, config, clock)
 
 
 def load(run: str | Path, device: str = "auto") -> "Model[Any]":

@@ -187,6 +187,42 @@ def annotate(
     api.annotate(images, **settings)
 
 
+def suggest(
+    images: Annotated[str, Parameter(help="A folder of images.")], /, *, json: _Json = False, **settings: Any
+) -> None:
+    """Choose the images to label next."""
+    result = api.suggest(images, **settings)
+    if json:
+        _print_json(result)
+        return
+    pool = f"{result['unlabelled']:,} unlabelled" + (
+        f", beside {result['labelled']:,} labelled" * bool(result["labelled"])
+    )
+    _say(f"Wrote {counted(len(result['images']), 'image')} to label, best first, to {settings['out']} (of {pool}).")
+    if result["val_file"]:
+        _say(
+            f"Wrote {counted(len(result['val']), 'random image')} for validation to {shown(Path(result['val_file']))}."
+        )
+    else:
+        _say("Chosen images are not typical, so validate on others: --val N draws them at random.")
+
+
+def audit(task: str, data: _Data, /, *, out: str, json: _Json = False, **settings: Any) -> None:
+    """Find the labels that are likeliest to be wrong.
+
+    :param out: The folder to write suspects.csv and audit.html to.
+    """
+    summary = api.audit(task, data, out=out, **settings)
+    if json:
+        _print_json(summary)
+        return
+    _say(f"{summary['suspect_images']:,} of {counted(summary['images'], 'image')} have a suspect.", "bold")
+    if summary["suspects"]:
+        _print_table(Table("", ["reason", "suspects"], [list(each) for each in summary["suspects"].items()]))
+        _say(f"Page:   {Path(out) / 'audit.html'}")
+        _say(f"Review: foveal annotate {shlex.quote(data)} --suspects {shlex.quote(str(Path(out) / 'suspects.csv'))}")
+
+
 def convert(data: _Data, /, *, to: _Format, out: str, **settings: Any) -> None:
     """Write images and their labels in another format.
 

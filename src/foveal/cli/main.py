@@ -22,6 +22,7 @@ from foveal.recipe.config import LabelledConfig, TaughtConfig
 from foveal.serve.config import ServeConfig, served_options
 from foveal.tasks import TASKS
 from foveal.tasks.outline.config import AdaptConfig
+from foveal.workflows.config import AUDITED, SuggestConfig, audit_settings
 
 _WRONG_PATH = PermissionError | FileNotFoundError | NotADirectoryError | IsADirectoryError | FileExistsError
 _METAVARS = {int: "N", float: "X", str: "NAME", Path: "PATH"}
@@ -35,8 +36,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         set_up_own_process()
         arguments = sys.argv[1:]
     try:
-        if list(arguments) in (["check"], ["train"]):  # cyclopts would print the help and succeed
-            raise UsageError(f"foveal {arguments[0]} needs a task: {', '.join(TASKS)}.")
+        if list(arguments) in (["check"], ["train"], ["audit"]):  # cyclopts would print the help and succeed
+            raise UsageError(
+                f"foveal {arguments[0]} needs a task: {', '.join(AUDITED if arguments[0] == 'audit' else TASKS)}."
+            )
         command, bound, _ = _app().parse_args(arguments, print_error=False, exit_on_error=False)
         command(*bound.args, **bound.kwargs)
     except CycloptsError as error:
@@ -73,6 +76,9 @@ def _app() -> App:
     for task in TASKS.values():
         check.command(_with_flags(commands.check, _for_labels(task.config), task.name), task.name, help=task.summary)
         train.command(_with_flags(commands.train, _declared(task.config), task.name), task.name, help=task.summary)
+    audit = app.command(App(name="audit", help=commands.audit.__doc__))
+    for task in map(TASKS.__getitem__, AUDITED):
+        audit.command(_with_flags(commands.audit, audit_settings(task), task.name), task.name, help=task.summary)
     resumable = [each for each in _declared(TrainConfig) if each.may_change and each.name != "out"]
     app.command(commands.demo)
     app.command(commands.compare)
@@ -83,6 +89,7 @@ def _app() -> App:
     app.command(_with_flags(commands.serve, [*_declared(ServeConfig), *served_options().values()]))
     app.command(_with_flags(commands.distill, [each for each in _declared(TaughtConfig) if each.name != "teacher"]))
     app.command(_with_flags(commands.adapt, [each for each in _declared(AdaptConfig) if each.name != "init"]))
+    app.command(_with_flags(commands.suggest, _declared(SuggestConfig)))
     app.command(_with_flags(commands.annotate, _declared(AnnotateConfig)))
     app.command(
         _with_flags(commands.convert, [each for each in _declared(LabelledConfig) if each.name in vars(LabelOptions())])

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from foveal.base.errors import UsageError
-from foveal.base.settings import Settings, setting
+from foveal.base.settings import Setting, Settings, setting
 from foveal.recipe.config import BandSettings
+from foveal.recipe.spec import TaskSpec
 
 MOST_IMAGES = 40_000
 """The features of this many images take half a gigabyte, and a quarter of an hour on a laptop."""
@@ -42,3 +43,14 @@ class SuggestConfig(BandSettings, EmbeddingSettings):
             raise UsageError("--count is needed: how many images to choose.")
         if self.out is None:
             raise UsageError("--out is needed: the text file that the paths are written to.")
+
+
+AUDITED = ("classify", "detect", "segment", "instances")
+_OF_AN_AUDIT = ("minutes", "model", "pretrained", "weights", "size", "max_images", "device")
+_OF_A_DENSE_AUDIT = ("epochs", "steps", "seed", "cache_mb")
+
+
+def audit_settings(spec: TaskSpec) -> list[Setting]:
+    """Those of a task's settings that its audit takes, besides `out`. A classifier is fitted, and takes no steps."""
+    names = _OF_AN_AUDIT + _OF_A_DENSE_AUDIT * (spec.name != "classify")
+    return [each for each in spec.config.declared().values() if each.reads_labels or each.name in names]

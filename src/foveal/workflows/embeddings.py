@@ -3,6 +3,7 @@
 import functools
 import itertools
 import statistics
+import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,7 +25,7 @@ from foveal.engine.config import TrainConfig
 from foveal.engine.hardware import Hardware
 from foveal.labels.labels import Labels
 from foveal.nn import dinov2
-from foveal.nn.backbones import Backbone, backbone_named
+from foveal.nn.backbones import Backbone, Rung, backbone_named
 from foveal.nn.encoders import PooledEncoder
 from foveal.predict.classify import squashed
 from foveal.predict.network import Architecture
@@ -35,10 +36,13 @@ from foveal.workflows.config import EmbeddingSettings
 from foveal.workflows.embedding_cache import EmbeddingCache, Entry
 from foveal.workflows.selection import Embeddings
 
+CACHE = ".foveal-embeddings"
+"""The usual name of the cache."""
 _COMPONENTS = 256
 """Choosing images on this many principal components does as well as on all features."""
 _MOST_FOR_COMPONENTS = 2000
 _BLOCK_ROWS = 2048
+_TIMED_BLOCKS, _TIMED_BATCH = 4, 8
 _DEFAULTS = EmbeddingSettings()
 
 Progress = Callable[[int], None]
@@ -63,30 +67,29 @@ class Features:
         descriptors = list(self.descriptors.values())
         for members in connected(len(known), find_groups(descriptors, range(len(known))) if known else []):
             groups[[known[at] for at in members]] = known[members[0]]
-        vectors = np.zeros((len(self.rows), _COMPONENTS), np.float32)
+        vectors, details = np.zeros((2, len(self.rows), _COMPONENTS), np.float32)
         if known:
-            reduced = self._reduced(known)
-            vectors[known, : reduced.shape[1]] = reduced.numpy()
-        return Embeddings(vectors, groups)
+            vectors[known], details[known] = self._reduced(known, with_gist=True), self._reduced(known, with_gist=False)
+            vectors[known, -1] = 1e-3  # which gives a direction to an image that is the very mean, as the only one is
+            vectors[known] /= np.linalg.norm(vectors[known], axis=1, keepdims=True)
+        return Embeddings(vectors, details, groups)
 
-    def _reduced(self, known: list[int]) -> Tensor:
-        """Unit vectors in which the gist counts as much as all features together: alone, each misses some classes."""
+    def _reduced(self, known: list[int], with_gist: bool) -> np.ndarray:
+        """The principal components. `with_gist`, that counts as much as all features, which also hold the texture."""
         # By digest, so that neither names nor order make a difference.
         sample = self.rows[sorted(known, key=lambda at: self.descriptors[at].digest)[:_MOST_FOR_COMPONENTS]].float()
         mean, std = sample.mean(0), sample.std(0, correction=0)
         std += 0.02 * std.mean() + 1e-8
 
-        def mixed(rows: Tensor) -> Tensor:
-            standard = (rows.float() - mean) / std
-            return torch.cat([F.normalize(standard), F.normalize(standard[:, self.gist])], dim=1)
+        def prepared(rows: Tensor) -> Tensor:
+            whole = F.normalize((rows.float() - mean) / std)
+            return torch.cat([whole, F.normalize(whole[:, self.gist])], dim=1) if with_gist else whole
 
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(0)
-            sample = mixed(sample)
-            _, _, axes = torch.svd_lowrank(sample, min(_COMPONENTS - 1, *sample.shape))
-        reduced = torch.cat([mixed(self.rows[block]) @ axes for block in torch.tensor(known).split(_BLOCK_ROWS)])
-        # The last column gives a direction to an image that is the very mean, as the only one is.
-        return F.normalize(F.pad(reduced, (0, 1), value=1e-3))
+            _, _, axes = torch.svd_lowrank(prepared(sample), min(_COMPONENTS - 1, *sample.shape), niter=1)
+        reduced = torch.cat([prepared(self.rows[block]) @ axes for block in torch.tensor(known).split(_BLOCK_ROWS)])
+        return F.pad(reduced, (0, _COMPONENTS - reduced.shape[1])).numpy()
 
 
 def embed(
@@ -108,9 +111,10 @@ def features_of(
     settings: EmbeddingSettings,
     progress: Progress,
     most: int | None = None,
+    seconds: float | None = None,
 ) -> Features:
-    """The features of images that share a contrast. An image that cannot be read is among the `failures`."""
-    embedder = _Embedder(images, settings)
+    """The features of images that share a contrast, at a size that `seconds` allow, if they are given."""
+    embedder = _Embedder(images, settings, seconds)
     entries: dict[int, Entry] = {}
     failures = {}
     with EmbeddingCache(cache, embedder.signature) as stored:
@@ -154,7 +158,7 @@ class _Decoded:
 class _Embedder:
     """A backbone at the size that a classifier of these images would get. It is built only if an image needs it."""
 
-    def __init__(self, images: Sequence[LabelledImage], settings: EmbeddingSettings) -> None:
+    def __init__(self, images: Sequence[LabelledImage], settings: EmbeddingSettings, seconds: float | None) -> None:
         self._settings = settings
         self._hardware = Hardware.set_up(TrainConfig(out="unused", device=settings.device))
         default = dinov2.SMALL if settings.pretrained else ClassifyTask.scratch_backbone
@@ -165,9 +169,23 @@ class _Embedder:
         found = (each for each in read_each(_with_side, shuffled, ahead=False) if not isinstance(each, UsageError))
         self._sample = dict(itertools.islice(found, CALIBRATION_IMAGES))
         side = round(statistics.median(self._sample.values() or [self.backbone.size]))
-        self._rung = self.backbone.ladder(settings.size, self.backbone.size, side, settings.pretrained)[0]
+        ladder = self.backbone.ladder(settings.size, self.backbone.size, side, settings.pretrained)
+        self._rung = ladder[0] if seconds is None else self._best_within(ladder, seconds / len(images))
         self.batch_size = frozen_batch_size(self._rung.size, self._hardware)
         self.signature = repr([self.backbone.name, settings.pretrained, settings.weights, tuple(self._rung), contrast])
+
+    def _best_within(self, ladder: list[Rung], seconds: float) -> Rung:
+        """The best rung that takes at most `seconds` an image, or else the cheapest."""
+        timed = ladder[len(ladder) // 2]
+        timed = timed._replace(blocks=timed.blocks and _TIMED_BLOCKS)
+        encoder = PooledEncoder(Architecture(self.backbone.name, *timed, channels=self.channels))
+        shape = _TIMED_BATCH, self.channels, timed.size, timed.size
+        images = torch.randint(256, shape, dtype=torch.uint8, device=self._hardware.device)
+        features = encoder.to(images.device).eval().frozen(self._hardware.precision, images)
+        with torch.no_grad():
+            taken = min(timeit.repeat(lambda: features(images).cpu(), number=1, repeat=3)) / len(images)
+        affordable = seconds / taken * self.backbone.work(timed, is_pooled=True)
+        return next((rung for rung in ladder if self.backbone.work(rung, is_pooled=True) <= affordable), ladder[-1])
 
     def decoded(self, image: LabelledImage, content: bytes) -> _Decoded:
         with opened(image.files[0], content) as stored:

@@ -15,17 +15,21 @@ from scipy.special import softmax
 
 from foveal.labels.labels import Labels
 
+WEAK_SCORE = 0.1
+"""`doubt_of` wants the objects that score at least this."""
 _LEAST_TARGETS = 4000
 """Coverage is summed over a sample of at least this many images, so that the work grows linearly with the pool."""
 _BLOCK_ROWS = 1024
 _LARGEST_SET_OF_COPIES = 12
 _COPY_COSINE = 0.8
 """A larger group may be a clip, whose frames drift apart. Only those that are this alike are copies of each other."""
-_PENALTY = 0.3
+_PENALTY = 0.1
 _MOST_FITTED = 4000
 _DOUBT_RATE = 4.0
 """Doubt falls by a factor of e for each quarter of margin. At 1 the model has little say, and at 16 outliers win."""
 _LEAST_DOUBT = 0.02
+_SHARPNESS_WITH_DOUBT = 2
+"""The first labels should each stand for many images. Later ones settle doubts, which are local."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Embeddings:
 
     vectors: np.ndarray
     """[N, D] of unit length, or zeros for an image that could not be read or has not been yet."""
+    details: np.ndarray
+    """[N, D] on which a linear head behaves as a trained classifier does. `vectors` say more of what an image shows."""
     groups: np.ndarray
     """[N] numbers, equal for near copies and for the frames of a clip."""
 
@@ -92,8 +98,14 @@ class _Coverage:
         self._targets = np.ascontiguousarray(self._vectors[targets].T)
         self._covered = np.zeros(len(targets), np.float32)
         self._weights = np.ones(len(targets), np.float32)
-        if doubt is not None and not np.isnan(doubt).all():
-            self._weights[:] = np.nan_to_num(doubt[targets], nan=np.nanmean(doubt)).clip(min=_LEAST_DOUBT)
+        self._sharpness = 1
+        if doubt is not None and len(judged := np.flatnonzero(~np.isnan(doubt))):
+            self._weights[:] = doubt[targets]
+            if (is_open := np.isnan(self._weights)).any():  # it takes the doubt of the nearest judged image
+                judged = judged[:most_targets]
+                self._weights[is_open] = doubt[judged[(self._vectors[judged] @ self._targets[:, is_open]).argmax(0)]]
+            self._weights = self._weights.clip(min=_LEAST_DOUBT)
+            self._sharpness = _SHARPNESS_WITH_DOUBT
 
     def add(self, index: int) -> None:
         if self._vectors[index].any():
@@ -120,8 +132,8 @@ class _Coverage:
                 yield index
 
     def _kernel(self, rows: int | np.ndarray) -> np.ndarray:
-        """A Gaussian of the distance, with a width of 1, since the vectors have unit length."""
-        return np.exp(self._vectors[rows] @ self._targets - 1)
+        """A Gaussian of the distance, since the vectors have unit length."""
+        return np.exp(self._sharpness * (self._vectors[rows] @ self._targets - 1))
 
     def _gain(self, rows: int | np.ndarray) -> np.ndarray:
         return np.maximum(self._kernel(rows) - self._covered, 0) @ self._weights
@@ -138,17 +150,17 @@ def class_doubt(embeddings: Embeddings, classes: Mapping[int, Collection[object]
         return None
     names = list(dict.fromkeys(name for index in rows for name in classes[index]))
     targets = np.array([[name in classes[index] for name in names] for index in rows], np.float32)
-    known, prior = embeddings.vectors[rows], targets.mean(0)
+    known, prior = embeddings.details[rows], targets.mean(0)
     gram = known.T @ known + _PENALTY * np.eye(known.shape[1], dtype=np.float32)
-    scores = embeddings.vectors @ np.linalg.solve(gram, known.T @ (targets - prior)) + prior
+    scores = embeddings.details @ np.linalg.solve(gram, known.T @ (targets - prior)) + prior
     is_multi_label = bool((targets.sum(1) != 1).any())
     return np.exp(-_DOUBT_RATE * _margins(scores, is_multi_label))
 
 
-def doubt_of(prediction: Labels, is_multi_label: bool = False) -> float:
-    """How much a model doubts its prediction for an image, from 0 to 1. Pass its weak objects too."""
+def doubt_of(prediction: Labels) -> float:
+    """How much a model doubts its prediction for an image, from 0 to 1."""
     if prediction.classes is not None:
-        return float(1 - _margins(prediction.classes[None], is_multi_label)[0])
+        return float(1 - _margins(prediction.classes[None], prediction.thresholds is not None)[0])
     if (scores := prediction.objects.score) is not None and (len(scores) or prediction.logits is None):
         # The variance of the number of true objects, were the scores chances. It is 1 for four that may or may not be.
         variance = float((scores * (1 - scores)).sum())

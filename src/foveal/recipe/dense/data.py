@@ -1,6 +1,6 @@
 """Labelled images as training crops."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -170,13 +170,16 @@ class Crops(Dataset[Crop]):
     """The commonest class, if some crops are to be cut around pixels of the others."""
     turns: bool = False
     """Whether crops are also turned sideways and upside down. Cached tokens then only approximate the true ones."""
+    left_out: Collection[int] = ()
+    """The tiles that no crop is cut from."""
     suits_any_threads = True
 
     def __post_init__(self) -> None:
         # An epoch takes about as many crops of a tile as would cover it.
         areas = [(right - left) * (bottom - top) for _, (left, top, right, bottom) in self.tiles.boxes]
         usable = areas[: len(self.tokens)] if self.tokens else areas
-        self._tile_of = [tile for tile, area in enumerate(usable) for _ in range(max(1, round(area / self.side**2)))]
+        counts = {tile: max(1, round(area / self.side**2)) for tile, area in enumerate(usable)}
+        self._tile_of = [tile for tile, count in counts.items() if tile not in self.left_out for _ in range(count)]
 
     def __len__(self) -> int:
         return len(self._tile_of)

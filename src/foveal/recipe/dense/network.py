@@ -51,8 +51,8 @@ class DenseNetwork(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         return self.semantic(self.levels(images))
 
-    def infer(self, images: Tensor) -> Any:
-        return self(images)
+    def infer(self, images: Tensor, cached: Tensor = NO_TOKENS) -> Any:
+        return self.semantic(self.levels(images, cached))
 
 
 class LineDecoder(nn.Module):

@@ -1,6 +1,6 @@
 """Images with boxes as training crops, most of which are cut around an object."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -82,6 +82,8 @@ class BoxCrops(Dataset[BoxCrop]):
     tokens: Sequence[Tensor] = ()
     hints: Sequence[Tensor] = ()
     """The teacher's features of the first tiles."""
+    left_out: Collection[int] = ()
+    """The tiles that no crop is cut from."""
     suits_any_threads = True
 
     def __post_init__(self) -> None:
@@ -90,7 +92,8 @@ class BoxCrops(Dataset[BoxCrop]):
         areas = boxes.areas(np.array([box for _, box in self.tiles.boxes[:usable]]))
         interest = np.sqrt([self._weights_of(each).sum() for each in self.objects[:usable]])
         shares = 1 - _FOCUS + _FOCUS * interest / (interest.mean() or 1)
-        self._tile_of = np.arange(len(areas)).repeat(np.maximum(1, (shares * areas / self.side**2).round().astype(int)))
+        counts = np.maximum(1, (shares * areas / self.side**2).round().astype(int))
+        self._tile_of = np.arange(len(areas)).repeat(counts * ~np.isin(range(len(areas)), list(self.left_out)))
 
     def __len__(self) -> int:
         return len(self._tile_of)

@@ -101,12 +101,12 @@ class BoxNetwork(nn.Module):
         """The map [B, hint_width, H/16, W/16] that a student learns to match."""
         return self.proposer(*self.features(images)).middle
 
-    def infer(self, images: Tensor) -> tuple[Tensor, ...]:
+    def infer(self, images: Tensor, cached: Tensor = NO_TOKENS) -> tuple[Tensor, ...]:
         """The boxes, scores and classes that `final_boxes` gives, and `min_score` [B].
 
         A peak that the refiner has no room for keeps its rough box.
         """
-        features, detail = self.features(images)
+        features, detail = self.features(images, cached)
         cells = self.proposer(features, detail)
         best, is_peak = cells.peaks()
         count = features.shape[2] * features.shape[3] * self._proposals // 100 + _SPARE_PROPOSALS

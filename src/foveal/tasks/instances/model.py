@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from foveal.nn.encoders import conv, resized
+from foveal.nn.encoders import NO_TOKENS, conv, resized
 from foveal.predict import pyramids
 from foveal.predict.network import STRIDES, DenseArchitecture
 from foveal.predict.pyramids import CHANNELS, EMBEDDING
@@ -36,9 +36,9 @@ class InstanceNetwork(DenseNetwork):
         """For each level, the channels of `Level` as its head gives them."""
         return [head(features).float() for head, features in zip(self.heads, maps, strict=True)]
 
-    def infer(self, images: Tensor) -> tuple[Tensor, ...]:
+    def infer(self, images: Tensor, cached: Tensor = NO_TOKENS) -> tuple[Tensor, ...]:
         """The semantic logits, each level's cells, and for each image the log sharpness that `grow` takes."""
-        maps = self.pyramid(images)
+        maps = self.pyramid(images, cached)
         return self.semantic(maps), *self.cells(maps), self.log_sharpness.expand(images.shape[0], -1)
 
 
