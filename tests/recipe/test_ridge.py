@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 from sklearn.linear_model import Ridge
-from sklearn.model_selection import LeaveOneGroupOut, cross_val_predict
 
 from foveal.recipe import ridge
 from foveal.recipe.ridge import held_out_probabilities
@@ -24,11 +23,13 @@ def test_they_are_those_of_a_fit_without_the_group(monkeypatch, width, several):
     monkeypatch.setattr(ridge, "_CHUNK", 16)
     features, targets = clusters(45, width, several, noise=3)
     groups = np.random.default_rng(1).integers(30, size=45)
-    found = held_out_probabilities(features, targets, several, torch.tensor(groups)).double()
+    fitted = np.arange(45) < 35
+    found = held_out_probabilities(features, targets, several, torch.tensor(groups), torch.tensor(fitted)).double()
 
-    std = features.std(0, correction=0)
+    std = features[fitted].std(0, correction=0)
     standardised = (features / (std + 0.02 * std.mean()) / width**0.5).numpy()
-    scores = cross_val_predict(Ridge(0.3), standardised, targets.numpy(), groups=groups, cv=LeaveOneGroupOut())
+    fits = (Ridge(0.3).fit(standardised[rows], targets[rows]) for rows in fitted & (groups != groups[:, None]))
+    scores = np.vstack([fit.predict(row[None]) for fit, row in zip(fits, standardised, strict=True)])
     logits = found.logit() if several else found.log() - found.log().mean(1, keepdim=True)
     for own, wanted in zip(logits.T, scores.T, strict=True):
         assert np.corrcoef(own, wanted)[0, 1] > 0.99999

@@ -6,6 +6,7 @@ leave-one-out prediction for free. Those choose the penalty and calibrate the pr
 
 import functools
 import math
+import random
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -46,29 +47,37 @@ def fit_linear(
     """
     ridge = _Ridge(features, targets, weights, [[at] for at in range(len(features))])
     known = 0.0 if earlier is None else ridge.start_from(earlier, several)
-    best = ridge.best()
+    best = ridge.best
     slope, intercept = _calibration(best.held_out, targets[ridge.chunks[0].rows], several)
     weight = (known + best.weight) * slope / len(ridge.mean) ** 0.5
     return Linear(ridge.mean, ridge.std, weight.T, ridge.prior * slope + intercept)
 
 
 @torch.no_grad()
-def held_out_probabilities(features: Tensor, targets: Tensor, several: bool, groups: Tensor | None = None) -> Tensor:
+def held_out_probabilities(
+    features: Tensor, targets: Tensor, several: bool, groups: Tensor | None = None, fitted: Tensor | None = None
+) -> Tensor:
     """Each sample's calibrated probabilities [N, C], from a classifier that was fitted without it.
 
     `features` are [N, D]. `targets` [N, C] are one-hot, and then a row sums to 1, or if `several` multi-hot.
     Samples with the same number in `groups` [N], such as near copies, are left out together.
+    If there is a mask `fitted` [N], the other samples are judged but never learnt from.
     """
     targets = targets.float()
     numbers = range(len(targets)) if groups is None else groups.tolist()
-    members = list(grouped(range(len(targets)), numbers.__getitem__).values())
+    is_fitted = [True] * len(targets) if fitted is None else fitted.tolist()
+    own, others = ([at for at, each in enumerate(is_fitted) if each == side] for side in (True, False))
+    members = grouped(range(len(own)), lambda place: numbers[own[place]])
     if len(members) < 2:  # nothing is left to learn from
         return torch.full_like(targets, 0.5 if several else 1 / targets.shape[1])
     # The first chunk chooses the penalty, so it must be a fair sample.
-    order = torch.randperm(len(members), generator=torch.Generator().manual_seed(0)).tolist()
-    ridge = _Ridge(list(features), targets, torch.ones_like(targets[:, 0]), [members[at] for at in order])
-    scores = ridge.all_held_out()
-    slope, intercept = _calibration(scores, targets, several)
+    shuffled = random.Random(0).sample(list(members.values()), len(members))
+    ridge = _Ridge([features[at] for at in own], targets[own], targets.new_ones(len(own)), shuffled)
+    scores = torch.empty_like(targets)
+    scores[own] = held_out = ridge.all_held_out()
+    for number, rows in grouped(others, numbers.__getitem__).items():
+        scores[rows] = ridge.scores_without(members.get(number, []), held_out, features[rows])
+    slope, intercept = _calibration(held_out, targets[own], several)
     logits = scores * slope + intercept
     return logits.sigmoid() if several else logits.softmax(1)
 
@@ -120,6 +129,7 @@ class _Ridge:
         self._known = weight * ((scores * y).sum() / scores.square().sum().clamp_min(1e-12)).clamp_min(0)
         return self._known
 
+    @functools.cached_property
     def best(self) -> _Solution:
         """The solution at the penalty whose held-out scores are nearest to the targets."""
         solve = functools.cache(lambda at: self._solution(_PENALTIES[at]))
@@ -133,15 +143,32 @@ class _Ridge:
 
     def all_held_out(self) -> Tensor:
         """The scores [N, C] of all samples at the best penalty, each without its group."""
-        best = self.best()
+        best = self.best
         scores = torch.empty_like(self._targets)
         scores[self.chunks[0].rows] = best.held_out
-        if len(self.chunks) > 1:
-            factor = self._factor(best.penalty)
-            for chunk in self.chunks[1:]:
-                errors = self._tall_errors(chunk, *self._standardised(chunk.rows), factor, best.weight)
-                scores[chunk.rows] = self._scores(chunk, errors)
+        for chunk in self.chunks[1:]:
+            errors = self._tall_errors(chunk, *self._standardised(chunk.rows), self._best_factor, best.weight)
+            scores[chunk.rows] = self._scores(chunk, errors)
         return scores
+
+    def scores_without(self, group: list[int], held_out: Tensor, features: Tensor) -> Tensor:
+        """The scores of new features [M, D] by the fit without a `group`. `held_out` is `all_held_out()`."""
+        new = (features.to(self.mean) - self.mean) / self._unit
+        scores = new @ self.best.weight + self.prior
+        if not group:
+            return scores
+        x = self._system[0]
+        if self._is_wide:
+            places = [self.chunks[0].rows.index(at) for at in group]
+            influence = torch.cholesky_solve(x @ new.T, self._best_factor)[places].T
+        else:
+            influence = torch.cholesky_solve(new.T, self._best_factor).T @ self._standardised(group)[0].T
+        errors = (self._targets[group] - held_out[group]) * self._root[group]
+        return scores - (influence + self._root[group].T / len(self._root)) @ errors
+
+    @functools.cached_property
+    def _best_factor(self) -> Tensor:
+        return self._factor(self.best.penalty)
 
     def _solution(self, penalty: float) -> _Solution:
         chunk = self.chunks[0]
