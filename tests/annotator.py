@@ -44,6 +44,7 @@ class Server:
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         program = ["-c", WITHOUT_PRIORITIES] if full_priority else ["-m", "foveal"]
         flags = flags if "--sam" in flags else (*flags, "--no-sam")
+        flags = flags if "--order" in flags else (*flags, "--order", "name")
         command = [sys.executable, *program, "annotate", images, "--port", port, "--no-browser", *flags]
         self.process = subprocess.Popen(list(map(str, command)), stderr=self._log, env=env)
         until(lambda: "Open http" in self.said or self.process.poll() is not None)

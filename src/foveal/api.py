@@ -7,23 +7,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foveal.annotate.config import AnnotateConfig
-from foveal.base.errors import Findings, UsageError, import_extra, require_full_foveal
-from foveal.base.files import require_version, write_text
+from foveal.base.errors import Findings, UsageError, require_full_foveal
+from foveal.base.files import write_text
 from foveal.base.process import Clock
-from foveal.base.settings import read_toml
-from foveal.engine.config import BUDGETS, TrainConfig
-from foveal.engine.folder import RECIPE_FORMAT, Recipe, Run, RunFolder, read_recipe
+from foveal.engine.config import TrainConfig
+from foveal.engine.folder import Recipe, Run, RunFolder, read_recipe
 from foveal.recipe.config import STUDENTS, ImageConfig, TaughtConfig
 from foveal.recipe.spec import TaskSpec
 from foveal.tasks import TASKS, task_named
 from foveal.tasks.outline.config import AdaptConfig
 from foveal.workflows.config import AUDITED, SuggestConfig, audit_settings
+from foveal.workflows.train import fit, settings_in
 
 if TYPE_CHECKING:
     from foveal.report.panels import Panel
     from foveal.workflows.model import Model
 
-_RECIPE = ("model", "pretrained", "tune_layers", "optimizer", "teacher")
 _OF_THE_DATA = ("flip", "turn", "thin", "class_weights", "max_images")
 """The settings that say something of the data. Where its user chose them for a teacher, they hold for a student."""
 
@@ -36,7 +35,7 @@ def train(task: str, data: str | Path, *, config: str | Path | None = None, **se
     require_full_foveal("foveal train")
     clock, spec = Clock(), task_named(task)
     if config is not None:
-        settings = _from_file(Path(config), spec, settings) | settings
+        settings = settings_in(Path(config), spec, settings) | settings
     return _fit(spec, Path(data), spec.config.from_values(settings), clock)
 
 
@@ -245,36 +244,9 @@ def _made(folder: Path) -> Path:
 def _fit(spec: TaskSpec, data: Path, config: TrainConfig, clock: Clock) -> Run:
     data = Path(os.path.abspath(data))  # noqa: PTH100 (keeps the user's links)
     _require_outside(Path(config.out), data)
-    from foveal.engine.trainer import Trainer
-
-    if not (isinstance(config, TaughtConfig) and config.latency):
-        return Trainer(spec.task_on(data), config, data=data, clock=clock).fit()
-    import_extra("onnxscript", "export", "--latency")
-    from foveal.workflows.latency import LatencyTarget
-
-    target = LatencyTarget(spec, data, config, clock)
-    run = Trainer(spec.task_on(data), target.settled(), data=data, clock=clock).fit()
-    target.check()
-    return run
+    return fit(spec, data, config, clock)
 
 
 def _require_outside(out: Path, data: Path) -> None:
     if out.resolve().is_relative_to(data.resolve()):
         raise UsageError(f"--out {out} is inside the data folder, which is only ever read. Name a folder outside it.")
-
-
-def _from_file(path: Path, spec: TaskSpec, overrides: dict[str, Any]) -> dict[str, Any]:
-    settings = read_toml(path)
-    if isinstance(run := settings.get("run"), dict):  # it is a run's own config.toml
-        require_version(path, run.get("format"), RECIPE_FORMAT)
-        # Its choices were made for its own model and way of training.
-        is_other_recipe = any(overrides.get(name, settings.get(name)) != settings.get(name) for name in _RECIPE)
-        stale = set(run.get("chosen", ())) - set(BUDGETS) if is_other_recipe else set()
-        settings = {name: value for name, value in settings.items() if name not in {"run", *stale}}
-    if any(overrides.get(name) is not None for name in BUDGETS):
-        settings = {name: value for name, value in settings.items() if name not in BUDGETS}
-    try:
-        spec.config.from_values({"out": "unused", **settings})
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from error
-    return settings

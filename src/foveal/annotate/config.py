@@ -22,6 +22,8 @@ class AnnotateConfig(BandSettings):
     review: bool = setting(False, "Take imported labels as suggestions, even those with no score.")
     frames: int | None = setting(None, f"The most frames to take from each video [{USUAL_FRAMES}].", at_least=1)
     sam: bool = setting(True, "Without --run, let SAM propose polygons if it is installed.")
+    order: Literal["model", "random", "name"] = setting("model", "The order in which images are offered to label.")
+    train_config: Path | str | None = setting(None, "Settings for the Train button, as for train --config.")
     host: str = setting("127.0.0.1", "The address to listen on. Any but loopback needs the token.")
     port: int | None = setting(None, f"0 takes any free one [{PORT}, or the next free].", at_least=0, at_most=65535)
     token: str | None = setting(None, "The secret that browsers must bring; made up off loopback.")

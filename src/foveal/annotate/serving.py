@@ -10,6 +10,7 @@ from foveal.annotate.assistant import Assistant
 from foveal.annotate.config import PORT, AnnotateConfig
 from foveal.annotate.image_folder import ImageFolder
 from foveal.annotate.importing import import_labels
+from foveal.annotate.loop import Loop
 from foveal.annotate.routes import Routes
 from foveal.annotate.version_index import is_untrained
 from foveal.annotate.video_frames import videos_of, write_frames
@@ -42,6 +43,7 @@ def serve(images: Path, config: AnnotateConfig) -> None:
         photos, store = open_project(images, folder, source, config, reporter)
         stack.callback(store.close)
         assistant = stack.enter_context(contextlib.closing(Assistant(photos, store, config, reporter)))
+        loop = stack.enter_context(contextlib.closing(Loop(photos, store, config, reporter)))
 
         url = hosting.address_of(listener, config.host, token)
         reporter.note(f"{counted(len(photos.names), 'image')}. Labels are kept in {shown(folder)}")
@@ -51,7 +53,7 @@ def serve(images: Path, config: AnnotateConfig) -> None:
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
 
         stack.enter_context(hosting.stopping_on_sigterm())  # which leaves time for the model to be saved
-        hosting.run(Routes(photos, store, assistant).application(), listener, token)
+        hosting.run(Routes(photos, store, assistant).application(*loop.routes()), listener, token)
         model = assistant.model
         state = "is not trained yet" if is_untrained(model.path) else f"is the run {model.quoted}"
         reporter.note(f"Stopping. The labels are saved, and the model {state}.")

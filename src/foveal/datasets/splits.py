@@ -33,9 +33,12 @@ def stable_rank(key: str) -> bytes:
 
 
 def hold_out(
-    keys: Sequence[str], strata: Sequence[Hashable] | None = None, settled: Mapping[str, str] | None = None
+    keys: Sequence[str],
+    strata: Sequence[Hashable] | None = None,
+    settled: Mapping[str, str] | None = None,
+    share: float = VAL_SHARE,
 ) -> set[int]:
-    """The positions to validate on: about a fifth of each stratum, chosen by the hash of the keys.
+    """The positions to validate on: about a `share` of each stratum, chosen by the hash of the keys.
 
     Equal keys stay on one side, and every stratum keeps at least half to train on. `settled` gives some keys' splits.
     """
@@ -57,7 +60,7 @@ def hold_out(
 
     def gain(stratum: Hashable, count: int) -> int:
         """How much nearer to its share a stratum comes by holding out `count` more."""
-        lack = max(1, round(VAL_SHARE * sizes[stratum])) - taken[stratum]
+        lack = max(1, round(share * sizes[stratum])) - taken[stratum]
         return abs(lack) - abs(lack - count)
 
     for key in members:
