@@ -138,9 +138,8 @@ class OnlineTrainer:
         batch = list(itertools.takewhile(lambda each: each.image == waiting[0].image, waiting))
         self._read_numbers.update(each.number for each in batch)
         try:
-            for accepted, example in self._examples(batch):
-                is_unedited = accepted.source == "model" and not accepted.edits
-                self.learner.add(accepted.number, example, is_unedited)
+            for accepted, item, example in self._examples(batch):
+                self.learner.add(accepted.number, example, _is_proposed(item), bool(accepted.edits))
                 if accepted.number > self.progress.newest:
                     is_edit = (accepted.image, accepted.object) in self._seen_objects
                     if not is_edit and not self.versions.is_ready:
@@ -153,7 +152,8 @@ class OnlineTrainer:
             self.send({"warning": f"{error} Its objects are not learned from."})
         return len(waiting) > len(batch)
 
-    def _examples(self, batch: list[AcceptedObject]) -> list[tuple[AcceptedObject, Example]]:
+    def _examples(self, batch: list[AcceptedObject]) -> list[tuple[AcceptedObject, dict[str, Any], Example]]:
+        """Each object with what the store holds of it, and its crop."""
         if not batch:
             return []
         image = shown(_read(self.store.images / batch[0].image, None, self.versions.contrast))
@@ -161,9 +161,11 @@ class OnlineTrainer:
         items = {each["id"]: each for each in labels.objects}
         examples = []
         for accepted in (each for each in batch if each.object in items):
-            for item in objects_of(self.store, items[accepted.object], labels.size, image.size):
-                frame = _frame(masks.box_xywh(item.rle), items[accepted.object].get("box"), image.size)
-                examples.append((accepted, Example.of(image, frame, self.learner.network.architecture.size, item)))
+            item = items[accepted.object]
+            for shape in objects_of(self.store, item, labels.size, image.size):
+                frame = _frame(masks.box_xywh(shape.rle), item.get("box"), image.size)
+                example = Example.of(image, frame, self.learner.network.architecture.size, shape)
+                examples.append((accepted, item, example))
         return examples
 
     def _run_trial(self, accepted: AcceptedObject, example: Example) -> None:
@@ -199,6 +201,11 @@ class OnlineTrainer:
             "held_back": self._is_held_back or (is_behind and not is_busy and not is_unfinished),
             "trial": {"own": own, "needed": needed, "objects": len(progress.trials), "of": _TRIALS},
         }
+
+
+def _is_proposed(item: dict[str, Any]) -> bool:
+    """Whether the model proposed a stored object, and the person has not placed every vertex since."""
+    return item.get("source") == "model" and len(item.get("fixed", ())) < sum(map(len, item["parts"]))
 
 
 def _frame(tight: tuple[int, ...], drawn: list[float] | None, size: tuple[int, int]) -> Frame:

@@ -20,6 +20,7 @@ from foveal.engine.task import Objective, Stage
 from foveal.engine.world import World, even_parts
 from foveal.nn.augment import recoloured
 from foveal.predict.crops import Example
+from foveal.predict.options import MENDED_IOU
 from foveal.recipe.features import FeatureCache
 from foveal.tasks.outline import recurrent_loss
 from foveal.tasks.outline.config import AdaptConfig, OutlineConfig
@@ -39,8 +40,13 @@ _ROLLBACK_IOU = 0.1
 """New weights that are worse by this much IoU are given up, and learning goes on from the old ones."""
 _UNEDITED_WEIGHT = 0.08
 """A proposal that was accepted unedited is learned from this often, against a polygon that a person shaped."""
-_UNEDITED_IOU = 0.85
-"""The old weights match their own proposal perfectly, so on one the guard counts any IoU from this up as equal."""
+_OLD_CEILING = MENDED_IOU
+"""The most that the old weights' mean IoU with the model's own proposals counts for, corrected or not.
+
+They match those almost perfectly. But people accept a polygon at about this IoU, so the truth itself may score no more.
+"""
+_NEW_CEILING = _OLD_CEILING + 0.02
+"""The new weights' ceiling is a little higher, or a single other object among the proposals would decide alone."""
 _TOKEN_MB = 1024
 
 Key = tuple[str, int]
@@ -90,6 +96,7 @@ class Learner:
         self.steps = 0
         self._replay = replay
         self._uses: dict[int, int] = {}
+        self._proposed: set[int] = set()
         self._unedited: set[int] = set()
         self._augmentation = Augmentation(8 if config.turn else 1, OutlineConfig.looseness, config.seed)
         self._caches = _keeps_backbone(network)
@@ -114,10 +121,12 @@ class Learner:
         stage = Stage("online", objectives, on_device=recoloured)
         return Stepper(student, stage, lambda _: {}, list(student.parameters()), settings, self.hardware, World())
 
-    def add(self, number: int, example: Example, is_unedited: bool = False) -> None:
-        """Take in an object. Numbers rise, and none is used twice. An unedited one is the model's own proposal."""
+    def add(self, number: int, example: Example, is_proposed: bool = False, is_edited: bool = False) -> None:
+        """Take in an object. Numbers rise, and none is used twice. A proposed one has vertices of the model's own."""
         self.examples[number] = example
-        if is_unedited:
+        if is_proposed:
+            self._proposed.add(number)
+        if is_proposed and not is_edited:
             self._unedited.add(number)
 
     def forget(self, number: int) -> None:
@@ -173,15 +182,16 @@ class Learner:
             return None
         examples = [self.examples[number] for number in held_out]
         tokens = self.tokens(held_out)
-        ceilings = [_UNEDITED_IOU if number in self._unedited else 1 for number in held_out]
+        proposed = np.array([number in self._proposed for number in held_out])
 
-        def iou(network: Network) -> float:
+        def iou(network: Network, ceiling: float) -> float:
             rings = outliner(network.eval(), tokens).rings(examples)
-            ious = [example.iou(ring.points) for example, ring in zip(examples, rings, strict=True)]
-            return float(np.minimum(ious, ceilings).mean())
+            ious = np.array([example.iou(ring.points) for example, ring in zip(examples, rings, strict=True)])
+            excess = max(0, np.sum(ious[proposed] - ceiling))
+            return float((ious.sum() - excess) / len(ious))
 
         with self._stepper.average.applied():
-            review = Review(iou(self.network), iou(self._student))
+            review = Review(iou(self.network, _OLD_CEILING), iou(self._student, _NEW_CEILING))
             if review.is_taken:
                 self.network.load_state_dict(learned_weights(self._student), strict=False)
         if review.new < review.old - _ROLLBACK_IOU:
