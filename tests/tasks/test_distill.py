@@ -79,6 +79,26 @@ def test_a_student_is_an_ordinary_run_that_resumes_exactly(task, teachers, tmp_p
     assert last_bytes(foveal.resume(tmp_path / "killed").folder) == last_bytes(student.folder)
 
 
+def test_val_has_nothing_that_the_teacher_or_the_earlier_student_trained_on(tmp_path):
+    write_class_folders(tmp_path / "all", images=60, side=SIDE)
+    data, settings = tmp_path / "all/train", TINY | {"steps": 1, "size": SIDE}
+
+    def digests(run, split):
+        entries = json.loads((run / "data.json").read_text())["items"].values()
+        return {entry.split()[0] for entry in entries if entry.split()[1] == split}
+
+    for first, name in enumerate(("teacher", "earlier")):
+        for path in sorted(data.glob("*/*"))[first::3]:
+            (folder := tmp_path / f"{name}-data/train" / path.parent.name).mkdir(parents=True, exist_ok=True)
+            shutil.copy(path, folder)
+        shutil.copytree(tmp_path / "all/val", tmp_path / f"{name}-data/val")
+        foveal.train("classify", tmp_path / f"{name}-data", out=tmp_path / name, **settings)
+    teacher, earlier = tmp_path / "teacher", tmp_path / "earlier"
+    student = foveal.train("classify", data, out=tmp_path / "student", teacher=teacher, init=earlier, **settings)
+    val = digests(student.folder, "val")
+    assert val and val.isdisjoint(digests(teacher, "train") | digests(earlier, "train"))
+
+
 def test_no_held_out_image_is_learnt_as_an_unlabelled_one(teachers, tmp_path):
     teacher, own = teachers("classify")
     shutil.copytree(own, data := tmp_path / "data")

@@ -85,10 +85,11 @@ class TaughtTask(ImageTask[C]):
         return Teacher(Path(self.config.teacher or ""), self.spec, self.context.hardware.device)
 
     def history(self) -> History:
-        """What the teacher has trained on stays out of the student's val."""
-        if self.config.teacher and not (self.context.resuming or self.start.earlier):
-            return self.context.agreed(read_history(self.teacher.folder, self.context.warn))
-        return super().history()
+        """What the teacher has trained on stays out of the student's val, as does what `--init` has."""
+        own = super().history()
+        if not self.config.teacher or self.context.resuming:
+            return own
+        return self.context.agreed(History.joined([read_history(self.teacher.folder, self.context.warn), own]))
 
     def earlier_contrast(self) -> Contrast | None:
         return self.teacher.description.contrast if self.config.teacher else super().earlier_contrast()
