@@ -43,6 +43,8 @@ class Assistant:
         self._going_back: int | None = None
         """The version that the trainer was told to go back to, until it has answered."""
         self._steering = threading.RLock()
+        self._awaits_task = store.is_new
+        """Nothing is started for a new project until its task is chosen, or it is used for polygons."""
         if config.run:
             from foveal.annotate.versions import Versions
 
@@ -52,7 +54,8 @@ class Assistant:
 
             choose_device(config.device)  # to refuse a wrong one now, whatever the task
         reporter.tell(photos.fit_contrast(config.band_options, self._contrast_of_model()))
-        self.follow_task()
+        if not self._awaits_task:
+            self.follow_task()
 
     def _contrast_of_model(self) -> Contrast | None:
         if not (self.model.path / version_index.INDEX).exists():
@@ -62,22 +65,28 @@ class Assistant:
     def follow_task(self) -> None:
         """Start proposing and learning if the project's task is instances, and stop both if it is not."""
         with self._steering:
-            if self.store.get("task", "instances") != "instances":
+            if self.store.task != "instances":
                 self.close()
             elif not self._proposers:
                 from foveal.annotate.proposers import Proposers
 
                 self._proposers = Proposers(self.model.path, self.photos.pixels, self.config, self.reporter)
-                self._keep_learning()
+                self._keep_learning(self._proposers)
+            self._awaits_task = False
+
+    def _start_if_waiting(self) -> None:
+        if self._awaits_task:
+            self.follow_task()
 
     def _outlining(self) -> "Proposers":
-        if not (proposers := self._proposers):
-            raise UsageError("Polygons are proposed and learned only where the task is instances.")
-        return proposers
+        with self._steering:  # a change of task may be starting them
+            self._start_if_waiting()
+            if not self._proposers:
+                raise UsageError(f"Polygons are proposed and learned only for instances, not for {self.store.task}.")
+            return self._proposers
 
-    def _keep_learning(self) -> None:
+    def _keep_learning(self, proposers: "Proposers") -> None:
         """Start the trainer, unless it is at work."""
-        proposers = self._outlining()
         if self._trainer and "error" not in self._trainer.status:
             return
         if self._trainer:
@@ -93,8 +102,9 @@ class Assistant:
             self.reporter.warn(warning)
         if error := message.get("error"):
             self.reporter.warn(f"Learning has stopped, and labels are still saved. {error}")
+        assert self._proposers  # they outlast the trainer
         try:
-            self._outlining().follow_versions()
+            self._proposers.follow_versions()
         except UsageError as dropped:  # the trainer dropped that version meanwhile, and will tell of a newer one
             self.reporter.warn(str(dropped))
         self._reported = self._reported | message
@@ -103,6 +113,7 @@ class Assistant:
 
     def wake(self) -> None:
         """Have the trainer look at the store."""
+        self._start_if_waiting()
         if trainer := self._trainer:
             trainer.order()
 
@@ -115,11 +126,10 @@ class Assistant:
 
     def outline(self, name: str, box_xywh: object, fixed: np.ndarray, detail: float) -> tuple[np.ndarray, str]:
         """Propose a polygon for a box, and say who proposed it. If nobody can, it is the box itself."""
-        with self._steering:  # a change of task may be starting them
-            proposers = self._outlining()
-        return proposers.outline(name, box_xywh, fixed, detail)
+        return self._outlining().outline(name, box_xywh, fixed, detail)
 
     def status(self) -> Message:
+        self._start_if_waiting()
         going_back = self._going_back  # these three are read in the reverse of the order in which they change
         reported = self._reported
         proposers = self._proposers
@@ -144,9 +154,9 @@ class Assistant:
     def pause(self, is_paused: bool) -> None:
         """Pause or resume learning. Resuming also starts a trainer that has stopped."""
         with self._steering:
-            self._outlining()
+            proposers = self._outlining()
             if not is_paused:
-                self._keep_learning()
+                self._keep_learning(proposers)
             self.store.set("paused", is_paused)
             self.wake()
 
@@ -156,10 +166,11 @@ class Assistant:
         Learning pauses too, or it would soon learn again what was taken back.
         """
         with self._steering:
-            if version is None or version not in [each.version for each in self._outlining().index.kept]:
+            proposers = self._outlining()
+            if version is None or version not in [each.version for each in proposers.index.kept]:
                 raise UsageError(f"There is no version {version!r} to go back to.")
             self.store.set("paused", True)
-            self._keep_learning()
+            self._keep_learning(proposers)
             assert self._trainer
             self._going_back = version
             self._trainer.order(version=version)
