@@ -234,7 +234,7 @@ class Loop:
         run = Run(self.runtime.folder.path, self.state.at.step, estimate.metrics, estimate.intervals, bests.metrics)
         if not self.state.at.has_seen_all:
             self.reporter.warn("The budget ended before one pass over the data. A longer one would do better.")
-        if not run.metrics:
+        if self.task.metric and not run.metrics:
             self.reporter.note("There is no validation data, so the model is the last step's.")
         self.world.on_main(self._write_results, run)
         self.reporter.note(f"Finished {counted(run.steps, 'step')} in {self.runtime.clock.elapsed:.0f} s.")

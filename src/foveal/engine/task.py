@@ -89,7 +89,7 @@ class Scorer(ABC):
     """The part of a task that evaluation uses."""
 
     metric: str = "loss"
-    """The key of `score` that picks the best weights."""
+    """The key of `score` that picks the best weights. A task that keeps no model has none."""
     lower_is_better: frozenset[str] = frozenset({"loss"})
     pictures_share: float = 0.5
     """The time that `panels` takes, as a share of a validation's. A budget in minutes keeps it back."""

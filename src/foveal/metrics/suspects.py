@@ -4,7 +4,7 @@ A score is from 0 to 1, and orders the suspects of all kinds. It is no probabili
 """
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -19,9 +19,13 @@ Box = tuple[float, float, float, float]
 _SAME_OBJECT = 0.5
 """From this IoU, a prediction and a label are of one object."""
 _NEAR_OBJECT = 0.1
-_LEAST_SCORE = 0.25
+_LEAST_SCORE = 0.35
 """Weaker suspects are nearly all the model's own mistakes."""
-_LARGE_SIDE = 0.1
+_UNSEEN_SCORE = 0.05
+"""It is added to every class's score, since a detector misses objects."""
+_TELLING_LEAD = 2.5
+"""Another class that leads the label by these log odds, about twelve to one, gives a score of a half."""
+_LARGE_SIDE = 0.2
 """An object whose side is this share of its image's is hardly overlooked by a model."""
 _EXTRA_SCORE = 0.45
 _LARGEST_MAP = 512
@@ -65,53 +69,54 @@ def class_suspects(truth: np.ndarray, chances: np.ndarray, names: Sequence[str],
     return [Suspect(Reason.WRONG_CLASS, float(1 + margin) / 2, label, suggestion)] if margin > 0 else []
 
 
-def object_suspects(truth: Labels, predicted: Labels, names: Sequence[str]) -> list[Suspect]:
-    """The suspects among boxes, or among masks if both have them. `predicted` has its weak objects too."""
-    found = [each for each in _object_suspects(truth, predicted.objects, names) if each.score >= _LEAST_SCORE]
-    return sorted(found, key=lambda each: -each.score)
+def object_suspects(
+    truth: Labels, predicted: Labels, names: Sequence[str], opinion: np.ndarray | None = None
+) -> list[Suspect]:
+    """The suspects among boxes, or among masks if both have them. `predicted` has its weak objects too.
 
+    `opinion` has other log odds [objects, classes] for the labelled objects that are no crowds.
+    """
+    labelled, found = truth.objects.without_crowds(), predicted.objects
+    scores = np.zeros(0) if found.score is None else found.score
+    of_label, of_found = boxes.touching(labelled.xyxy, found.xyxy)
+    overlaps = _overlaps(labelled, of_label, found, of_found)
+    best_overlap = np.zeros(len(found))
+    np.maximum.at(best_overlap, of_found, overlaps)
+    is_unexplained = (best_overlap < _SAME_OBJECT) & ~_lies_on_unlabelled(truth, found)
 
-def _object_suspects(truth: Labels, predicted: Objects, names: Sequence[str]) -> Iterator[Suspect]:
-    labelled = truth.objects.without_crowds()
-    scores = np.zeros(0) if predicted.score is None else predicted.score
-    of_label, of_prediction = boxes.touching(labelled.xyxy, predicted.xyxy)
-    overlaps = _overlaps(labelled, of_label, predicted, of_prediction)
-    is_same_class = labelled.class_id[of_label] == predicted.class_id[of_prediction]
-    best_overlap = np.zeros(len(predicted))
-    np.maximum.at(best_overlap, of_prediction, overlaps)
-    is_unexplained = (best_overlap < _SAME_OBJECT) & ~_lies_on_unlabelled(truth, predicted)
+    # For each labelled object, the best score that a prediction of it gives each class.
+    said = np.zeros((len(labelled), len(names)))
+    is_on = overlaps >= _SAME_OBJECT
+    np.maximum.at(said, (of_label[is_on], found.class_id[of_found[is_on]]), scores[of_found[is_on]])
+    odds = np.log(said + _UNSEEN_SCORE) + (0 if opinion is None else opinion)
 
-    def strongest(pairs: np.ndarray) -> tuple[int, float]:
-        candidates = of_prediction[pairs]
-        return (at := candidates[scores[candidates].argmax()], float(scores[at])) if len(pairs) else (-1, 0.0)
-
+    suspects = []
     ends = of_label.searchsorted(range(len(labelled)), side="right")
     for at, pairs in enumerate(np.split(np.arange(len(of_label)), ends)[:-1]):
-        name, box = names[labelled.class_id[at]], _box(labelled.xyxy[at])
-        is_on = overlaps[pairs] >= _SAME_OBJECT
-        _, support = strongest(pairs[is_on & is_same_class[pairs]])
-        rival, rivalry = strongest(pairs[is_on & ~is_same_class[pairs]])
-        is_beside = is_same_class[pairs] & (overlaps[pairs] >= _NEAR_OBJECT) & is_unexplained[of_prediction[pairs]]
-        better, pull = strongest(pairs[is_beside])
-        if rivalry > max(support, pull):
-            yield Suspect(Reason.WRONG_CLASS, _lead(rivalry, support), name, names[predicted.class_id[rival]], box)
-        elif pull > support:
-            is_unexplained[better] = False
-            yield Suspect(Reason.MISPLACED, pull - support, name, name, _box(predicted.xyxy[better]))
-        elif not support:
+        own, box = labelled.class_id[at], _box(labelled.xyxy[at])
+        lead = odds[at].max() - odds[at, own]
+        options = [
+            Suspect(Reason.WRONG_CLASS, lead / (lead + _TELLING_LEAD), names[own], names[odds[at].argmax()], box)
+        ]
+        pairs = pairs[is_unexplained[of_found[pairs]] & (found.class_id[of_found[pairs]] == own)]
+        if len(pairs := pairs[overlaps[pairs] >= _NEAR_OBJECT]):
+            pair = pairs[scores[of_found[pairs]].argmax()]
+            if (pull := scores[of_found[pair]] - said[at, own]) > 0:
+                is_unexplained[of_found[pair]] = False
+                better = _box(found.xyxy[of_found[pair]])
+                options.append(Suspect(Reason.MISPLACED, pull * (1 - overlaps[pair]), names[own], names[own], better))
+        elif not said[at].any():
             side = np.sqrt(boxes.areas(labelled.xyxy[at]) / np.prod(truth.size))
-            yield Suspect(Reason.EXTRA, _EXTRA_SCORE * min(1.0, side / _LARGE_SIDE), name, "", box)
+            options.append(Suspect(Reason.EXTRA, _EXTRA_SCORE * min(1.0, side / _LARGE_SIDE), names[own], "", box))
+        suspects.append(max(options, key=lambda each: each.score))
 
     missing = np.flatnonzero(is_unexplained & (scores >= _LEAST_SCORE))
     missing = missing[np.argsort(-scores[missing], kind="stable")]
-    is_twice = (np.tril(boxes.iou(predicted.xyxy[missing], predicted.xyxy[missing]), -1) >= _SAME_OBJECT).any(1)
+    is_twice = (np.tril(boxes.iou(found.xyxy[missing], found.xyxy[missing]), -1) >= _SAME_OBJECT).any(1)
     for at in missing[~is_twice]:
-        score = float(scores[at] * (1 - best_overlap[at]))
-        yield Suspect(Reason.MISSING, score, "", names[predicted.class_id[at]], _box(predicted.xyxy[at]))
-
-
-def _lead(rival: float, own: float) -> float:
-    return float(np.sqrt(rival) * (1 - own / rival))
+        score = scores[at] * (1 - best_overlap[at])
+        suspects.append(Suspect(Reason.MISSING, score, "", names[found.class_id[at]], _box(found.xyxy[at])))
+    return sorted((each for each in suspects if each.score >= _LEAST_SCORE), key=lambda each: -each.score)
 
 
 def _overlaps(labelled: Objects, of_label: np.ndarray, predicted: Objects, of_prediction: np.ndarray) -> np.ndarray:

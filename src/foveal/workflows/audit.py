@@ -4,7 +4,7 @@ import dataclasses
 import io
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +14,7 @@ import torch
 from foveal.base.checksums import short_digest
 from foveal.base.errors import UsageError, counted
 from foveal.base.files import encoded, locked, write_bytes, write_json, write_text
+from foveal.base.grouping import grouped
 from foveal.base.process import Clock
 from foveal.base.text import write_table
 from foveal.datasets import Need
@@ -23,13 +24,13 @@ from foveal.datasets.leaks import SplitPolicy
 from foveal.datasets.reader import read_labelled
 from foveal.metrics.suspects import Reason, Suspect, class_suspects
 from foveal.recipe.config import DenseConfig, ImageConfig
-from foveal.recipe.ridge import fit_linear, held_out_probabilities
 from foveal.recipe.spec import TaskSpec
 from foveal.report.reporter import Reporter
 from foveal.workflows.audit_page import Flagged, audit_page
 from foveal.workflows.config import MOST_IMAGES, EmbeddingSettings
-from foveal.workflows.embeddings import CACHE, Features, features_of
+from foveal.workflows.embeddings import CACHE, Features, features_of, judged_chances
 from foveal.workflows.folds import FOLDS, cross_validated
+from foveal.workflows.object_classes import class_opinions
 from foveal.workflows.selection import Embeddings
 
 FORMAT = 1
@@ -37,8 +38,8 @@ COLUMNS = ("path", "reason", "label", "suggestion", "score", "x", "y", "width", 
 _WORK = ".foveal-audit"
 _OUTLIER_SIZE = 112
 """Where the embeddings only find outliers, they are of images this small, which takes a quarter of the time."""
-_FEATURES_SHARE, _OUTLIERS_SHARE = 0.7, 0.1
-"""The most of --minutes that embedding may take: for classes, and for the other tasks."""
+_FEATURES_SHARE, _SIDE_SHARE = 0.7, 0.15
+"""The most of --minutes that embedding may take: for classes, and each of the other tasks' images and crops."""
 _CLOSING_SECONDS = 3.0
 _WEAK_SCORES = {"agreement": 0.6, "box_ap": 0.1, "mask_ap": 0.1, "miou": 0.3}
 """Models that score less are wrong more often than any labels are."""
@@ -82,7 +83,7 @@ def audit(spec: TaskSpec, data: Path, config: ImageConfig, clock: Clock) -> dict
         else:
             metric, score, faults = _class_faults(checked, features)
         odd = [*_near_copies(checked.images, features.embeddings), *_outliers(checked.images, features.embeddings)]
-        ranked = sorted(faults + odd, key=lambda each: (-each.suspect.score, each.image.name))
+        ranked = _ranked(faults + odd)
         result = Audit(ranked, len(checked.images), metric, score)
 
         warnings = [*_weakness(result, isinstance(config, DenseConfig)), *checked.findings.warnings]
@@ -124,15 +125,20 @@ def _checked(spec: TaskSpec, data: Path, config: ImageConfig, reporter: Reporter
     return checked
 
 
+def _embedding(config: ImageConfig) -> EmbeddingSettings:
+    return EmbeddingSettings(**{name: getattr(config, name) for name in EmbeddingSettings.declared()})
+
+
+def _seconds(share: float, config: ImageConfig, clock: Clock) -> float | None:
+    """A share of what is left of --minutes."""
+    return config.minutes and share * (60 * config.minutes - clock.elapsed)
+
+
 def _features(checked: CheckedSet, config: ImageConfig, clock: Clock, reporter: Reporter) -> Features:
-    names = EmbeddingSettings.declared().keys()
-    settings = EmbeddingSettings(**{name: getattr(config, name) for name in names})
-    if checked.need is not Need.CLASSES:
-        settings = dataclasses.replace(settings, size=None if settings.model else _OUTLIER_SIZE)
-    share = _FEATURES_SHARE if checked.need is Need.CLASSES else _OUTLIERS_SHARE
-    seconds = config.minutes and share * (60 * config.minutes - clock.elapsed)
+    share, small = (_FEATURES_SHARE, 0) if checked.need is Need.CLASSES else (_SIDE_SHARE, _OUTLIER_SIZE)
+    cache, seconds = Path(config.out) / CACHE, _seconds(share, config, clock)
     with reporter.activity("embedding", len(checked.images), forecast=True) as advance:
-        features = features_of(checked.images, Path(config.out) / CACHE, settings, advance, seconds=seconds)
+        features = features_of(checked.images, cache, _embedding(config), advance, seconds=seconds, small=small)
     for failure in features.failures.values():  # the file has changed since the check
         raise failure
     return features
@@ -144,15 +150,10 @@ def _class_faults(checked: CheckedSet, features: Features) -> tuple[str, float, 
     targets = torch.tensor([[name in (image.class_names or ()) for name in names] for image in images]).float()
     is_train = torch.tensor([image.split == "train" for image in images])
     groups = torch.from_numpy(features.embeddings.groups)
-    rows, chances = features.rows[is_train], torch.empty_like(targets)
-    chances[is_train] = held_out_probabilities(rows, targets[is_train], several, groups[is_train])
-    if not is_train.all():
-        head = fit_linear(list(rows), targets[is_train], several, torch.ones(len(rows)))
-        logits = (features.rows[~is_train] - head.mean) / head.std @ head.weight.T + head.bias
-        chances[~is_train] = logits.sigmoid() if several else logits.softmax(1)
+    chances = judged_chances(features.rows, targets, is_train, groups, several)
     faults = [
         Flagged(image, suspect)
-        for image, truth, own in zip(images, targets.numpy(), chances.numpy(), strict=True)
+        for image, truth, own in zip(images, targets.numpy(), chances, strict=True)
         for suspect in class_suspects(truth, own, names, several)
     ]
     return "agreement", 1 - len(faults) / len(images), faults
@@ -167,11 +168,16 @@ def _dense_faults(
     for other in run.parent.glob("*"):
         if other != run:
             shutil.rmtree(other)
+    opinions = {}
+    if checked.need is not Need.PIXELS and len(checked.data.category_ids) > 1:
+        with Reporter() as reporter, reporter.activity("objects", len(checked.images)) as advance:
+            seconds = _seconds(_SIDE_SHARE, config, clock)
+            opinions = class_opinions(checked, groups.tolist(), _embedding(config), seconds, advance)
     clock.add(_CLOSING_SECONDS)
-    verdicts = cross_validated(spec, checked, groups.tolist(), dataclasses.replace(config, out=run), clock)
+    verdicts = cross_validated(spec, checked, groups.tolist(), opinions, dataclasses.replace(config, out=run), clock)
     by_name = {image.name: image for image in checked.images}
     faults = [Flagged(by_name[name], suspect) for verdict in verdicts for name, suspect in verdict.suspects]
-    return spec.scoring.load().metric, float(np.mean([verdict.score or 0 for verdict in verdicts])), faults
+    return spec.scoring.load().metric, float(np.mean([verdict.score for verdict in verdicts])), faults
 
 
 def _near_copies(images: Sequence[LabelledImage], embeddings: Embeddings) -> Iterator[Flagged]:
@@ -212,6 +218,19 @@ def _distances_to_neighbours(embeddings: Embeddings) -> Iterator[np.ndarray]:
         rows = slice(start, start + _BLOCK_ROWS)
         cosines = np.where(groups[rows, None] == groups, -1, vectors[rows] @ vectors.T)
         yield 1 - np.partition(cosines, -_NEIGHBOURS, axis=1)[:, -_NEIGHBOURS:].mean(1)
+
+
+def _ranked(suspects: list[Flagged]) -> list[Flagged]:
+    """Whoever opens an image for its worst suspect sees the others too, so each further one counts for less."""
+
+    def by_score(flagged: Iterable[Flagged]) -> list[Flagged]:
+        return sorted(flagged, key=lambda each: (-each.suspect.score, each.image.name))
+
+    return by_score(
+        dataclasses.replace(each, suspect=dataclasses.replace(each.suspect, score=each.suspect.score / place**0.5))
+        for own in grouped(by_score(suspects), lambda each: each.image).values()
+        for place, each in enumerate(own, start=1)
+    )
 
 
 def _weakness(result: Audit, has_budget: bool) -> list[str]:

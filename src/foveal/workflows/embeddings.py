@@ -7,6 +7,7 @@ import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,6 +31,7 @@ from foveal.nn.encoders import PooledEncoder
 from foveal.predict.classify import squashed
 from foveal.predict.network import Architecture
 from foveal.recipe.features import FeatureCache
+from foveal.recipe.ridge import fit_linear, held_out_probabilities
 from foveal.tasks.classify.probe import CALIBRATION_IMAGES, frozen_batch_size
 from foveal.tasks.classify.task import ClassifyTask
 from foveal.workflows.config import EmbeddingSettings
@@ -111,10 +113,10 @@ def features_of(
     settings: EmbeddingSettings,
     progress: Progress,
     most: int | None = None,
-    seconds: float | None = None,
+    **limits: Any,
 ) -> Features:
-    """The features of images that share a contrast, at a size that `seconds` allow, if they are given."""
-    embedder = _Embedder(images, settings, seconds)
+    """The features of images that share a contrast. `limits` are those of an `Embedder`."""
+    embedder = Embedder(images, settings, **limits)
     entries: dict[int, Entry] = {}
     failures = {}
     with EmbeddingCache(cache, embedder.signature) as stored:
@@ -148,6 +150,17 @@ def features_of(
     return Features(torch.from_numpy(rows), gist.flatten(), descriptors, failures)
 
 
+def judged_chances(rows: Tensor, targets: Tensor, is_train: Tensor, groups: Tensor, several: bool) -> np.ndarray:
+    """The probabilities [N, C] from a ridge head that is fitted on the training rows, less each one's own group."""
+    chances = torch.empty_like(targets)
+    chances[is_train] = held_out_probabilities(rows[is_train], targets[is_train], several, groups[is_train])
+    if not is_train.all():
+        head = fit_linear(list(rows[is_train]), targets[is_train], several, torch.ones(int(is_train.sum())))
+        logits = (rows[~is_train] - head.mean) / head.std @ head.weight.T + head.bias
+        chances[~is_train] = logits.sigmoid() if several else logits.softmax(1)
+    return chances.numpy()
+
+
 @dataclass(frozen=True)
 class _Decoded:
     digest: str
@@ -155,10 +168,13 @@ class _Decoded:
     pixels: Tensor
 
 
-class _Embedder:
+class Embedder:
     """A backbone at the size that a classifier of these images would get. It is built only if an image needs it."""
 
-    def __init__(self, images: Sequence[LabelledImage], settings: EmbeddingSettings, seconds: float | None) -> None:
+    def __init__(
+        self, images: Sequence[LabelledImage], settings: EmbeddingSettings, seconds: float | None = None, small: int = 0
+    ) -> None:
+        """The size is less if `seconds` require it, and about `small` if that is given, which 14 must divide."""
         self._settings = settings
         self._hardware = Hardware.set_up(TrainConfig(out="unused", device=settings.device))
         default = dinov2.SMALL if settings.pretrained else ClassifyTask.scratch_backbone
@@ -170,8 +186,13 @@ class _Embedder:
         self._sample = dict(itertools.islice(found, CALIBRATION_IMAGES))
         side = round(statistics.median(self._sample.values() or [self.backbone.size]))
         ladder = self.backbone.ladder(settings.size, self.backbone.size, side, settings.pretrained)
+        if small and self.backbone.has_strong_features:
+            ladder = self.backbone.ladder(small, small, side, settings.pretrained)
+        elif small:
+            ladder = self.backbone.ladder(None, small, small, settings.pretrained)
         self._rung = ladder[0] if seconds is None else self._best_within(ladder, seconds / len(images))
-        self.batch_size = frozen_batch_size(self._rung.size, self._hardware)
+        self.size = self._rung.size
+        self.batch_size = frozen_batch_size(self.size, self._hardware)
         self.signature = repr([self.backbone.name, settings.pretrained, settings.weights, tuple(self._rung), contrast])
 
     def _best_within(self, ladder: list[Rung], seconds: float) -> Rung:
@@ -189,13 +210,17 @@ class _Embedder:
 
     def decoded(self, image: LabelledImage, content: bytes) -> _Decoded:
         with opened(image.files[0], content) as stored:
-            picture = decode(stored, decoded_side(self._rung.size), image.contrast)
-        pixels = torch.from_numpy(np.array(squashed(picture, self._rung.size))).permute(2, 0, 1)
+            picture = decode(stored, decoded_side(self.size), image.contrast)
+        pixels = torch.from_numpy(np.array(squashed(picture, self.size))).permute(2, 0, 1)
         return _Decoded(short_digest(content), thumbnail(picture), pixels)
 
     def entries(self, batch: list[_Decoded]) -> list[Entry]:
-        rows = self._features.look_up(range(len(batch)), lambda at: batch[at].pixels)
-        return [Entry(each.digest, each.thumbnail, row[0].numpy()) for each, row in zip(batch, rows, strict=True)]
+        rows = self.rows([each.pixels for each in batch])
+        return [Entry(each.digest, each.thumbnail, row.numpy()) for each, row in zip(batch, rows, strict=True)]
+
+    def rows(self, batch: Sequence[Tensor]) -> list[Tensor]:
+        """The features [D] of each image of bytes [channels, size, size]."""
+        return [heads[0] for heads in self._features.look_up(range(len(batch)), batch.__getitem__)]
 
     @functools.cached_property
     def _features(self) -> FeatureCache:

@@ -5,18 +5,20 @@ They are the three stages of one ordinary run. So they share its cached tokens, 
 
 import dataclasses
 import functools
-import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pydantic
+import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset, Subset
 
+from foveal.base.errors import counted
 from foveal.base.files import write_bytes
+from foveal.base.folders import natural_key
 from foveal.base.grouping import grouped
 from foveal.base.process import Clock
 from foveal.datasets import Need
@@ -24,100 +26,106 @@ from foveal.datasets.check import CheckedSet
 from foveal.datasets.dataset import LabelledImage
 from foveal.datasets.splits import stable_rank
 from foveal.engine.context import Context
+from foveal.engine.evaluation import Evaluator
 from foveal.engine.task import Counts, Stage
 from foveal.engine.trainer import Trainer
 from foveal.labels.labels import Labels
 from foveal.metrics.suspects import Suspect, mask_suspects, object_suspects
-from foveal.nn.encoders import NO_TOKENS, ReducedEncoder, TokenEncoder
+from foveal.nn.encoders import ReducedEncoder, TokenEncoder
 from foveal.predict.boxes import LEAST_SCORE
 from foveal.recipe.config import DenseConfig
 from foveal.recipe.dense.task import DenseTask
-from foveal.recipe.plan import Recipe
+from foveal.recipe.features import FeatureCache
+from foveal.recipe.plan import Facts, Recipe
 from foveal.recipe.scoring import ScoredImage
 from foveal.recipe.spec import TaskSpec
-from foveal.report.panels import Panel
 
 FOLDS = 3
-_FEATURES_SHARE = 0.35
+_FEATURES_SHARE = 0.4
 """Three heads learn from the tokens, so those get less of the time than in training."""
+
+Opinions = Mapping[LabelledImage, np.ndarray]
+"""What `class_opinions` gives."""
 
 
 class Verdict(pydantic.BaseModel):
     """What one model says of the images that it has not seen."""
 
-    score: float | None
+    score: float
     """Its task's main metric on them."""
     suspects: list[tuple[str, Suspect]]
     """Each suspect with its image's name."""
 
 
 def cross_validated(
-    spec: TaskSpec, checked: CheckedSet, groups: Sequence[int], config: DenseConfig, clock: Clock
+    spec: TaskSpec, checked: CheckedSet, groups: Sequence[int], opinions: Opinions, config: DenseConfig, clock: Clock
 ) -> list[Verdict]:
     """The verdict of each fold. `groups` has a number for each of the images, which near copies share."""
     folds = _folds_of(checked.images, groups)
     kind = type(spec.task.load().__name__, (_CrossValidation, spec.task.load()), {})
-    task = kind(spec, checked, folds)
-    Trainer(task, dataclasses.replace(config, val_every=sys.maxsize), clock=clock).fit()
-    return [Verdict.model_validate_json(task.verdict_file(fold, config).read_bytes()) for fold in task.folds_used]
+    task = kind(spec, checked, folds, opinions)
+    Trainer(task, config, clock=clock).fit()
+    return [Verdict.model_validate_json(_verdict_file(config, fold).read_bytes()) for fold in range(FOLDS)]
 
 
 def _folds_of(images: Sequence[LabelledImage], groups: Sequence[int]) -> dict[LabelledImage, int]:
-    """Each group goes whole to the fold that has the fewest training images, or of val if it has none itself."""
-    members = grouped(range(len(images)), groups.__getitem__).values()
-    if len({groups[at] for at, image in enumerate(images) if image.split == "train"}) < FOLDS:  # it is a clip or two
-        ordered = sorted(range(len(images)), key=lambda at: (images[at].split, images[at].name))
-        sides = grouped(ordered, lambda at: images[at].split).values()
-        members = [part.tolist() for side in sides for part in np.array_split(side, FOLDS) if len(part)]  # type: ignore[assignment]
-    sizes = {"train": [0] * FOLDS, "val": [0] * FOLDS}
-    folds = {}
-    for group in sorted(members, key=lambda group: (-len(group), stable_rank(images[group[0]].name))):
-        counted = sizes["train" if any(images[at].split == "train" for at in group) else "val"]
-        fold = counted.index(min(counted))
-        counted[fold] += len(group)
-        folds |= {images[at]: fold for at in group}
+    """Each group goes whole to the fold that has the fewest training images.
+
+    A clip that is more than a fold's share is cut into stretches first, or its judge would have little to learn from.
+    """
+    train = sum(image.split == "train" for image in images)
+    parts: list[list[LabelledImage]] = []
+    for group in grouped(range(len(images)), groups.__getitem__).values():
+        members = sorted((images[at] for at in group), key=lambda image: natural_key(image.name))
+        trained = [image for image in members if image.split == "train"]
+        count = math.ceil(len(trained) / max(1, train // FOLDS)) or 1
+        stretches = [trained[len(trained) * at // count : len(trained) * (at + 1) // count] for at in range(count)]
+        parts += [stretches[0] + [image for image in members if image.split != "train"], *stretches[1:]]
+
+    sizes = np.zeros((FOLDS, 2), int)  # of training images, and of all
+    folds: dict[LabelledImage, int] = {}
+    for part in sorted(parts, key=lambda part: (-len(part), stable_rank(part[0].name))):
+        trained_count = sum(image.split == "train" for image in part)
+        fold = int(sizes[:, 0 if trained_count else 1].argmin())
+        sizes[fold] += trained_count, len(part)
+        folds |= dict.fromkeys(part, fold)
     return folds
 
 
-class _HeldOut(Subset[ScoredImage]):
-    largest_batch = 1
-
-
-@dataclass
-class _Recalling:
-    """A network that is given an image's cached tokens, one tile after another, as far as there are any."""
-
-    network: Callable[..., tuple[np.ndarray, ...]]
-    tokens: list[Tensor]
-
-    def __call__(self, pixels: np.ndarray) -> tuple[np.ndarray, ...]:
-        return self.network(pixels, (self.tokens.pop(0)[None] if self.tokens else NO_TOKENS).numpy())
-
-
 class _CrossValidation(DenseTask):
-    """It goes before a dense task's own class. Val images are judged, and never learnt from."""
+    """It goes before a dense task's own class. Val images are judged, and never learnt from.
 
-    pictures_share = 0.0
-    unlabelled: list[LabelledImage] = []  # noqa: RUF012 (nothing adds to it)
+    The engine sees no validation. It would drop one that the budget has no time for, and every image must be judged.
+    """
+
     _tokens: Sequence[Tensor] = ()
+    _cache: FeatureCache | None = None
 
-    def __init__(self, spec: TaskSpec, checked: CheckedSet, folds: dict[LabelledImage, int]) -> None:
+    def __init__(
+        self, spec: TaskSpec, checked: CheckedSet, folds: dict[LabelledImage, int], opinions: Opinions
+    ) -> None:
         super().__init__(spec, checked.data.root)
+        self.metric = ""
+        self.unlabelled = []
         self._all = checked
+        self._images = checked.images
         self._folds = folds
-        self.folds_used = sorted(set(folds.values()))
+        self._opinions = opinions
 
     def prepare(self, context: Context) -> DenseConfig:
         super().prepare(context)
-        self.scoring = self.scoring_of(self.description, self._all.images)
-        numbers = grouped(range(len(self.tiles)), lambda tile: self.tiles.images[self.tiles.boxes[tile][0]])
-        self._tiles_of: dict[LabelledImage, list[int]] = numbers
+        self.scoring = self.scoring_of(self.description, self._images)
+        self._tiles_of = grouped(range(len(self.tiles)), lambda tile: self.tiles.images[self.tiles.boxes[tile][0]])
         return self.config
 
     def check(self) -> CheckedSet:
         return dataclasses.replace(
             self._all, usable={each: self._all.usable[each] for each in self._all.splits["train"]}
         )
+
+    def facts(self) -> Facts:
+        """The backbone sees val too."""
+        return Facts(len(self._images), 0)
 
     def recipe(self) -> Recipe:
         recipe = super().recipe()  # type: ignore[safe-super]
@@ -126,7 +134,9 @@ class _CrossValidation(DenseTask):
     def cached_tokens(
         self, encoder: TokenEncoder, views: Dataset[Tensor], calibration: Sequence[Tensor], batch_size: int
     ) -> list[Tensor]:
-        self._tokens = self._tokens or super().cached_tokens(encoder, views, calibration, batch_size)
+        if not self._cache:
+            self._tokens = super().cached_tokens(encoder, views, calibration, batch_size)
+            self._cache = FeatureCache(encoder, self.context.hardware, calibration)
         return list(self._tokens)
 
     def stages(self, model: nn.Module) -> list[Stage]:
@@ -135,19 +145,46 @@ class _CrossValidation(DenseTask):
             dataclasses.replace(
                 stage,
                 name=f"fold {fold + 1}",
-                data=functools.partial(self._fold_data, stage, fold),
+                data=functools.partial(self._fold_data, model, stage, fold),
                 start=functools.partial(self._forget, model),
-                after_validation=functools.partial(self._keep_verdict, fold),
+                calibrate=functools.partial(self._judge, model, stage, fold),
             )
-            for fold in self.folds_used
+            for fold in range(FOLDS)
         ]
 
-    def _fold_data(self, stage: Stage, fold: int) -> tuple[Any, _HeldOut]:
+    def _fold_data(self, model: nn.Module, stage: Stage, fold: int) -> tuple[Any, None]:
         assert stage.data
         crops: Any = stage.data()[0]
+        if self.config.minutes:
+            self.closing_seconds = self._seconds_to_judge(model, fold)
         left_out = {tile for image, tiles in self._tiles_of.items() if self._folds[image] == fold for tile in tiles}
-        judged = [at for at, image in enumerate(self._all.images) if self._folds[image] == fold]
-        return dataclasses.replace(crops, left_out=left_out), _HeldOut(self.scoring.data, judged)
+        return dataclasses.replace(crops, left_out=left_out), None
+
+    @torch.no_grad()
+    def _seconds_to_judge(self, model: nn.Module, fold: int) -> float:
+        """The time for this fold and the later ones, from one image that has cached tokens and one that has none."""
+
+        def judge(index: int) -> None:
+            self.count(model, [self.scoring.data[index]], 1)
+
+        due = [at for at, image in enumerate(self._images) if self._folds[image] >= fold]
+        return sum(
+            len(alike) * self.context.seconds_per_sample(functools.partial(judge, alike[0]), 1)
+            for alike in grouped(due, lambda at: bool(self._tokens_of(at))).values()
+        )
+
+    def _judge(self, model: nn.Module, stage: Stage, fold: int, crops: Any) -> None:
+        """It is called once, after the fold's last step."""
+        if stage.calibrate:
+            stage.calibrate(crops)
+        runtime = self.context.runtime
+        judged = Subset(self.scoring.data, [at for at, each in enumerate(self._images) if self._folds[each] == fold])
+        counts = Evaluator(self, model, runtime.hardware, runtime.world, runtime.reporter, 1).counts(judged)
+        verdict = Verdict(score=self.score(counts)[self.scoring.metric] or 0, suspects=counts["suspects"])
+        write_bytes(_verdict_file(self.config, fold), verdict.model_dump_json().encode())
+        runtime.reporter.note(
+            f"Fold {fold + 1}: {self.scoring.metric} {verdict.score:.3f} on {counted(len(judged), 'image')}."
+        )
 
     def _forget(self, model: nn.Module) -> None:
         """Start from new weights. Only the tokens' components stay, which the cache needs and no label went into."""
@@ -161,31 +198,40 @@ class _CrossValidation(DenseTask):
     def count(self, model: Any, batch: list[ScoredImage], samples: int) -> Counts:
         predictions = [self._predicted(model, each) for each in batch]
         counts = self.scoring.counts_of([each.index for each in batch], [each.labels for each in batch], predictions)
-        judge = mask_suspects if self.spec.need is Need.PIXELS else object_suspects
         counts["suspects"] = [
-            (self._all.images[each.index].name, suspect)
+            (self._images[each.index].name, suspect)
             for each, predicted in zip(batch, predictions, strict=True)
-            for suspect in judge(each.labels, predicted, self.scoring.names)
+            for suspect in self._suspects(each, predicted)
         ]
         return counts
+
+    def _suspects(self, sample: ScoredImage, predicted: Labels) -> list[Suspect]:
+        names = self.scoring.names
+        if self.spec.need is Need.PIXELS:
+            return mask_suspects(sample.labels, predicted, names)
+        opinion = self._opinions.get(self._images[sample.index])
+        columns = [self._all.data.classes.index(name) for name in names]
+        return object_suspects(sample.labels, predicted, names, None if opinion is None else opinion[:, columns])
 
     def _predicted(self, model: nn.Module, sample: ScoredImage) -> Labels:
         predictor: Any = self.predictor(model)
         if self.spec.need is not Need.PIXELS:
             predictor = predictor.with_options(min_score=LEAST_SCORE)
-        tiles = self._tiles_of.get(self._all.images[sample.index], [])
-        network = _Recalling(predictor.network, [self._tokens[tile] for tile in tiles if tile < len(self._tokens)])
+        tokens = self._tokens_of(sample.index)
+
+        def recalling(pixels: np.ndarray) -> tuple[np.ndarray, ...]:
+            """The network, with the cached tokens of one tile after another."""
+            if not self._cache:
+                return predictor.network(pixels)
+            own = tokens.pop(0) if tokens else self._cache.look_up([0], lambda _: torch.from_numpy(pixels[0]))[0]
+            return predictor.network(pixels, own[None].numpy())
+
         working = self.architecture.working_size(sample.image.size)
-        return dataclasses.replace(predictor, network=network).labels_at(sample.image, working)
+        return dataclasses.replace(predictor, network=recalling).labels_at(sample.image, working)
 
-    def panels(self, model: Any, counts: Counts) -> list[Panel]:
-        return []
+    def _tokens_of(self, index: int) -> list[Tensor]:
+        return [self._tokens[tile] for tile in self._tiles_of.get(self._images[index], ()) if tile < len(self._tokens)]
 
-    def _keep_verdict(self, fold: int, counts: Counts) -> None:
-        verdict = Verdict(score=self.score(counts)[self.metric], suspects=counts["suspects"])
-        content = verdict.model_dump_json().encode()
-        self.context.runtime.world.on_main(write_bytes, self.verdict_file(fold, self.config), content)
 
-    @staticmethod
-    def verdict_file(fold: int, config: DenseConfig) -> Path:
-        return Path(config.out) / f"fold-{fold + 1}.json"
+def _verdict_file(config: DenseConfig, fold: int) -> Path:
+    return Path(config.out) / f"fold-{fold + 1}.json"

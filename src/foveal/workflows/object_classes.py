@@ -1,0 +1,99 @@
+"""Two opinions on the class of each labelled object, besides a detector's: that of its crop, and that of its company.
+
+A detector says nothing of an object that it misses, and a classifier of crops tells like classes apart better.
+"""
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from foveal.base.errors import UsageError
+from foveal.base.reading import read_each
+from foveal.datasets.check import CheckedSet
+from foveal.datasets.dataset import LabelledImage, shuffled
+from foveal.labels import boxes
+from foveal.workflows.config import MOST_IMAGES, EmbeddingSettings
+from foveal.workflows.embeddings import Embedder, judged_chances
+
+_CROP_SIZE = 70
+_CONTEXT, _MARGIN = 1.3, 4
+"""A crop has this many times the sides of its box, and this many pixels more all round."""
+_COMPANY_SMOOTHING = 5.0
+"""Each class is taken to have been seen this many more times beside a random object."""
+_LONE_WEIGHT = 0.2
+"""The classes' shares of the data count as much as this many neighbours in an image."""
+_LEAST_CHANCE = 1e-6
+
+
+def class_opinions(
+    checked: CheckedSet,
+    groups: Sequence[int],
+    settings: EmbeddingSettings,
+    seconds: float | None,
+    progress: Callable[[int], None],
+) -> dict[LabelledImage, np.ndarray]:
+    """For as many images as time and memory allow, log odds [objects, the data's classes] of all but their crowds."""
+    deadline = time.monotonic() + (np.inf if seconds is None else seconds)
+    embedder = Embedder(checked.images, settings, small=_CROP_SIZE)
+    class_ids: dict[LabelledImage, np.ndarray] = {}
+    rows: list[Tensor] = []
+    images = shuffled(checked.images)
+    for image, cut in zip(images, read_each(lambda each: _crops(each, embedder.size), images), strict=True):
+        if isinstance(cut, UsageError):
+            raise cut
+        class_ids[image], crops = cut
+        for start in range(0, len(crops), embedder.batch_size):
+            rows += embedder.rows(crops[start : start + embedder.batch_size])
+        progress(1)
+        if len(rows) >= MOST_IMAGES or time.monotonic() > deadline:
+            break
+
+    sizes = [len(each) for each in class_ids.values()]
+    is_train = torch.tensor(np.repeat([image.split == "train" for image in class_ids], sizes))
+    if not is_train.any():
+        return {}
+    group_of = dict(zip(checked.images, groups, strict=True))
+    one_hot = np.eye(len(checked.data.classes), dtype=np.float32)
+    targets = [one_hot[each] for each in class_ids.values()]
+    own_groups = torch.tensor(np.repeat([group_of[image] for image in class_ids], sizes))
+    chances = judged_chances(torch.stack(rows), torch.from_numpy(np.vstack(targets)), is_train, own_groups, False)
+    by_crop = np.split(np.log(chances.clip(min=_LEAST_CHANCE)), list(itertools.accumulate(sizes))[:-1])
+    by_company = _company_odds(targets, [image.split == "train" for image in class_ids])
+    return {image: one + other for image, one, other in zip(class_ids, by_crop, by_company, strict=True)}
+
+
+def _crops(image: LabelledImage, size: int) -> tuple[np.ndarray, list[Tensor]]:
+    picture, labels = image.read()
+    objects = labels.objects.without_crowds()
+    reaches = boxes.sides(objects.xyxy) * _CONTEXT / 2 + _MARGIN
+    centres = boxes.centres(objects.xyxy).clip(0, picture.size)
+    windows = boxes.clipped(np.hstack([centres - reaches, centres + reaches]), (0, 0, *picture.size))
+    crops = (picture.resize((size, size), Image.Resampling.BICUBIC, tuple(each)) for each in windows.tolist())
+    return objects.class_id, [torch.from_numpy(np.array(each)).permute(2, 0, 1) for each in crops]
+
+
+def _company_odds(targets: list[np.ndarray], is_train: list[bool]) -> list[np.ndarray]:
+    """For each image's one-hot objects [N, C]: how much likelier the others' labels make each class, as a logarithm.
+
+    How often two classes meet is counted in the training images, less the image itself.
+    """
+
+    def meetings(own: np.ndarray) -> np.ndarray:
+        """[C, C] of how many objects of each class there are beside one of each class. An object counts once."""
+        counts = own.sum(0)
+        return (np.outer(counts, counts) - np.diag(counts)) / max(1, len(own) - 1)
+
+    trained = list(itertools.compress(targets, is_train))
+    shares = (totals := np.vstack(trained).sum(0) + 1) / totals.sum()
+    met = sum(map(meetings, trained))
+    odds = []
+    for own, is_counted in zip(targets, is_train, strict=True):
+        table = met - is_counted * meetings(own) + _COMPANY_SMOOTHING * shares
+        expected = (own.sum(0) - own) @ (table / table.sum(1, keepdims=True)) + _LONE_WEIGHT * shares
+        odds.append(np.log(expected / shares))
+    return odds
