@@ -1,5 +1,6 @@
 """A real `foveal annotate` process, and requests to it."""
 
+import dataclasses
 import http.client
 import json
 import re
@@ -11,7 +12,8 @@ from pathlib import Path
 from urllib.parse import urlencode
 
 from foveal.annotate.config import AnnotateConfig
-from foveal.annotate.serving import open_project, places
+from foveal.annotate.opening import open_project, places
+from foveal.annotate.routes import Export, Routes
 from foveal.report.reporter import Reporter
 
 SQUARE = [[10, 10], [40, 10], [40, 40], [10, 40]]
@@ -33,9 +35,28 @@ def square(name="a", **fields):
 def opened(images, **settings):
     """The folder of images and the store, as `foveal annotate` starts with them."""
     config = AnnotateConfig(**settings)
-    folder, source = places(images, config)
-    folder.mkdir(exist_ok=True)
-    return open_project(images, folder, source, config, Reporter(silent=True))
+    where = places(images, config)
+    where.labels.mkdir(exist_ok=True)
+    return open_project(where, config, Reporter(silent=True))[:2]
+
+
+def exported(project, to):
+    return Path(Routes(*project, assistant=None).export(Export(format=to))["folder"])
+
+
+def edit(store, name, change):
+    """`change` is given the image's objects, to alter in place."""
+    change((labels := store.labels(name)).objects)
+    store.save(name, labels)
+
+
+def label(project, name, objects):
+    """Give an image these objects, each a class's name and its other keys, and mark it done."""
+    photos, store = project
+    known = {each["name"]: each["id"] for each in store.classes()}
+    ids = known | {own: store.add_class(own) for own in dict(objects) if own not in known}
+    objects = [{"id": str(at), "class": ids[own], "accepted": True, **keys} for at, (own, keys) in enumerate(objects)]
+    store.save(name, dataclasses.replace(store.labels(name), objects=objects, done=True, size=photos.size(name)))
 
 
 class Server:

@@ -215,7 +215,10 @@ def inspect(
 def convert(
     data: str | Path, to: str, out: str | Path, *, mask_values: Sequence[int] = (), ignore: int | None = None
 ) -> Findings:
-    """Copy images and their labels into the new folder `out`, as `coco`, `labelme`, `yolo`, `voc` or `masks`."""
+    """Copy images and their labels into the new folder `out`, in another format.
+
+    `to` is `coco`, `labelme`, `yolo`, `voc` or `masks`; or for the classes of whole images, `folders` or `csv`.
+    """
     require_full_foveal("foveal convert")
     from foveal.datasets import LabelOptions
     from foveal.datasets.convert import convert as write

@@ -9,31 +9,20 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from annotator import opened, square
+from annotator import edit, exported, opened, square
 from label_files import HEIGHT, WIDTH, annotation, block, build, coco, corners, photo
 from PIL import Image
 from pycocotools.coco import COCO
 
 import foveal
-from foveal.annotate.routes import Export, Routes
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.store import StoredLabels
 
 STORED = Path(__file__).parents[1] / "stored"
 
 
-def exported(project, to):
-    return Path(Routes(*project, assistant=None).export(Export(format=to))["folder"])
-
-
 def read(path):
     return json.loads(path.read_text())
-
-
-def edit(store, name, change):
-    """`change` is given the image's objects, to alter in place."""
-    change((labels := store.labels(name)).objects)
-    store.save(name, labels)
 
 
 def move_vertex(item, to, part=0):

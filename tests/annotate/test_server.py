@@ -3,6 +3,7 @@ import dataclasses
 import hashlib
 import http.client
 import io
+import itertools
 import json
 import os
 import random
@@ -13,6 +14,7 @@ import threading
 import numpy as np
 import pytest
 from annotator import SQUARE, Server, opened, square, until
+from label_files import rle_of
 from photos import cli_result
 from PIL import Image
 from pycocotools import mask as coco
@@ -99,6 +101,19 @@ def saving(**fields):
         ("POST /api/outline", json.dumps({"name": FIRST, "box": [1, 1, 9, 9], "detail": "x"}), 400, "detail"),
         ("POST /api/classes", json.dumps({"name": "Background"}), 400, "cannot be a class"),
         ("POST /api/classes", json.dumps({"name": "object"}), 400, "already"),
+        (
+            "PUT /api/labels",
+            saving().replace('"parts"', '"first"').replace("[[[", "[[").replace("]]]", "]]"),
+            400,
+            "parts",
+        ),
+        ("PUT /api/labels/many", json.dumps({"saves": [{}]}), 400, "each with a name"),
+        ("PUT /api/labels/many", json.dumps({"saves": [{"name": THIRD}] * 2}), 400, "same image"),
+        ("POST /api/labels/read", json.dumps({"names": [FIRST] * 5001}), 400, "up to 5,000"),
+        ("PUT /api/task", json.dumps({"task": "outline"}), 400, "one of"),
+        ("PUT /api/suspects", json.dumps({"name": FIRST, "reviewed": True}), 400, "not among"),
+        ("GET /api/changes?since=x", None, 400, "since"),
+        ("POST /api/export", json.dumps({"format": "csv"}), 400, "one of"),
         ("POST /api/classes", json.dumps({"name": "a", "colour": "url(x)"}), 400, "#rrggbb"),
         ("POST /api/classes", json.dumps({"id": None, "name": "a"}), 400, "no class"),
         ("POST /api/classes", "{}", 400, "name"),
@@ -148,19 +163,49 @@ def test_any_other_address_needs_the_token(shapes, outline_run, tmp_path):
         assert server.raw("GET", "/", headers={"Cookie": f"foveal-{server.port}={token}"})[0] == 200
 
 
-def test_a_kill_loses_no_acknowledged_edit(shapes, outline_run, tmp_path):
-    images, chance, acknowledged = copy_of_val(shapes, tmp_path), random.Random(0), 0
-    for _ in range(3):
-        server = Server(images, "--run", outline_run)
-        stored = server.objects(FIRST)
-        assert len(stored) in (acknowledged, acknowledged + 1)
-        threading.Timer(chance.uniform(0.2, 0.5), server.kill).start()
+def objects_of_save(task, number):
+    """The objects of the save with this number, which tell it from all others."""
+    painted = np.zeros((128, 128), bool)
+    painted.flat[: number + 1] = True
+    place = {"detect": {"box": [1, 1, 5, number + 1]}, "segment": {"mask": rle_of(painted)}, "classify": {}}
+    return [{"id": str(number), "class": 1, "accepted": True, **place.get(task, {"parts": [SQUARE]})}]
+
+
+@pytest.mark.parametrize("task", ["classify", "detect", "segment", "instances"])
+def test_a_kill_loses_no_acknowledged_edit_and_no_part_of_a_batch(task, shapes, request, tmp_path):
+    images, chance = copy_of_val(shapes, tmp_path), random.Random(task)
+    alone, *batch = sorted(path.name for path in images.iterdir())
+    flags = ["--run", request.getfixturevalue("outline_run")] if task == "instances" else ["--task", task]
+    acknowledged = {"alone": 0, "batch": 0}
+
+    def save(name, revision):
+        return {"name": name, "revision": revision, "done": True, "objects": objects_of_save(task, revision + 1)}
+
+    def stored_revision(names, least):
+        with contextlib.closing(opened(images)[1]) as store:
+            stored = [store.labels(name) for name in names]
+        revision, *others = {each.revision for each in stored}
+        assert not others, "a batch is kept whole or not at all"
+        assert revision in (least, least + 1)
+        assert all(each.objects == objects_of_save(task, revision) for each in stored)
+        return revision
+
+    for start in range(2):
+        server = Server(images, *flags)
+        if task == "classify" and not start:
+            server.ask("POST", "classes", name="cat")
+        killer = threading.Timer(chance.uniform(0, 0.1), server.kill)
         with pytest.raises((OSError, http.client.HTTPException)):
-            while True:
-                stored.append(square(str(len(stored)), accepted=False))
-                server.save(FIRST, stored)
-                acknowledged = len(stored)
-    assert acknowledged > 3
+            for turn in itertools.count():
+                acknowledged["alone"] = server.ask("PUT", "labels", **save(alone, acknowledged["alone"]))["revision"]
+                answer = server.ask("PUT", "labels/many", saves=[save(name, acknowledged["batch"]) for name in batch])
+                acknowledged["batch"] = answer["results"][batch[0]]["revision"]
+                if turn == 1:
+                    killer.start()
+        killer.join()
+        acknowledged["alone"] = stored_revision([alone], acknowledged["alone"])
+        acknowledged["batch"] = stored_revision(batch, acknowledged["batch"])
+    assert min(acknowledged.values()) >= 4
 
 
 def true_objects(shapes, split):

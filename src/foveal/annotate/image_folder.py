@@ -4,8 +4,9 @@ import contextlib
 import functools
 import io
 import os
+import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from PIL import ExifTags, Image
@@ -23,6 +24,7 @@ from foveal.datasets.parsing.layout import Role, role_of
 
 _LONGEST_SIDE = 16384
 """Browsers draw nothing larger."""
+_MASK_NAME = re.compile(r"(?i)[\W_](mask|gt|label|seg)s?\.\w+$")
 _THUMBNAIL_SIDE = 400
 _CACHED_THUMBNAILS = 2000
 """At about 20 kB each, they take 40 MB."""
@@ -33,15 +35,17 @@ class NoSuchImage(LookupError):
 
 
 class ImageFolder:
-    def __init__(self, root: Path, without: Path, has_masks: bool = False) -> None:
-        """List `root` but for the folder `without`. With `has_masks`, folders of masks are left out too."""
+    def __init__(self, root: Path, without: Path, has_masks: bool = False, masks: Collection[str] = ()) -> None:
+        """List `root` but for the folder `without` and the files `masks`. With `has_masks`, folders of masks go too."""
+        self.are_frames = root.resolve().is_relative_to(without.resolve())
+        """Whether the images were taken from videos, and so lie among the labels."""
         self.root, self._real_root = root, root.resolve()
         inside = f"{os.path.relpath(without.resolve(), self._real_root)}/" if without.drive == root.drive else "/"
         files = [name for name in names_below(root) if not name.startswith(inside.replace(os.sep, "/"))]
-        names = [name for name in files if name[name.rfind(".") :].lower() in IMAGE_SUFFIXES]
+        names = [name for name in files if name[name.rfind(".") :].lower() in IMAGE_SUFFIXES and name not in masks]
         role = functools.cache(lambda folder: role_of(folder.split("/")))
         unmasked = [name for name in names if role(name.rpartition("/")[0]) is Role.PHOTOS]
-        self.may_hold_labels = len(unmasked) < len(files)
+        self.may_hold_labels = len(unmasked) < len(files) or any(_MASK_NAME.search(name) for name in names)
         candidates = (unmasked if has_masks else names) or names
         self.names = [name for name in candidates if _is_unicode(name)]
         self.unnameable = len(candidates) - len(self.names)
@@ -56,6 +60,9 @@ class ImageFolder:
         self._decoding = threading.Lock()
         self._decoded = functools.lru_cache(maxsize=3)(self._decode)
         self._thumbnail = functools.lru_cache(_CACHED_THUMBNAILS)(lambda name, side, _tag: self._encode(name, side))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._known
 
     def path(self, name: str) -> Path:
         if name not in self._known:

@@ -1,29 +1,35 @@
-"""Labels in any format that foveal reads, in the form that the annotator edits."""
+"""Putting labels into the annotator's store: those of any format that foveal reads, and a model's predictions."""
 
 import dataclasses
 import filecmp
 import functools
+import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from foveal.annotate.image_folder import ImageFolder
 from foveal.annotate.objects import Fields, objects_in
+from foveal.annotate.originals import Originals
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.folders import FileFinder
 from foveal.base.images import read_file
+from foveal.datasets import LabelOptions
 from foveal.datasets.convert import upright
 from foveal.datasets.dataset import LabelledImage, LabelledSet
-from foveal.datasets.export import Header, Original
-from foveal.datasets.formats import coco, labelme
+from foveal.datasets.export import Original
+from foveal.datasets.formats import annotated, label_table
 from foveal.datasets.formats.annotated import UNLABELLED
-from foveal.datasets.parsing.drawn import Drawing
 from foveal.datasets.store import PREDICTED, Store, StoredLabels
-from foveal.labels.labels import VOID, Labels
+from foveal.labels.labels import BACKGROUND, VOID, Labels, is_background
 from foveal.labels.masks import Size
 from foveal.predict.output_folder import is_prediction
 from foveal.report.reporter import Reporter
 
-_ORIGINALS = {"coco": coco.originals, "labelme": labelme.originals}
+IMPORTED_FORMAT = "imported_format"
+"""The setting that names the format which labels last came from."""
+_NO_CLASS = ("unlabelled", "unlabeled")
+"""What people call the folder of the images that they have not sorted yet."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,130 +37,186 @@ class _Imported:
     """The labels of an image of the folder. The class of each object is still an index of the labelled set."""
 
     image: LabelledImage
-    size: tuple[int, int]
+    size: Size
     objects: list[Fields]
 
 
-def import_labels(labelled: LabelledSet, photos: ImageFolder, store: Store, review: bool, reporter: Reporter) -> None:
-    """Put the labels into the store, in one transaction. What someone has worked on is never replaced."""
-    reporter.tell(labelled.findings)
-    names = {photos.root / name: name for name in photos.names}
-    finder = FileFinder(list(names))
-    found = {}
-    unmatched = []
-    failures = {}
-    with reporter.activity("importing", len(labelled.images)) as advance:
-        for image in labelled.images:
-            try:
-                path = image.files[0]
-                own = [path] if path in names else finder.find(str(path), functools.partial(_is_copy, path))
-                if len(own) == 1:
-                    name = names[own[0]]
-                    size = photos.size(name)
-                    found[name] = _Imported(
-                        image, size, objects_in(image.labels_for(size), store.task, labelled.object_ids)
-                    )
-                else:
-                    unmatched.append(image.name)
-            except UsageError as error:
-                failures[image.name] = error
-            advance(1)
-    if len(unmatched) == len(labelled.images):
-        raise UsageError(
-            f"The labels in {labelled.root} are of other images than {photos.root} has: {some(unmatched)}."
-        )
+@dataclasses.dataclass
+class Import:
+    """Labels on their way into a store whose task they were read for."""
 
-    is_predicted = any("score" in each for new in found.values() for each in new.objects)
-    is_predicted |= any(is_prediction(path) for path in {image.files[-1] for image in labelled.images})
-    review = review or is_predicted
-    with store.transaction():
+    labelled: LabelledSet
+    photos: ImageFolder
+    store: Store
+    reporter: Reporter
+    options: LabelOptions = dataclasses.field(default_factory=LabelOptions)
+    review: bool = False
+    """Whether a person's labels become suggestions too."""
+    is_complete: bool = False
+    """Whether an image with no object is known to have been labelled."""
+
+    def __post_init__(self) -> None:
+        self._task = self.store.task
+        self._names = {self.photos.root / name: name for name in self.photos.names}
+        self._finder = FileFinder(list(self._names))
+        classes = self.labelled.classes
+        self._own_ids = self.labelled.object_ids
+        """The user's own id of each class by its index."""
+        if self._task == "classify":
+            self._own_ids = {at: at + 1 for at, name in enumerate(classes) if name.casefold() not in _NO_CLASS}
+        has_rows = self.labelled.format == "csv" and self._task == "classify"
+        self._rows = label_table.originals(self.labelled, self.options, self.photos.root) if has_rows else {}
+
+    def run(self) -> None:
+        """Store the labels, in one transaction. What someone has worked on is never replaced."""
+        self.reporter.tell(self.labelled.findings)
+        found = self._matched()
+        files = {image.files[-1] for image in self.labelled.images if image.files[1:]}
+        files |= {Path(each.image["table"]) for each in self._rows.values()}
+        is_predicted = any("score" in each for new in found.values() for each in new.objects)
+        is_predicted |= any(is_prediction(path) or path.name == "predictions.csv" for path in files)
+        with self.store.transaction():
+            self._store(found, is_predicted)
+
+    def _name_of(self, path: Path) -> str | None:
+        """The image of the folder that a labelled one is, or is a copy of."""
+        if name := self._names.get(Path(os.path.normpath(path.absolute()))):
+            return name
+        own = self._finder.find(str(path), functools.partial(_is_copy, path))
+        return self._names[own[0]] if len(own) == 1 else None
+
+    def _matched(self) -> dict[str, _Imported]:
+        labelled = self.labelled
+        found = {}
+        unmatched = []
+        failures = {}
+        with self.reporter.activity("importing", len(labelled.images)) as advance:
+            for image in labelled.images:
+                try:
+                    if name := self._name_of(image.files[0]):
+                        size = self.photos.size(name)
+                        found[name] = _Imported(
+                            image, size, objects_in(image.labels_for(size), self._task, self._own_ids)
+                        )
+                    else:
+                        unmatched.append(image.name)
+                except UsageError as error:
+                    failures[image.name] = error
+                advance(1)
+        root = self.photos.root
+        if len(unmatched) == len(labelled.images):
+            raise UsageError(f"The labels in {labelled.root} are of other images than {root} has: {some(unmatched)}.")
+        if unmatched:
+            self.reporter.warn(f"Labels of images that are not in {root} are skipped: {some(unmatched)}.")
+        if failures:
+            self.reporter.warn(f"The labels of {some(failures)} are skipped. {next(iter(failures.values()))}")
+        return found
+
+    def _store(self, found: dict[str, _Imported], is_predicted: bool) -> None:
+        store = self.store
+        is_accepted = not (self.review or is_predicted)
         untouched = {name: new for name, new in found.items() if store.is_untouched(name)}
-        # An image with no objects may be one that nobody has got to, so it stays to do. See `_backgrounds`.
-        fresh = {name: new for name, new in untouched.items() if new.objects or store.labels(name).objects}
-        used = {each["class"] for new in fresh.values() for each in new.objects}
-        ids = _class_ids(labelled, store, used) | {UNLABELLED: UNLABELLED}
-        for name, new in fresh.items():
-            objects = [each | {"class": ids[each["class"]]} for each in new.objects]
-            if is_predicted or labelled.format not in _ORIGINALS:  # the store keeps no entries for them
-                objects = [{key: value for key, value in each.items() if key != "entries"} for each in objects]
-            _put(store, name, new.size, objects, PREDICTED if is_predicted else "imported-", not review)
+        ids = self._class_ids({each["class"] for new in untouched.values() for each in new.objects})
+        originals = {} if is_predicted else self._originals(untouched, ids)
+        counts = []
+        for name, new in untouched.items():
+            is_done = is_accepted and bool(new.objects or self._shows_nothing(new, originals.get(name)))
+            if new.objects or is_done or store.labels(name).objects:
+                objects = self._objects(new, ids, has_entries=name in originals, is_predicted=is_predicted)
+                _put(store, name, new.size, objects, PREDICTED if is_predicted else "imported-", is_done)
+                counts.append(len(objects))
+        if self.labelled.multi_label:
+            store.set(annotated.MULTI_LABEL, True)
         if not is_predicted:
-            store.put_originals(originals := _originals(labelled, untouched, ids))
+            store.put_originals(originals)
+            store.set(IMPORTED_FORMAT, self.labelled.format)
             for name, new in found.items():
                 if new.image.split:
                     store.put_split(name, new.image.split)
-            for name in () if review else _backgrounds(found, originals, reporter):
-                store.put_background(name)
-    if unmatched:
-        reporter.warn(f"Labels of images that are not in {photos.root} are skipped: {some(unmatched)}.")
-    if failures:
-        reporter.warn(f"The labels of {some(failures)} are skipped. {next(iter(failures.values()))}")
-    count = sum(len(new.objects) for new in fresh.values())
-    how = "to accept" if review else "marked done"
-    kept = len(found) - len(untouched)
-    spared = f" {counted(kept, 'image')} with labels here already stay as they are." if kept else ""
-    reporter.note(f"Imported {counted(count, 'object')} in {counted(len(fresh), 'image')}, {how}.{spared}")
+        if is_accepted and self._task != "classify":
+            self._keep_backgrounds(found, originals)
 
+        count = counted(sum(counts), "label" if self._task == "classify" else "object")
+        how = "marked done" if is_accepted else "to accept"
+        kept = len(found) - len(untouched)
+        spared = f" {counted(kept, 'image')} with labels here already stay as they are." if kept else ""
+        self.reporter.note(f"Imported {count} in {counted(len(counts), 'image')}, {how}.{spared}")
 
-def _backgrounds(found: dict[str, _Imported], originals: dict[str, Original], reporter: Reporter) -> list[str]:
-    """The images that the labels show to have no object. They train as they would from the label files.
+    def _shows_nothing(self, new: _Imported, original: Original | None) -> bool:
+        """Whether an image with no objects was labelled so, by a mask or a row, and is not one that nobody got to."""
+        if self._task == "classify":
+            return not new.image.class_names
+        is_painted = self._task == "segment" and not self.labelled.category_ids
+        return (is_painted or self.is_complete) and not (original and original.carried)
 
-    Tools list an image that nobody has labelled yet in the same way, so labels that leave most images empty are
-    taken to be unfinished.
-    """
-    boxed = {name for name, each in originals.items() if each.entries}
-    empty = [name for name, new in found.items() if not new.objects and name not in boxed]
-    if 2 * len(empty) <= len(found):
-        return empty
-    reporter.note(f"{len(empty):,} of {len(found):,} images have no object yet, and train only once marked done.")
-    return []
+    def _objects(self, new: _Imported, ids: dict[int, int], has_entries: bool, is_predicted: bool) -> list[Fields]:
+        objects = [each | {"class": ids[each["class"]]} for each in new.objects]
+        if not has_entries:
+            objects = [{key: value for key, value in each.items() if key != "entries"} for each in objects]
+        if is_predicted and len(objects) == 1 and (row := self._rows.get(new.image.files[0])):
+            cells = dict(zip(row.header.fields["headings"], row.entries[0]["cells"], strict=False))
+            if re.fullmatch(r"[01]([.,]\d+)?", confidence := cells.get("confidence", "")):
+                objects[0]["score"] = float(confidence.replace(",", "."))
+        return objects
+
+    def _keep_backgrounds(self, found: dict[str, _Imported], originals: dict[str, Original]) -> None:
+        """Record the images with no object that are not done. They train as they would from the label files.
+
+        Tools list an image that nobody has labelled yet in the same way, so labels that leave most images empty are
+        taken to be unfinished.
+        """
+        boxed = {name for name, each in originals.items() if each.entries}
+        empty = [name for name, new in found.items() if not new.objects and name not in boxed]
+        waiting = [name for name in empty if not self.store.labels(name).done]
+        if waiting and 2 * len(empty) > len(found):
+            share = f"{len(waiting):,} of {len(found):,}"
+            self.reporter.note(f"{share} images have no object yet, and train only once marked done.")
+        else:
+            for name in waiting:
+                self.store.put_background(name)
+
+    def _class_ids(self, used: set[int]) -> dict[int, int]:
+        """The store's id for each class's index. A new class keeps the user's own id if that is free.
+
+        A class is known by its former names too, since a model predicts the names that it was trained with.
+        """
+        store = self.store
+        store.forget_placeholder()
+        ids = {VOID: UNLABELLED}
+        is_first = not store.classes()
+        for index, own in self._own_ids.items():
+            name = self.labelled.classes[index]
+            if known := store.classes_once_named(name):
+                ids[index] = own if own in known and self._task != "classify" else known[0]
+            elif is_first or index in used:
+                number = own if own >= 0 and own not in store.class_ids() else None
+                ids[index] = store.put_class(number, name)
+        if is_first and self._task == "segment":
+            grounds = {at: BACKGROUND for at, name in enumerate(self.labelled.classes) if is_background(name)}
+            values = {at: at for at in range(len(self.labelled.classes))} | self.labelled.mask_values
+            keys: dict[int, int | str] = {**grounds, **ids}
+            store.set(annotated.LEGEND, [(keys[at], value) for at, value in values.items() if at in keys])
+        return ids
+
+    def _originals(self, found: dict[str, _Imported], ids: dict[int, int]) -> dict[str, Original]:
+        """What the label files say of each image, if their format has more than the annotator edits."""
+        originals = Originals(self.labelled, self._task, ids)
+        rows = {name: own for path, own in self._rows.items() if (name := self._name_of(path))}
+        if rows:
+            return {name: originals.of_rows(own) for name, own in rows.items() if self.store.is_untouched(name)}
+        return {name: own for name, new in found.items() if (own := originals.of_image(new.image, new.objects))}
 
 
 def _is_copy(copy: Path, photo: Path) -> bool:
-    """Whether a file is a photo as an export holds it: with the same bytes, or saved upright."""
+    """Whether a file is a photo as an export holds it: with the same bytes, or saved upright.
+
+    A table may name a file that is not there, and then the name alone tells.
+    """
     if not photo.is_file():
         return False
+    if not copy.is_file():
+        return True
     return filecmp.cmp(photo, copy, shallow=False) or upright(photo, read_file(photo)) == read_file(copy)
-
-
-def _class_ids(labelled: LabelledSet, store: Store, used: set[int]) -> dict[int, int]:
-    """The store's id for each class's index. A new class keeps the user's own id if that is free.
-
-    A class is known by its former names too, since a model predicts the names that it was trained with.
-    """
-    ids = {}
-    is_first = not store.classes()
-    for index, own in labelled.object_ids.items():
-        name = labelled.classes[index]
-        if known := store.classes_once_named(name):
-            ids[index] = own if own in known else known[0]
-        elif is_first or index in used:
-            number = own if own >= 0 and own not in store.class_ids() else None
-            ids[index] = store.put_class(number, name)
-    return ids
-
-
-def _originals(labelled: LabelledSet, found: dict[str, _Imported], ids: dict[int, int]) -> dict[str, Original]:
-    """What the label files say of each image, if their format has more than the annotator edits."""
-    if labelled.format not in _ORIGINALS:
-        return {}
-    read = functools.cache(_ORIGINALS[labelled.format])
-    by_name = {labelled.classes[at]: number for at, number in ids.items() if at != UNLABELLED}
-
-    @functools.cache
-    def with_classes(header: Header) -> Header:
-        names = coco.category_names(header.fields.get("categories", []))
-        classes = {str(number): by_name[name] for number, name in names.items() if name in by_name}
-        return dataclasses.replace(header, classes=classes)
-
-    originals = {}
-    for name, new in found.items():
-        drawing = new.image.labels_for
-        assert isinstance(drawing, Drawing)
-        original = read(drawing.path)[drawing.key]
-        editable = [at for each in new.objects for at in each.get("entries", ())]
-        originals[name] = dataclasses.replace(original, header=with_classes(original.header), editable=editable)
-    return originals
 
 
 def suggest_labels(store: Store, name: str, labels: Labels, class_names: Sequence[str]) -> bool:
@@ -175,14 +237,13 @@ def suggest_labels(store: Store, name: str, labels: Labels, class_names: Sequenc
         ids = {at: numbers[0] for at, numbers in known.items() if numbers and numbers[0] in present}
         objects = [each | {"class": ids[each["class"]]} for each in found if each["class"] in ids]
         if is_changed := bool(objects or store.labels(name).objects):
-            _put(store, name, labels.size, objects, PREDICTED, is_accepted=False)
+            _put(store, name, labels.size, objects, PREDICTED, is_done=False)
     return is_changed
 
 
-def _put(store: Store, name: str, size: Size, objects: list[Fields], prefix: str, is_accepted: bool) -> None:
+def _put(store: Store, name: str, size: Size, objects: list[Fields], prefix: str, is_done: bool) -> None:
     """Replace the objects of an image. The new ones share no id with those, which a page may still hold."""
     revision = store.labels(name).revision
-    shared = {"source": "import", "accepted": is_accepted}
+    shared = {"source": "import", "accepted": is_done}
     objects = [{"id": f"{prefix}{revision}-{at}", **each, **shared} for at, each in enumerate(objects)]
-    is_done = is_accepted and bool(objects)
     store.save(name, StoredLabels(objects, is_done, size, revision), untouched=not is_done)

@@ -21,7 +21,7 @@ def objects_in(labels: Labels, task: str, classes: Collection[int]) -> list[Fiel
     """The objects of a project of `task`. `classes` are the indices of those that are no background."""
     if task == "classify":
         assert labels.classes is not None
-        return [{"class": at} for at in np.flatnonzero(labels.classes).tolist()]
+        return [{"class": at} for at in np.flatnonzero(labels.classes).tolist() if at in classes]
     if task == "segment":
         regions = masks.from_ids(labels.class_map).items()
         return [{"class": at, "mask": rle} for at, rle in regions if at == VOID or at in classes]

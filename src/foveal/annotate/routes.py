@@ -18,6 +18,7 @@ from starlette.routing import Route
 
 from foveal.annotate.assistant import Assistant
 from foveal.annotate.image_folder import ImageFolder, NoSuchImage
+from foveal.annotate.importing import IMPORTED_FORMAT, Import
 from foveal.annotate.schemas import (
     Export,
     GetImage,
@@ -25,6 +26,7 @@ from foveal.annotate.schemas import (
     Json,
     OfImage,
     Outline,
+    Place,
     PutClass,
     PutTask,
     ReadMany,
@@ -36,10 +38,15 @@ from foveal.annotate.schemas import (
     Steer,
     parse,
 )
+from foveal.annotate.sources import folder_classes, read_source
+from foveal.annotate.suspects import Reviewing, SuspectList
 from foveal.base.errors import UsageError, some
 from foveal.base.images import UnreadableImage
+from foveal.datasets import FOLDERS, LabelOptions
 from foveal.datasets.convert import export_store
+from foveal.datasets.parsing.drawn import IGNORE
 from foveal.datasets.store import KINDS, PLACEHOLDER, Outdated, Store, StoredLabels
+from foveal.labels.labels import JOINER, is_background
 from foveal.labels.masks import Size
 from foveal.predict.outline import fixed_vertices
 from foveal.serve.messages import as_refusal, chunks_of, json_response, page_routes, refusal
@@ -60,6 +67,7 @@ class Routes:
     photos: ImageFolder
     store: Store
     assistant: Assistant
+    suspects: SuspectList | None = None
     _exporting: threading.Lock = field(default_factory=threading.Lock)
 
     def application(self, *more: RouteRow) -> Starlette:
@@ -80,6 +88,7 @@ class Routes:
             ("GET", "/api/learning", self.learning),
             ("POST", "/api/learning", self.steer),
             ("POST", "/api/export", self.export),
+            *Reviewing(self.store, self.suspects).routes(),
             *more,
         ]
         project = self.store.get("id")
@@ -88,23 +97,29 @@ class Routes:
 
     def project(self, _: Schema) -> Json:
         store = self.store
-        formats = sorted(_FORMATS[store.task].items(), key=lambda each: each[0] != store.get("imported_format"))
+        formats = sorted(_FORMATS[store.task].items(), key=lambda each: each[0] != store.get(IMPORTED_FORMAT))
         return {
             "id": store.get("id"),
             "images": str(self.photos.root),
             "labels": str(store.path.parent),
             "task": store.task,
             "is_new": store.is_new,
-            "folder_classes": [],
+            "folder_classes": folder_classes(self.photos) if store.is_new else [],
             "classes": store.classes(),
             "place": store.get("place"),
             "formats": [{"id": format, "name": name} for format, name in formats],
-            "suspects": 0,
+            "suspects": len(self.suspects.rows) if self.suspects else 0,
         }
 
     def put_task(self, request: PutTask) -> Json:
+        if request.import_folders and not (request.task == "classify" and folder_classes(self.photos)):
+            raise UsageError('"import_folders" is for the task classify, where the images lie in class folders.')
+        options = LabelOptions(label_column=(FOLDERS,))
+        found = read_source(self.photos.root, "classify", options) if request.import_folders else None
         with self.store.transaction():
             self.store.choose_task(request.task)
+            if found:
+                Import(found.labelled, self.photos, self.store, self.assistant.reporter).run()
             self.store.ensure_class()
         self.assistant.follow_task()
         return self.project(request)
@@ -126,9 +141,7 @@ class Routes:
         return Response(self.photos.jpeg(request.name, int(request.side)), headers=headers, media_type="image/jpeg")
 
     def labels(self, request: OfImage) -> Json:
-        answer = self._labels_of(request.name)
-        self.assistant.look_at(request.name)
-        return answer
+        return self._labels_of(request.name)
 
     def read_many(self, request: ReadMany) -> Json:
         labels, broken = {}, {}
@@ -178,13 +191,18 @@ class Routes:
             except Outdated as clash:
                 return {"conflict": self._as_json(request.name, clash.current)}
 
-    def place(self, request: OfImage) -> Json:
+    def place(self, request: Place) -> Json:
         self.photos.path(request.name)  # which refuses a name that is not listed
         self.store.set("place", request.name)
+        self.assistant.look_at(request.name, request.next and [name for name in request.next if name in self.photos])
         threading.Thread(target=self.photos.prefetch, args=[request.name], daemon=True).start()
         return {}
 
     def put_class(self, request: PutClass) -> Json:
+        if request.name and self.store.task == "classify" and JOINER in request.name:
+            raise UsageError(f"{JOINER} joins the classes of an image in tables, so no name may have it.")
+        if self.store.task != "classify" and (is_background(request.name) or request.name == IGNORE):
+            raise UsageError(f"{request.name} means what is no object in label files, so it cannot be a class.")
         # A script may name the first class after it has added others, which have taken that one's place.
         replaced = [each for each in self.store.removed_classes() if each["name"] == PLACEHOLDER]
         old = next((each for each in self.store.classes() + replaced if each["id"] == request.id), None)

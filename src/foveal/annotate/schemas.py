@@ -9,10 +9,8 @@ from starlette.responses import Response
 from foveal.base.errors import UsageError, some
 from foveal.datasets.formats.annotated import UNLABELLED
 from foveal.datasets.parsing.class_table import class_name
-from foveal.datasets.parsing.drawn import IGNORE
 from foveal.datasets.store import KINDS, StoredLabels
 from foveal.labels import masks
-from foveal.labels.labels import is_background
 from foveal.predict.options import DETAIL
 
 _MOST_OBJECTS = 5000
@@ -32,10 +30,7 @@ def _printable(text: str) -> str:
 
 
 def _class_name(text: str) -> str:
-    name = _printable(class_name(text.replace("\0", " ")))
-    if is_background(name) or name == IGNORE:
-        raise UsageError(f"{name} means what is no object in label files, so it cannot be a class.")
-    return name
+    return _printable(class_name(text.replace("\0", " ")))
 
 
 _Item = TypeVar("_Item")
@@ -113,6 +108,10 @@ class GetImage(OfImage):
     if_none_match: str = Field("", description="the header If-None-Match")
 
 
+class Place(OfImage):
+    next: _List[str] | None = Field(None, max_length=_MOST_IMAGES, description="a list of the names that come next")
+
+
 class ReadMany(Schema):
     names: _List[str] = Field(max_length=_MOST_IMAGES, description=f"a list of up to {_MOST_IMAGES:,} names")
 
@@ -187,8 +186,6 @@ def parse(schema: type[_Request], fields: Json) -> _Request:
         return schema.model_validate(fields)
     except ValidationError as error:
         first = error.errors()[0]
-        if isinstance(own := first.get("ctx", {}).get("error"), UsageError):
-            raise own from None
         match first["loc"]:
             case ("objects", int(position), key, *_):
                 raise UsageError(f"Object {position + 1}: {_expected(_Object, key)}.") from error

@@ -30,7 +30,8 @@ _Device = Annotated[
 ]
 _Json = Annotated[bool, Parameter(help="Print one JSON object.")]
 _Format = Annotated[
-    Literal["coco", "labelme", "yolo", "voc", "masks"], Parameter(help="The new format.", metavar="NAME")
+    Literal["coco", "labelme", "yolo", "voc", "masks", "folders", "csv"],
+    Parameter(help="The new format.", metavar="NAME"),
 ]
 _MOST_CLASSES_IN_A_SUMMARY = 20
 
@@ -181,7 +182,9 @@ def adapt(run: _Run, data: _Data, /, **settings: Any) -> None:
 
 
 def annotate(
-    images: Annotated[str, Parameter(help="A folder of images, a video or a folder of videos.")], /, **settings: Any
+    images: Annotated[str, Parameter(help="A folder of images or videos, a video, or labelled data.")],
+    /,
+    **settings: Any,
 ) -> None:
     """Label images in the browser, with a model that learns from you."""
     api.annotate(images, **settings)

@@ -20,8 +20,8 @@ from foveal.base.images import opened, page_named, verified_size
 from foveal.datasets import LabelOptions, Need, box_diagnosis
 from foveal.datasets.boxed import Boxed, as_boxes, screen
 from foveal.datasets.dataset import LabelledImage, LabelledSet, UnknownValue
-from foveal.datasets.export import Export, Item
-from foveal.datasets.formats import annotated, coco_writer, labelme, masks, voc_xml, yolo
+from foveal.datasets.export import Export, Item, Original
+from foveal.datasets.formats import annotated, class_writers, coco_writer, labelme, masks, voc_xml, yolo
 from foveal.datasets.formats.annotated import WithOriginal
 from foveal.datasets.parsing.drawn import Drawing
 from foveal.datasets.reader import read_labelled
@@ -33,8 +33,10 @@ WRITERS = {
     "yolo": yolo.write,
     "voc": voc_xml.write,
     "masks": masks.write,
+    "folders": class_writers.write_folders,
+    "csv": class_writers.write_tables,
 }
-_NEEDS = {"masks": Need.PIXELS, "voc": Need.BOXES}
+_NEEDS = {"masks": Need.PIXELS, "voc": Need.BOXES, "folders": Need.CLASSES, "csv": Need.CLASSES}
 """What the formats that hold one kind of label need of the data. The others take all of it."""
 _NO_OPTIONS = LabelOptions()
 _TURNS = range(2, 9)
@@ -55,7 +57,7 @@ def convert(data: Path, to: str, out: Path, options: LabelOptions = _NO_OPTIONS)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists and is not an empty folder. Nothing is overwritten: choose another --out.")
     labelled = read_labelled(data, options, need=_NEEDS.get(to))
-    if out.resolve().is_relative_to(labelled.root.resolve()):
+    if labelled.root.is_dir() and out.resolve().is_relative_to(labelled.root.resolve()):
         raise UsageError(f"{out} is inside the data folder {labelled.root}, which is only read. Choose another --out.")
     if path := store_in(data):
         with contextlib.closing(Store(path)) as store:
@@ -80,7 +82,8 @@ def write_as(labelled: LabelledSet, to: str, out: Path) -> Findings:
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-            export = Export(labelled, _items(labelled, findings, shares_folders=to == "voc"), Path(scratch))
+            headers = dict.fromkeys(each.header for each in map(_original_of, labelled.images) if each)
+            export = Export(labelled, _items(labelled, findings, to), Path(scratch), list(headers))
             WRITERS[to](export)
             target.mkdir(exist_ok=True)
             for path in export.out.iterdir():
@@ -91,15 +94,22 @@ def write_as(labelled: LabelledSet, to: str, out: Path) -> Findings:
     return findings
 
 
-def _items(data: LabelledSet, findings: Findings, shares_folders: bool) -> Iterator[Item]:
-    """Yield each usable image, and name the others in `findings`. Splits that share their folders share no stem."""
+def _original_of(image: LabelledImage) -> Original | None:
+    return image.labels_for.original if isinstance(image.labels_for, Drawing | WithOriginal) else None
+
+
+def _items(data: LabelledSet, findings: Findings, to: str) -> Iterator[Item]:
+    """Yield each usable image, and name the others in `findings`. Those that `to` puts in one folder share no stem."""
     has_splits = any(image.split for image in data.images)
     splits = [image.split or "train" if has_splits else "" for image in data.images]
-    stems = _unique_stems(data.images, [""] * len(splits) if shares_folders else splits, findings)
+    folders = [_folder_of(image) for image in data.images]
+    by_class = [f"{split}/{image.label}" for image, split in zip(data.images, splits, strict=True)]
+    places = {"voc": [""] * len(splits), "csv": folders, "folders": by_class}.get(to, splits)
+    stems = _unique_stems(data.images, list(map(folded, places)), findings)
     screenings = {}
     failures = {}
     turned = 0
-    for image, split, stem in zip(data.images, splits, stems, strict=True):
+    for image, split, stem, folder in zip(data.images, splits, stems, folders, strict=True):
         try:
             content = image.read_bytes()
             with opened(image.files[0], content) as stored:
@@ -118,8 +128,7 @@ def _items(data: LabelledSet, findings: Findings, shares_folders: bool) -> Itera
         elif not data.has_masks:
             screenings[image] = screen(labels.objects, labels.size, image.labels_for)
         turned += saved_again is not None
-        original = image.labels_for.original if isinstance(image.labels_for, Drawing | WithOriginal) else None
-        yield Item(stem, suffix, split, saved_again or content, labels, original)
+        yield Item(stem, suffix, split, saved_again or content, labels, _original_of(image), folder)
 
     findings.warnings += [each.text for each in box_diagnosis.suspicions(screenings)]
     if any(isinstance(image.labels_for, Boxed) for image in screenings):  # only those have lost any box
@@ -132,6 +141,12 @@ def _items(data: LabelledSet, findings: Findings, shares_folders: bool) -> Itera
         if not findings.facts["images"]:
             raise UsageError(f"{data.root} has no usable image. {example}")
         findings.warnings.append(f"Skipped {counted(len(failures), 'image')}: {some(failures)}. {example}")
+
+
+def _folder_of(image: LabelledImage) -> str:
+    """The folder of an image below the data folder. One that lies elsewhere counts as in `images`."""
+    folder = PurePosixPath(image.name).parent
+    return "images" if folder.is_absolute() or ".." in folder.parts or ":" in str(folder) else "/".join(folder.parts)
 
 
 def upright(path: Path, content: bytes) -> bytes | None:
@@ -147,18 +162,18 @@ def upright(path: Path, content: bytes) -> bytes | None:
     return saved.getvalue()
 
 
-def _unique_stems(images: list[LabelledImage], splits: list[str], findings: Findings) -> list[str]:
-    """The stem of each image. Where several of a split share one, their folders and extensions are added."""
+def _unique_stems(images: list[LabelledImage], places: list[str], findings: Findings) -> list[str]:
+    """The stem of each image. Where several of a place share one, their folders and extensions are added."""
     paths = [PurePosixPath(image.name) for image in images]
-    taken = Counter((split, folded(path.stem)) for path, split in zip(paths, splits, strict=True))
+    taken = Counter((place, folded(path.stem)) for path, place in zip(paths, places, strict=True))
     stems, renamed = [], []
-    for path, split in zip(paths, splits, strict=True):
+    for path, place in zip(paths, places, strict=True):
         stem = path.stem
-        if taken[split, folded(stem)] > 1:
+        if taken[place, folded(stem)] > 1:
             longer = "_".join(filter(None, [path.parent.name.strip("."), stem, path.suffix[1:]]))
             numbered = itertools.chain([longer], (f"{longer}_{number}" for number in itertools.count(2)))
-            stem = next(each for each in numbered if not taken[split, folded(each)])
-            taken[split, folded(stem)] = 1
+            stem = next(each for each in numbered if not taken[place, folded(each)])
+            taken[place, folded(stem)] = 1
             renamed.append(f"{path} to {stem}")
         stems.append(stem)
     if renamed:

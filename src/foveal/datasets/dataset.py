@@ -140,6 +140,8 @@ class LabelledSet:
     """False if all objects are only boxes or keypoints."""
     skeletons: dict[int, Skeleton] = field(default_factory=dict)
     """The keypoints of each class that has any, by its index."""
+    tables: tuple[Path, ...] = ()
+    """The tables that the classes of whole images were looked for in."""
     mask_values: dict[int, int] = field(default_factory=dict)
     """Where the labels are class masks, the value in them of each class by its index, and of any `VOID`."""
     multi_label: bool = False

@@ -19,6 +19,8 @@ from foveal.labels.masks import Size
 
 Entry = dict[str, Any]
 """A JSON object of a label file, with every key that it had."""
+_SAME_PLACE = 1e-4
+"""A box whose edges differ by fewer pixels than this was only rounded, not moved."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,9 +29,9 @@ class Header:
 
     format: str
     fields: Entry = field(default_factory=dict)
-    """Every key of a COCO file. Its `images` and `annotations` list only their ids, which give their order."""
+    """What its format's writer needs. For COCO it is every key, with only the ids of `images` and `annotations`."""
     classes: dict[str, int] = field(default_factory=dict)
-    """The annotator's class for each category id of the file."""
+    """The annotator's class for each category id of a COCO file, and for each class name of any other."""
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,13 @@ class Original:
     header: Header
     image: Entry
     entries: list[Entry]
-    """Its COCO annotations or LabelMe shapes. An object names those that it was made of by their positions."""
+    """Its annotations, shapes, lines or rows. An object names those that it was made of by their positions."""
     editable: list[int] = field(default_factory=list)
     """The positions that became objects. The other entries, such as plain boxes, are only carried along."""
     boxes: list[list[float]] = field(default_factory=list)
     """In a project of boxes, the x, y, width and height that each editable entry was imported as."""
     digest: str = ""
-    """In a project of class masks, the digest of those that the entries were imported as."""
+    """In a project of class masks, the digest of those that the entries became. A writer sees it only if it holds."""
 
     @property
     def carried(self) -> dict[int, Entry]:
@@ -66,6 +68,8 @@ class Item:
     labels: Labels
     original: Original | None = None
     """What the labels were imported from, if that was in the format being written."""
+    folder: str = ""
+    """Where it lay below the data folder."""
 
     @property
     def size(self) -> Size:
@@ -81,6 +85,25 @@ class Item:
         free = {at: self.original.entries[at] for at in self.original.editable} if self.original else {}
         return [{at: free.pop(at) for at in each.entries if at in free} for each in objects]
 
+    def has_its_box(self, item: Object, position: int) -> bool:
+        """Whether an object of a project of boxes is still where the entry at `position` put it."""
+        assert self.original
+        imported = self.original.boxes[self.original.editable.index(position)]
+        return np.allclose(item.xyxy, np.reshape(imported, (2, 2)).cumsum(axis=0).ravel(), rtol=0, atol=_SAME_PLACE)
+
+    def in_original_order(self, objects: Sequence[Object]) -> list[tuple[Object | None, Entry | None, bool]]:
+        """For a format with one entry for each box: every object or carried entry, and whether it has not moved.
+
+        Those that were imported come in their old order, and then the new ones.
+        """
+        carried = self.original.carried if self.original else {}
+        old: dict[int, tuple[Object | None, Entry | None, bool]] = {at: (None, it, True) for at, it in carried.items()}
+        new = []
+        for each, entries in zip(objects, self.entries_of(objects), strict=True):
+            old |= {at: (each, entry, self.has_its_box(each, at)) for at, entry in entries.items()}
+            new += [] if entries else [(each, None, False)]
+        return [*(old[at] for at in sorted(old)), *new]
+
 
 @dataclass
 class Export:
@@ -88,6 +111,8 @@ class Export:
     items: Iterable[Item]
     """The images are read one at a time, so this can be gone through only once."""
     out: Path
+    headers: Sequence[Header] = ()
+    """Those of the items' originals."""
     losses: Counter[str] = field(default_factory=Counter)
     """What the target cannot hold, and the number of images that had it."""
 

@@ -88,7 +88,7 @@ def _read_regions(data: Path, options: LabelOptions, images: Sequence[Path], nee
     values = options.mask_values or ()
     if len(set(values)) < len(values):
         raise UsageError(f"--mask-values {','.join(map(str, values))} repeats a value. Give each class its own.")
-    root, chosen = _locate(data)
+    root, chosen = locate(data)
     try:
         files = list(dict.fromkeys([*walk(root), *images]))
     except OSError as error:
@@ -152,7 +152,7 @@ def _read_best(source: Source, found: dict[ModuleType, list[Path]]) -> tuple[Mod
     return module, reading.require_images(labelled)
 
 
-def _locate(data: Path) -> tuple[Path, Path | None]:
+def locate(data: Path) -> tuple[Path, Path | None]:
     """The folder to look for images in, and the label file if one was named."""
     data = Path(os.path.abspath(data.expanduser()))  # noqa: PTH100, as resolve() would follow links
     if data.is_dir():
@@ -169,7 +169,7 @@ def _nothing_found(source: Source) -> UsageError:
     if empty := [path for path in source.label_files({".json", ".xml"}) if not mentions(path, r"\S")]:
         return UsageError(f"{empty[0]} is empty. Export the labels again.")
     if (tables := source.label_files(box_table.SUFFIXES)) and (source.chosen or source.need is Need.BOXES):
-        return UsageError(
+        return NoLabels(
             f"{tables[0]} is not a table of boxes. Give it a header with `path` and `label`, and either "
             "`xmin,ymin,xmax,ymax` or `x,y,width,height`, where x and y are the top left corner."
         )

@@ -17,6 +17,7 @@ from foveal.base.errors import UsageError
 from foveal.base.files import require_version
 from foveal.datasets import Need
 from foveal.datasets.export import Header, Original
+from foveal.labels.labels import is_background
 from foveal.labels.palette import palette
 
 FILE = "labels.sqlite"
@@ -253,6 +254,8 @@ class Store:
                 )
             if task == "classify":
                 self.forget_placeholder()
+            elif ground := [each["name"] for each in self.classes() if is_background(each["name"])]:
+                raise UsageError(f"Among {KINDS[task].name}, {ground[0]} cannot be a class. Remove it first.")
             self.set("task", task)
 
     def _labelled_image(self, condition: str) -> str | None:

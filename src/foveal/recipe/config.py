@@ -87,11 +87,15 @@ class TaughtConfig(ImageConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class LabelledConfig(ImageConfig):
-    """The settings of the tasks that learn from masks or polygons."""
-
+class MaskSettings(Settings):
     mask_values: tuple[int, ...] = setting((), "The pixel values of class 0, 1, ... in masks.", reads_labels=True)
     ignore: int | None = setting(None, "The pixel value that means unlabelled.", reads_labels=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LabelledConfig(MaskSettings, ImageConfig):
+    """The settings of the tasks that learn from masks or polygons."""
+
     views: int | None = setting(None, "Augmented copies to cache frozen features of; 0 caches none.", at_least=0)
 
     @property

@@ -1,7 +1,6 @@
 """The labels of `foveal annotate`: the accepted objects of the done images, and the images imported as empty."""
 
 import contextlib
-import functools
 import itertools
 import json
 from collections.abc import Callable, Iterable
@@ -14,6 +13,7 @@ import numpy as np
 from foveal.base.checksums import short_digest
 from foveal.base.errors import UsageError, counted
 from foveal.datasets import LabelOptions, Need
+from foveal.datasets.classified import Item, classified_set
 from foveal.datasets.dataset import LabelledImage, LabelledSet, require_size
 from foveal.datasets.export import Original
 from foveal.datasets.parsing import drawn, layout, rasters
@@ -54,7 +54,7 @@ def read(store: Store, only_done: bool = True, to: str | None = None, need: Need
     source = Source(store.images, [], LabelOptions(), need=need if need is Need.BOXES else KINDS[store.task].need)
     sheets = _sheets(store, source, only_done, to)
     if store.task == "classify":
-        return source.require_images(_classified(store, source, sheets))
+        return source.require_images(_classified(store, source, sheets, to is not None))
     if store.task == "segment" and to in (None, "masks"):
         return source.require_images(_painted(store, source, sheets))
     return source.require_images(_drawn(store, source, sheets))
@@ -76,7 +76,8 @@ def _require_suited(store: Store, need: Need | None) -> None:
 def _sheets(store: Store, source: Source, only_done: bool, to: str | None) -> list[_Sheet]:
     by_name = store.all_labels(only_done)
     if not by_name:
-        wanted = "that is marked done. Mark each finished one with M" if only_done else "with an accepted object"
+        fix = "Give some their classes" if store.task == "classify" else "Mark each finished one with M"
+        wanted = f"that is marked done. {fix}" if only_done else "with an accepted object"
         raise UsageError(f"{store.path} has no image {wanted} in foveal annotate.")
     imported = store.originals() if to else {}
     originals = {name: each for name, each in imported.items() if each.header.format == to}
@@ -125,23 +126,27 @@ class WithOriginal:
         return self.read(size)
 
 
-def _classified(store: Store, source: Source, sheets: list[_Sheet]) -> LabelledSet:
+def _classified(store: Store, source: Source, sheets: list[_Sheet], is_exported: bool) -> LabelledSet:
+    """For training, a class that no image has is left out. An export has it, and the store's id of every class."""
     names = {each["id"]: each["name"] for each in store.classes()}
-    labelled = [(sheet, names[each["class"]]) for sheet in sheets for each in sheet.objects]
-    classes = sorted({label for _, label in labelled})
-    images = []
-    for sheet, label in labelled:
+    labels = [tuple({names[each["class"]] for each in sheet.objects}) for sheet in sheets]
+    is_multi_label = store.get(MULTI_LABEL, False) or any(len(own) > 1 for own in labels)
+    items = {}
+    for sheet, own in zip(sheets, labels, strict=True):
         # A folder such as `valid` may be named for its class.
         split = sheet.split or layout.split_of([at for at in source.folders(sheet.path) if at not in names.values()])
-        reader = functools.partial(_one_hot, classes.index(label), len(classes))
-        images.append(
-            LabelledImage(source.name(sheet.path), split, (sheet.path, store.path), reader, class_names=(label,))
-        )
-    return source.finish(FORMAT, classes, {}, images)
-
-
-def _one_hot(class_id: int, classes: int, size: Size) -> Labels:
-    return Labels(size, classes=(np.arange(classes) == class_id).astype(np.float32))
+        if own or is_multi_label or sheet.original:
+            items[Item.of(source.root, sheet.path, own, split)] = sheet.original
+        else:
+            source.warn("Images that are done and have no class are skipped", sheet.path)
+    classes = list(names.values()) if is_exported else None
+    found = classified_set(source.root, FORMAT, list(items), source.findings, is_multi_label, classes)
+    images = [
+        replace(image, labels_for=WithOriginal(image.labels_for, original))
+        for image, original in zip(found.images, items.values(), strict=True)
+    ]
+    ids = dict(enumerate(names)) if is_exported else {}
+    return replace(source.finish(FORMAT, found.classes, ids, images), multi_label=is_multi_label)
 
 
 @dataclass(frozen=True)
@@ -161,7 +166,8 @@ class _Painting:
 
 
 def _painted(store: Store, source: Source, sheets: list[_Sheet]) -> LabelledSet:
-    names: dict[int | str, str] = {BACKGROUND: BACKGROUND, **_class_names(store, sheets)}  # type: ignore[dict-item]
+    names: dict[int | str, str] = {BACKGROUND: BACKGROUND}
+    names.update(_class_names(store, sheets).items())
     values = _mask_values(store, names)
     indices = {key: at for at, key in enumerate(key for key in values if key in names)}
     images = []

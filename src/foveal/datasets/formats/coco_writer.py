@@ -193,6 +193,8 @@ def _image_entry(export: Export, item: Item, objects: list[Object]) -> Entry:
     path = item.write_image(export.out / "images" / item.split)
     own = item.original.image if item.original else {}
     entry = {"id": None, **own, "file_name": path.name, "width": width, "height": height}
+    if item.original and (item.original.digest or not export.data.has_masks):  # no one has edited its void
+        return entry
     entry.pop(coco.VOID_KEY, None)
     void = item.labels.class_map == VOID
     if (void & ~covered([each for each in objects if each.crowd], item.size)).any():
@@ -213,6 +215,8 @@ def _annotations(export: Export, item: Item, objects: list[Object], categories: 
             # An object that has a mask and no polygons has not been edited.
             is_unchanged = not each.polygons or same_polygons(each.polygons, coco.outlines(entry["segmentation"]))
             old[at] = annotation | entry | category | ({} if is_unchanged else _geometry(each))
+            if not each.region and not item.has_its_box(each, at):
+                old[at] = _with_box(old[at], each)
         if not entries:
             new.append(annotation)
     if item.original:
@@ -221,6 +225,15 @@ def _annotations(export: Export, item: Item, objects: list[Object], categories: 
             if "category_id" in entry:
                 old[at]["category_id"] = _category_id(categories, item.original.header, entry["category_id"])
     return [old[at] for at in sorted(old)] + new
+
+
+def _with_box(entry: Entry, item: Object) -> Entry:
+    """An annotation whose box was edited, and so is upright. The area of one that has a mask is still that mask's."""
+    geometry = _geometry(item)
+    edited = {key: value for key, value in entry.items() if key != "corners"} | {"bbox": geometry["bbox"]}
+    if isinstance(attributes := entry.get("attributes"), dict) and "rotation" in attributes:
+        edited["attributes"] = attributes | {"rotation": 0.0}
+    return edited if entry.get("segmentation") else edited | {"area": geometry["area"]}
 
 
 def _geometry(item: Object) -> Entry:

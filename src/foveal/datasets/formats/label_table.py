@@ -18,6 +18,8 @@ from foveal.base.text import Row
 from foveal.datasets import LabelOptions
 from foveal.datasets.classified import Item, classified_set, merged
 from foveal.datasets.dataset import LabelledSet
+from foveal.datasets.export import Header, Original
+from foveal.datasets.formats.class_writers import Columns
 from foveal.datasets.parsing import cells, layout
 from foveal.datasets.parsing.class_table import is_void
 from foveal.datasets.parsing.label_columns import ImageTable, read_image_table
@@ -46,6 +48,8 @@ class _Row(NamedTuple):
     """It is None if the row has no path, or says that no one has labelled its image."""
     texts: list[str]
     """The cells with its labels, if they are plain text, which may join several, and not a list or marks."""
+    cells: list[str]
+    path: Path | None
 
 
 def find(folder: Path) -> list[Path]:
@@ -77,7 +81,45 @@ def read(data: Path, tables: list[Path], options: LabelOptions) -> LabelledSet:
     if data.is_dir():
         _name_unlisted(images, items, findings)
     labelled = classified_set(data, "csv", sorted(items, key=lambda item: item.name), findings, multi_label)
-    return dataclasses.replace(labelled, separator=separator or JOINER)
+    return dataclasses.replace(labelled, separator=separator or JOINER, tables=tuple(tables))
+
+
+def originals(labelled: LabelledSet, options: LabelOptions, root: Path) -> dict[Path, Original]:
+    """The rows of each image that the tables of `labelled` name, labelled or not. `root` is the folder of images."""
+    images = _Images(labelled.root if labelled.root.is_dir() else labelled.root.parent)
+    rows, _ = _rows_of_tables(images, list(labelled.tables), options, Findings())
+    if labelled.multi_label:
+        rows = [_split_at(labelled.separator, row) for row in rows]
+    found = {}
+    for file, own in grouped((row for row in rows if row.path), lambda row: row.table.file).items():
+        by_image = grouped(own, lambda row: row.path or row.table.file)
+        columns = dataclasses.replace(
+            _columns_of(own[0].table, own, options),
+            file=file.relative_to(root).as_posix() if file.is_relative_to(root) else file.name,
+            separator=labelled.separator,
+            repeats_rows=labelled.multi_label and any(len({row.item for row in its}) > 1 for its in by_image.values()),
+        )
+        header = Header("csv", vars(columns))
+        for path, its in by_image.items():
+            entries = [{"line": row.line, "cells": row.cells, "labels": row.item and row.item.labels} for row in its]
+            found[path] = Original(header, {"table": str(file)}, entries)
+    return found
+
+
+def _columns_of(table: ImageTable, rows: list[_Row], options: LabelOptions) -> Columns:
+    labels = table.label_columns(options.label_column)
+    named = {table.path_column: "path", table.split_column: "split"} | (
+        {labels[0]: "label"} if labels[1:] == [] else {}
+    )
+    headings = table.table.header or [named.get(at, str(at + 1)) for at in range(max(len(row.cells) for row in rows))]
+    splits = {row.item.split for row in rows if row.item}
+    file_split = (splits.pop() if len(splits) == 1 else None) or "train"
+    columns = Columns("", headings, table.path_column, labels, table.split_column, file_split)
+    if not table.are_marks(labels):
+        return dataclasses.replace(columns, has_lists=any(not row.texts for row in rows))
+    commonest = Counter(Row(0, row.cells).cell(at) for row in rows if row.item for at in labels).most_common()
+    marks = {table.is_marked(cell): cell for cell, _ in reversed(commonest)}
+    return dataclasses.replace(columns, marks=[marks.get(False, "0"), marks.get(True, "1")])
 
 
 def _rows_of_tables(
@@ -140,12 +182,13 @@ def _rows(table: ImageTable, columns: list[int], images: "_Images", split: str |
         listed = row.cell(table.path_column)
         table.require_sound(row, columns)
         labels, texts = (_marked(table, row, columns), []) if are_marks else _written(table, row, columns)
-        item = None
-        if listed and labels is not None:
+        item = path = None
+        if listed:
             own_split = table.split_in(row)
             path = images.find(table.file, listed.replace("\\", "/"), own_split or split)
-            item = Item.of(images.root, path, tuple(dict.fromkeys(labels)), own_split or given)
-        rows.append(_Row(table, row.line, item, texts))
+            if labels is not None:
+                item = Item.of(images.root, path, tuple(dict.fromkeys(labels)), own_split or given)
+        rows.append(_Row(table, row.line, item, texts, row.cells, path))
     return rows
 
 

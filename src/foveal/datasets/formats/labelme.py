@@ -156,8 +156,14 @@ def write(export: Export) -> None:
 def _shapes(export: Export, item: Item, objects: list[Object]) -> list[Entry]:
     """The shapes of an image: those that were imported in their old order, and then the new ones."""
     entries = item.original.entries if item.original else []
+    if item.original and item.original.digest:
+        names = {number: export.data.classes[at] for at, number in export.data.object_ids.items()}
+        now = {
+            old: names[number] for old, number in item.original.header.classes.items() if names.get(number, old) != old
+        }
+        return [each | {"label": now.get(class_name(each["label"]), each["label"])} for each in entries]
     source = Source(export.out, [], LabelOptions())  # its remarks were made at the import
-    parsed = [_shape_of(source, export.out, entry, at) for at, entry in enumerate(entries)]
+    parsed = [_shape_of(source, export.out, entry, at) for at, entry in enumerate(entries) if export.data.has_masks]
     old = {at: [entry] for at, entry in item.original.carried.items()} if item.original else {}
     new: list[Entry] = []
     # A background shape cuts a hole in those before it, which an outline that was edited has already.
@@ -169,7 +175,7 @@ def _shapes(export: Export, item: Item, objects: list[Object]) -> list[Entry]:
     for each in objects if look_alike(objects, as_listed, item.size) else back_to_front(objects):
         own = entries_of[each]
         label = export.data.classes[each.class_id]
-        kept, redrawn = _parts(each, own, parsed, item.size)
+        kept, redrawn = _parts(each, own, parsed, item.size) if each.region else _box_parts(item, each, own)
         fields = groups.fields(label, list(own.values()), len(kept) + len(redrawn))
         old |= {at: [own[at] | fields] for at in kept}
         for at, part in redrawn:
@@ -198,8 +204,6 @@ def _parts(
     item: Object, own: dict[int, Entry], parsed: list[Shape], size: Size
 ) -> tuple[list[int], list[tuple[int | None, Entry]]]:
     """The positions of an object's entries that still hold, and its other parts with the position each replaces."""
-    if not item.region:
-        return [], [(None, _box_part(item))]
     if not item.polygons:  # an imported mask stays one only until it is edited
         return list(own), [] if own else [(None, _mask_part(item.rle))]
     kept = []
@@ -221,11 +225,22 @@ def _parts(
     return kept, redrawn
 
 
+def _box_parts(item: Item, box: Object, own: dict[int, Entry]) -> tuple[list[int], list[tuple[int | None, Entry]]]:
+    """`_parts` for a box. One that was edited becomes a rectangle, in the place of its first entry."""
+    if not own:
+        return [], [(None, _box_part(box))]
+    if item.has_its_box(box, first := min(own)):
+        return list(own), []
+    rectangle = {key: _box_part(box)[key] for key in ("points", "shape_type")}
+    return [], [(first, own[first] | rectangle | ({"mask": None} if "mask" in own[first] else {}))]
+
+
 class _Groups:
     """Shapes with one label and one group id are one object, so no two objects of an image may share both."""
 
     def __init__(self, entries: list[Entry]) -> None:
-        self._taken = {(class_name(entry["label"]), str(entry.get("group_id"))) for entry in entries}
+        labelled = [entry for entry in entries if isinstance(entry, dict) and entry.get("label")]
+        self._taken = {(class_name(entry["label"]), str(entry.get("group_id"))) for entry in labelled}
         used = {group for _, group in self._taken}
         self._fresh = (number for number in itertools.count(1) if str(number) not in used)
 

@@ -1,8 +1,9 @@
 """A mask file for each image: of classes, of object ids, or one of each."""
 
 import functools
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +32,7 @@ from foveal.labels.labels import BACKGROUND, VOID, Labels, Object, Objects, back
 from foveal.labels.masks import Rle, Size
 
 _ROLES = (Role.PHOTOS, Role.MASKS, Role.INSTANCES)
+_UNLABELLED = "unlabelled"
 
 
 @dataclass(frozen=True)
@@ -148,7 +150,8 @@ def read_files(source: Source, format: str, files: MaskFiles, table: ClassTable 
         own = semantic.get(photo), instances.get(photo)
         reader = functools.partial(_read_labels, *own, legend, void_ids, source.need is not Need.BOXES)
         images.append(LabelledImage(source.name(photo), splits[photo], (photo, *filter(None, own)), reader))
-    return source.finish(format, classes, things, images, unpaired)
+    labelled = source.finish(format, classes, things, images, unpaired)
+    return replace(labelled, mask_values=legend.values if legend else {})
 
 
 def _paired_pages(source: Source, photo: Path, *pairings: dict[Path, Path]) -> list[Path]:
@@ -184,16 +187,43 @@ def _void_ids(source: Source, paths: Sequence[Path], legend: Legend | None) -> f
 
 def write(export: Export) -> None:
     """Write labels that were read with `Need.PIXELS`, which has left out and named any boxes."""
-    classes = export.data.classes
-    write_text(export.out / "classes.txt", as_lines(classes))
+    values = _values(export)
+    is_painted = any(map(rasters.is_colour, values))
+    pixels = np.array(list(map(rasters.channels, values)) if is_painted else values)
+    pixels = pixels.astype(np.uint8 if pixels.max() <= 255 else np.uint16)
+    has_void = False
     for item in export.items:
         item.write_image(export.out / "images" / item.split)
-        semantic = item.labels.class_map.astype(np.uint8 if len(classes) <= 255 else np.uint16)  # VOID is white
-        _write_png(export.out / "masks" / item.split / f"{item.stem}.png", semantic)
+        has_void |= item.labels.class_map.min() == VOID
+        _write_png(export.out / "masks" / item.split / f"{item.stem}.png", pixels[item.labels.class_map])
         if export.data.category_ids:
             _write_png(export.out / "instances" / item.split / f"{item.stem}.png", _object_ids(export, item))
             renumbered = any(index != number for index, number in export.data.category_ids.items())
             export.lose("Category ids become the line numbers of classes.txt", renumbered)
+    names = export.data.classes + [_UNLABELLED] * int(has_void and values[VOID] not in WHITES)
+    write_text(export.out / "classes.txt", _listing(dict(zip(names, values, strict=False)), is_painted))
+
+
+def _values(export: Export) -> list[int]:
+    """The value to write for each class, and last for `VOID`: the data's own if a PNG and a list can hold them."""
+    classes, own = export.data.classes, export.data.mask_values
+    values = [own.get(at, at) for at in range(len(classes))]
+    fit = all(0 <= value <= max(WHITES) or rasters.is_colour(value) for value in values)
+    if not fit or not all(re.search(r"[^\W\d_]", name) for name in classes):  # a name of digits would read as a value
+        export.lose("Mask values become the line numbers of classes.txt", values != list(range(len(classes))))
+        values, own = list(range(len(classes))), {}
+    is_deep = len(values) > 255 or any(value > 255 and not rasters.is_colour(value) for value in values)
+    voids = (own.get(VOID, -1), *range(WHITES[is_deep], WHITES[is_deep] - len(values) - 1, -1))
+    return [*values, next(value for value in voids if value >= 0 and value not in values)]
+
+
+def _listing(values: dict[str, int], is_painted: bool) -> str:
+    """The text of `classes.txt`, which gives the value or colour of each class unless that is its line number."""
+    if is_painted:
+        return "".join(f"{name} {' '.join(map(str, rasters.channels(value)))}\n" for name, value in values.items())
+    if list(values.values()) == list(range(len(values))):
+        return as_lines(list(values))
+    return "".join(f"{value} {name}\n" for name, value in values.items())
 
 
 def _object_ids(export: Export, item: Item) -> np.ndarray:

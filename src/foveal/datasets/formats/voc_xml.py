@@ -9,7 +9,7 @@ import numpy as np
 
 from foveal.base.files import write_text
 from foveal.datasets.dataset import LabelledSet
-from foveal.datasets.export import Export, Item
+from foveal.datasets.export import Entry, Export, Header, Item, Original
 from foveal.datasets.parsing import drawn
 from foveal.datasets.parsing.class_table import class_name, find_table
 from foveal.datasets.parsing.documents import expecting, mentions, read_xml, stated_size
@@ -22,6 +22,8 @@ from foveal.labels.labels import Object
 _EDGES = ("xmin", "ymin", "xmax", "ymax")
 _DIGITS = 3
 """A thousandth of a pixel loses nothing, and leaves whole numbers whole after a way through YOLO's fractions."""
+_ROTATION = "attributes/attribute[name='rotation']/value"
+_HEADER = Header("voc")
 
 
 def find(source: Source) -> list[Path]:
@@ -51,16 +53,26 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
 def _read_file(source: Source, path: Path) -> Drawing:
     document = read_xml(path)
     shapes = []
-    for element in document.findall("object"):
-        shapes.append(shape := Shape(where=source.name(path)))
+    for at, element in enumerate(document.findall("object")):
+        shapes.append(shape := Shape(where=source.name(path), entries=(at,)))
         with reading_box(source, shape.where):
             shape.label = class_name(element.findtext("name"))
             shape.crowd = element.findtext("difficult", "").strip().lower() in ("1", "true")
-            degrees = element.findtext("attributes/attribute[name='rotation']/value")
+            degrees = element.findtext(_ROTATION)
             shape.place_box(points([element.findtext(f"bndbox/{key}") for key in _EDGES]), float(degrees or 0))
     with expecting(path, "the size of the image"):
         size = stated_size(document.findtext("size/width"), document.findtext("size/height"))
     return Drawing(path, shapes, size, document.findtext("filename") or path.stem, source.split(path))
+
+
+def originals(path: Path) -> dict[str, Original]:
+    """What a file that `read` has accepted says of its one image, which has no id."""
+    document = read_xml(path)
+    entries = []
+    for element in document.findall("object"):
+        document.remove(element)
+        entries.append({"xml": ElementTree.tostring(element, "unicode")})
+    return {"": Original(_HEADER, {"xml": ElementTree.tostring(document, "unicode")}, entries)}
 
 
 def write(export: Export) -> None:
@@ -71,16 +83,17 @@ def write(export: Export) -> None:
     for item in export.items:
         objects = list(item.labels.objects)
         export.lose("Masks become the boxes around them", any(each.region for each in objects))
-        export.lose("Crowds are written as difficult objects", any(each.crowd for each in objects))
+        export.lose(
+            "Crowds are written as difficult objects", any(each.crowd for each in objects) and not item.original
+        )
         export.lose("Rotated boxes become upright boxes around them", item.labels.objects.corners is not None)
         export.lose("Scores are not written", item.labels.objects.score is not None)
         export.lose("Void becomes background", item.labels.void)
         export.lose("Category ids become the order of classes.txt", list(ids.values()) != list(range(1, len(ids) + 1)))
         export.lose_keypoints(objects)
         image = item.write_image(export.out / "JPEGImages")
-        document = _element("annotation", folder=image.parent.name, filename=image.name)
-        document.append(_element("size", width=item.size[0], height=item.size[1], depth=3))
-        document.extend(_object_element(each, export.data.classes[each.class_id], item) for each in objects)
+        document = _document(item, image)
+        document.extend(_object_element(export, item, *each) for each in item.in_original_order(objects))
         ElementTree.indent(document)
         write_text(export.out / "Annotations" / f"{item.stem}.xml", ElementTree.tostring(document, "unicode") + "\n")
         stems[item.split or "train"].append(item.stem)
@@ -88,15 +101,40 @@ def write(export: Export) -> None:
         write_text(export.out / "ImageSets" / "Main" / f"{split}.txt", "".join(f"{stem}\n" for stem in own))
 
 
-def _object_element(each: Object, name: str, item: Item) -> Element:
-    element = _element("object", name=name, pose="Unspecified", truncated=0, difficult=int(each.crowd))
-    edges = (np.format_float_positional(at, _DIGITS, trim="-") for at in boxes.clipped(each.xyxy, (0, 0, *item.size)))
-    element.append(_element("bndbox", **dict(zip(_EDGES, edges, strict=True))))
+def _document(item: Item, image: Path) -> Element:
+    """An image's file without its objects."""
+    if item.original:
+        document = ElementTree.fromstring(item.original.image["xml"])
+    else:
+        document = _filled(Element("annotation"), folder=image.parent.name)
+    _filled(document, filename=image.name)
+    size = _filled(_child(document, "size"), width=item.size[0], height=item.size[1])
+    _filled(size, depth=size.findtext("depth", "3"))
+    return document
+
+
+def _object_element(export: Export, item: Item, box: Object | None, entry: Entry | None, is_in_place: bool) -> Element:
+    element = ElementTree.fromstring(entry["xml"]) if entry else Element("object")
+    if box is None:
+        return element
+    _filled(element, name=export.data.classes[box.class_id])
+    if not entry:
+        _filled(element, pose="Unspecified", truncated=0, difficult=int(box.crowd))
+    if not is_in_place:
+        edges = [
+            np.format_float_positional(at, _DIGITS, trim="-") for at in boxes.clipped(box.xyxy, (0, 0, *item.size))
+        ]
+        _filled(_child(element, "bndbox"), **dict(zip(_EDGES, edges, strict=True)))
+        for degrees in element.findall(_ROTATION):
+            degrees.text = "0.0"
     return element
 
 
-def _element(tag: str, **children: object) -> Element:
-    element = Element(tag)
-    for child, text in children.items():
-        SubElement(element, child).text = str(text)
+def _child(element: Element, tag: str) -> Element:
+    return SubElement(element, tag) if (found := element.find(tag)) is None else found
+
+
+def _filled(element: Element, **children: object) -> Element:
+    for tag, text in children.items():
+        _child(element, tag).text = str(text)
     return element

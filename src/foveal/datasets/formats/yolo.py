@@ -11,11 +11,12 @@ import numpy as np
 import yaml
 
 from foveal.base.files import write_text
-from foveal.base.folders import FileFinder, find_images, path_parts, walk
+from foveal.base.folders import FileFinder, children, find_images, path_parts, walk
 from foveal.base.text import read_text
+from foveal.datasets import LabelOptions
 from foveal.datasets.conventions import Convention, Layout, Unit
 from foveal.datasets.dataset import LabelledSet
-from foveal.datasets.export import Export
+from foveal.datasets.export import Export, Header, Item, Original
 from foveal.datasets.parsing import drawn
 from foveal.datasets.parsing.class_table import class_name, find_table, is_class_file
 from foveal.datasets.parsing.documents import expecting, mentions, read_yaml, whole
@@ -35,6 +36,8 @@ _CONVENTION = Convention(Layout.CENTRED, Unit.FRACTIONS)
 _LARGEST_COORDINATE = 2.0
 # Exports round to about six digits, so the diagonals of a rotated box miss each other's middles by less than this.
 _ROUNDING = 1e-4
+_WRITTEN_KEYS = ("path", "names", "nc")
+"""These keys of a data.yaml, and the splits, describe an export's own files and classes."""
 
 
 def find(source: Source) -> list[Path]:
@@ -216,7 +219,7 @@ def _read_file(
     for row, line in enumerate(read_text(path).split("\n"), 1):
         if not (fields := fields_of(line)):
             continue
-        shapes.append(shape := Shape())
+        shapes.append(shape := Shape(entries=(len(shapes),)))
         part = f"line {row}"
         with expecting(path, part) if source.needs_masks else reading_box(source, f"{source.name(path)}: {part}"):
             number = whole(fields[0])
@@ -266,7 +269,25 @@ def _mark_rotated_boxes(shapes: list[Shape]) -> None:
                 shape.corners = shape.polygons[0]
 
 
+def header_of(root: Path) -> Header:
+    """The keys of the data.yaml in `root` that an export does not write itself, as text."""
+    configs = [path for path in find(Source(root, children(root), LabelOptions())) if path.suffix.lower() in _YAML]
+    if not configs:
+        return Header("yolo")
+    blocks = re.finditer(r"(?m)^(\w+) *:.*(\n(?!\w).*)*", read_text(configs[0]))
+    kept = [block[0].rstrip() for block in blocks if block[1] not in _WRITTEN_KEYS and not split_named(block[1])]
+    count, numbers = _keypoint_shape(read_yaml(configs[0])) or (0, 0)
+    return Header("yolo", {"yaml": "".join(f"{block}\n" for block in kept), "keypoint_numbers": count * numbers})
+
+
+def originals(path: Path, header: Header) -> dict[str, Original]:
+    """The lines of a file that `read` has accepted. For an image with no such file, `path` is that image."""
+    lines = read_text(path).split("\n") if path.suffix.lower() == ".txt" else []
+    return {"": Original(header, {}, [{"line": line} for line in lines if fields_of(line)])}
+
+
 def write(export: Export) -> None:
+    imported = export.headers[0].fields if export.headers else {}
     ids = export.data.object_ids
     numbers = {index: number for number, index in enumerate(ids)}
     # A line has a polygon or keypoints, and never both.
@@ -284,7 +305,10 @@ def write(export: Export) -> None:
         boxes = [each for each in single if not each.region]
         export.lose("Boxes lie among polygons, though a trainer may take one kind", export.data.has_masks and boxes)
         export.lose("Rotated boxes become upright boxes around them", any(each.corners is not None for each in boxes))
-        lines = [f"{numbers[each.class_id]} {_line(each, item.size, keypoint_count)}\n" for each in single]
+        if export.headers:
+            lines = _edited_lines(item, single, numbers, imported.get("keypoint_numbers", 0))
+        else:
+            lines = [f"{numbers[each.class_id]} {_line(each, item.size, keypoint_count)}\n" for each in single]
         item.write_image(export.out / "images" / item.split)
         write_text(export.out / "labels" / item.split / f"{item.stem}.txt", "".join(lines))
         splits.add(item.split)
@@ -296,7 +320,20 @@ def write(export: Export) -> None:
         unnamed = Skeleton.numbered(keypoint_count).names
         content["kpt_shape"] = [keypoint_count, 3]
         content["kpt_names"] = {numbers[at]: [*own.names, *unnamed[len(own.names) :]] for at, own in skeletons.items()}
-    write_text(export.out / "data.yaml", yaml.safe_dump(content, sort_keys=False, allow_unicode=True))
+    text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
+    write_text(export.out / "data.yaml", text + imported.get("yaml", ""))
+
+
+def _edited_lines(item: Item, boxes: list[Object], numbers: dict[int, int], keypoint_numbers: int) -> list[str]:
+    """The lines of boxes that were imported from YOLO. One that has moved keeps its keypoints, or its sixth number."""
+    lines = []
+    for box, entry, is_in_place in item.in_original_order(boxes):
+        fields = fields_of(entry["line"]) if entry else []
+        if box and not is_in_place:
+            rest = fields[5:] if keypoint_numbers or len(fields) == 6 else []
+            fields = ["", _line(box, item.size, 0), *(rest or ["0"] * keypoint_numbers)]
+        lines.append(" ".join([str(numbers[box.class_id]), *fields[1:]] if box else fields) + "\n")
+    return lines
 
 
 def _line(item: Object, size: Size, keypoint_count: int) -> str:

@@ -136,6 +136,10 @@ class ImageTable:
         """CelebA has -1 in place of 0. Beside 0, as in CheXpert, it means "unsure", which is no label to learn."""
         return _MARKS if "0" in self._words else _MARKS | {"-1": False}
 
+    def is_marked(self, cell: str) -> bool:
+        """Whether a cell that `marked` has accepted is a 1."""
+        return self._marks[label_in(cell).lower()]
+
     def marked(self, row: Row, columns: Sequence[int]) -> list[str]:
         """The headings of those of `columns` in which the row has a 1."""
         cells = {at: label_in(row.cell(at)).lower() for at in columns}

@@ -32,6 +32,14 @@ class Legend:
     """What to do about any other value."""
     levels: tuple[int, ...] = ()
     """The values that a blurred mask is restored to."""
+    void: int | None = None
+    """The value that these masks have for "unlabelled", if they were seen or said to have one."""
+
+    @property
+    def values(self) -> dict[int, int]:
+        """The value of each class by its index, and of `VOID`."""
+        values = {index: value for value, index in self.indices.items() if index != VOID}
+        return values if self.void is None else values | {VOID: self.void}
 
     def read(self, path: Path, size: Size) -> np.ndarray:
         """The class of each pixel [H, W] of a mask."""
@@ -83,7 +91,8 @@ def infer_legend(source: Source, masks: Sequence[Path], table: ClassTable | None
     classes = list(kept.values())
     if classes and is_background(classes[0]):
         classes[0] = BACKGROUND  # one spelling, whichever tool wrote the list
-    return Legend(classes, indices, by_colour, advice, levels if found.blurred or seen <= set(levels) else ())
+    void = next((value for value in (*voids, *sorted(seen)) if indices.get(value) == VOID), options.ignore)
+    return Legend(classes, indices, by_colour, advice, levels if found.blurred or seen <= set(levels) else (), void)
 
 
 def _levels(source: Source, table: ClassTable | None) -> tuple[int, ...]:
