@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import cv2
 import numpy as np
-from scipy.special import softmax
 
 from foveal.labels import boxes, masks
 from foveal.labels.labels import VOID, Labels, Objects, joined
@@ -32,7 +31,7 @@ _LARGEST_MAP = 512
 """Masks are compared at a long side of at most this many pixels."""
 _BORDER = 2
 """Within this many of those pixels of an edge between classes, people and models are both inexact."""
-_TELLING_AREA = 0.01
+_TELLING_AREA = 0.001
 """A disputed region that is this share of its image counts for half as much as a huge one."""
 _MOST_REGIONS = 3
 
@@ -142,9 +141,9 @@ def mask_suspects(truth: Labels, predicted: Labels, names: Sequence[str]) -> lis
     factor = min(1.0, _LARGEST_MAP / max(truth.size))
     size = max(1, round(factor * truth.size[0])), max(1, round(factor * truth.size[1]))
     labelled = cv2.resize(truth.class_map.astype(np.int16), size, interpolation=cv2.INTER_NEAREST_EXACT)
-    chances = softmax(np.stack([cv2.resize(plane.astype(np.float32), size) for plane in predicted.logits]), axis=0)
-    said = chances.argmax(0)
-    lead = chances.max(0) - np.take_along_axis(chances, labelled.clip(0, len(chances) - 1)[None], axis=0)[0]
+    logits = np.stack([cv2.resize(plane.astype(np.float32), size) for plane in predicted.logits])
+    said = logits.argmax(0)
+    lead = logits.max(0) - np.take_along_axis(logits, labelled.clip(min=0)[None], axis=0)[0]
 
     # A pixel is excused if its label is predicted nearby and its prediction is labelled nearby.
     near = np.ones((2 * _BORDER + 1,) * 2, np.uint8)
@@ -159,10 +158,8 @@ def mask_suspects(truth: Labels, predicted: Labels, names: Sequence[str]) -> lis
         pixels = (is_disputed & (labelled == own) & (said == other)).astype(np.uint8)
         _, regions, statistics, _ = cv2.connectedComponentsWithStats(pixels)
         areas = statistics[1:, cv2.CC_STAT_AREA]
-        # A thin or rare class has small regions, so they are weighed against all of it that the image has.
-        extent = min(max((labelled == own).sum(), areas.max()), max((said == other).sum(), areas.max()))
-        telling = np.clip(extent / 2, _TELLING_AREA * labelled.size / 10, _TELLING_AREA * labelled.size)
-        scores = np.bincount(regions.ravel(), lead.ravel())[1:] / (areas + telling)
+        leads = np.bincount(regions.ravel(), lead.ravel())[1:] / areas
+        scores = leads / (leads + _TELLING_LEAD) * areas / (areas + _TELLING_AREA * labelled.size)
         for at in np.flatnonzero(scores >= _LEAST_SCORE):
             left, top, width, height = statistics[1 + at, :4]
             box = _box(np.array([left, top, left + width, top + height]) * np.tile(np.divide(truth.size, size), 2))
