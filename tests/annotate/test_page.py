@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from annotator import Server, square, until
-from browsers import chromium, needs_chromium
+from browsers import needs_chromium
 from PIL import Image, ImageDraw
 from playwright.sync_api import expect
 
@@ -19,12 +19,6 @@ HOSTILE = "<img src=x onerror=window.hit=1>"
 TRIANGLE = [(600, 500), (1500, 700), (900, 2000)]
 
 pytestmark = needs_chromium
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
 
 
 @pytest.fixture(scope="module")
@@ -40,68 +34,8 @@ def server(shapes, outline_run, tmp_path_factory):
     upright.transpose(Image.Transpose.ROTATE_90).save(images / "turned.jpg", exif=exif)
     with Server(images, "--run", outline_run) as running:
         running.ask("POST", "learning", paused=True)
+        running.save("val-0005.png", [square()])  # the class `object` stays only while it is in use
         yield running
-
-
-class Tab:
-    def __init__(self, context, server, name):
-        server.ask("PUT", "place", name=name)
-        self.page, self.errors = context.new_page(), []
-        self.size = np.array([server.ask("GET", "labels", name=name)[side] for side in ("width", "height")])
-        self.page.on("pageerror", lambda error: self.errors.append(error))
-        self.page.on("dialog", lambda dialog: dialog.accept())
-        self.page.goto(server.url)
-        self.ready()
-
-    def ready(self):
-        self.page.wait_for_selector("body[data-ready]")
-
-    def at(self, point):
-        """Where a point of the image is on the screen, while the image is fitted to the window."""
-        frame = self.page.locator("#shapes").bounding_box()
-        room = np.array([frame["width"], frame["height"]])
-        return (frame["x"], frame["y"]) + room / 2 + (point - self.size / 2) * ((room - 32) / self.size).min()
-
-    def drag(self, start, end):
-        self.page.mouse.move(*self.at(start))
-        self.page.mouse.down()
-        self.page.mouse.move(*self.at(end), steps=3)
-        self.page.mouse.up()
-
-    def press(self, *keys):
-        for key in keys:
-            self.page.keyboard.press(key)
-
-    def draw(self, *corners):
-        self.press("Escape", "p")
-        for corner in corners:
-            self.page.mouse.click(*self.at(corner))
-        self.press("Enter")
-
-    def hold(self, route):
-        """Keep this tab's requests to a route from the server. Calling the result lets them all go on."""
-        held, is_holding = [], [True]
-        self.page.route(f"**/api/{route}?*", lambda each: held.append(each) if is_holding else each.continue_())
-        return lambda: [is_holding.clear(), *(each.continue_() for each in held)]
-
-    def add_class(self, name):
-        self.page.fill("#class-name", name)
-        self.press("Enter")
-        expect(self.page.locator("#class-name")).to_have_value("")
-
-    def saved(self, objects):
-        expect(self.page.locator("#objects li")).to_have_count(objects)
-        expect(self.page.locator("#saving")).to_have_text("Saved")
-
-
-@pytest.fixture
-def open_tab(browser):
-    context, tabs = browser.new_context(viewport={"width": 1280, "height": 800}), []
-    yield lambda server, name: tabs.append(Tab(context, server, name)) or tabs[-1]
-    context.close()
-    assert [
-        error for tab in tabs for error in tab.errors if not re.search("not answering|other labels", str(error))
-    ] == []
 
 
 def exported(tab, name):
@@ -172,6 +106,8 @@ def test_on_a_turned_photo_at_any_zoom_a_polygon_lies_where_it_was_drawn(server,
 
 def test_two_tabs_merge_their_edits_and_say_so(server, open_tab):
     one, two = (open_tab(server, name := "val-0002.png") for _ in range(2))
+    for tab in (one, two):
+        tab.hold("changes")
     one.draw((10, 10), (40, 10), (40, 40))
     one.saved(1)
     two.draw((60, 60), (90, 60), (90, 90))
@@ -193,9 +129,8 @@ def test_two_tabs_merge_their_edits_and_say_so(server, open_tab):
 
 
 def test_names_stay_text_classes_have_keys_and_a_broken_image_stops_nothing(server, open_tab):
-    tab = open_tab(server, name := f"{HOSTILE}.png")
-    tab.page.fill("#class-name", HOSTILE)
-    tab.press("Enter")
+    tab = open_tab(server, name := f"{HOSTILE}.png").by_name()
+    tab.add_class(HOSTILE)
     expect(tab.page.locator("#classes li.current")).to_contain_text(HOSTILE)
     tab.draw((10, 10), (40, 10), (40, 40))
     expect(tab.page.locator("#objects li")).to_contain_text(HOSTILE)
@@ -218,7 +153,7 @@ def test_names_stay_text_classes_have_keys_and_a_broken_image_stops_nothing(serv
 
 
 def test_quick_hands_lose_nothing(server, open_tab):
-    tab = open_tab(server, name := "val-0003.png")
+    tab = open_tab(server, name := "val-0003.png").by_name()
     tab.drag((60, 60), (110, 110))
     tab.press("Enter")
     tab.saved(1)
@@ -285,7 +220,7 @@ def test_a_stalled_server_is_not_said_to_have_saved(server, open_tab, tool, name
 
 
 def test_keys_pressed_while_an_image_opens_are_for_that_image(server, open_tab):
-    tab = open_tab(server, "work-04.png")
+    tab = open_tab(server, "work-04.png").by_name()
     release = tab.hold("image")
     tab.press("d", "m", "d", *["Control+Enter"] * 3)
     release()
@@ -329,6 +264,7 @@ def test_an_undo_spares_what_another_tab_did_to_the_same_object(server, open_tab
     other = server.ask("POST", "classes", name=f"wall {has_followed}")["classes"][-1]["id"]
     server.save(name := "work-12.png", [square()])
     one = open_tab(server, name)
+    release = one.hold("changes")
     one.press("e")
     one.drag((10, 10), (5, 30))
     one.saved(1)
@@ -338,7 +274,7 @@ def test_an_undo_spares_what_another_tab_did_to_the_same_object(server, open_tab
     two.drag((40, 40), (60, 60))
     two.saved(1)
     if has_followed:
-        one.page.evaluate("dispatchEvent(new Event('focus'))")
+        release()
         expect(one.page.locator("#toasts")).to_contain_text("edited in another tab")
     one.press("Control+z")
     expect(one.page.locator("#objects .name")).to_have_text([f"wall {has_followed}"])

@@ -1,65 +1,90 @@
-// The panels of classes and of the open image's objects.
+// The classes and their panel. It fires "change".
 
-import { $, element } from "./dom.js";
+import { $, announce, element } from "./dom.js";
+import { same } from "./merge.js";
+import { recall, remember } from "./preferences.js";
 import { request } from "./server.js";
 
 const UNLABELLED = { name: "unlabelled", colour: "#888888" };
 
-export class Classes {
-  constructor(list, editor) {
-    Object.assign(this, { list, editor });
-    editor.classId = list[0].id;
+export class Classes extends EventTarget {
+  onChoose = () => {};
+  highlighted = () => null; // the id of the class that the panel marks
+  #chosenId;
+  #lastPut = Promise.resolve();
+  #putAt = 0;
+
+  // A browser that has not chosen a class yet starts with one that the images' `marks` show to be in use.
+  constructor(list, marks) {
+    super();
+    this.list = list;
+    const used = new Set([...marks.values()].flatMap((each) => each.classes));
+    this.#chosenId = recall("class") ?? list.find((each) => used.has(each.id))?.id;
+    const field = $("class-name");
+    // The field keeps the focus, so that a second name is not typed as shortcuts.
     $("class-form").onsubmit = async (event) => {
       event.preventDefault();
-      const id = await this.#put({ name: $("class-name").value });
-      $("class-name").value = "";
-      $("class-name").blur();
-      editor.classId = id; // for the next object; the selected one keeps its class
-      editor.changed();
+      const name = field.value;
+      if (!name.trim()) return field.blur();
+      Object.assign(field, { value: "", placeholder: "Next class, or Esc" });
+      try {
+        this.use(await this.add(name)); // for the next object; the selected one keeps its class
+      } catch (error) {
+        field.value ||= name;
+        throw error;
+      }
     };
+    field.onblur = () => (field.placeholder = "Add a class");
+    field.addEventListener("keydown", ({ key }) => key === "Escape" && field.blur());
   }
 
   of(id) { return this.list.find((each) => each.id === id) ?? UNLABELLED; }
 
-  choose(position) {
-    if (this.list[position]) this.editor.relabel(this.list[position].id);
+  // The class of the next object.
+  get currentId() { return (this.list.find((each) => each.id === this.#chosenId) ?? this.list[0])?.id; }
+
+  use(id) {
+    this.#chosenId = id;
+    this.#changed();
+    remember("class", id);
   }
 
-  // A class is new to this tab if another one added it, or if an undo brought back its object after it was removed.
-  follow({ isSaved, content }) {
-    if (isSaved && content.objects.some((each) => each.class >= 0 && this.of(each.class) === UNLABELLED)) this.refresh();
+  add(name) { return this.#put({ name }); }
+
+  // Takes in a list that was asked for at the time `asked`, unless this tab has changed it since.
+  follow(list, asked) {
+    if (asked < this.#putAt || same(list, this.list)) return;
+    this.list = list;
+    this.#changed();
   }
 
+  // Requests go one by one, so that classes get their keys in the order in which they were typed.
   async #put(fields) {
-    const { classes, id } = await request("POST", "classes", fields);
-    this.list = classes;
-    this.editor.changed();
+    const answer = this.#lastPut.then(() => request("POST", "classes", fields));
+    this.#lastPut = Promise.allSettled([answer]);
+    const { classes, id } = await answer;
+    this.#putAt = performance.now();
+    this.follow(classes, this.#putAt);
     return id;
   }
 
-  // Reads the classes again, since another tab may have added one.
-  async refresh() {
-    this.list = (await request("GET", "project")).classes;
-    this.editor.changed();
+  #changed() {
+    this.render();
+    announce(this);
   }
 
   render() {
-    const { editor, list } = this;
-    if (this.of(editor.classId) === UNLABELLED) editor.classId = list[0].id;
-    const current = editor.selected?.class ?? editor.classId;
-    if (this.shownClasses !== list) $("classes").replaceChildren(...list.map((each, at) => this.#classRow(each, at)));
+    const { list } = this;
+    if (this.shown !== list) $("classes").replaceChildren(...list.map((each, at) => this.#row(each, at)));
+    this.shown = list;
+    const current = this.highlighted();
     list.forEach((each, at) => $("classes").children[at].classList.toggle("current", each.id === current));
-
-    if (this.shownObjects !== editor.objects || this.shownClasses !== list) {
-      $("objects").replaceChildren(...editor.objects.map((each) => this.#objectRow(each)));
-    }
-    editor.objects.forEach((each, at) => $("objects").children[at].classList.toggle("current", each === editor.selected));
-    $("objects").querySelector(".current")?.scrollIntoView({ block: "nearest" });
-    $("object-count").textContent = editor.objects.length || "";
-    Object.assign(this, { shownClasses: list, shownObjects: editor.objects });
+    const row = $("classes").querySelector(".current");
+    if (row !== this.shownRow) row?.scrollIntoView({ block: "nearest" });
+    this.shownRow = row;
   }
 
-  #classRow({ id, name, colour }, position) {
+  #row({ id, name, colour }, position) {
     const swatch = element("input", { type: "color", value: colour, title: "Change the colour" });
     swatch.onclick = (event) => event.stopPropagation();
     swatch.onchange = () => this.#put({ id, colour: swatch.value });
@@ -71,28 +96,11 @@ export class Classes {
     };
     return element(
       "li",
-      { onclick: () => this.editor.relabel(id) },
+      { onclick: (event) => this.onChoose(id, event) },
       swatch,
-      element("span", { className: "name", textContent: name }),
+      element("span", { className: "name", textContent: name, title: name }),
       rename,
       element("kbd", { textContent: position < 10 ? (position + 1) % 10 : "" }),
-    );
-  }
-
-  #objectRow(object) {
-    const { name, colour } = this.of(object.class);
-    const swatch = element("i");
-    swatch.style.background = colour;
-    const remove = element("button", { className: "link", textContent: "×", title: "Delete" });
-    remove.onclick = () => this.editor.remove(object);
-    const waiting = `${object.score?.toFixed(2) ?? ""} to accept`;
-    return element(
-      "li",
-      { className: object.accepted ? "" : "pending", onclick: (event) => event.target !== remove && this.editor.select(object) },
-      swatch,
-      element("span", { className: "name", textContent: name }),
-      element("small", { textContent: !object.accepted ? waiting : object.crowd ? "crowd" : `${object.parts.flat().length} points` }),
-      remove,
     );
   }
 }

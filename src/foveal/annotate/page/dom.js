@@ -1,5 +1,7 @@
 // Elements, toasts and keys. Users' text enters the page only as a text node, never as markup.
 
+const MOST_TOASTS = 3;
+
 export const $ = (id) => document.getElementById(id);
 
 export function element(tag, properties = {}, ...children) {
@@ -10,7 +12,8 @@ export function element(tag, properties = {}, ...children) {
 
 export function toast(message, seconds = 6) {
   const note = element("div", { textContent: message });
-  $("toasts").append(note);
+  const others = [...$("toasts").children].filter((each) => each.textContent !== message);
+  $("toasts").replaceChildren(...[...others, note].slice(-MOST_TOASTS));
   setTimeout(() => note.remove(), seconds * 1000);
 }
 
@@ -19,40 +22,48 @@ export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${
 // Browsers withhold randomUUID from plain HTTP on another machine.
 export const newId = () => [...crypto.getRandomValues(new Uint32Array(2))].map((each) => each.toString(36)).join("");
 
-const MOUSE = [
-  ["drag a vertex", "Move it; it turns yellow, and Redraw keeps it"],
-  ["click an edge", "Add a vertex"],
-  ["right-click a vertex", "Delete it (or Alt+click)"],
-  ["wheel", "Zoom"],
-  ["Space+drag", "Pan (or drag with the right or middle button)"],
-];
+export const announce = (target, kind = "change", detail = null) => target.dispatchEvent(new CustomEvent(kind, { detail }));
 
-// `table` has rows of [keys, what they do, action, the id of a button that does the same], and also gives the list of keys.
-// An action is given the position of the key that was pressed, and is run through `perform`.
-export function bindKeys(table, perform) {
-  const shown = (keys) => (keys.length > 3 ? `${keys[0]} … ${keys.at(-1)}` : keys.join("  "));
-  const rows = [...table.map(([keys, meaning]) => [shown(keys), meaning]), ...MOUSE];
-  $("key-list").replaceChildren(...rows.flatMap(([dt, dd]) => [element("dt", {}, dt), element("dd", {}, dd)]));
-  for (const [, , action, button] of table) if (button) $(button).onclick = () => perform(action);
+// Gives a function that runs `action` once, however often one piece of work calls it.
+export function coalesced(action) {
+  let due = null;
+  return () => void (due ??= Promise.resolve().then(() => {
+    due = null;
+    action();
+  }));
+}
+
+// `table` has rows of [keys, what they do, action, the id of a button that does the same], and `mouse` of [gesture, what it does].
+// Both also give the list of keys. An action is given the position of the key and its event, and is run through `perform`.
+export function bindKeys(table, mouse, perform) {
+  const shown = (keys) => (keys.length > 4 ? `${keys[0]} … ${keys.at(-1)}` : keys.join("  "));
+  const rows = [...table.filter(([, meaning]) => meaning).map(([keys, meaning]) => [shown(keys), meaning]), ...mouse];
+  $("key-list").replaceChildren(...rows.map(([dt, dd]) => element("div", {}, element("dt", {}, dt), element("dd", {}, dd))));
+  for (const [, , action, button] of table) if (button) $(button).onclick = (event) => perform(action, 0, event);
 
   addEventListener("keydown", (event) => {
     if (isForThePage(event)) return;
-    const name = nameOf(event);
-    const row = table.find(([keys]) => keys.includes(name));
-    if (!row) return;
-    event.preventDefault();
-    perform(row[2], row[0].indexOf(name));
+    for (const name of namesOf(event)) {
+      const row = table.find(([keys]) => keys.includes(name));
+      if (!row) continue;
+      event.preventDefault();
+      return perform(row[2], row[0].indexOf(name), event);
+    }
   });
 }
 
+// Whether a key is meant for the control that has the focus, and is no shortcut.
 export function isForThePage({ target, key }) {
-  const isTyping = target.matches("select, input:not([type=range], [type=color])");
-  const pressesButton = target.matches("button") && (key === "Enter" || key === " ");
-  return isTyping || pressesButton || Boolean(document.querySelector("dialog[open]"));
+  const isTyping = target.matches("textarea, input:not([type=range], [type=color], [type=checkbox])");
+  const worksControl = target.matches("button, select, input, summary") && /^(Tab|Enter| |Arrow.*|Home|End)$/.test(key);
+  return isTyping || worksControl || Boolean(document.querySelector("dialog[open]"));
 }
 
-function nameOf({ key, ctrlKey, metaKey, shiftKey, altKey }) {
-  const isSymbol = key.length === 1 && key.toUpperCase() === key.toLowerCase(); // Shift is part of typing it
-  const modifiers = [(ctrlKey || metaKey) && "Ctrl", altKey && "Alt", shiftKey && !isSymbol && "Shift"];
-  return [...modifiers.filter(Boolean), key.length === 1 ? key.toUpperCase() : key].join("+");
+// A key is known by what it types, and a digit's key also by its digit, whatever the layout makes of Shift.
+function namesOf({ key = "", code = "", ctrlKey, metaKey, shiftKey, altKey }) {
+  const named = (name, shift) => [(ctrlKey || metaKey) && "Ctrl", altKey && "Alt", shift && "Shift", name].filter(Boolean).join("+");
+  const isSymbol = key.length === 1 && key !== " " && key.toUpperCase() === key.toLowerCase(); // Shift is part of typing it
+  const typed = named(key === " " ? "Space" : key.length === 1 ? key.toUpperCase() : key, shiftKey && !isSymbol);
+  const altGr = isSymbol && altKey ? [key] : []; // many layouts type [ and ] with it
+  return [typed, ...altGr, ...(code.startsWith("Digit") ? [named(code.at(-1), shiftKey)] : [])];
 }

@@ -11,6 +11,8 @@ export function boxAround(points) {
   return [...low, high[0] - low[0], high[1] - low[1]];
 }
 
+export const cornersOf = ([x, y, width, height]) => [[x, y], [x + width, y], [x + width, y + height], [x, y + height]];
+
 // Returns as much of the move `by` as takes no point past the edge of an image of `size`.
 export function shiftWithin(points, by, size) {
   const box = boxAround(points);
@@ -45,4 +47,30 @@ export function handleNear(parts, point, reach) {
     if (best) return best;
   }
   return null;
+}
+
+// The shapes that a class map is painted with. See `ClassMap.painted`.
+
+// Where the ring's edges cross the vertical line at `x`, from the top down.
+function crossings(ring, x) {
+  const crossing = edgesOf(ring).filter(([a, b]) => a[0] > x !== b[0] > x);
+  return crossing.map(([a, b]) => a[1] + ((x - a[0]) * (b[1] - a[1])) / (b[0] - a[0])).sort((a, b) => a - b);
+}
+
+export function polygonShape(ring) {
+  const [left, , width] = boxAround(ring);
+  const spansAt = (x) => crossings(ring, x).flatMap((top, at, all) => (at % 2 ? [] : [[top, all[at + 1]]]));
+  return { left, right: left + width, spansAt };
+}
+
+// The points within `radius` of the line from `a` to `b`: a disc at each end, and the band between them.
+export function strokeShape(a, b, radius) {
+  const across = [b[1] - a[1], a[0] - b[0]].map((each) => (each * radius) / (distance(a, b) || 1));
+  const band = [[a, 1], [b, 1], [b, -1], [a, -1]].map(([end, side]) => end.map((each, axis) => each + side * across[axis]));
+  function spansAt(x) {
+    const chord = ([u, v]) => (Math.abs(x - u) > radius ? [] : [-1, 1].map((side) => v + side * Math.sqrt(radius ** 2 - (x - u) ** 2)));
+    const ends = [...chord(a), ...chord(b), ...crossings(band, x)];
+    return ends.length ? [[Math.min(...ends), Math.max(...ends)]] : [];
+  }
+  return { left: Math.min(a[0], b[0]) - radius, right: Math.max(a[0], b[0]) + radius, spansAt };
 }

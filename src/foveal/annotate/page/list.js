@@ -1,6 +1,7 @@
-// The list of images. Only the rows in sight exist, so its length costs nothing.
+// The list of images, in the order in which A and D go through them. Only the rows in sight exist, so its length costs nothing.
 
-import { $, counted, element } from "./dom.js";
+import { $, coalesced, counted, element } from "./dom.js";
+import { Order } from "./order.js";
 import { address, isTransient, request } from "./server.js";
 
 const ROW = 56;
@@ -8,35 +9,54 @@ const ROW = 56;
 export class ImageList {
   current = null;
   #rows = new Map();
+  #opened = new Set(); // an image stays in the filter that it was opened in, so that A finds it again
 
-  constructor({ names, marks, broken }, open) {
-    Object.assign(this, { names, open, marks: new Map(Object.entries(marks)), broken: new Map(Object.entries(broken)) });
+  constructor(names, store, noun, open) {
+    Object.assign(this, { names, noun, open, marks: store.marks, broken: store.broken });
+    this.order = new Order(names, store, () => this.#filter());
     $("images").onscroll = () => this.render();
-    $("search").oninput = $("filter").onchange = () => this.#filter();
+    $("search").oninput = $("filter").onchange = () => {
+      this.#opened.clear();
+      this.#filter();
+    };
+    $("search").onkeydown = ({ key, target }) => {
+      if (key === "Enter") open(this.shown.find((name) => name.toLowerCase() === target.value.toLowerCase()) ?? this.shown[0]);
+      if (key === "Enter" || key === "Escape") target.blur();
+    };
+    store.addEventListener("change", coalesced(() => this.render()));
+    store.addEventListener("marks", () => this.#filter());
     new ResizeObserver(() => this.render()).observe($("images"));
     this.#filter();
   }
 
+  isDone(name) { return Boolean(this.marks.get(name)?.done); }
+
   #filter() {
     const [words, wanted] = [$("search").value.toLowerCase(), $("filter").value];
-    const fits = (name) => wanted === "all" || (wanted === "done") === Boolean(this.marks.get(name)?.done);
-    this.shown = this.names.filter((name) => fits(name) && name.toLowerCase().includes(words));
+    const fits = (name) => wanted === "all" || (wanted === "done") === this.isDone(name) || this.#opened.has(name);
+    const before = this.shown?.indexOf(this.current) ?? -1;
+    this.shown = this.order.arranged().filter((name) => fits(name) && name.toLowerCase().includes(words));
     $("image-rows").style.height = `${this.shown.length * ROW}px`;
+    const now = this.shown.indexOf(this.current);
+    if (before >= 0 && now >= 0) $("images").scrollTop += (now - before) * ROW; // the open image stays where it is on the screen
     this.render();
   }
 
   neighbour(step) { return this.shown[this.shown.indexOf(this.current) + step]; }
 
-  goTo(name) {
-    this.current = name;
-    const [top, list] = [this.shown.indexOf(name) * ROW, $("images")];
-    if (top >= 0) list.scrollTop = Math.min(top, Math.max(list.scrollTop, top + ROW - list.clientHeight));
-    this.render();
+  // The next image that needs work, or else simply the next.
+  nextToDo() {
+    const later = this.shown.slice(this.shown.indexOf(this.current) + 1);
+    return later.find((name) => !this.isDone(name) && !this.broken.has(name)) ?? later[0];
   }
 
-  follow({ name, content: { objects, done } }) {
-    const accepted = objects.filter((each) => each.accepted).length;
-    this.marks.set(name, { done, accepted, pending: objects.length - accepted });
+  goTo(name) {
+    this.current = name;
+    if (this.shown.includes(name)) this.#opened.add(name);
+    this.order.see(name);
+    this.#filter();
+    const [top, list] = [this.shown.indexOf(name) * ROW, $("images")];
+    if (top >= 0) list.scrollTop = Math.min(top, Math.max(list.scrollTop, top + 4 * ROW - list.clientHeight)); // with what comes next in sight
     this.render();
   }
 
@@ -55,9 +75,6 @@ export class ImageList {
       this.#rows.delete(name);
     }
     inSight.forEach((name, at) => this.#update(this.#rows.get(name) ?? this.#make(name), name, first + at));
-    const done = [...this.marks.values()].filter((mark) => mark.done).length;
-    $("progress").value = done / this.names.length;
-    $("tally").textContent = `${done.toLocaleString("en")} of ${counted(this.names.length, "image")} done`;
   }
 
   #make(name) {
@@ -81,8 +98,8 @@ export class ImageList {
 
   #update(row, name, position) {
     const [{ done, accepted, pending } = {}, cause] = [this.marks.get(name), this.broken.get(name)];
-    const facts = [accepted && counted(accepted, "object"), pending && `${pending} to accept`].filter(Boolean);
-    row.className = ["image", name === this.current && "current", cause ? "broken" : done && "done"].filter(Boolean).join(" ");
+    const facts = [accepted && counted(accepted, this.noun), pending && `${pending} to accept`].filter(Boolean);
+    row.className = ["image", name === this.current && "current", cause ? "broken" : done ? "done" : pending && "pending"].filter(Boolean).join(" ");
     row.title = cause ?? name;
     row.style.top = `${position * ROW}px`;
     row.querySelector("small").textContent = cause ? "cannot be read" : facts.join(", ") || name.split("/").slice(0, -1).join("/");

@@ -1,16 +1,23 @@
-// What the mouse does on the canvas. A gesture changes the labels only when it ends.
+// What the mouse does on the canvas in every task: pan, zoom, and sketch a polygon. Each task's tools extend it.
+// A gesture is {move, end}, with whatever its tool needs to paint it. It changes the labels only when it ends.
 
-import { boxAround, distance, handleNear, shiftWithin } from "./geometry.js";
+import { announce } from "./dom.js";
+import { area, boxAround, distance } from "./geometry.js";
 
-const REACH = 9; // how near, in CSS pixels, the pointer must be to grab a vertex
+export const REACH = 9; // how near, in CSS pixels, the pointer must be to grab a vertex or an edge
 const CLICK = 4; // a press that moves less than this is a click
+const DOUBLE_CLICK_MS = 500;
 
 export class Pointer extends EventTarget {
-  tool = "box";
+  tools = []; // rows of [name, keys, label, what it does]; the first is in use at the start
+  keys = [];
+  mouse = [];
+  tool = null;
   at = null; // the pointer's position on the screen
   gesture = null;
   sketch = []; // the vertices of a polygon being drawn by hand
   isSpaceDown = false;
+  #closed = null; // where and when a click closed the last sketch
 
   constructor(canvas, view, editor) {
     super();
@@ -31,7 +38,7 @@ export class Pointer extends EventTarget {
     listen("wheel", this.#wheel);
   }
 
-  changed() { this.dispatchEvent(new Event("change")); }
+  changed() { announce(this); }
 
   use(tool) {
     this.finishSketch();
@@ -39,6 +46,10 @@ export class Pointer extends EventTarget {
     this.tool = tool;
     this.cancel();
   }
+
+  get isBusy() { return Boolean(this.gesture || this.sketch.length); }
+
+  get isPanning() { return Boolean(this.gesture?.pans && this.gesture.hasMoved) || this.isSpaceDown; }
 
   cancel() {
     Object.assign(this, { gesture: null, sketch: [] });
@@ -50,75 +61,73 @@ export class Pointer extends EventTarget {
     return this.view.toImage(this.at).map((each, axis) => Math.round(Math.min(this.view.size[axis], Math.max(0, each)) * 100) / 100);
   }
 
-  get handle() {
-    const object = this.at && !this.sketch.length && this.editor.selected;
-    return object ? handleNear(object.parts, this.view.toImage(this.at), REACH / this.view.scale) : null;
-  }
+  // The object under the pointer.
+  get hovered() { return this.at ? this.editor.objectAt(this.view.toImage(this.at)) : undefined; }
 
-  finishSketch() {
-    if (this.sketch.length < 3) return;
-    this.editor.addByHand(this.sketch);
-    this.cancel();
-  }
-
-  #press(event) {
-    document.activeElement.blur();
-    const { handle, editor } = this;
-    const start = { from: this.at, hasMoved: false };
-    this.canvas.setPointerCapture(event.pointerId);
-    if (handle && !handle.isEdge && (event.button === 2 || event.altKey)) editor.removeVertex(handle);
-    else if (event.button !== 0 || this.isSpaceDown) this.gesture = { kind: "pan", origin: this.view.origin, ...start };
-    else if (handle) {
-      const { part, isEdge } = handle;
-      const [object, at] = [editor.selected, handle.at + isEdge];
-      const parts = isEdge ? object.parts.with(part, object.parts[part].toSpliced(at, 0, this.point)) : object.parts;
-      this.gesture = { kind: "vertex", object, parts, part, at, isNew: isEdge, ...start };
-    } else if (this.tool === "polygon") this.#addToSketch();
-    else if (this.tool === "box") this.gesture = { kind: "box", corner: this.point, ...start };
-    else if (editor.selected && editor.objectAt(this.point) === editor.selected) {
-      this.gesture = { kind: "shift", object: editor.selected, corner: this.point, ...start };
-    } else this.gesture = { kind: "pan", origin: this.view.origin, selects: true, ...start };
-  }
-
-  #addToSketch() {
+  addToSketch() {
     const gapTo = (vertex) => (vertex ? distance(this.view.toScreen(vertex), this.at) : Infinity);
-    if (this.sketch.length > 2 && gapTo(this.sketch[0]) < REACH) return this.finishSketch();
+    if (gapTo(this.#closed?.point) < REACH && performance.now() - this.#closed.time < DOUBLE_CLICK_MS) return;
+    if (this.sketch.length > 2 && gapTo(this.sketch[0]) < REACH) {
+      this.#closed = { point: this.point, time: performance.now() };
+      return this.finishSketch();
+    }
     if (gapTo(this.sketch.at(-1)) > 2) this.sketch.push(this.point); // a double click adds just one
     this.editor.select(null);
   }
 
-  #drag() {
-    const { gesture } = this;
-    if (!gesture || !(gesture.hasMoved ||= distance(gesture.from, this.at) >= (gesture.kind === "vertex" ? 1 : CLICK))) return;
-    if (gesture.kind === "pan") {
-      this.view.lookAt(this.view.scale, gesture.origin.map((each, axis) => each + this.at[axis] - gesture.from[axis]));
-    } else if (gesture.kind === "box") gesture.box = boxAround([gesture.corner, this.point]);
-    else if (gesture.kind === "shift") {
-      const wanted = this.point.map((each, axis) => each - gesture.corner[axis]);
-      const by = (gesture.by = shiftWithin(gesture.object.parts.flat(), wanted, this.view.size));
-      gesture.parts = gesture.object.parts.map((ring) => ring.map(([x, y]) => [x + by[0], y + by[1]]));
-    } else gesture.parts = gesture.parts.with(gesture.part, gesture.parts[gesture.part].with(gesture.at, this.point));
+  finishSketch() {
+    if (this.sketch.length < 3) return;
+    if (area(this.sketch) > 0) this.editor.addPolygon(this.sketch);
+    this.cancel();
   }
 
-  #release() {
-    this.#drag();
-    const { gesture, editor } = this;
-    this.gesture = null;
-    if (gesture?.kind === "vertex") {
-      const isEdit = (gesture.hasMoved || gesture.isNew) && editor.selected === gesture.object;
-      if (isEdit) editor.reshape(gesture.parts, gesture.parts[gesture.part][gesture.at]);
-    } else if (gesture?.by) {
-      if (editor.selected === gesture.object) editor.shift(gesture.by);
-    } else if (gesture?.box) {
-      if (Math.min(gesture.box[2], gesture.box[3]) >= 1) editor.addFromBox(gesture.box);
-    } else if (!gesture?.hasMoved && (gesture?.kind === "box" || gesture?.selects)) {
-      editor.select(editor.objectAt(this.view.toImage(this.at)));
-    }
+  paintSketch(painter, colour) {
+    if (!this.sketch.length) return;
+    painter.path([[...this.sketch, ...(this.at ? [this.point] : [])]], colour, { fill: "22" });
+    this.sketch.forEach((vertex, at) => painter.dot(vertex, at ? 3.5 : 6, "#fff", colour));
   }
+
+  // A gesture that moves the image, or does `click` if the pointer stays.
+  pan(click) {
+    const [from, { origin }] = [this.at, this.view];
+    return { pans: true, click, move: () => this.view.lookAt(this.view.scale, origin.map((each, axis) => each + this.at[axis] - from[axis])) };
+  }
+
+  // A gesture that draws a box and gives it to `add`, or selects if the pointer stays.
+  dragBox(add) {
+    const corner = this.point;
+    const gesture = { click: () => this.editor.select(this.hovered) };
+    gesture.move = () => (gesture.box = boxAround([corner, this.point]));
+    gesture.end = () => Math.min(gesture.box[2], gesture.box[3]) >= 1 && add(gesture.box);
+    return gesture;
+  }
+
+  #press(event) {
+    document.activeElement.blur();
+    this.canvas.setPointerCapture(event.pointerId);
+    const isPlain = event.button === 0 && !this.isSpaceDown;
+    const gesture = isPlain ? this.press(event) : this.pan(event.button === 2 ? () => this.rightClick() : null);
+    this.gesture = gesture ? Object.assign(gesture, { from: this.at }) : null;
+  }
+
+  #drag(event) {
+    const { gesture } = this;
+    if (gesture && (gesture.hasMoved ||= distance(gesture.from, this.at) >= (gesture.slack ?? CLICK))) gesture.move(event);
+  }
+
+  #release(event) {
+    this.#drag(event);
+    const { gesture } = this;
+    this.gesture = null;
+    (gesture?.hasMoved ? gesture.end : gesture?.click)?.();
+  }
+
+  rightClick() {}
 
   #wheel(event) {
     event.preventDefault();
-    const pixels = event.deltaY * (event.deltaMode ? 30 : 1);
-    this.view.zoom(Math.exp(-pixels * (event.ctrlKey ? 0.01 : 0.002)), this.at); // a pinch comes with ctrlKey
+    this.wheel((event.deltaY || (event.shiftKey ? event.deltaX : 0)) * (event.deltaMode ? 30 : 1), event); // Shift turns the wheel sideways
   }
+
+  wheel(pixels, { ctrlKey }) { this.view.zoom(Math.exp(-pixels * (ctrlKey ? 0.01 : 0.002)), this.at); } // a pinch comes with ctrlKey
 }

@@ -1,0 +1,54 @@
+// What the tools draw over the photo with. Points are in the image's pixels, and sizes in CSS pixels.
+
+import { cleared } from "./view.js";
+
+const TAG_HEIGHT = 15;
+
+export class Painter {
+  // It starts on a cleared canvas.
+  constructor(canvas, view) {
+    Object.assign(this, { canvas, view });
+    this.context = Object.assign(cleared(canvas), { lineJoin: "round", font: "600 11px system-ui, sans-serif", textBaseline: "middle" });
+  }
+
+  path(rings, colour, { dashed, fill = "00", width = 1.75 } = {}) {
+    const path = new Path2D();
+    for (const ring of rings) {
+      ring.forEach((vertex, at) => path[at ? "lineTo" : "moveTo"](...this.view.toScreen(vertex)));
+      path.closePath();
+    }
+    Object.assign(this.context, { fillStyle: colour + fill, strokeStyle: "#0007", lineWidth: width + 1.5 });
+    this.context.fill(path, "evenodd");
+    this.context.stroke(path); // a dark rim shows on any photo
+    this.context.setLineDash(dashed ? [7, 4] : []);
+    Object.assign(this.context, { strokeStyle: colour, lineWidth: width }).stroke(path);
+    this.context.setLineDash([]);
+  }
+
+  dot(vertex, radius, fillStyle, strokeStyle) {
+    const path = new Path2D();
+    path.arc(...this.view.toScreen(vertex), radius, 0, 2 * Math.PI);
+    Object.assign(this.context, { fillStyle, strokeStyle, lineWidth: 1.5 }).fill(path);
+    this.context.stroke(path);
+  }
+
+  // Writes above `corner`, unless the text is wider than `room`.
+  tag(corner, text, colour, room = Infinity) {
+    const width = this.context.measureText(text).width + 8;
+    if (width > room) return;
+    const [x, y] = this.view.toScreen(corner);
+    const top = y < TAG_HEIGHT ? y : y - TAG_HEIGHT;
+    const [red, green, blue] = [1, 3, 5].map((at) => parseInt(colour.slice(at, at + 2), 16));
+    const isLight = 0.3 * red + 0.59 * green + 0.11 * blue > 140;
+    Object.assign(this.context, { fillStyle: colour }).fillRect(x - 1, top, width, TAG_HEIGHT);
+    Object.assign(this.context, { fillStyle: isLight ? "#000" : "#fff" }).fillText(text, x + 3, top + TAG_HEIGHT / 2 + 0.5);
+  }
+
+  // Its point is on the screen, since it may lie beside the image.
+  crosshair([x, y]) {
+    for (const [offset, fillStyle] of ["#fff8", "#0005"].entries()) {
+      Object.assign(this.context, { fillStyle }).fillRect(x + offset, 0, 1, this.canvas.clientHeight);
+      this.context.fillRect(0, y + offset, this.canvas.clientWidth, 1);
+    }
+  }
+}
