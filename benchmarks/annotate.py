@@ -79,7 +79,7 @@ def main() -> None:
                 (image.files[0].name, masks.box_xywh(each.rle), Truth(each.rle, polygon_of(each))) for each in objects
             ]
         work = work[: arguments.objects]
-        with launch.Annotator(images, arguments.run) as server:
+        with launch.Annotator(images, "--run", arguments.run) as server:
             results, waits = label(server.call, work)
             learning = server.call("GET", "api/learning")
         print(machine.describe())

@@ -34,7 +34,7 @@ def kills(folder: Path, run: Path, count: int) -> None:
     chance, acknowledged, lost, unanswered = random.Random(0), 0, 0, 0
     servers = []
     for _ in range(count + 1):
-        servers.append(server := launch.Annotator(folder, run))
+        servers.append(server := launch.Annotator(folder, "--run", run, "--order", "name"))
         labels = server.call("GET", "api/labels?name=a.png")
         stored = labels["objects"][0]["edits"] if labels["objects"] else 0
         lost, unanswered = lost + max(0, acknowledged - stored), unanswered + (stored > acknowledged)
@@ -51,7 +51,7 @@ def kills(folder: Path, run: Path, count: int) -> None:
         except (OSError, http.client.HTTPException):
             server.process.wait()
     for server in servers:  # a learner outlives its killed server by a moment, and shares its stderr
-        server.process.communicate()
+        server.process.wait()
     print(f"{count} kills: {acknowledged} saves, {lost} lost after their answer, {unanswered} kept without one")
 
 
@@ -63,7 +63,7 @@ def large(folder: Path, run: Path) -> None:
     noise = np.random.default_rng(0).integers(256, size=(400, 600, 3), dtype=np.uint8)
     Image.fromarray(noise).resize((6000, 4000)).save(folder / "0.jpg")
     start = time.monotonic()
-    with launch.Annotator(folder, run) as server, sync_playwright() as playwright:
+    with launch.Annotator(folder, "--run", run, "--order", "name") as server, sync_playwright() as playwright:
         started = time.monotonic() - start
         page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET).new_page()
         start = time.monotonic()

@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from pathlib import Path
@@ -39,20 +40,24 @@ def row(*cells: object) -> None:
 class Annotator:
     """A real `foveal annotate`, on a free port of loopback."""
 
-    def __init__(self, images: Path, run: Path) -> None:
-        command = [sys.executable, "-m", "foveal", "annotate", images, "--run", run, "--port", "0", "--no-browser"]
+    def __init__(self, images: Path, *flags: str | Path) -> None:
+        command = [sys.executable, "-m", "foveal", "annotate", images, *flags, "--port", "0", "--no-browser"]
         self.process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
         self.url = next(found[0] for line in self.process.stderr if (found := re.search(r"http://\S+", line)))
+        threading.Thread(target=sys.stderr.writelines, args=[self.process.stderr], daemon=True).start()
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def call(self, method: str, route: str, **body: object) -> dict:
+        return json.loads(self.fetch(method, route, **body))
+
+    def fetch(self, method: str, route: str, **body: object) -> bytes:
         content = json.dumps(body).encode() if body else None
         request = urllib.request.Request(self.url + route, content, {"Content-Type": "application/json"}, method=method)
-        return json.load(self._opener.open(request))
+        return self._opener.open(request).read()
 
     def __enter__(self) -> "Annotator":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.process.terminate()
-        print(self.process.communicate()[1], end="", file=sys.stderr)
+        self.process.wait()
