@@ -38,6 +38,8 @@ from foveal.datasets.splits import stable_rank
 from foveal.labels import boxes
 
 SCREEN = 40
+ROWS = 13
+"""How many images the page shows at once: in the grid of classes, and in the list of the other tasks."""
 IOUS = (0.5, 0.7)
 """The user accepts a box from the first IoU on. The actions are counted for each."""
 CORNERS = ([0, 1], [2, 1], [0, 3], [2, 3])
@@ -71,7 +73,9 @@ class User:
         return begun | self.wait_for(lambda status: len(status["rounds"]) == begun["number"])["rounds"][-1]
 
     def label_screen(self, count: int) -> None:
-        stored = self.server.call("POST", "api/labels/read", names=self.next(count))["labels"]
+        """As in the page, the next screen is fetched first, and so is chosen without these labels."""
+        shown = self.next(2 * SCREEN)[:SCREEN]
+        stored = self.server.call("POST", "api/labels/read", names=shown[:count])["labels"]
         saves = []
         for name, labels in stored.items():
             objects = [{"id": "a", "class": self.ids[self.truth[name].label], "accepted": True}]
@@ -81,7 +85,7 @@ class User:
 
     def correct_next(self) -> list[int]:
         """Label the next image's boxes. Returns the actions by hand, and those with its suggestions at each IoU."""
-        name = self.next(10)[0]
+        name = self.next(ROWS)[0]
         labels = self.server.call("GET", f"api/labels?name={name}")
         true = self.truth[name].read_labels().objects
         true_ids = np.array([self.ids[self.classes[at]] for at in true.class_id], int)
@@ -201,7 +205,7 @@ def latency(arguments: argparse.Namespace, _: Path) -> None:
             marks.append(time.perf_counter())
             user.server.fetch("GET", f"api/image?name={next(others)}")
             marks.append(time.perf_counter())
-            user.next(10)
+            user.next(ROWS)
             times.append(1000 * np.diff([*marks, time.perf_counter()]))
             time.sleep(0.2)
         cells = (f"{median:.1f}, {tail:.1f}" for median, tail in np.percentile(times, (50, 95), axis=0).T)

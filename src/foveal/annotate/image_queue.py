@@ -2,7 +2,7 @@
 
 import functools
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import islice
 
 from foveal.annotate.background import Message
@@ -14,7 +14,6 @@ from foveal.datasets.store import Store
 
 _LEAST_CHOSEN = 8
 """Choosing one image costs about as much as choosing a few."""
-_MOST_AHEAD = 60
 
 
 class DoneImages:
@@ -46,33 +45,28 @@ class ImageQueue:
     ) -> None:
         self.done = DoneImages(photos, store)
         self.embedder: Embedder | None = None
+        self.upcoming: list[str] = []
+        """The images that the user is about to see: the last ones that a page said it has, and those that it got."""
         self._photos = photos
         self._store = store
         self._order = order
         self._embed = embed
         self._chooser: Chooser | None = None
         self._queued: list[str] = []
-        self._asked: tuple[int, Collection[str]] = 0, ()
         self._lock = threading.Lock()
 
-    def next(self, count: int, without: Collection[str], alike: bool, doubts: Mapping[str, float]) -> Message:
+    def next(self, count: int, without: Sequence[str], alike: bool, doubts: Mapping[str, float]) -> Message:
         """The answer of /api/queue."""
         with self._lock:
             if self._order == "model" and not self.embedder:
                 self.embedder = self._embed(self.done())
-            self._asked = count, without
             failure, progress = (self.embedder.failure, self.embedder.progress) if self.embedder else (None, 1.0)
             names = self._first(count, without, doubts)
             if alike and self._chooser:
                 names = self._chooser.arranged(names)
+            self.upcoming = [*without[-count:], *names]
             is_ready = bool(self._chooser or failure) or self._order != "model"
             return {"names": names, "ready": is_ready, "progress": progress, "note": failure}
-
-    def upcoming(self, doubts: Mapping[str, float]) -> list[str]:
-        """The images that were last asked for, and about as many after them."""
-        with self._lock:
-            count, without = self._asked
-            return self._first(count + min(max(count, _LEAST_CHOSEN), _MOST_AHEAD), without, doubts)
 
     def splits(self) -> dict[str, str]:
         """The split of each image that has one, after storing those of the done images that the user picked."""

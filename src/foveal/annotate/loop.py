@@ -75,6 +75,10 @@ class Loop:
         if self._images.embedder:
             self._images.embedder.close()
         self._rounds.close()
+        if finished := self._rounds.finished:
+            self._reporter.note(f"The newest round is the run {self._rounds.run_of(finished[-1]).quoted}.")
+        if running := self._rounds.running:
+            self._reporter.note(f"Round {running.number} goes on when the annotator starts again.")
 
     def queue(self, request: _Next) -> Json:
         answer = self._images.next(request.count, request.without, bool(int(request.alike)), self._suggester.doubts)

@@ -43,7 +43,7 @@ def embed(orders: Orders, send: Send, cache: str, out: str, settings: Message, c
         return
     paths = [Path(path) for path in work["paths"]]
     reading = EmbeddingSettings(**settings), pydantic.TypeAdapter(Contrast).validate_python(contrast)
-    written = 0
+    seen = written = 0
     is_paused = False
 
     def advance(count: int) -> None:

@@ -91,7 +91,7 @@ class Suggester:
         is_saved = True
         while round == self._newest and (names := self._due(round)) and (doubts := self._predict(round, names)):
             self._predicted_by |= dict.fromkeys(names, round.number)
-            self.doubts |= {name: doubt for name, doubt in doubts.items() if doubt is not None}
+            self.doubts = self.doubts | {name: doubt for name, doubt in doubts.items() if doubt is not None}
             if is_saved := time.monotonic() - saved_at > _SECONDS_BETWEEN_SAVES:
                 self._save()
                 saved_at = time.monotonic()
@@ -106,7 +106,7 @@ class Suggester:
             return []
         place = self._store.get("place")
         at = left.index(place) if place in left else 0
-        names = [place, *self._images.upcoming(self.doubts), *(() if self._rounds.running else left[at:] + left[:at])]
+        names = [place, *self._images.upcoming, *(() if self._rounds.running else left[at:] + left[:at])]
         is_left = set(left)
         return [name for name in dict.fromkeys(names) if name in is_left][:_BATCH]
 
