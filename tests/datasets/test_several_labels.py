@@ -43,7 +43,7 @@ def labels_of(data):
 
 
 TABLES = {
-    **{f"joined by {mark!r}": column(*map(mark.join, TRUTH)) for mark in ("|", " | ", ";", ", ", " ", "+", "/")},
+    **{f"joined by {mark!r}": column(*map(mark.join, TRUTH)) for mark in ("|", " | ", ";", ", ", " ", "+", "/", "、")},
     "Python's lists": column(*TRUTH),
     "tuples": column(*map(tuple, TRUTH)),
     "NumPy's arrays": column(*map(np.array, TRUTH)),
@@ -53,6 +53,7 @@ TABLES = {
     ),
     "repeated rows": "path,label\n" + "".join(f"{at}.png,{n}\n" for at, own in enumerate(TRUTH) for n in own or [""]),
     "0 and 1": marks("1", "0"),
+    "NumPy's numbers": marks("1.000e+00", "0.000e+00"),
     "-1 and 1": marks("1", "-1"),
     "TRUE and FALSE": marks("TRUE", "FALSE"),
     "crosses": marks("x", ""),
@@ -124,6 +125,8 @@ def test_a_name_with_a_mark_in_it_is_one_class_and_doubt_is_voiced(tmp_path, cel
         (TABLES["repeated rows"], {"multi_label": False}, "3 images several labels, in several rows"),
         (rows("path,label,annotator", ["a,1", "a,1"]) + "0.png,b,2\n1.png,b,2\n", {}, "annotators may disagree"),
         (rows("path,a,b", ["1,-1", "0,1"]), {"label_column": ["a", "b"]}, "column 'b' has '-1', and not 0 or 1"),
+        (marks("1", "0") + "Total,3,3,3\n", {}, "line 9: column 'dirty' has '3', and not 0 or 1"),
+        (rows("path,a,b,age", ["1,1,30", "0,1,40"]), {}, "name them all: --label-column a,b"),
         (rows("path,a|b,c", ["1,1"]), {}, r"Rename 'a\|b'"),
         (column("a"), {"multi_label": False, "label_separator": ";"}, "Drop either"),
     ],
@@ -131,6 +134,15 @@ def test_a_name_with_a_mark_in_it_is_one_class_and_doubt_is_voiced(tmp_path, cel
 def test_what_is_ambiguous_is_refused_with_the_flag_that_settles_it(tmp_path, text, flags, message):
     with pytest.raises(foveal.UsageError, match=message):
         read(tmp_path, text, **flags)
+
+
+def test_a_gap_among_marks_and_a_footnote_are_named(tmp_path):
+    data = read(tmp_path, rows("path,a,b", ["1,1", "#REF!,1", "0,0"]))
+    assert labels_of(data) == [{"a", "b"}, {"b"}, set()]
+    assert "missing values are read as 0, at line 3." in said(data.findings)
+    data = read(tmp_path, column("a|b", "") + "Labelled in May\n")
+    assert labels_of(data) == [{"a", "b"}, set()]
+    assert "without a path or a label, at line 4." in said(data.findings)
 
 
 def test_a_few_repeated_rows_are_slips_unless_the_user_says_otherwise(tmp_path):

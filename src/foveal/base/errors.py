@@ -28,6 +28,15 @@ class Findings:
     notes: list[str] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)
     """Counts, sizes and full lists of files, as JSON values."""
+    lists: dict[str, list[str]] = field(default_factory=dict, repr=False)
+    """The whole of each list that a message cuts short, by the text that stands for it. Pages show it."""
+
+    def some(self, things: Iterable[object], limit: int = 5) -> str:
+        """`some` of `things`, for one of these messages. All of them are kept in `lists`."""
+        names = [str(thing) for thing in things]
+        while len(names) > limit and self.lists.setdefault(some(names, limit), names) != names:
+            limit += 1  # another list begins alike, and is as long
+        return some(names, limit)
 
     @property
     def ok(self) -> bool:

@@ -99,7 +99,7 @@ def find(source: Source) -> list[Path]:
 def read(source: Source, paths: list[Path]) -> LabelledSet:
     written = [each for path in paths if (table := _read_table(path)) for each in _drawings(source, path, table)]
     drawings = drawn.narrowed(source, written)
-    source.findings.warnings += cells.doubts_about(drawn.labels_in(drawings))
+    cells.report_doubts(drawn.labels_in(drawings), source.findings)
     pairs = drawn.pair_with_images(source, drawings)
     # Roboflow exports only labelled images, and gives those that show nothing no row.
     complete = {path.parent: path for path in paths if path.name == _ROBOFLOW}

@@ -75,9 +75,9 @@ def read(data: Path, tables: list[Path], options: LabelOptions) -> LabelledSet:
 
     items = _labelled_items(rows, multi_label, findings)
     if repeated := [item.name for item, count in Counter(items).items() if count > 1]:
-        findings.warnings.append(f"Used once, though listed more often: {some(repeated)}.")
+        findings.warnings.append(f"Used once, though listed more often: {findings.some(repeated)}.")
     items = list(map(merged, _by_image(items))) if multi_label else list(dict.fromkeys(items))
-    findings.warnings += cells.doubts_about(label for item in items for label in item.labels)
+    cells.report_doubts((label for item in items for label in item.labels), findings)
     if data.is_dir():
         _name_unlisted(images, items, findings)
     labelled = classified_set(data, "csv", sorted(items, key=lambda item: item.name), findings, multi_label)
@@ -128,7 +128,7 @@ def _rows_of_tables(
     """The rows of each split's table, and the `heading_key` of each column of labels."""
     chosen = _one_for_each_split(images.root, tables)
     if unread := [path.name for path in tables if path not in chosen.values()]:
-        findings.notes.append(f"These tables are not read: {some(unread)}. To use one, pass it as the data.")
+        findings.notes.append(f"These tables are not read: {findings.some(unread)}. To use one, pass it as the data.")
     rows: list[_Row] = []
     label_keys: set[str] = set()
     for split, file in chosen.items():
@@ -147,7 +147,9 @@ def _rows_of_tables(
         own = _rows(table, columns, images, split, (split or "train") if len(chosen) > 1 else None)
         if not any(row.item and row.item.labels for row in own) and not may_be_unlabelled:
             raise UsageError(f"{file} has no row with both a path and a label.")
-        findings.notes.append(f"In {file}, {table.in_words(columns)}.")
+        findings.notes.append(f"In {file}, {table.in_words(columns, findings)}.")
+        if gaps := table.lines_with_gaps(columns):
+            findings.warnings.append(f"{file}: empty and missing values are read as 0, at line {findings.some(gaps)}.")
         rows += own
     return rows, label_keys
 
@@ -242,7 +244,9 @@ def _is_multi_label(data: Path, rows: list[_Row], asked: bool | None, findings: 
     disputed = [f"{image.name} ({some(image.labels)})" for image in images if len(image.labels) > 1]
     if not disputed:
         return False
-    problem = f"{data} gives {counted(len(disputed), 'image')} several labels, in several rows: {some(disputed, 3)}."
+    problem = (
+        f"{data} gives {counted(len(disputed), 'image')} several labels, in several rows: {findings.some(disputed, 3)}."
+    )
     if len(disputed) <= max(1, _MOST_DISPUTED * len(images)):
         findings.warnings.append(
             f"{problem} So few are more likely to be slips: keep one row for each. If an image may have several "
@@ -266,7 +270,9 @@ def _labelled_items(rows: list[_Row], multi_label: bool, findings: Findings) -> 
     items = []
     skipped = []
     for row in rows:
-        if row.item and (row.item.labels or row.item.split in labelled_splits):
+        # A line of other text, such as a footnote, has no label either.
+        is_negative = row.item and row.item.split in labelled_splits and os.path.isfile(row.item.path)  # noqa: PTH113
+        if row.item and (row.item.labels or is_negative):
             items.append(row.item)
         else:
             skipped.append(row)
@@ -274,7 +280,9 @@ def _labelled_items(rows: list[_Row], multi_label: bool, findings: Findings) -> 
         may_be_negatives = not multi_label and any(row.item for row in own)
         findings.warnings.append(
             f"{file}: skipped {counted(len(own), 'row')} without a path or a label, at line "
-            f"{some(row.line for row in own)}." + may_be_negatives * " If they show no class, pass --multi-label."
+            f"{findings.some(row.line for row in own)}."
+            + may_be_negatives
+            * " If they show no class, pass --multi-label."
         )
     return items
 
@@ -283,7 +291,7 @@ def _name_unlisted(images: "_Images", items: list[Item], findings: Findings) -> 
     listed = {item.path for item in items}
     unlisted = (path for path in images.paths if path not in listed)
     for is_test, paths in grouped(unlisted, lambda path: images.split_of(path) == "test").items():
-        names = some(path.relative_to(images.root) for path in paths)
+        names = findings.some(path.relative_to(images.root) for path in paths)
         sentence = f"Skipped {counted(len(paths), 'test image' if is_test else 'image')} with no label: {names}."
         (findings.notes if is_test else findings.warnings).append(sentence)
 

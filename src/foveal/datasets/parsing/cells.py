@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from decimal import Decimal
 from pathlib import Path
 
-from foveal.base.errors import some
+from foveal.base.errors import Findings
 from foveal.base.grouping import grouped
 from foveal.base.text import as_typed
 
@@ -26,8 +26,8 @@ def label_in(cell: str) -> str:
     return "" if _MISSING.fullmatch(cell) else re.sub(r"^(-?\d+)[.,]0$", r"\1", as_typed(cell).strip())
 
 
-def doubts_about(labels: Iterable[str]) -> list[str]:
-    """Warnings of the classes that a spreadsheet may have renamed, joined or split."""
+def report_doubts(labels: Iterable[str], findings: Findings) -> None:
+    """Warn of the classes that a spreadsheet may have renamed, joined or split."""
     names = sorted(set(labels))
     alike = grouped(filter(_NUMBER.fullmatch, names), _number).values()
     doubts = {
@@ -35,7 +35,7 @@ def doubts_about(labels: Iterable[str]) -> list[str]:
         "These classes look like a spreadsheet's rewriting of other names": list(filter(_REWRITTEN.fullmatch, names)),
     }
     fix = "A spreadsheet keeps names as they are only in a column that is imported as text."
-    return [f"{doubt}: {some(found)}. {fix}" for doubt, found in doubts.items() if found]
+    findings.warnings += [f"{doubt}: {findings.some(found)}. {fix}" for doubt, found in doubts.items() if found]
 
 
 def id_restorer(images: Iterable[Path]) -> Callable[[str], str]:

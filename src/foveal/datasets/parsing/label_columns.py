@@ -2,11 +2,12 @@
 
 import functools
 import re
+import shlex
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from foveal.base.errors import UsageError, nearest, some
+from foveal.base.errors import Findings, UsageError, nearest, some
 from foveal.base.folders import IMAGE_SUFFIXES
 from foveal.base.text import Row, Table, heading_key, read_table
 from foveal.datasets.parsing.cells import label_in
@@ -67,9 +68,9 @@ class ImageTable:
     def name_of(self, column: int) -> str:
         return repr(self.table.header[column]) if column < len(self.table.header) else str(column + 1)
 
-    def in_words(self, label_columns: Sequence[int]) -> str:
+    def in_words(self, label_columns: Sequence[int], findings: Findings) -> str:
         """Where the paths, the labels and any splits are."""
-        labels = f"column{'s' * (len(label_columns) > 1)} {some(map(self.name_of, label_columns))}"
+        labels = f"column{'s' * (len(label_columns) > 1)} {findings.some(map(self.name_of, label_columns))}"
         splits = "" if self.split_column is None else f", the splits are in column {self.name_of(self.split_column)}"
         return f"the paths are in column {self.name_of(self.path_column)}, the labels are in {labels}{splits}"
 
@@ -88,16 +89,18 @@ class ImageTable:
         else:
             found = [at for at in self.keys if at not in (self.path_column, self.split_column)]
             found = [at for at in found if not self._is_bookkeeping(at, is_alone=len(found) == 1)]
-            is_one_hot = len(found) > 1 and bool(self.table.header) and all(map(self._has_marks, found))
+            is_one_hot = len(found) > 1 and bool(self.table.header) and all(map(self._has_mostly_marks, found))
             are_numbered = len(found) > 1 and all(_NUMBERED_LABELS.fullmatch(self.keys[at]) for at in found)
             is_clear = is_one_hot or are_numbered or (len(found) == 1 and not self._has_scores(found[0]))
         if not self.table.rows:
             raise UsageError(f"{self.file} has no rows below its header. Export the labels again.")
         if not is_clear:
             choices = some(map(self.name_of, found or self.keys), 12)
+            marks = [self.table.header[at] for at in found if at < len(self.table.header) and self._has_marks(at)]
+            example = shlex.quote(",".join(marks)) if len(marks) > 1 else "A,B"
             raise UsageError(
                 f"{self.file}: it is not clear which column has the labels, among {choices}. Head it `label`, or name "
-                "it with --label-column. If several have labels, or 0 and 1, name them all: --label-column A,B."
+                f"it with --label-column. If several have labels, or 0 and 1, name them all: --label-column {example}"
             )
         return found
 
@@ -118,7 +121,7 @@ class ImageTable:
         """Whether each of `columns` stands for a class. Otherwise their cells are names, as in `label1,label2`."""
         if len(columns) == 1:
             return False
-        filled = [label_in(row.cell(at)).lower() for row in self.table.rows for at in columns if row.cell(at)]
+        filled = [_word_in(row.cell(at)) for row in self.table.rows for at in columns if row.cell(at)]
         return 2 * sum(cell in self._marks for cell in filled) > len(filled) or any(map(self._has_scores, columns))
 
     @functools.cached_property
@@ -129,7 +132,7 @@ class ImageTable:
     @functools.cached_property
     def _words(self) -> set[str]:
         columns = (at for at in self.keys if at not in (self.path_column, self.split_column))
-        return {label_in(c).lower() for at in columns if not self._is_bookkeeping(at, False) for c in self._cells(at)}
+        return {_word_in(c) for at in columns if not self._is_bookkeeping(at, False) for c in self._cells(at)}
 
     @functools.cached_property
     def _marks(self) -> dict[str, bool]:
@@ -138,11 +141,16 @@ class ImageTable:
 
     def is_marked(self, cell: str) -> bool:
         """Whether a cell that `marked` has accepted is a 1."""
-        return self._marks[label_in(cell).lower()]
+        return self._marks[_word_in(cell)]
+
+    def lines_with_gaps(self, columns: Sequence[int]) -> list[int]:
+        """The lines of a table of 0 and 1 on which some of `columns` are filled in, and others are not."""
+        rows = self.table.rows if self.has_zeros and self.are_marks(columns) else []
+        return [row.line for row in rows if len({bool(label_in(row.cell(at))) for at in columns}) > 1]
 
     def marked(self, row: Row, columns: Sequence[int]) -> list[str]:
         """The headings of those of `columns` in which the row has a 1."""
-        cells = {at: label_in(row.cell(at)).lower() for at in columns}
+        cells = {at: _word_in(row.cell(at)) for at in columns}
         if odd := [at for at, cell in cells.items() if cell not in self._marks]:
             raise UsageError(
                 f"{self.file}, line {row.line}: column {self.name_of(odd[0])} has {row.cell(odd[0])!r}, and not 0 or 1."
@@ -160,12 +168,21 @@ class ImageTable:
         return bool(_BOOKKEEPING.fullmatch(self.keys[column]))
 
     def _has_marks(self, column: int) -> bool:
-        cells = (label_in(cell).lower() for cell in self._cells(column))
-        return self.keys.get(column) not in _SCORES and all(cell in self._marks for cell in cells)
+        return self.keys.get(column) not in _SCORES and all(_word_in(c) in self._marks for c in self._cells(column))
+
+    def _has_mostly_marks(self, column: int) -> bool:
+        """A stray cell among marks is then refused by its line."""
+        filled = [_word_in(row.cell(column)) in self._marks for row in self.table.rows if row.cell(column)]
+        return self.keys[column] not in _SCORES and 2 * sum(filled) > len(filled)
 
     def _has_scores(self, column: int) -> bool:
         are_fractions = all(re.fullmatch(r"[01][.,]\d\d+|[01]", cell) for cell in self._cells(column))
         return self.keys.get(column) in _SCORES or (are_fractions and not self._has_marks(column))
+
+
+def _word_in(cell: str) -> str:
+    """A cell as `_MARKS` spells it. NumPy writes 1 as `1.000000e+00`."""
+    return re.sub(r"[.,]0+e\+00$", "", label_in(cell).lower())
 
 
 def column_named(file: Path, table: Table, name: str) -> int:

@@ -16,9 +16,10 @@ from foveal.datasets import SPACE, LabelOptions
 from foveal.datasets.parsing.cells import label_in
 from foveal.labels.labels import JOINER
 
-_COMBINATIONS_TO_BE_SURE = {";": 1, ",": 2, "+": 3, "/": 3, SPACE: 3}
+_CJK_COMMA = "\N{IDEOGRAPHIC COMMA}"
+_COMBINATIONS_TO_BE_SURE = {";": 1, ",": 2, _CJK_COMMA: 2, "+": 3, "/": 3, SPACE: 3}
 """For each mark, how many different cells must be made of known labels. The commoner it is in names, the more."""
-_LIST_MARKS = (";", ",")
+_LIST_MARKS = (";", ",", _CJK_COMMA)
 """Few names have these marks, so it is evidence enough that parts recur. Between the others, words recur in names."""
 _NOTABLE_SHARE = 0.1
 """Among many classes, a few are named after others by chance, as `tiger shark` is. More than this share are not."""
@@ -55,9 +56,10 @@ def separator_of(data: Path, cells: Set[str], are_tags: bool, options: LabelOpti
             )
     for reading in readings:
         if (is_suspect := _is_notable(reading.suspects, cells)) or reading.mark in _LIST_MARKS:
+            listed = findings.some(map(repr, reading.suspects or reading.joined))
             (findings.warnings if is_suspect else findings.notes).append(
-                f"Each cell of {data} is read as one class, even {some(map(repr, reading.suspects or reading.joined))}."
-                f" If those are several labels, pass {reading.flag}."
+                f"Each cell of {data} is read as one class, even {listed}. "
+                f"If those are several labels, pass {reading.flag}."
             )
     return None
 
