@@ -1,6 +1,7 @@
 """The functions that `foveal` exports, and that the command line calls."""
 
 import os
+import shlex
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from foveal.engine.config import TrainConfig
 from foveal.engine.folder import Recipe, Run, RunFolder, read_recipe
 from foveal.recipe.config import STUDENTS, ImageConfig, TaughtConfig
 from foveal.recipe.spec import TaskSpec
+from foveal.report.verdict import Verdict
 from foveal.tasks import TASKS, task_named
 from foveal.tasks.outline.config import AdaptConfig
 from foveal.workflows.config import AUDITED, SuggestConfig, audit_settings
@@ -192,9 +194,11 @@ def check(task: str, data: str | Path, *, out: str | Path | None = None, **setti
 
 def inspect(
     task: str, data: str | Path, out: str | Path | None, settings: dict[str, Any]
-) -> tuple[Findings, list["Panel"]]:
+) -> tuple[Findings, list["Panel"], Verdict]:
     require_full_foveal("foveal check")
-    from foveal.report.page import check_page
+    from foveal.engine.next_commands import reading_flags
+    from foveal.report.data_verdict import judge_data
+    from foveal.report.page import data_page
     from foveal.workflows.check import check as check_images
 
     spec = task_named(task)
@@ -206,10 +210,11 @@ def inspect(
     else:
         assert spec.check
         findings, panels = spec.check.load()(Path(data), config)
+    verdict = judge_data(task, findings, reading_flags(config), spec.is_auditable)
+    verdict = verdict.with_paths(DATA=shlex.quote(str(data)))
     if out is not None:
-        messages = [*findings.errors, *findings.warnings, *findings.notes]
-        write_text(Path(out) / "check.html", check_page(f"{task}: {Path(data).name}", messages, panels))
-    return findings, panels
+        write_text(Path(out) / "check.html", data_page(f"{task}: {Path(data).name}", verdict, findings, panels))
+    return findings, panels, verdict
 
 
 def convert(

@@ -250,13 +250,13 @@ def test_the_check_draws_the_boxes_and_shows_those_with_faults(tmp_path):
     write_coco(tmp_path, [[(40, 40, 200, 100), (400, 10, 20, 20)]])
     build(tmp_path, {"train/train0.jpg": Image.new("RGB", SIZE)})
     _, (counts, sizes, overlays, faulty) = check(tmp_path, Need.BOXES, ImageConfig(out="unused"))
-    assert counts.rows == [["cat", 1], ["dog", 0], ["all", 1]]
+    assert counts.rows == [["dog", 0], ["cat", 1], ["all", 1]]
     assert sizes.rows[:2] == [["cat", 0, 0, 1, 141, 141, 141], ["dog", 0, 0, 0, None, None, None]]
-    assert [name for name, _ in overlays.legend] == ["cat", "dog"]
+    assert [name for name, _ in overlays.legend] == ["cat"]
     picture = Image.open(io.BytesIO(overlays.pictures[0][0])).convert("L")
     lit = picture.point(lambda value: int(value > palette(2)[1].mean() / 2)).getbbox()
     assert np.allclose(lit, np.array([40, 40, 240, 140]) * picture.width / SIZE[0], atol=1.5)
-    assert [caption for _, caption in faulty.pictures] == ["train/train0.jpg: outside"]
+    assert [caption for _, caption in faulty.pictures] == ["train/train0.jpg\n1 cat\nfaults: outside"]
 
 
 @pytest.mark.parametrize(("name", "objects"), [("blood-cells", 4886), ("aquarium", 2197)])

@@ -1,6 +1,6 @@
 """The kinds of image file that are not read, by name, so that a message can tell them from damaged ones."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from foveal.base.errors import some
@@ -37,10 +37,10 @@ def unread_kind(path: Path) -> str | None:
     return _KINDS.get("".join(suffixes[-2:])) or _KINDS.get("".join(suffixes[-1:]))
 
 
-def unread_files(paths: Iterable[Path]) -> str:
+def unread_files(paths: Iterable[Path], listed: Callable[[Iterable[str], int], str] = some) -> str:
     """A sentence that counts and names those of `paths` that are of such kinds, or nothing if none is."""
     kinds = [
-        f"{len(files):,} {kind} ({some((path.name for path in files), 3)})"
+        f"{len(files):,} {kind} ({listed((path.name for path in files), 3)})"
         for kind, files in grouped(paths, unread_kind).items()
         if kind
     ]

@@ -20,6 +20,7 @@ from foveal.engine.folder import Run, RunFolder, read_recipe, shown
 from foveal.report.comparison import comparison_table
 from foveal.report.panels import Panel, Table, cell_text, interval_text, per_class_table
 from foveal.report.reporter import tolerating_hangup
+from foveal.report.verdict import Verdict
 from foveal.tasks import TASKS, task_named
 
 _Data = Annotated[str, Parameter(help="A folder, or a file of labels.")]
@@ -53,9 +54,9 @@ def check(task: str, data: _Data, /, *, json: _Json = False, out: str | None = N
     if out is None and not json and has_overlays:  # they are the only way to see shifted labels
         out = tempfile.mkdtemp(prefix="foveal-check-")
     try:
-        findings, panels = api.inspect(task, data, out, settings)
+        findings, panels, verdict = api.inspect(task, data, out, settings)
     except UsageError as error:
-        findings, panels = Findings(errors=[str(error)]), []
+        findings, panels, verdict = Findings(errors=[str(error)]), [], Verdict()
     if json:
         _print_json(findings.as_json())
     else:
@@ -63,7 +64,7 @@ def check(task: str, data: _Data, /, *, json: _Json = False, out: str | None = N
         if out and panels:
             _say(f"Page: {Path(out) / 'check.html'}")
         if findings.ok:
-            _say("The data can be trained on.", "green")
+            _print_verdict(verdict)
     if not findings.ok:
         raise UsageError("\n".join(findings.errors))
 
@@ -246,6 +247,7 @@ def _sum_up(run: Run) -> None:
     inputs = task_named(folder.read_description()["task"]).inputs
     if run.metrics:
         _print_scores(run)
+    _print_verdict(folder.with_paths(run.verdict))
     _say(f"Report: {shown(run.report)}")
     flags = ("" if run.metrics else " --split all") + ("" if recipe.settings.get("poses", True) else " --no-poses")
     _say(f"Next:   foveal eval {folder.quoted} {data}{flags}")
@@ -315,17 +317,24 @@ def _print_scores(run: Run) -> None:
 
 
 def _print_worst_first(per_class: dict[str, dict[str, Any]]) -> None:
-    """Classes are ordered by F1, or else by their first score. Those that val cannot measure come last."""
-
-    def rank(name: str) -> tuple[bool, float]:
-        scores = per_class[name]
-        score = scores.get("f1", next(iter(scores.values())))
-        return score is None or scores.get("support") == 0, score or 0
-
-    worst = sorted(per_class, key=rank)[:_MOST_CLASSES_IN_A_SUMMARY]
-    _print_table(per_class_table({name: per_class[name] for name in worst}))
-    if others := len(per_class) - len(worst):
+    table = per_class_table(per_class)
+    _print_table(Table(table.title, table.header, table.rows[:_MOST_CLASSES_IN_A_SUMMARY]))
+    if (others := len(per_class) - _MOST_CLASSES_IN_A_SUMMARY) > 0:
         _say(f"The report has the other {counted(others, 'class', 'classes')}.")
+    _say("")
+
+
+def _print_verdict(verdict: Verdict) -> None:
+    """A run of an earlier format has none."""
+    if not verdict.summary:
+        return
+    _say(f"\n{verdict.summary[0]}", "bold")
+    for sentence in verdict.summary[1:]:
+        _say(f"  {sentence}")
+    for number, advice in enumerate(verdict.advice, 1):
+        _say(f"  {number}. {advice.text}")
+        if advice.command:
+            _say(f"     {advice.command}", "cyan")
     _say("")
 
 

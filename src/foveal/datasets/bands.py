@@ -72,7 +72,7 @@ def contrast_of(
         contrast = earlier
     elif earlier:
         findings.warnings.append("The earlier model learnt from other bands or ranges, so it starts out less accurate.")
-    findings.notes.append(_in_words(contrast, kind.pages))
+    findings.notes.append(_in_words(contrast, kind.pages, findings))
     return contrast
 
 
@@ -114,8 +114,8 @@ def _chosen(asked: Sequence[int], count: int, most: int | None, findings: Findin
     return asked or range(1, min(count, most or count) + 1)
 
 
-def _in_words(contrast: Contrast, pages: int) -> str:
-    ranges = some((f"band {each.number} from {each.low:.4g} to {each.high:.4g}" for each in contrast.bands), 4)
+def _in_words(contrast: Contrast, pages: int, findings: Findings) -> str:
+    ranges = findings.some((f"band {each.number} from {each.low:.4g} to {each.high:.4g}" for each in contrast.bands), 4)
     words = f"The images have {counted(contrast.count, 'band')} of {contrast.dtype}, read as {ranges}."
     if pages > 1:
         words += f" A file's {pages} pages are taken as its bands; with --split-pages, each is an image."

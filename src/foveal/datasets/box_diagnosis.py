@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.spatial import KDTree
 
-from foveal.base.errors import Findings, counted, some
+from foveal.base.errors import Findings, counted
 from foveal.base.grouping import grouped
 from foveal.datasets.boxed import Screening
 from foveal.datasets.conventions import Suspicion, suspect
@@ -52,7 +52,7 @@ def report_faults(screenings: Screenings, classes: Sequence[str], findings: Find
     findings.facts["boxes"] = listed
     for fault, found in listed.items():
         if found:
-            findings.warnings.append(f"{_FAULTS[fault]} ({len(found):,}): {some(map(_in_words, found))}.")
+            findings.warnings.append(f"{_FAULTS[fault]} ({len(found):,}): {findings.some(map(_in_words, found))}.")
 
 
 def _in_words(box: dict[str, Any]) -> str:
@@ -91,7 +91,7 @@ def suspicions(screenings: Screenings) -> list[Suspicion]:
     return found
 
 
-def why_mostly_bad(screenings: Screenings) -> str | None:
+def why_mostly_bad(screenings: Screenings, findings: Findings) -> str | None:
     """If most boxes are empty or outside their images, the rest of a sentence about the data that says so."""
     total = sum(len(each.xyxy) for each in screenings.values())
     bad = {image.name: int((each.faults["empty"] | each.faults["outside"]).sum()) for image, each in screenings.items()}
@@ -99,6 +99,6 @@ def why_mostly_bad(screenings: Screenings) -> str | None:
         return None
     return (
         f"has {counted(total, 'box', 'boxes')}, and {sum(bad.values()):,} of them are empty or outside their images, "
-        f"as in {some(sorted(name for name in bad if bad[name]))}. Their numbers should be "
+        f"as in {findings.some(sorted(name for name in bad if bad[name]))}. Their numbers should be "
         f"{next(iter(screenings.values())).convention}. Mend them, or export the labels again."
     )

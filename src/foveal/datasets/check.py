@@ -118,6 +118,16 @@ class CheckedSet:
         found = Counter(objects if unit == "objects" else whole)
         return Counter({name: found[name] for name in classes})
 
+    def images_showing(self, split: str) -> Counter[str]:
+        """In how many images of a split each class is."""
+        return Counter(name for image in self.splits.get(split, []) for name in self.classes_in(image))
+
+    def classes_in(self, image: LabelledImage) -> list[str]:
+        """The classes that a usable image has: as a whole, in its pixels or in its objects."""
+        summary = self.usable[image]
+        found = {*np.flatnonzero(summary.pixels).tolist(), *(class_id for class_id, _ in summary.objects)}
+        return list(image.class_names or (self.data.classes[at] for at in sorted(found)))
+
     def descriptors(self, split: str) -> list[ImageDescriptor]:
         return [self.usable[image].descriptor for image in self.splits[split]]
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from foveal.base.errors import UsageError, counted, nearest, some
+from foveal.base.errors import Findings, UsageError, counted, nearest, some
 from foveal.base.grouping import grouped
 from foveal.base.images import UnreadableImage
 from foveal.base.pictures import FLAT_LEVELS
@@ -25,6 +25,7 @@ _FEW_WITH_SEVERAL = 0.02
 """If no more than this share of the images has several labels, they may be slips in data that has one each."""
 _FILES_LISTED = 50
 _CLASSES_LISTED = 20
+_COPIES_LISTED = 4
 
 
 def diagnose(checked: "CheckedSet", by_class: bool) -> None:
@@ -111,18 +112,18 @@ def _report_label_counts(checked: "CheckedSet") -> None:
     )
     if several and len(several) <= _FEW_WITH_SEVERAL * total and not bare:
         findings.warnings.append(
-            f"Only {len(several):,} of {total:,} images have several labels: {some(several)}. If each image should "
-            "have one class, mend their rows."
+            f"Only {len(several):,} of {total:,} images have several labels: {findings.some(several)}. If each "
+            "image should have one class, mend their rows."
         )
     if 2 * len(bare) > total:
         findings.warnings.append(
-            f"Most images have no label ({len(bare):,} of {total:,}): {some(bare)}. If they are not labelled yet, "
-            "remove their rows, or the model learns to miss what they show."
+            f"Most images have no label ({len(bare):,} of {total:,}): {findings.some(bare)}. If they are not "
+            "labelled yet, remove their rows, or the model learns to miss what they show."
         )
     train = len(checked.splits["train"])
     if everywhere := [name for name, count in checked.count("images", "train").items() if count == train > 0]:
         findings.warnings.append(
-            f"Every training image has these classes, so the model will always give them: {some(everywhere)}. "
+            f"Every training image has these classes, so the model will always give them: {findings.some(everywhere)}. "
             "Add images without them."
         )
 
@@ -135,7 +136,7 @@ def _report_boxes(checked: "CheckedSet") -> None:
     if turned := sorted(image.name for image, summary in checked.usable.items() if summary.may_be_turned):
         findings.notes.append(
             f"The boxes of images with an EXIF turn are taken to be drawn on the image as displayed ({len(turned):,}): "
-            f"{some(turned)}. If your tool showed them on their side, clear that tag."
+            f"{findings.some(turned)}. If your tool showed them on their side, clear that tag."
         )
     objects = [each for summary in checked.usable.values() for each in summary.objects]
     by_class = grouped(objects, lambda each: classes[each[0]])
@@ -165,22 +166,26 @@ def _report_failures(checked: "CheckedSet") -> None:
     if unknown:  # skipping them could drop just the images of a class that the list forgot
         findings.errors.append(
             f"{failures[unknown[0]]} Such values are in the masks of {counted(len(unknown), 'image')}: "
-            f"{some(image.name for image in unknown)}."
+            f"{findings.some(image.name for image in unknown)}."
         )
     if mismatched:
         findings.warnings.append(
             f"Skipped {counted(len(mismatched), 'image')} with labels of another size: "
-            f"{some(image.name for image in mismatched)}. {failures[mismatched[0]]}"
+            f"{findings.some(image.name for image in mismatched)}. {failures[mismatched[0]]}"
         )
     if unreadable:
-        listed = "".join(f"\n  {image.name}: {_cause(image, failures[image])}" for image in unreadable[:_FILES_LISTED])
-        more = "\n  and more: foveal check --json lists all" if len(unreadable) > _FILES_LISTED else ""
-        findings.warnings.append(f"Skipped {counted(len(unreadable), 'unreadable image')}:{listed}{more}")
+        lines = [f"{image.name}: {_cause(image, failures[image])}" for image in unreadable]
+        listed = "\n  ".join(lines[:_FILES_LISTED])
+        if len(lines) > _FILES_LISTED:
+            listed += "\n  and more: foveal check --json lists all"
+            findings.lists[listed] = lines
+        findings.warnings.append(f"Skipped {counted(len(unreadable), 'unreadable image')}:\n  {listed}")
     if checked.splits.get("val") == [] and checked.usable and any(image.split == "val" for image in failed):
         findings.warnings.append("No val image is usable, so there is nothing to validate on.")
     if empty := {image.name: each.empty_objects for image, each in checked.usable.items() if each.empty_objects}:
         findings.warnings.append(
-            f"Objects that cover no labelled pixel are skipped ({sum(empty.values()):,}): {some(sorted(empty))}."
+            f"Objects that cover no labelled pixel are skipped ({sum(empty.values()):,}): "
+            f"{findings.some(sorted(empty))}."
         )
 
 
@@ -202,7 +207,7 @@ def _report_flat_images(checked: "CheckedSet") -> None:
     flat = {name: each.flat for name, each in blankness if each.flat}
     if dark := sorted(name for name, each in blankness if each.is_dark and not each.flat):
         checked.findings.warnings.append(
-            f"Images that are all but black as the network sees them ({len(dark):,}): {some(dark)}. "
+            f"Images that are all but black as the network sees them ({len(dark):,}): {checked.findings.some(dark)}. "
             "If they have fewer bits or other units than the rest, convert them to the same range."
         )
     if not flat:
@@ -215,11 +220,13 @@ def _report_flat_images(checked: "CheckedSet") -> None:
     if 2 * len(alike) > len(checked.usable):
         checked.findings.errors.append(
             f"{len(alike):,} of {counted(len(checked.usable), 'image')} decode to the one flat colour "
-            f"{tuple(usual.tolist())}, so they show nothing: {some(alike)}. Export them again, or pick other bands "
-            "with --bands, or another range with --window."
+            f"{tuple(usual.tolist())}, so they show nothing: {checked.findings.some(alike)}. Export them again, "
+            "or pick other bands with --bands, or another range with --window."
         )
     else:
-        checked.findings.warnings.append(f"Images that are one flat colour ({len(names):,}): {some(names)}.")
+        checked.findings.warnings.append(
+            f"Images that are one flat colour ({len(names):,}): {checked.findings.some(names)}."
+        )
 
 
 def _report_duplicates(checked: "CheckedSet") -> None:
@@ -238,8 +245,16 @@ def _report_duplicates(checked: "CheckedSet") -> None:
     }
     for harm, found in harms.items():
         if found:
-            listed = some((" = ".join(names[:4]) for names in _names(found)), 10)
+            listed = _groups_in_words(_names(found), checked.findings)
             checked.findings.warnings.append(f"{counted(len(found), 'image')} with duplicates across {harm}: {listed}.")
+
+
+def _groups_in_words(groups: list[list[str]], findings: Findings) -> str:
+    """The first groups of duplicates. Only the first few of a group are named, as it may hold thousands."""
+    text = some((" = ".join(names[:_COPIES_LISTED]) for names in groups), 10)
+    if text != ", ".join(whole := [" = ".join(names) for names in groups]):
+        findings.lists[text] = whole
+    return text
 
 
 def _names(groups: list[list[LabelledImage]]) -> list[list[str]]:
@@ -253,11 +268,13 @@ def _report_missing_classes(checked: "CheckedSet") -> None:
     anywhere = sum(counts.values(), Counter[str]())
     declared = {"images": [], "pixels": data.classes, "objects": [data.classes[at] for at in data.category_ids]}[unit]
     if counts and (unused := [name for name in declared if not anywhere[name]]):
-        warnings.append(f"Classes with no {unit} in any split ({len(unused):,}): {some(unused, _CLASSES_LISTED)}.")
+        warnings.append(
+            f"Classes with no {unit} in any split ({len(unused):,}): {checked.findings.some(unused, _CLASSES_LISTED)}."
+        )
     for split, found in counts.items():
         if missing := [name for name in anywhere if not found[name]]:
             effect = "learned" if split == "train" else "scored"
-            listed = some(missing, _CLASSES_LISTED)
+            listed = checked.findings.some(missing, _CLASSES_LISTED)
             warning = f"Classes with no {unit} in {split} cannot be {effect} ({len(missing):,}): {listed}."
             if split == "train" and checked.need is Need.CLASSES:  # the folder's name may be misspelt
                 warning += f" Their images count as wrong.{nearest(missing[0], +found)}"
@@ -269,7 +286,8 @@ def _report_trained_classes(checked: "CheckedSet") -> None:
     spellings = Counter(name.casefold() for name in checked.classes)
     if alike := [name for name in checked.classes if spellings[name.casefold()] > 1]:
         findings.warnings.append(
-            f"These are taken as different classes, but differ only in letter case: {some(alike, _CLASSES_LISTED)}."
+            f"These are taken as different classes, but differ only in letter case: "
+            f"{findings.some(alike, _CLASSES_LISTED)}."
         )
     unit = _UNITS[checked.need]
     if not (ranked := (+checked.count(unit, "train")).most_common()):
@@ -281,8 +299,8 @@ def _report_trained_classes(checked: "CheckedSet") -> None:
     if rare := [f"{name} has {count:,}" for name, count in reversed(ranked) if count * ratio <= most]:
         weighting = "" if checked.need is Need.BOXES else " or pass --class-weights balanced"
         findings.warnings.append(
-            f"The classes are imbalanced: {commonest} has {most:,} {unit} in train, and {some(rare)}. If rare classes "
-            f"matter as much as common ones, label more of them{weighting}."
+            f"The classes are imbalanced: {commonest} has {most:,} {unit} in train, and {findings.some(rare)}. "
+            f"If rare classes matter as much as common ones, label more of them{weighting}."
         )
 
 
@@ -326,7 +344,7 @@ def _why_boxes_unusable(checked: "CheckedSet") -> str | None:
     mismatched = [error for error in checked.failures.values() if isinstance(error, SizeMismatch)]
     if len(mismatched) > len(checked.usable):
         return f"has labels of another size for most of its images. {mismatched[0]}"
-    if reason := box_diagnosis.why_mostly_bad(checked.screenings):
+    if reason := box_diagnosis.why_mostly_bad(checked.screenings, checked.findings):
         return reason
     if checked.read == checked.total and "train" in checked.asked and not checked.count("objects", "train").total():
         return "has no box in any training image. Label some, or export the labels again."

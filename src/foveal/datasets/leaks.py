@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from enum import Enum, auto
 
-from foveal.base.errors import Findings, counted, some
+from foveal.base.errors import Findings, counted
 from foveal.base.grouping import grouped
 from foveal.base.images import page_named
 from foveal.datasets.dataset import LabelledImage
@@ -171,7 +171,7 @@ def _report_leaks(
         advice = "There are too few other scenes to hold whole ones out. Add some, or give a val split of your own."
     if len(pairs) < scored:
         advice += " The score of the others ends in _without_copies."
-    listed = some(name if name == original else f"{name} ≈ {original}" for original, name in pairs)
+    listed = findings.some(name if name == original else f"{name} ≈ {original}" for original, name in pairs)
     findings.warnings.append(
         f"{len(pairs):,} of the {counted(scored, 'image')} to score are copies or near copies of images that are "
         f"trained on, which flatters the scores: {listed}. {advice}"

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -71,16 +71,16 @@ def read_labelled(
         else:
             labelled = _read_regions(data, options, images, need)
     except UsageError as error:
-        if not isinstance(error.__cause__, OSError) and (unread := _unread_files(data)):
+        if not isinstance(error.__cause__, OSError) and (unread := unread_files(_unread_paths(data))):
             raise UsageError(f"{error}\n{unread}") from error
         raise
-    if unread := _unread_files(data):
+    if unread := unread_files(_unread_paths(data), labelled.findings.some):
         labelled.findings.warnings.append(unread)
     return as_boxes(labelled) if need is Need.BOXES else labelled
 
 
-def _unread_files(data: Path) -> str:
-    return unread_files(walk(data, UNREAD_SUFFIXES)) if data.is_dir() else ""
+def _unread_paths(data: Path) -> Iterable[Path]:
+    return walk(data, UNREAD_SUFFIXES) if data.is_dir() else []
 
 
 def _read_regions(data: Path, options: LabelOptions, images: Sequence[Path], need: Need | None) -> LabelledSet:

@@ -16,6 +16,7 @@ from foveal.base.settings import Settings
 from foveal.clouds.files import CLOUD_SUFFIXES
 from foveal.datasets.splits import FingerprintEntry
 from foveal.engine.folder import RunFolder, read_recipe, shown
+from foveal.engine.next_commands import flags_of
 
 S = TypeVar("S", bound=Settings)
 _NAMES_SHOWN = 20
@@ -149,21 +150,8 @@ def _next_command(folder: RunFolder, data: Path | None, config: Settings) -> str
         return f"pass --init {folder.quoted} --out {folder.successor}, or in Python the same as init and out."
     recipe = read_recipe(folder.config)
     source = shlex.quote(shown(data))
-    flags = [
-        word
-        for name, each in config.declared().items()
-        if name not in ("out", "init", *recipe.chosen) and getattr(config, name) != each.default
-        for word in _as_words(each.flag, getattr(config, name))
-    ]
+    flags = flags_of(config, without=("out", "init", *recipe.chosen))
     command = f"train {recipe.task} {source} --init {folder.quoted}"
     if recipe.task == "adapt":
         command = f"adapt {folder.quoted} {source}"
     return f"run:\nfoveal {command} --out {folder.successor} {shlex.join(flags)}".rstrip()
-
-
-def _as_words(flag: str, value: Any) -> list[str]:
-    if isinstance(value, bool):
-        return [flag if value else flag.replace("--", "--no-")]
-    if isinstance(value, Path):
-        return [flag, shown(value)]
-    return [flag, ",".join(map(str, value)) if isinstance(value, tuple) else str(value)]

@@ -1,6 +1,7 @@
 """The run folder: who may write to it, and whether a command continues the run that it holds."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import shlex
@@ -14,6 +15,7 @@ import tomli_w
 from foveal.base.errors import UsageError, some
 from foveal.base.files import PARTIAL_SUFFIX, locked, read_json, require_version, write_json, write_text
 from foveal.base.settings import Settings, read_toml
+from foveal.report.verdict import Verdict
 
 S = TypeVar("S", bound=Settings)
 RECIPE_FORMAT = 2
@@ -54,6 +56,8 @@ class Run:
     """The low and the high end of each score's 95% interval."""
     best_validation: dict[str, Any] = field(default_factory=dict)
     """The metrics of the best weights as they were measured, which `eval` gives too."""
+    verdict: Verdict = field(default_factory=Verdict)
+    """What the scores mean and what to do next, in plain words."""
 
     @property
     def report(self) -> Path:
@@ -182,14 +186,21 @@ class RunFolder:
 
     def finish(self, run: Run) -> None:
         scores = {"metrics": run.metrics, "intervals": run.intervals, "best_validation": run.best_validation}
-        write_json(self.result, {"format": _RESULT_FORMAT, "steps": run.steps, **scores})
+        verdict = dataclasses.asdict(run.verdict)
+        write_json(self.result, {"format": _RESULT_FORMAT, "steps": run.steps, **scores, "verdict": verdict})
 
     def finished(self) -> Run | None:
         if not self.result.exists():
             return None
         result = read_json(self.result, _RESULT_FORMAT)
         best_validation = result.get("best_validation", result["metrics"])
-        return Run(self.path, result["steps"], result["metrics"], result.get("intervals", {}), best_validation)
+        verdict = Verdict.from_json(result.get("verdict", {}))
+        return Run(self.path, result["steps"], result["metrics"], result.get("intervals", {}), best_validation, verdict)
+
+    def with_paths(self, verdict: Verdict) -> Verdict:
+        """A verdict on this run, with commands that can be typed here."""
+        data = shlex.quote(shown(read_recipe(self.config).data or Path()))
+        return verdict.with_paths(RUN=self.quoted, NEW_RUN=self.successor, DATA=data)
 
     @property
     def successor(self) -> str:

@@ -1,5 +1,6 @@
 """The training loop: stages, their steps, and what is validated and saved between them."""
 
+import dataclasses
 import functools
 import shutil
 from collections.abc import Callable
@@ -13,9 +14,10 @@ from torch.utils.data import Dataset
 from foveal.base.errors import RunFailed, UsageError, counted, nearest, some
 from foveal.engine.estimate import Estimate, Metrics
 from foveal.engine.evaluation import Evaluator
-from foveal.engine.folder import Run
+from foveal.engine.folder import Run, read_recipe
 from foveal.engine.hardware import compiled, to_compile
 from foveal.engine.loading import Feed, Loader, Part, Sampler, length
+from foveal.engine.next_commands import commands_after
 from foveal.engine.profile import section
 from foveal.engine.schedules import BySteps, ByTime, Pace, rate_factor, shares_of, stage_steps
 from foveal.engine.seeds import Stream, derive, seed_all
@@ -25,6 +27,7 @@ from foveal.engine.task import Stage
 from foveal.engine.weights import write_weights
 from foveal.engine.world import failing_together
 from foveal.report.panels import Scores, pack, unpack
+from foveal.report.run_verdict import Measured, judge
 
 _CLOSING_SECONDS = 2.5
 """The time kept back for the last checkpoint and weights, the report, and Python's exit."""
@@ -236,18 +239,23 @@ class Loop:
             self.reporter.warn("The budget ended before one pass over the data. A longer one would do better.")
         if self.task.metric and not run.metrics:
             self.reporter.note("There is no validation data, so the model is the last step's.")
-        self.world.on_main(self._write_results, run)
+        run = self.world.on_main(self._write_results, run)
         self.reporter.note(f"Finished {counted(run.steps, 'step')} in {self.runtime.clock.elapsed:.0f} s.")
         return run
 
-    def _write_results(self, run: Run) -> None:
-        folder, bests = self.runtime.folder, self.state.bests
+    def _write_results(self, run: Run) -> Run:
+        """Write the last weights, the report and the result, and return the run with its verdict."""
+        task, folder, bests = self.task, self.runtime.folder, self.state.bests
         with section("saving"):
             write_weights(folder.last, self.state.model)
         with section("the report"):
-            scores = Scores(run.metrics, run.intervals, bests.metrics, bests.step)
-            panels = [*self.task.closing_panels(), *unpack(bests.panels)]
-            self.reporter.write_report(self.task.name, self.config.as_toml(), scores, panels)
+            scores = Scores(run.metrics, run.intervals, bests.metrics, bests.step, task.metric, task.lower_is_better)
+            panels = [*task.closing_panels(), *unpack(bests.panels)]
+            commands = commands_after(read_recipe(folder.config), self.config)
+            curves = self.reporter.curves()
+            verdict = judge(Measured(task.subject(), scores, panels, curves, self.state.at.has_seen_all, commands))
+            self.reporter.write_report(task.name, self.config.as_toml(), scores, panels, folder.with_paths(verdict))
         if folder.cache.exists():
             shutil.rmtree(folder.cache)
-        folder.finish(run)
+        folder.finish(run := dataclasses.replace(run, verdict=verdict))
+        return run

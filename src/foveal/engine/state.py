@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from foveal.base.errors import RunFailed, UsageError, nearest, some
+from foveal.base.errors import RunFailed, UsageError, nearest
 from foveal.base.files import write_bytes
 from foveal.base.process import Interrupted, StopRequest
 from foveal.engine.checkpoints import Checkpoints, require_storable
@@ -142,7 +142,9 @@ class State:
         if outcome.faulty:
             names = step.record["skipped"] = step.sample_names()
             number = step.record["step"]
-            self.runtime.reporter.warn(f"Step {number} was skipped as not finite. Its batch held {some(names, 64)}.")
+            self.runtime.reporter.warn(
+                f"Step {number} was skipped as not finite. Its batch held {self.runtime.reporter.some(names, 64)}."
+            )
         if self.at.faults >= _MOST_FAULTS:
             raise RunFailed(
                 f"{_MOST_FAULTS} steps in a row had a loss or gradient that is not finite.\n"

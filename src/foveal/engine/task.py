@@ -13,6 +13,7 @@ from torch.utils.data import Dataset, default_collate
 from foveal.base.errors import UsageError
 from foveal.engine.config import OptimizerName, TrainConfig
 from foveal.report.panels import Panel
+from foveal.report.verdict import Subject
 
 if TYPE_CHECKING:
     from foveal.engine.context import Context
@@ -168,6 +169,10 @@ class Task(Scorer):
     def closing_panels(self) -> Sequence[Panel]:
         """The first panels of the report. It is called once, on the main process, when the best weights are saved."""
         return ()
+
+    def subject(self) -> Subject:
+        """What the report's verdict may say of the scores and the data."""
+        return Subject()
 
     def state_dict(self) -> dict[str, Any]:
         """State to checkpoint beside the model's: tensors, numbers, text, lists and dicts."""

@@ -28,7 +28,7 @@ from foveal.nn.inference import TorchNetwork
 from foveal.predict.predictor import Description, Predictor
 from foveal.recipe.spec import TaskSpec
 from foveal.report import drawing
-from foveal.report.panels import Gallery, Panel, jpeg
+from foveal.report.panels import Gallery, Panel, Table, jpeg
 
 _MOST_WORST_SHOWN = 8
 
@@ -202,7 +202,7 @@ class ImageScoring(Scoring):
                     f"{request.data} has the classes {some(unknown)}, and the model knows only {some(known)}."
                 )
             findings.warnings.append(
-                f"The model does not know these classes, so they count as wrong: {some(unknown, 20)}."
+                f"The model does not know these classes, so they count as wrong: {findings.some(unknown, 20)}."
             )
         return findings
 
@@ -220,19 +220,28 @@ class ImageScoring(Scoring):
         self,
         predictor: Any,
         counts: Counts,
-        title: str,
         measure: str,
         draw: Callable[[Image.Image, Labels], Image.Image],
-    ) -> Gallery:
-        """Each image beside its truth and its prediction, as `draw` paints them on a small copy of it."""
+        describe: Callable[[Labels, Labels], str],
+    ) -> tuple[Gallery, Table]:
+        """The worst images beside their truth and prediction, and a list of all images by their own score.
+
+        `draw` paints labels on a small copy of an image, and `describe` compares a truth with its prediction in words.
+        """
+        ranked = sorted(counts["ranks"])
         pictures = []
         # Each is predicted again, which must stay cheap beside the validation itself.
-        for own_score, index in sorted(counts["ranks"])[: min(_MOST_WORST_SHOWN, 2 + len(self.data) // 8)]:
+        for own_score, index in ranked[: min(_MOST_WORST_SHOWN, 2 + len(self.data) // 8)]:
             sample = self.data[index]
+            (predicted,) = predictor([sample.image])
             small = drawing.fitted(sample.image, drawing.PANE)
-            strip = drawing.side_by_side([small, draw(small, sample.labels), draw(small, *predictor([sample.image]))])
-            pictures.append((jpeg(strip), f"{self.data.images[index].name}: {measure} {own_score:.2f}"))
-        return Gallery(title, pictures)
+            panes = {"image": small, "truth": draw(small, sample.labels), "prediction": draw(small, predicted)}
+            strip = drawing.side_by_side([drawing.captioned(pane, name) for name, pane in panes.items()])
+            heading = f"{self.data.images[index].name}: {measure} {own_score:.2f}"
+            pictures.append((jpeg(strip), f"{heading}\n{describe(sample.labels, predicted)}"))
+        rows = [[self.data.images[index].name, own_score] for own_score, index in ranked]
+        gallery = Gallery("The worst images", pictures, drawing.legend(self.names))
+        return gallery, Table("Every image, worst first", ["image", measure], rows)
 
 
 def counts_of(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from foveal.base.settings import Settings
 from foveal.datasets import Need
 from foveal.engine.config import TrainConfig
+from foveal.report.verdict import Meaning
 
 if TYPE_CHECKING:
     from torch import nn
@@ -51,6 +52,10 @@ class TaskSpec:
     predict_flags: type[Settings] = Settings
     inputs: str = "YOUR_IMAGES"
     """What `foveal predict` takes, for the hint that ends a run."""
+    meanings: tuple[Meaning, ...] = ()
+    """What its main score means, for the verdict on a run. The first whose metric the run has is used."""
+    is_auditable: bool = False
+    """Whether `foveal audit` and `foveal suggest` work on it."""
 
     def task_on(self, data: Path) -> "ScoredTask":
         return self.task.load()(self, data)

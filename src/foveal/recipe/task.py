@@ -27,6 +27,7 @@ from foveal.recipe.features import FeatureCache
 from foveal.recipe.plan import Facts, Recipe, plan, time_backbone
 from foveal.recipe.scoring import ScoredTask
 from foveal.recipe.warm_start import WarmStart
+from foveal.report.verdict import Subject
 
 C = TypeVar("C", bound=ImageConfig)
 _TOKENS_OVERRUN = 1.3
@@ -56,6 +57,7 @@ class ImageTask(ScoredTask, Generic[C]):
         self.start.note_changed_classes(self.classes)
 
         facts = self.facts()
+        self._val_total = facts.val
         if not context.settled:
             recipe = self.recipe_to_plan()
             timing = time_backbone(recipe, context) if self.config.minutes else None
@@ -180,6 +182,19 @@ class ImageTask(ScoredTask, Generic[C]):
         cache = FeatureCache(encoder, self.context.hardware, calibration)
         seconds, share = self.context.seconds_left(), _TOKENS_OVERRUN * self.recipe().features_share
         return cache.precompute(self.context, views, batch_size, seconds and share * seconds)
+
+    def subject(self) -> Subject:
+        checked = self.checked
+        return Subject(
+            self.spec.meanings,
+            self.sample_noun,
+            self._val_total,
+            len(checked.splits["train"]),
+            checked.images_showing("train"),
+            is_all_leaked=all(image.is_leaked for image in checked.splits["val"]),
+            is_sampled=checked.read < checked.total,
+            is_auditable=self.spec.is_auditable,
+        )
 
     def fingerprint(self) -> dict[str, str]:
         return self.checked.fingerprint()

@@ -54,7 +54,8 @@ class WarmStart:
         earlier = self.classes or classes
         init = self.context.config.init
         if dropped := [name for name in earlier if name not in classes]:
-            self.context.warn(f"The data lacks classes of {init}, so the new model will too: {some(dropped, 100)}.")
+            listed = self.context.runtime.reporter.some(dropped, 100)
+            self.context.warn(f"The data lacks classes of {init}, so the new model will too: {listed}.")
         if new := [name for name in classes if name not in earlier]:
             self.context.note(f"Classes that {init} has not learnt: {some(new, 100)}.")
 

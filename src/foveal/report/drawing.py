@@ -16,6 +16,9 @@ PANE = 340
 """The long side of a picture in a report, in pixels."""
 LARGEST = 2048
 """The short side that an overlay file is shrunk to, in pixels."""
+VOID_ENTRY = ("unlabelled", "black")
+"""The entry of a legend for the pixels that `overlay` darkens."""
+_WHITE = (255, 255, 255)
 _MOST_PAINTED = 50_000_000
 """The masks of an image with more pixels are not painted at its own size, which takes eight bytes a pixel."""
 
@@ -69,7 +72,7 @@ def objects(
     picture = Image.fromarray(pixels)
     for rle, caption in zip(rles, captions, strict=False):
         x, y, _, _ = np.array(masks.box_xywh(rle)) * image.width / rle["size"][1]
-        _write_on(picture, caption, x, y)
+        write_on(picture, caption, x, y)
     return picture
 
 
@@ -81,17 +84,17 @@ def boxes(image: Image.Image, xyxy: np.ndarray, colours: np.ndarray, captions: S
     for box, colour in zip(xyxy[::-1].tolist(), colours[::-1].tolist(), strict=True):
         draw.rectangle(box, outline=tuple(colour), width=thickness)
     for (x, y, _, _), caption in reversed(list(zip(xyxy, captions, strict=False))):
-        _write_on(picture, caption, x, y)
+        write_on(picture, caption, x, y)
     return picture
 
 
-def _write_on(picture: Image.Image, caption: str, x: float, y: float) -> None:
-    """Write in white with a black rim, from the top left corner `x`, `y` or as near it as fits."""
+def write_on(picture: Image.Image, caption: str, x: float, y: float, colour: tuple[int, ...] = _WHITE) -> None:
+    """Write with a black rim, from the top left corner `x`, `y` or as near it as fits."""
     size = max(13, max(picture.size) // 80)  # a Chinese character takes about 13 pixels to be read
     letters = ImageOps.expand(render_text(caption, size), 1)
     corner = max(0, min(int(x), picture.width - letters.width)), max(0, min(int(y), picture.height - letters.height))
     picture.paste("black", corner, letters.filter(ImageFilter.MaxFilter(3)))
-    picture.paste("white", corner, letters)
+    picture.paste(colour, corner, letters)
 
 
 def polygons(image: Image.Image, rings: Sequence[np.ndarray], colours: Sequence[str] = ()) -> Image.Image:

@@ -1,14 +1,18 @@
 """The HTML pages of a run and of a check. The template escapes every value, so users' text stays text."""
 
 import base64
+import dataclasses
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jinja2
 import numpy as np
 
+from foveal.base.errors import Findings
 from foveal.report.panels import (
+    MOST_LISTED,
     Confusion,
     Gallery,
     Panel,
@@ -19,9 +23,14 @@ from foveal.report.panels import (
     cell_text,
     interval_text,
     per_class_table,
+    worst_first,
 )
+from foveal.report.verdict import Verdict
 
 _MOST_CLASSES_IN_A_MATRIX = 40
+_ENTRIES_IN_A_MESSAGE = 2
+_LONGEST_START = 200
+"""A message names the first entries of its list, in at most this many characters."""
 
 
 class _Chart:
@@ -72,36 +81,71 @@ class _Charts(NamedTuple):
     charts: list[_Chart]
 
 
+class _Message(NamedTuple):
+    text: str
+    lists: list[list[str]]
+    """The whole of each list that the text has only the start of."""
+
+
 class _Messages(NamedTuple):
     title: str
-    messages: Sequence[str]
+    messages: list[_Message]
+    style: str = ""
 
 
-_Section = Panel | _Charts | _Messages
+_Section = Panel | Scores | Verdict | _Charts | _Messages
 
 
 def run_page(
     title: str,
-    curves: Mapping[str, Sequence[Point]],
-    settings: Mapping[str, Any],
+    verdict: Verdict,
+    findings: Findings,
     scores: Scores,
     panels: Sequence[Panel],
-    warnings: Sequence[str],
+    curves: Mapping[str, Sequence[Point]],
+    settings: Mapping[str, Any],
 ) -> str:
+    """A run's report, from what matters most to what matters least."""
+    sections: list[_Section] = [verdict, *_messages("Warnings", findings.warnings, findings, "warning")]
+    sections += [scores] if scores.metrics else []
+    sections += [
+        _as_reported(panel, scores) for panel in sorted(panels, key=lambda each: not _has_classes(each, scores))
+    ]
     last_step = int(max((points[-1][0] for points in curves.values()), default=0))
-    charts = [_Chart(name, {"": points}, last_step) for name, points in curves.items() if len(points) > 1]
-    sections: list[_Section] = [_Charts("Curves, by step", charts)] if charts else []
-    sections += [_as_reported(panel, scores) for panel in panels]
-    sections += [_Messages("Warnings", warnings)] if warnings else []
-    sections += [Table("Settings", ["setting", "value"], [[name, str(value)] for name, value in settings.items()])]
-    return _rendered(title, scores, sections)
+    if charts := [_Chart(name, {"": points}, last_step) for name, points in curves.items() if len(points) > 1]:
+        sections.append(_Charts("Curves, by step", charts))
+    sections.append(Table("Settings", ["setting", "value"], [[name, str(value)] for name, value in settings.items()]))
+    return _rendered(title, sections)
 
 
-def check_page(title: str, messages: Sequence[str], panels: Sequence[Panel]) -> str:
-    return _rendered(title, None, [_Messages("Findings", messages), *panels] if messages else panels)
+def data_page(title: str, verdict: Verdict, findings: Findings, panels: Sequence[Panel]) -> str:
+    """The page of `foveal check`."""
+    errors = _messages("Errors", findings.errors, findings, "error")
+    warnings = _messages("Warnings", findings.warnings, findings, "warning")
+    notes = _messages("What was read and assumed", findings.notes, findings)
+    return _rendered(title, [verdict, *errors, *warnings, *notes, *panels])
 
 
-def _rendered(title: str, scores: Scores | None, sections: Sequence[_Section]) -> str:
+def check_page(title: str, messages: Sequence[str], panels: Sequence[Panel], findings: Findings | None = None) -> str:
+    """A page of messages and panels. `findings` has the whole of the lists that the messages cut short."""
+    return _rendered(title, [*_messages("Findings", messages, findings or Findings()), *panels])
+
+
+def _messages(title: str, texts: Sequence[str], findings: Findings, style: str = "") -> list[_Messages]:
+    """A section of messages, if there are any. Below each are the whole lists that it cuts short on the console."""
+    messages = []
+    for text in texts:
+        lists = []
+        for short in sorted(findings.lists, key=len, reverse=True):  # one may be the end of a longer one
+            if short in text:
+                lists.append(whole := findings.lists[short])
+                start = textwrap.shorten(", ".join(whole[:_ENTRIES_IN_A_MESSAGE]), _LONGEST_START, placeholder="")
+                text = text.replace(f"{short}.", short).replace(short, f"{start} …")
+        messages.append(_Message(text, lists))
+    return [_Messages(title, messages, style)] if messages else []
+
+
+def _rendered(title: str, sections: Sequence[_Section]) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("foveal.report", "."),
         autoescape=True,
@@ -113,9 +157,9 @@ def _rendered(title: str, scores: Scores | None, sections: Sequence[_Section]) -
         cell=cell_text, interval=interval_text, base64=lambda data: base64.b64encode(data).decode()
     )
     environment.tests["instance"] = isinstance
-    environment.globals.update(Charts=_Charts, Messages=_Messages, Table=Table, Confusion=Confusion, Gallery=Gallery)
-    template = environment.get_template("page.html.jinja")
-    return template.render(title=title, scores=scores, sections=map(_as_shown, sections))
+    kinds = (Verdict, Scores, _Charts, _Messages, Table, Confusion, Gallery)
+    environment.globals.update({kind.__name__.lstrip("_"): kind for kind in kinds}, MOST_LISTED=MOST_LISTED)
+    return environment.get_template("page.html.jinja").render(title=title, sections=map(_as_shown, sections))
 
 
 def _as_shown(section: _Section) -> _Section:
@@ -130,21 +174,36 @@ def _as_shown(section: _Section) -> _Section:
     return section
 
 
+def _has_classes(panel: Panel, scores: Scores) -> bool:
+    """Whether a panel is the table of the classes' measured scores, in any order."""
+    if not (scores.per_class and isinstance(panel, Table)):
+        return False
+    measured = per_class_table(scores.best_validation["per_class"])
+    rows, measured_rows = ({row[0]: row for row in each.rows} for each in (panel, measured))
+    return panel.header == measured.header and rows == measured_rows
+
+
 def _as_reported(panel: Panel, scores: Scores) -> Panel:
-    """Put the reported scores in a table of the classes' measured ones. Any other panel is left as it is."""
-    measured = scores.best_validation.get("per_class")
-    is_by_class = isinstance(measured, dict) and all(isinstance(each, dict) for each in measured.values())
-    if is_by_class and isinstance(panel, Table) and panel == per_class_table(measured or {}, panel.title):
-        return per_class_table(scores.metrics["per_class"], panel.title)
-    return panel
+    """The table of classes with their reported scores, and a legend or a confusion matrix in the same order."""
+    if _has_classes(panel, scores):
+        return per_class_table(scores.per_class, f"{panel.title}, worst first", scores.lower_is_better)
+    ranks = {name: rank for rank, name in enumerate(worst_first(scores.per_class, scores.lower_is_better))}
+    if isinstance(panel, Gallery):
+        return dataclasses.replace(panel, legend=sorted(panel.legend, key=lambda each: ranks.get(each[0], len(ranks))))
+    if not isinstance(panel, Confusion):
+        return panel
+    order = sorted(range(len(panel.classes)), key=lambda at: ranks.get(panel.classes[at], len(ranks)))
+    counts = [[panel.counts[truth][predicted] for predicted in order] for truth in order]
+    return Confusion(panel.title, [panel.classes[at] for at in order], counts)
 
 
 def _commonest_confusions(confusion: Confusion) -> Table:
-    mistakes = [
-        (count, truth, predicted)
+    """A matrix that is too large to read, as a list of all its mistakes."""
+    mistakes: list[list[Any]] = [
+        [truth, predicted, count]
         for truth, counts in zip(confusion.classes, confusion.counts, strict=True)
         for predicted, count in zip(confusion.classes, counts, strict=True)
         if count and truth != predicted
     ]
-    worst = sorted(mistakes, reverse=True)[:_MOST_CLASSES_IN_A_MATRIX]
-    return Table("Commonest confusions", ["true", "predicted", "count"], [[t, p, n] for n, t, p in worst])
+    title = f"{confusion.title}: the mistakes, commonest first"
+    return Table(title, ["true", "predicted", "count"], sorted(mistakes, key=lambda row: -row[2]))

@@ -2,13 +2,17 @@
 
 import dataclasses
 import io
-from collections.abc import Iterable
+import math
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from PIL import Image
 
 Point = tuple[float, float]
+MOST_LISTED = 10_000
+"""The most rows of a table, or entries of a list, that a page shows. That many make about a megabyte."""
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,11 @@ class Table:
     title: str
     header: list[str]
     rows: list[list[str | int | float | None]]
+
+    @property
+    def lists_samples(self) -> bool:
+        """Whether each row is a file or a part of one, and not a figure that can be followed from step to step."""
+        return self.header[0] in ("image", "object", "pair", "path")
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,16 @@ class Scores:
     best_validation: dict[str, Any]
     """The metrics as they were measured, with what picking the best added."""
     step: int
+    metric: str = "loss"
+    """The score that picked the best weights."""
+    lower_is_better: Collection[str] = ("loss",)
+
+    @property
+    def per_class(self) -> dict[str, dict[str, Any]]:
+        """The scores of each class. A task of the user's own may have none, or something else by that name."""
+        found = self.metrics.get("per_class")
+        is_by_class = isinstance(found, dict) and all(own and isinstance(own, dict) for own in found.values())
+        return self.metrics["per_class"] if is_by_class else {}
 
 
 Panel = Table | Confusion | Gallery | Plot
@@ -67,10 +86,37 @@ def jpeg(image: Image.Image) -> bytes:
     return buffer.getvalue()
 
 
-def per_class_table(per_class: dict[str, dict[str, Any]], title: str = "Classes") -> Table:
+def class_score(scores: Mapping[str, Any]) -> tuple[str, float | None]:
+    """The name and the value of what a class is judged by: F1, or else its first score. It is None if val has none."""
+    column = "f1" if "f1" in scores else next(iter(scores))
+    is_measured = isinstance(scores[column], int | float) and scores.get("support") != 0
+    return column, scores[column] if is_measured and not math.isnan(scores[column]) else None
+
+
+def worst_first(per_class: Mapping[str, Mapping[str, Any]], lower_is_better: Collection[str] = ()) -> list[str]:
+    """The classes by their `class_score`. Those that val cannot measure come last."""
+
+    def rank(name: str) -> tuple[bool, float]:
+        column, score = class_score(per_class[name])
+        return score is None, (score or 0) * (-1 if column in lower_is_better else 1)
+
+    return sorted(per_class, key=rank)
+
+
+def per_class_table(
+    per_class: Mapping[str, Mapping[str, Any]], title: str = "Classes", lower_is_better: Collection[str] = ()
+) -> Table:
+    """A row for each class, worst first."""
     columns = list(next(iter(per_class.values()), {}))
-    rows = [[name, *(scores[column] for column in columns)] for name, scores in per_class.items()]
+    rows = [
+        [name, *(per_class[name][column] for column in columns)] for name in worst_first(per_class, lower_is_better)
+    ]
     return Table(title, ["class", *columns], rows)
+
+
+def tally_text(names: Iterable[str]) -> str:
+    """How often each name occurs, as in "3 fish, 1 shark"."""
+    return ", ".join(f"{count:,} {name}" for name, count in Counter(names).most_common())
 
 
 def pack(panels: Iterable[Panel]) -> list[dict[str, Any]]:

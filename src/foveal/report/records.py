@@ -45,7 +45,7 @@ class RunRecords:
         for panel in panels:
             if isinstance(panel, Gallery) and panel.pictures:
                 self._events.add(step=step, summary=_pictures(panel))
-            elif isinstance(panel, Table):
+            elif isinstance(panel, Table) and not panel.lists_samples:
                 self._events.add(step=step, summary=_scalars(_numbers_in(panel)))
 
     def flush(self, to_disk: bool = False) -> dict[str, int]:

@@ -9,7 +9,7 @@ import errno
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TextIO, cast
 
@@ -20,8 +20,9 @@ from rich.text import Text
 
 from foveal.base.errors import Findings, UsageError, printable
 from foveal.base.files import write_text
-from foveal.report.panels import Panel, Scores
+from foveal.report.panels import Panel, Point, Scores
 from foveal.report.upload import Job, Upload
+from foveal.report.verdict import Verdict
 
 if TYPE_CHECKING:
     from foveal.report.records import RunRecords
@@ -54,7 +55,7 @@ class Reporter:
         self._records: RunRecords | None = None
         self._upload: Upload | None = None
         self._unlogged: list[str] = []
-        self._warnings: list[str] = []
+        self._found = Findings()
         self._window: list[Mapping[str, Any]] = []
         self._first: Mapping[str, Any] | None = None
         self._has_forecast = False
@@ -108,12 +109,17 @@ class Reporter:
         self._log(message)
 
     def warn(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.append(message)
+        if message not in self._found.warnings:
+            self._found.warnings.append(message)
             self.note(f"warning: {message}", "yellow")
+
+    def some(self, things: Iterable[object], limit: int = 5) -> str:
+        """The first few of `things`, for a warning. The report lists them all."""
+        return self._found.some(things, limit)
 
     def tell(self, findings: Findings) -> None:
         """Pass on what a check of the data found, and stop if it found an error."""
+        self._found.lists |= findings.lists
         for note in findings.notes:
             self.note(note)
         for warning in findings.warnings:
@@ -208,12 +214,19 @@ class Reporter:
         if self._records:  # only the main process keeps any
             self._records.add_panels(step, panels)
 
-    def write_report(self, task: str, settings: Mapping[str, Any], scores: Scores, panels: Sequence[Panel]) -> None:
+    def curves(self) -> dict[str, list[Point]]:
+        """Each scalar that was recorded, by step."""
+        assert self._records
+        return self._records.curves()
+
+    def write_report(
+        self, task: str, settings: Mapping[str, Any], scores: Scores, panels: Sequence[Panel], verdict: Verdict
+    ) -> None:
         from foveal.report.page import run_page
 
         assert self._records
         folder = self._records.folder
-        page = run_page(f"{task}: {folder.name}", self._records.curves(), settings, scores, panels, self._warnings)
+        page = run_page(f"{task}: {folder.name}", verdict, self._found, scores, panels, self.curves(), settings)
         write_text(folder / "report.html", page)
 
 

@@ -11,6 +11,7 @@ from foveal.predict.options import (
 )
 from foveal.recipe.config import InstancesConfig, SegmentConfig
 from foveal.recipe.spec import Lazy, TaskSpec
+from foveal.report.verdict import Meaning
 from foveal.tasks.classify.config import ClassifyConfig
 from foveal.tasks.detect.config import DetectConfig, DetectEvalFlags
 from foveal.tasks.outline.config import OutlineConfig
@@ -18,6 +19,24 @@ from foveal.tasks.register.config import RegisterConfig, RegisterEvalFlags, Regi
 
 _QUICK_DEMO = {"pretrained": False, "minutes": 0.9}
 """A demo downloads nothing, and ends within a minute."""
+
+_TOP1 = Meaning("top1", "accuracy", "It gives the right class for {top1:.1%} of images.", ".1%")
+_MAP = Meaning("map", "mean AP", "Its classes have a mean AP of {map:.2f} and an F1 of {f1:.2f}, where 1 is perfect.")
+_BOX_AP = Meaning(
+    "box_ap",
+    "box AP",
+    "It finds {recall:.0%} of the objects, and {precision:.0%} of its boxes are right. Its box AP is {box_ap:.2f}.",
+)
+_MIOU = Meaning(
+    "miou", "mean IoU", "It gives the right class for {pixel_accuracy:.1%} of pixels. Its mean IoU is {miou:.2f}."
+)
+_MASK_AP = Meaning(
+    "mask_ap",
+    "mask AP",
+    "Out of 1, it scores {mask_ap50:.2f} at finding objects, and {mask_ap:.2f} at fitting their masks (mask AP).",
+)
+_IOU = Meaning("iou", "IoU", "Its polygons overlap the true outlines by {iou:.1%} on average (IoU).", ".1%")
+_RECALL = Meaning("recall", "recall", "It aligns {recall:.0%} of pairs correctly (recall).", ".0%")
 
 _SPECS = (
     TaskSpec(
@@ -32,6 +51,8 @@ _SPECS = (
         demo_data=Lazy("foveal.datasets.generated:write_class_folders"),
         demo_settings=_QUICK_DEMO | {"size": 48, "crop": 0.8},
         eval_flags=ClassTableSettings,
+        meanings=(_TOP1, _MAP),
+        is_auditable=True,
     ),
     TaskSpec(
         name="detect",
@@ -46,6 +67,8 @@ _SPECS = (
         demo_settings=_QUICK_DEMO | {"model": "resnet10t"},
         eval_flags=DetectEvalFlags,
         predict_flags=ObjectPredictFlags,
+        meanings=(_BOX_AP,),
+        is_auditable=True,
     ),
     TaskSpec(
         name="segment",
@@ -60,6 +83,8 @@ _SPECS = (
         demo_settings=_QUICK_DEMO | {"model": "resnet10t"},
         eval_flags=DenseOptions,
         predict_flags=SegmentOptions,
+        meanings=(_MIOU,),
+        is_auditable=True,
     ),
     TaskSpec(
         name="instances",
@@ -74,6 +99,8 @@ _SPECS = (
         demo_settings=_QUICK_DEMO | {"model": "resnet10t"},
         eval_flags=DenseOptions,
         predict_flags=ObjectPredictFlags,
+        meanings=(_MASK_AP,),
+        is_auditable=True,
     ),
     TaskSpec(
         name="outline",
@@ -90,6 +117,7 @@ _SPECS = (
         eval_flags=OutlineEvalFlags,
         predict_flags=OutlinePredictFlags,
         inputs="YOUR_IMAGES --boxes BOXES.json",
+        meanings=(_IOU,),
     ),
     TaskSpec(
         name="register",
@@ -107,6 +135,7 @@ _SPECS = (
         eval_flags=RegisterEvalFlags,
         predict_flags=RegisterPredictFlags,
         inputs="SOURCE TARGET",
+        meanings=(_RECALL,),
     ),
 )
 TASKS = {spec.name: spec for spec in _SPECS}

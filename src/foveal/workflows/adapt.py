@@ -30,6 +30,9 @@ from foveal.nn.inference import TorchNetwork
 from foveal.predict.outline import OutlinePredictor
 from foveal.report.panels import Panel, Plot, Scores
 from foveal.report.reporter import Reporter
+from foveal.report.run_verdict import Measured, judge
+from foveal.report.verdict import Subject
+from foveal.tasks import TASKS
 from foveal.tasks.outline import replay
 from foveal.tasks.outline.config import SMALLEST_AREA, AdaptConfig, OutlineConfig
 from foveal.tasks.outline.data import Case, Cases
@@ -216,8 +219,10 @@ class _Adaptation:
             self.reporter.record({"step": steps, "stage": "online", "val": scores})
         last = ", ".join(f"{line[-1][1]:.3f} {name}" for name, line in lines.items())
         self.reporter.note(f"IoU of the last {min(_WINDOW, len(self.train))} objects before they were learned: {last}.")
-        self.reporter.write_report("adapt", self.config.as_toml(), Scores(scores, intervals, scores, steps), panels)
-        run = Run(folder.path, steps, scores, intervals, scores)
+        reported = Scores(scores, intervals, scores, steps, OutlineScoring.metric, OutlineScoring.lower_is_better)
+        verdict = judge(Measured(Subject(TASKS["outline"].meanings, "object"), reported))
+        self.reporter.write_report("adapt", self.config.as_toml(), reported, panels, verdict)
+        run = Run(folder.path, steps, scores, intervals, scores, verdict)
         folder.finish(run)
         return run
 

@@ -1,5 +1,6 @@
 """What `foveal check` shows of labelled images: the counts of each class, and a sheet of overlays."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +12,17 @@ from foveal.datasets.boxed import Screening
 from foveal.datasets.check import CheckedSet, Fitting, check_labelled
 from foveal.datasets.dataset import LabelledImage
 from foveal.datasets.reader import read_labelled
-from foveal.datasets.splits import interleave
+from foveal.datasets.splits import interleave, rarest_classes
 from foveal.labels import boxes
+from foveal.labels.labels import BACKGROUND
 from foveal.labels.palette import palette
 from foveal.recipe.config import ImageConfig
 from foveal.report import drawing
-from foveal.report.panels import Gallery, Panel, Table, jpeg
+from foveal.report.panels import Gallery, Panel, Table, jpeg, tally_text
 
 _OVERLAYS = 24
 _OVERLAY_SIDE = 340
+_PHOTO_SIDE = 256
 _FAULTY_OVERLAYS = 12
 _FAULT_COLOUR = (255, 0, 0)
 _SOUND_COLOUR = (255, 255, 255)
@@ -33,10 +36,7 @@ def check(data: Path, need: Need, config: ImageConfig, by_class: bool = True) ->
     labelled = labelled.by_page() if config.split_pages else labelled
     checked = check_labelled(labelled, need, by_class=by_class, contrast=Fitting(config.band_options))
     if need is Need.CLASSES:
-        return checked.findings, [
-            _counts(checked, ["images"]),
-            *([_as_read(checked)] if checked.contrast.bands else []),
-        ]
+        return checked.findings, [_counts(checked, ["images"]), _as_read(checked)]
     if need is Need.BOXES:
         panels: list[Panel] = [_counts(checked, ["objects"]), _box_sizes(checked), _box_overlays(checked)]
         return checked.findings, panels + _faulty_overlays(checked)
@@ -49,38 +49,60 @@ def _counts(checked: CheckedSet, units: list[str]) -> Table:
     columns = {f"{split} {unit}": checked.count(unit, split) for split in splits for unit in units}
     classes = checked.classes if checked.need is Need.BOXES else checked.data.classes
     rows: list[list[Any]] = [[name, *(counts[name] for counts in columns.values())] for name in classes]
+    rows.sort(key=lambda row: row[1:])
     rows.append(["all", *(counts.total() for counts in columns.values())])
-    return Table("Labels", ["class", *columns], rows)
+    return Table("Labels, rarest class first", ["class", *columns], rows)
 
 
 def _sample(images: list[LabelledImage], count: int) -> list[LabelledImage]:
-    order = interleave([image.name for image in images], [image.split for image in images])
+    rarest = rarest_classes([image.class_names for image in images])
+    strata = [name or image.split for image, name in zip(images, rarest, strict=True)]
+    order = interleave([image.name for image in images], strata)
     return [images[at] for at in order[:count]]
+
+
+def _caption(checked: CheckedSet, image: LabelledImage) -> str:
+    """An image's name, and below it its objects or else its classes."""
+    objects = tally_text(checked.data.classes[class_id] for class_id, _ in checked.usable[image].objects)
+    classes = ", ".join(name for name in checked.classes_in(image) if name != BACKGROUND)
+    return f"{image.name}\n{objects or classes or 'no label'}"
 
 
 def _as_read(checked: CheckedSet) -> Gallery:
     """Deep images look otherwise in every viewer, so people are shown what the network will see."""
-    sample = _sample(checked.images, _OVERLAYS)
-    pictures = [(jpeg(drawing.fitted(each.read_image(_OVERLAY_SIDE), _OVERLAY_SIDE)), each.name) for each in sample]
-    return Gallery("Images, with the fitted contrast", pictures)
+    pictures = [
+        (jpeg(drawing.fitted(each.read_image(_PHOTO_SIDE), _PHOTO_SIDE)), _caption(checked, each))
+        for each in _sample(checked.images, _OVERLAYS)
+    ]
+    return Gallery("Images, with the fitted contrast" if checked.contrast.bands else "Images", pictures)
 
 
 def _overlays(checked: CheckedSet) -> Gallery:
     classes = checked.data.classes
+    sample = _sample(checked.images, _OVERLAYS)
     pictures = []
-    for each in _sample(checked.images, _OVERLAYS):
+    for each in sample:
         image, labels = each.read()
         drawn = drawing.overlay(drawing.fitted(image, _OVERLAY_SIDE), labels.class_map, classes, labels.objects.rles)
-        pictures.append((jpeg(drawn), each.name))
-    return Gallery("Overlays", pictures, drawing.legend(classes))
+        pictures.append((jpeg(drawn), _caption(checked, each)))
+    has_void = any(checked.usable[each].void for each in sample)
+    return Gallery("Overlays", pictures, _legend(checked, sample) + [drawing.VOID_ENTRY] * has_void)
+
+
+def _legend(checked: CheckedSet, images: list[LabelledImage]) -> list[tuple[str, str]]:
+    shown = {name for image in images for name in checked.classes_in(image)}
+    return [entry for entry in drawing.legend(checked.data.classes) if entry[0] in shown]
 
 
 def _box_sizes(checked: CheckedSet) -> Table:
     sizes = dict(checked.findings.facts["box_sizes"])
-    named = [*sizes.pop("per_class").items(), ("all", sizes)]
+    by_size = sorted(sizes.pop("per_class").items(), key=lambda each: each[1]["median"] or math.inf)
+    named = [*by_size, ("all", sizes)]
     rows = [[name, *(value and round(value) for value in own.values())] for name, own in named]
     return Table(
-        "Box sizes", ["class", "under 32 px", "32 to 96 px", "over 96 px", "least px", "median px", "most px"], rows
+        "Box sizes, smallest class first",
+        ["class", "under 32 px", "32 to 96 px", "over 96 px", "least px", "median px", "most px"],
+        rows,
     )
 
 
@@ -88,13 +110,13 @@ def _box_overlays(checked: CheckedSet) -> Gallery:
     classes, screenings = checked.data.classes, checked.screenings
     colours = palette(len(classes))
     pictures = []
-    for image in _sample(checked.images, _OVERLAYS):
+    sample = _sample(checked.images, _OVERLAYS)
+    for image in sample:
         own = screenings[image]
         tints = np.where(own.crowd[:, None], _CROWD_COLOUR, colours[own.class_id])
-        pictures.append((_with_boxes(image, own, np.flatnonzero(own.usable), tints), image.name))
-    legend = [entry for entry in drawing.legend(classes) if entry[0] in checked.classes]
+        pictures.append((_with_boxes(image, own, np.flatnonzero(own.usable), tints), _caption(checked, image)))
     has_crowds = any(own.crowd.any() for own in screenings.values())
-    return Gallery("Overlays", pictures, legend + [("crowd", _css(_CROWD_COLOUR))] * has_crowds)
+    return Gallery("Overlays", pictures, _legend(checked, sample) + [("crowd", _css(_CROWD_COLOUR))] * has_crowds)
 
 
 def _faulty_overlays(checked: CheckedSet) -> list[Panel]:
@@ -108,7 +130,7 @@ def _faulty_overlays(checked: CheckedSet) -> list[Panel]:
         tints = np.where(is_faulty, _FAULT_COLOUR, _SOUND_COLOUR)
         order = np.argsort(~is_faulty[:, 0], kind="stable")
         picture = _with_boxes(image, own, order, tints, _FAULT_MARGIN * is_faulty)
-        pictures.append((picture, f"{image.name}: {', '.join(faults[image])}"))
+        pictures.append((picture, f"{_caption(checked, image)}\nfaults: {', '.join(faults[image])}"))
     legend = [("with a fault", _css(_FAULT_COLOUR)), ("sound", _css(_SOUND_COLOUR))]
     return [Gallery("Boxes with faults", pictures, legend)] if pictures else []
 

@@ -113,7 +113,7 @@ def test_tensorboard_shows_pictures_class_scores_and_pyramids(instances_run):
     assert board.Scalars("Classes: mask_ap/star")[-1].value == pytest.approx(metrics["per_class"]["star"]["mask_ap"])
     assert sum("pyramids/stride" in tag for tag in board.Tags()["scalars"]) == 3
     (picture,) = board.Images(board.Tags()["images"][0])
-    assert picture.width > 2.9 * picture.height  # the image, the truth and the prediction
+    assert picture.width > 2.7 * picture.height  # the image, the truth and the prediction, below their names
 
 
 def test_eval_matches_classes_by_name(segment_run, masks_data, tmp_path):

@@ -49,7 +49,7 @@ def read(data: Path, options: LabelOptions) -> LabelledSet:
         _compare_with_tables(data, items, beside, options, findings)
     if passed_over:
         findings.warnings.append(
-            f"Skipped {counted(len(passed_over), 'image')} in no class folder: {some(passed_over)}."
+            f"Skipped {counted(len(passed_over), 'image')} in no class folder: {findings.some(passed_over)}."
         )
     items = _with_copies_merged(items) if options.multi_label else items
     return classified_set(data, "folders", items, findings, options.multi_label)

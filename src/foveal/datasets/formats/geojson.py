@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import shapely
 
-from foveal.base.errors import UsageError, some
+from foveal.base.errors import UsageError
 from foveal.base.images import UnreadableImage, opened, upright_size
 from foveal.base.maps import Place, place_of
 from foveal.datasets.dataset import LabelledSet
@@ -180,7 +180,7 @@ def _labels(source: Source, files: list[Features]) -> tuple[dict[Features, list[
 
     renamed = dict(zip(map(str, table.values), listed, strict=True)) if table and table.values else {}
     if ignored := sorted(value for value in values if value.endswith("*") and key == "classification"):
-        source.note(f"QuPath makes no objects of {some(ignored)}, so that is read as background.")
+        source.note(f"QuPath makes no objects of {source.findings.some(ignored)}, so that is read as background.")
         renamed |= dict.fromkeys(ignored, BACKGROUND)
     labels = {}
     for each, own in filled_in.items():

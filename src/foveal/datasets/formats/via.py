@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from foveal.base.errors import some
 from foveal.base.folders import natural_key
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.parsing import drawn, layout
@@ -113,6 +112,6 @@ def class_attribute(source: Source, regions: list[Attributes]) -> str:
     if not keys:
         source.note('The regions have no attributes, so they are of one class, "object".')
         return ""
-    others = f', not from {some(keys[1:])}. To use another, rename it "class"' if keys[1:] else ""
+    others = f', not from {source.findings.some(keys[1:])}. To use another, rename it "class"' if keys[1:] else ""
     source.note(f'Classes are read from the attribute "{keys[0]}"{others}.')
     return keys[0]

@@ -189,7 +189,7 @@ def _guess_values(source: Source, found: Survey, seen: set[int], table: ClassTab
     if spread and (len(seen) == count or (len(seen - {0}) == count and lacks_background)):
         values = sorted(seen)
         source.findings.warnings.append(
-            f"The mask values {some(values, 12)} are read as the classes in their listed order. "
+            f"The mask values {source.findings.some(values, 12)} are read as the classes in their listed order. "
             "To choose another order, pass --mask-values."
         )
         return values

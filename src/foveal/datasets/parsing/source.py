@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from foveal.base.errors import Findings, UsageError, some
+from foveal.base.errors import Findings, UsageError
 from foveal.base.folders import IMAGE_SUFFIXES, shared_start
 from foveal.base.grouping import grouped
 from foveal.datasets import LabelOptions, Need
@@ -138,7 +138,7 @@ class Source:
         concerns = {concern: names for concern, names in self._concerns.items() if names}
         self.findings.facts["skipped"] = concerns
         for concern, names in concerns.items():
-            self.findings.warnings.append(f"{concern} ({len(names):,}): {some(dict.fromkeys(names))}.")
+            self.findings.warnings.append(f"{concern} ({len(names):,}): {self.findings.some(dict.fromkeys(names))}.")
         has_masks = self.box_file is None
         return LabelledSet(self.root, format, classes, category_ids, images, self.findings, has_masks, skeletons or {})
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from foveal.base.errors import Findings
 from foveal.base.pictures import shown
@@ -15,14 +15,17 @@ from foveal.metrics.boxes import RECALLS, BoxMetric, Outcomes
 from foveal.predict.boxes import LEAST_SCORE
 from foveal.recipe.scoring import ImageScoring, Request, ScoredImage
 from foveal.report import drawing
-from foveal.report.panels import Confusion, Gallery, Panel, Plot, jpeg, per_class_table
+from foveal.report.panels import Confusion, Gallery, Panel, Plot, Table, jpeg, per_class_table, tally_text
 
-_MOST_SHOWN = 10
+_MOST_SHOWN = 12
 _MOST_OF_AN_IMAGE = 2
 _MOST_CURVES = 8
-_CLOSE_UP_SIDE = 200
+_CLOSE_UP_SIDE = 256
 _CONTEXT = 2.5
 """A close-up shows this many times the longer side of its box."""
+_RIVAL_IOU = 0.2
+"""A box that overlaps a mistake by this much is likely to be of the same object."""
+_LINE_HEIGHT = 20
 _COLOURS = {"labelled": (40, 220, 120), "predicted": (255, 90, 60)}
 
 
@@ -60,26 +63,38 @@ class DetectScoring(ImageScoring):
         min_score = self.measure.threshold(counts["tally"])
         confusion = np.zeros((len(self.names) + 1,) * 2, int)  # the background is last, which is where -1 points
         misses, alarms = [], []
+        rows: list[list[Any]] = []
         for (_, index), image in zip(counts["ranks"], counts["tally"].images, strict=True):
             outcomes = Outcomes.of(image, min_score)
             np.add.at(confusion, tuple(outcomes.pairs.T), 1)
+            missed, false = image.truths.taken(outcomes.missed), image.predictions.taken(outcomes.false)
+            if mistakes := len(missed) + len(false):
+                rows.append([self.data.images[index].name, mistakes, self._tally(missed), self._tally(false)])
             both = image.truths, image.predictions.scoring_at_least(min_score)
             misses += _worst(
-                _Mistake(boxes.areas(each.xyxy).item(), index, each.xyxy, self.names[each.class_id], *both)
-                for each in image.truths.taken(outcomes.missed)
+                _Mistake(boxes.areas(each.xyxy).item(), index, each.xyxy, f"missed {self.names[each.class_id]}", *both)
+                for each in missed
             )[:_MOST_OF_AN_IMAGE]
             alarms += [
-                _Mistake(each.score, index, each.xyxy, f"{self.names[each.class_id]} {each.score:.2f}", *both)
+                _Mistake(each.score, index, each.xyxy, f"false {self.names[each.class_id]} {each.score:.2f}", *both)
                 for each in image.predictions.taken(outcomes.false[:_MOST_OF_AN_IMAGE])
             ]
         at_threshold = f"at the chosen score of {min_score:.2f} and an IoU of 0.5"
         return [
             per_class_table(self.score(counts)["per_class"]),
-            *self._curves(counts),
-            Confusion(f"Confusion matrix, {at_threshold}", [*self.names, BACKGROUND], confusion.tolist()),
             self._close_ups("Misses, largest first", misses),
             self._close_ups("False alarms, surest first", alarms),
+            Table(
+                "Every image with a mistake, worst first",
+                ["image", "mistakes", "missed", "false alarms"],
+                sorted(rows, key=lambda row: -row[1]),
+            ),
+            Confusion(f"Confusion matrix, {at_threshold}", [*self.names, BACKGROUND], confusion.tolist()),
+            *self._curves(counts),
         ]
+
+    def _tally(self, objects: Objects) -> str:
+        return tally_text(self.names[at] for at in objects.class_id)
 
     def _curves(self, counts: Counts) -> list[Panel]:
         """The mean curve, and beside it those of the weakest classes."""
@@ -98,9 +113,8 @@ class DetectScoring(ImageScoring):
         pictures = []
         for each in _worst(mistakes)[:_MOST_SHOWN]:
             labelled = self.data.images[each.image]
-            pictures.append(
-                (jpeg(_close_up(shown(self.data.read(labelled)), each)), f"{each.caption}\n{labelled.name}")
-            )
+            picture = _close_up(shown(self.data.read(labelled)), each, self.names)
+            pictures.append((jpeg(picture), f"{each.caption}\n{labelled.name}"))
         return Gallery(title, pictures, [(name, f"#{bytes(colour).hex()}") for name, colour in _COLOURS.items()])
 
 
@@ -108,8 +122,8 @@ def _worst(mistakes: Iterable[_Mistake]) -> list[_Mistake]:
     return sorted(mistakes, key=lambda each: -each.badness)
 
 
-def _close_up(image: Image.Image, mistake: _Mistake) -> Image.Image:
-    """The square around a mistake, with every box that lies in it."""
+def _close_up(image: Image.Image, mistake: _Mistake, names: list[str]) -> Image.Image:
+    """The square around a mistake, with every box that lies in it. Its own is thick, and those near it are named."""
     side = _CONTEXT * max(boxes.sides(mistake.xyxy).max(), 16)
     corner = boxes.centres(mistake.xyxy) - side / 2
     window = boxes.clipped(np.hstack([corner, corner + side]), (0, 0, *image.size)).round()
@@ -118,4 +132,11 @@ def _close_up(image: Image.Image, mistake: _Mistake) -> Image.Image:
     for objects, colour in zip((mistake.truths, mistake.predictions), _COLOURS.values(), strict=True):
         xyxy = (objects.xyxy - np.tile(window[:2], 2)) * zoom
         picture = drawing.boxes(picture, xyxy, np.tile(colour, (len(xyxy), 1)))
+        for box in xyxy[(objects.xyxy == mistake.xyxy).all(axis=1)]:
+            ImageDraw.Draw(picture).rectangle(box.tolist(), outline=colour, width=3)
+        is_rival = boxes.paired_iou(objects.xyxy, np.broadcast_to(mistake.xyxy, objects.xyxy.shape)) > _RIVAL_IOU
+        for (left, top, _, bottom), class_id in zip(xyxy[is_rival], objects.class_id[is_rival], strict=True):
+            # A truth's name is above its box and a prediction's below, so that both show where the boxes coincide.
+            y = top - _LINE_HEIGHT if objects is mistake.truths else bottom
+            drawing.write_on(picture, names[class_id], left, y, colour)
     return picture

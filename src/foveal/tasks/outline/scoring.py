@@ -15,7 +15,7 @@ from foveal.metrics.outlines import BOX_CLICKS, OutlineMetric, Truth
 from foveal.predict.outline import NO_VERTICES, OutlinePredictor
 from foveal.recipe.scoring import Request, Scoring, counts_of
 from foveal.report import drawing
-from foveal.report.panels import Gallery, Panel, jpeg, per_class_table
+from foveal.report.panels import Gallery, Panel, Table, jpeg, per_class_table
 from foveal.tasks.outline.config import SMALLEST_AREA
 from foveal.tasks.outline.data import Case, Cases
 
@@ -66,22 +66,24 @@ class OutlineScoring(Scoring):
         return scores
 
     def panels(self, predictor: OutlinePredictor, counts: Counts) -> list[Panel]:
-        ranked = sorted(counts["ranks"])
+        classes = (self.data.classes[each.class_id] for each in counts["tally"].outcomes)
+        ranked = sorted((iou, index, name) for (iou, index), name in zip(counts["ranks"], classes, strict=True))
         shown = min(_MOST_SHOWN, 1 + len(ranked) // 8)  # each is outlined again, which must stay cheap
         groups = {"Worst objects": ranked[:shown], "Typical objects": ranked[len(ranked) // 2 :][:shown]}
         galleries = [
-            Gallery(title, [self._picture(predictor, index, iou) for iou, index in ranks], list(_COLOURS.items()))
+            Gallery(title, [self._picture(predictor, *each) for each in ranks], list(_COLOURS.items()))
             for title, ranks in groups.items()
         ]
-        return [*galleries, per_class_table(self.score(counts)["per_class"])]
+        rows = [[self.data.name_of(index), name, iou] for iou, index, name in ranked]
+        every = Table("Every object, worst first", ["object", "class", "IoU"], rows)
+        return [per_class_table(self.score(counts)["per_class"]), *galleries, every]
 
-    def _picture(self, predictor: OutlinePredictor, index: int, iou: float) -> tuple[bytes, str]:
+    def _picture(self, predictor: OutlinePredictor, iou: float, index: int, class_name: str) -> tuple[bytes, str]:
         example = self.data[index].example
         crop = Image.fromarray(example.plain().pixels[..., :3]).resize((_PICTURE_SIDE, _PICTURE_SIDE))
         rings = [example.polygon * _PICTURE_SIDE, predictor.rings([example])[0].points * _PICTURE_SIDE]
-        return jpeg(
-            drawing.polygons(crop, rings, list(_COLOURS.values()))
-        ), f"{self.data.name_of(index)}: IoU {iou:.2f}"
+        picture = drawing.polygons(crop, rings, list(_COLOURS.values()))
+        return jpeg(picture), f"{class_name}, IoU {iou:.2f}\n{self.data.name_of(index)}"
 
 
 def _predictions(predictor: OutlinePredictor, cases: Sequence[Case], fixed: np.ndarray = NO_VERTICES) -> list[Labels]:

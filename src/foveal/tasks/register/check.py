@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from foveal.base.checksums import short_digest
-from foveal.base.errors import Findings, counted, some
+from foveal.base.errors import Findings, counted
 from foveal.datasets.splits import NO_HISTORY, SPLITS, UNUSED, VAL_SHARE, FingerprintEntry, History, hold_out
 from foveal.report.panels import Panel, Table
 from foveal.tasks.register.config import RegisterConfig
@@ -89,7 +89,9 @@ def check_scenes(
     pool = [scene for scene in scenes if scene.split in ("train", None)]
     held, divided = _held_out(pool, reader, history) if needs_val else ([], None)
     if held:
-        findings.notes.append(f"There is no val split, so these scenes are held out: {some(s.name for s in held)}.")
+        findings.notes.append(
+            f"There is no val split, so these scenes are held out: {findings.some(s.name for s in held)}."
+        )
     for scene in scenes:
         split = "val" if scene in held else scene.split or "train"
         is_divided = scene is divided
@@ -164,7 +166,7 @@ def _leave_out_copies(checked: CheckedScans, scenes: list[Scene]) -> None:
     names = checked.findings.facts["left_out"] = [checked.reader.name(path) for path in copies]
     checked.findings.notes.append(
         f"Left {counted(len(names), 'copy or near copy', 'copies or near copies')} of held-out scans out of training: "
-        f"{some(names)}."
+        f"{checked.findings.some(names)}."
     )
     gone = {scene.name for scene in scenes if copies.keys() >= set(scene.used)}
     for row in checked.findings.facts["scenes"]:
@@ -185,7 +187,7 @@ def _report_copies(checked: CheckedScans, known: dict[Path, str], is_val_own: bo
     leaks = [[original, reader.name(path)] for path, original in (in_val | originals).items()]
     findings.facts["near_copies"] = leaks
     if leaks:
-        listed = some(name if name == original else f"{name} ≈ {original}" for original, name in leaks)
+        listed = findings.some(name if name == original else f"{name} ≈ {original}" for original, name in leaks)
         findings.warnings.append(
             f"Training has seen {counted(len(leaks), 'scan')} to score, or a near copy, which flatters the scores: "
             f"{listed}. Keep all copies of a scan in one split. The score of other pairs ends in _without_copies."
@@ -228,18 +230,18 @@ def _row(scene: Scene, split: str, pairs: list[Pair], reader: ScanReader) -> dic
 def _report(checked: CheckedScans, wanted: Sequence[str]) -> None:
     findings, reader = checked.findings, checked.reader
     if unreadable := findings.facts["unreadable"]:
-        names = some(each["path"] for each in unreadable)
+        names = findings.some(each["path"] for each in unreadable)
         findings.warnings.append(f"Skipped {counted(len(unreadable), 'file')}: {names}. {unreadable[0]['cause']}")
-    if unread := unread_files(reader.root):
+    if unread := unread_files(reader.root, findings.some):
         findings.warnings.append(unread)
     dropped = {reader.name(path): facts.dropped for path, facts in reader.facts.items() if facts.dropped}
     findings.facts["dropped_points"] = dropped
     if dropped:
         findings.notes.append(
-            f"Dropped {counted(sum(dropped.values()), 'point')} with NaN or infinity, in {some(dropped)}."
+            f"Dropped {counted(sum(dropped.values()), 'point')} with NaN or infinity, in {findings.some(dropped)}."
         )
     if unposed := [row["scene"] for row in findings.facts["scenes"] if row["poses"] == "none"]:
-        findings.notes.append(f"Without poses, pairs are cut from single scans: {some(unposed)}.")
+        findings.notes.append(f"Without poses, pairs are cut from single scans: {findings.some(unposed)}.")
     findings.facts["splits"] = {split: {"pairs": len(pairs)} for split, pairs in checked.splits.items() if pairs}
     if not checked.splits[wanted[0]]:
         findings.errors.append(

@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -181,10 +181,10 @@ def find_scenes(root: Path, use_poses: bool) -> list[Scene]:
     return scenes
 
 
-def unread_files(root: Path) -> str | None:
+def unread_files(root: Path, listed: Callable[[Iterable[str]], str] = some) -> str | None:
     """What to say of the files that hold points in a kind that is not read, if there are any."""
     names = list(names_below(root, UNREAD_KINDS))
-    kinds = some(f"{name} ({UNREAD_KINDS[Path(name).suffix.lower()]})" for name in names)
+    kinds = listed(f"{name} ({UNREAD_KINDS[Path(name).suffix.lower()]})" for name in names)
     return f"Left out {counted(len(names), 'file')} of another kind: {kinds}. {CONVERT_ADVICE}" if names else None
 
 
@@ -245,7 +245,9 @@ def _logged_pairs(log: Path, scene: Scene, readable: set[Path], findings: Findin
     information = read_log(info, 6) if (info := log.with_suffix(".info")).is_file() else {}
     overlaps = _listed_overlaps(log.with_name("pairs.csv"))
     if absent := sorted({number for key in transforms for number in key} - scans.keys()):
-        findings.warnings.append(f"{log} names scans that are not there, and their pairs are skipped: {some(absent)}.")
+        findings.warnings.append(
+            f"{log} names scans that are not there, and their pairs are skipped: {findings.some(absent)}."
+        )
     return [
         Pair(scans[j], scans[i], transform, overlaps.get((i, j)), abs(j - i) <= 1, information.get((i, j)))
         for (i, j), transform in transforms.items()

@@ -91,8 +91,29 @@ class RegisterScoring(Scoring):
         return [
             Plot("Recall against overlap, in percent", "recall", {"": line}),
             Table("Recall by overlap", ["overlap", "pairs", "recall"], rows),
-            Gallery("Sample pairs", [self._picture(predictor, result) for result in shown], legend),
+            Gallery(
+                "Sample pairs, least overlap first", [self._picture(predictor, result) for result in shown], legend
+            ),
+            self._every_pair(results),
         ]
+
+    def _every_pair(self, results: list[Result]) -> Table:
+        """Wrong pairs come first, and of those the ones that the model was surest of."""
+        ranked = sorted(results, key=lambda each: (each.is_right, each.confidence * (1 if each.is_right else -1)))
+        rows: list[list[Any]] = [
+            [
+                self.data.name_of(each.number),
+                "right" if each.is_right else "wrong",
+                each.confidence,
+                each.overlap,
+                each.degrees,
+                each.shift,
+            ]
+            for each in ranked
+        ]
+        return Table(
+            "Every pair, worst first", ["pair", "result", "confidence", "overlap", "degrees off", "shift off"], rows
+        )
 
     def _picture(self, predictor: RegisterPredictor, result: Result) -> tuple[bytes, str]:
         case = self.data[result.number]

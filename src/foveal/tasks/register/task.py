@@ -16,6 +16,7 @@ from foveal.predict.predictor import Description
 from foveal.recipe.config import CHECK_SHARE
 from foveal.recipe.scoring import ScoredTask
 from foveal.recipe.warm_start import WarmStart
+from foveal.report.verdict import Subject
 from foveal.tasks.register.check import affordable_scans, check_scenes
 from foveal.tasks.register.config import RegisterConfig
 from foveal.tasks.register.data import Cases, Samples
@@ -56,6 +57,7 @@ class RegisterTask(ScoredTask):
             counts = [len(scene.scans) for scene in scenes]
             context.warn_of_short_budget(sum(min(limit, count) for count in counts), sum(counts), "scan")
             config = config.filled(max_scans=limit if limit < max(counts) else None)
+        self._is_sampled = any(len(scene.scans) > (config.max_scans or len(scene.scans)) for scene in scenes)
         scenes = [dataclasses.replace(scene, limit=config.max_scans) for scene in scenes]
         own = context.agreed(RunFolder(Path(config.out)).recorded_data() if context.settled else {})
         self._records_sides = not lacks_sides(History.of(own))  # or an older run would take all its scans for changed
@@ -75,8 +77,18 @@ class RegisterTask(ScoredTask):
         context.note(
             f"Plan: {counted(len(self.train), 'scan')}, of up to about {config.cells:,} cells; {config.model} kernel."
         )
-        context.note_validation(len(self.val), len(Cases.of(self.checked.splits["val"], reader)), "pair")
+        self._val_total = len(Cases.of(self.checked.splits["val"], reader))
+        context.note_validation(len(self.val), self._val_total, "pair")
         return config
+
+    def subject(self) -> Subject:
+        return Subject(
+            self.spec.meanings,
+            "pair",
+            self._val_total,
+            is_all_leaked=all(pair.is_leaked for pair in self.checked.splits["val"]),
+            is_sampled=self._is_sampled,
+        )
 
     def _steps_between_validations(self, config: RegisterConfig) -> int | None:
         """Saliency waits for a validation, which the engine alone may put off to the end of an epoch or of the run."""
