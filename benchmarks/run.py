@@ -55,6 +55,8 @@ BENCHMARKS = {
     ],
     "text-clouds": ["text_clouds.py"],
     "annotator": ["annotate.py {data}/rooftops {runs}/first", "annotate_limits.py {runs}/first"],
+    "suggest": ["suggest.py {data}/eurosat {data}/trashnet {data}/aquarium --work {runs}/loop"],
+    "audit": ["audit.py {data}/eurosat {data}/trashnet {data}/aquarium --work {runs}/loop"],
     "inference": [
         "foveal train classify {data}/trashnet --out {runs}/resnet18 --model resnet18 --size 224 --epochs 2",
         "inference.py {runs}/resnet18 {runs}/eurosat {runs}/trashnet {runs}/camvid {runs}/pennfudan {runs}/first",
