@@ -138,7 +138,7 @@ def test_the_page_of_a_check_has_a_verdict_the_rarest_class_first_and_named_pict
     verdict = Parsed(page.split("</section>")[0]).text
     assert "Train has few images of rare (2), against 11" in verdict and "Val has only 3 images" in verdict
     assert f"foveal train classify '{data}' --label-separator ';' --out run" in verdict
-    assert rows_below("Labels", page)[1:3] == [["rare", "2", "1"], ["common", "11", "3"]]
+    assert rows_below("Labels", page)[1:] == [["rare", "2", "1"], ["common", "11", "3"], ["all", "12", "3"]]
     assert "<figcaption>0.png\ncommon, rare<" in page
 
 

@@ -50,7 +50,8 @@ def _counts(checked: CheckedSet, units: list[str]) -> Table:
     classes = checked.classes if checked.need is Need.BOXES else checked.data.classes
     rows: list[list[Any]] = [[name, *(counts[name] for counts in columns.values())] for name in classes]
     rows.sort(key=lambda row: row[1:])
-    rows.append(["all", *(counts.total() for counts in columns.values())])
+    totals = [counts.total() for counts in columns.values()]
+    rows.append(["all", *([len(checked.splits[split]) for split in splits] if checked.data.multi_label else totals)])
     return Table("Labels, rarest class first", ["class", *columns], rows)
 
 

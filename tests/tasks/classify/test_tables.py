@@ -158,11 +158,13 @@ def test_label_column_picks_the_reading(tmp_path, text, column, expected):
 
 
 def test_a_run_keeps_its_label_column_and_eval_may_name_another(tmp_path, capsys):
-    text = table("id,label,breed,checked\n", "{id},x,{label},pug")
+    text = table("id,label,breed,checked,several\n", "{id},x,{label},pug,{label}|wet")
     data = build(tmp_path / "data", images() | {"labels.csv": text})
     run = foveal.train("classify", data, out=tmp_path / "run", label_column="breed", steps=1, workers=0, **TINY).folder
     for flags, pugs in (([], 3), (["--label-column", "checked"], 6)):
         assert cli_json(capsys, "eval", run, data, "--split", "all", *flags)["per_class"]["pug"]["support"] == pugs
+    with pytest.raises(foveal.UsageError, match="has several labels an image, and the model gives one"):
+        foveal.load(run).evaluate(data, "all", label_column="several")
 
 
 @pytest.mark.parametrize(
