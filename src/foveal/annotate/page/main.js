@@ -3,6 +3,8 @@
 import { Classes } from "./classes.js";
 import { mountExportDialog, mountTaskDialog } from "./dialogs.js";
 import { $, bindKeys, coalesced, toast } from "./dom.js";
+import { Grid } from "./grid.js";
+import { mountReview } from "./review.js";
 import { connection, request } from "./server.js";
 import { Stage } from "./stage.js";
 import { mountStatus } from "./status.js";
@@ -35,37 +37,29 @@ await mountTaskDialog(project, store);
 
 const stage = project.task === "classify" ? null : new Stage({ project, store, classes }, images.names);
 const perform = stage?.perform ?? ((action, ...given) => action(...given));
-const app = {
-  project, store, classes, stage, perform,
-  list: stage?.list ?? { names: images.names, broken: store.broken },
-  editor: stage?.editor ?? null,
-  view: stage?.view ?? null,
-  open: (name) => workspace.open(name),
-};
-const workspace = stage ?? { keys: [], mouse: [] }; // MOUNT grid: stage ?? (await mountGrid($("grid"), app))
-await stage?.start();
-const review = null; // MOUNT review: await mountReview($("review"), app)
-if (review) {
-  document.body.dataset.reviewing = "true";
-  if (stage) stage.route = review;
-}
+const workspace = stage ?? new Grid($("grid"), { store, classes }, images.names);
 mountTraining($("training"));
+await stage?.start();
+const review = await mountReview($("review"), { project, store, classes, stage, workspace, perform, names: images.names });
+if (stage) stage.route = review;
+else if (!review) await workspace.start();
 
-const history = workspace.undo ? workspace : store;
+const history = review ?? workspace;
 const renderHistory = coalesced(() => {
   $("undo").disabled = !history.canUndo;
   $("redo").disabled = !history.canRedo;
 });
-for (const source of [store, workspace]) source.addEventListener?.("change", renderHistory);
+for (const source of [store, history]) source.addEventListener("change", renderHistory);
 renderHistory();
 
 const choose = (position, event) => classes.list[position] && workspace.choose(classes.list[position].id, event);
 classes.onChoose = (id, event) => perform(() => workspace.choose(id, event));
+const reviewKeys = review?.keys ?? [];
 bindKeys([
-  ...(review?.keys ?? []),
+  ...reviewKeys,
   [DIGITS, "Choose a class, and give it to what is selected", (at, event) => choose(at, { shiftKey: false, repeat: event.repeat })],
   [DIGITS.map((each) => `Shift+${each}`), stage ? "" : "Add or remove a class beside the others", choose],
-  ...workspace.keys,
+  ...workspace.keys.filter(([[key]]) => !reviewKeys.some(([keys]) => keys.includes(key))),
   [["Ctrl+Z"], "Undo", () => history.undo(), "undo"],
   [["Ctrl+Shift+Z", "Ctrl+Y"], "Redo", () => history.redo(), "redo"],
   [["Ctrl+S"], "", () => toast("Every edit is saved as you make it.")],
