@@ -67,22 +67,26 @@ def test_every_way_to_select_and_label(server, open_tab):
     expected |= {NAMES[8]: "metal", NAMES[9]: "metal+paper"}
     assert grid.stored() == expected
     grid.press("Shift+Digit3")
-    assert grid.stored() == (expected := expected | {NAMES[9]: "metal"})
+    expected |= {NAMES[9]: "metal"}
+    assert grid.stored() == expected
 
     grid.tile(NAMES[21]).hover()
     grid.page.mouse.down()
     grid.tile(NAMES[12]).hover()
     grid.page.mouse.up()
-    assert grid.selected == (block := [NAMES[at] for at in (12, 13, 20, 21)])
+    block = [NAMES[at] for at in (12, 13, 20, 21)]
+    assert grid.selected == block
     grid.type_class("FOIL")
-    assert grid.stored() == (expected := expected | all_as(CLASSES[-1], block))
+    expected |= all_as(CLASSES[-1], block)
+    assert grid.stored() == expected
     expect(grid.tile(NAMES[12])).to_have_text("<b>tin</b> foil✓")
 
     grid.click(NAMES[16])
     grid.press("ArrowDown", "ArrowRight", "Shift+ArrowRight")
     grid.type_class("a new one")
     expect(grid.tile(NAMES[26])).to_contain_text("a new one")
-    assert grid.stored() == (expected := expected | all_as("a new one", NAMES[25:27]))
+    expected |= all_as("a new one", NAMES[25:27])
+    assert grid.stored() == expected
 
     grid.press("Control+a", "ArrowLeft", "Control+a", "Space")  # with one image enlarged, the others are spared
     expect(grid.page.locator("#enlarged p")).to_have_text(NAMES[26])
