@@ -12,7 +12,7 @@ class Grid:
     def loaded(self):
         """Wait for the screen and its pictures."""
         expect(self.page.locator("#grid")).to_have_attribute("aria-busy", "false")
-        self.page.wait_for_function("[...document.querySelectorAll('.tile img')].every((each) => each.complete)")
+        self.page.wait_for_function("() => [...document.querySelectorAll('.tile img')].every((each) => each.complete)")
 
     def names(self, which=""):
         """The images on the screen whose tiles match a CSS selector."""
