@@ -15,6 +15,8 @@ from foveal.labels.labels import VOID, Labels, Objects, joined
 
 Box = tuple[float, float, float, float]
 
+_SOFTENING = 0.25
+"""Probabilities are raised to this, so that a label ranks by how far it is behind all classes, not just the best."""
 _SAME_OBJECT = 0.5
 """From this IoU, a prediction and a label are of one object."""
 _NEAR_OBJECT = 0.1
@@ -58,14 +60,17 @@ class Suspect:
 
 def class_suspects(truth: np.ndarray, chances: np.ndarray, names: Sequence[str], several: bool) -> list[Suspect]:
     """The suspect of an image whose classes [C] are less likely than others. It scores from 1/2 up."""
+    suggested = chances >= 0.5 if several else np.arange(len(chances)) == chances.argmax()
+    if (suggested == (truth > 0)).all():
+        return []
+    softened = chances.astype(float) ** _SOFTENING
     if several:
-        suggested = chances >= 0.5
-        margin = np.abs(2 * chances - 1)[suggested != (truth > 0)].max(initial=0)
+        softened /= softened + (1 - chances.astype(float)) ** _SOFTENING
+        score = np.abs(softened - truth).max()
     else:
-        suggested = np.arange(len(chances)) == chances.argmax()
-        margin = chances.max() - chances[truth.argmax()]
-    label, suggestion = (joined([names[at] for at in np.flatnonzero(each)]) for each in (truth, suggested))
-    return [Suspect(Reason.WRONG_CLASS, float(1 + margin) / 2, label, suggestion)] if margin > 0 else []
+        score = 1 - softened[truth.argmax()] / softened.sum()
+    label, suggestion = (joined([names[at] for at in np.flatnonzero(each).tolist()]) for each in (truth, suggested))
+    return [Suspect(Reason.WRONG_CLASS, float(score), label, suggestion)]
 
 
 def object_suspects(

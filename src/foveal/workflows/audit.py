@@ -22,13 +22,15 @@ from foveal.datasets.check import CheckedSet, Fitting, check_labelled
 from foveal.datasets.dataset import LabelledImage
 from foveal.datasets.leaks import SplitPolicy
 from foveal.datasets.reader import read_labelled
+from foveal.labels import boxes
 from foveal.metrics.suspects import Reason, Suspect, class_suspects
 from foveal.recipe.config import DenseConfig, ImageConfig
+from foveal.recipe.ridge import held_out_probabilities
 from foveal.recipe.spec import TaskSpec
 from foveal.report.reporter import Reporter
 from foveal.workflows.audit_page import Flagged, audit_page
 from foveal.workflows.config import MOST_IMAGES, EmbeddingSettings
-from foveal.workflows.embeddings import CACHE, Features, features_of, judged_chances
+from foveal.workflows.embeddings import CACHE, Features, features_of
 from foveal.workflows.folds import FOLDS, cross_validated
 from foveal.workflows.object_classes import class_opinions
 from foveal.workflows.selection import Embeddings
@@ -43,8 +45,7 @@ _FEATURES_SHARE, _SIDE_SHARE = 0.7, 0.15
 _CLOSING_SECONDS = 3.0
 _WEAK_SCORES = {"agreement": 0.6, "box_ap": 0.1, "mask_ap": 0.1, "miou": 0.3}
 """Models that score less are wrong more often than any labels are."""
-_COPY_SCORES = {"conflict": 0.9, "leak": 0.4, "plain": 0.2}
-"""Of two copies with different classes one is wrong. A copy in val flatters the scores, and any other costs little."""
+_SURELY_WRONG = 0.9
 _NEIGHBOURS = 5
 _FEWEST_FOR_OUTLIERS = 20
 _OUTLIER_DEVIATIONS = 3.0
@@ -90,7 +91,7 @@ def audit(spec: TaskSpec, data: Path, config: ImageConfig, clock: Clock) -> dict
         summary = {"task": spec.name, "data": str(data), **result.as_json(), "warnings": warnings}
         write_bytes(out / "suspects.csv", _table(ranked))
         title = f"audit of {spec.name}: {data.name}"
-        write_text(out / "audit.html", audit_page(title, [_in_words(result), *warnings], ranked, checked.data.classes))
+        write_text(out / "audit.html", audit_page(title, [_in_words(result), *warnings], ranked, checked))
         write_json(out / "audit.json", {"format": FORMAT, **summary})
         if (out / _WORK).exists():
             shutil.rmtree(out / _WORK)
@@ -145,12 +146,18 @@ def _features(checked: CheckedSet, config: ImageConfig, clock: Clock, reporter: 
 
 
 def _class_faults(checked: CheckedSet, features: Features) -> tuple[str, float, list[Flagged]]:
-    """An image is judged by a ridge head that is fitted on the training images, less itself and its copies there."""
+    """An image is judged by a ridge head that is fitted on the training images, less itself and its copies there.
+
+    Wrong labels mislead that head about the others. So a second one judges, without those that the first is sure of.
+    """
     images, names, several = checked.images, checked.data.classes, checked.data.multi_label
     targets = torch.tensor([[name in (image.class_names or ()) for name in names] for image in images]).float()
     is_train = torch.tensor([image.split == "train" for image in images])
     groups = torch.from_numpy(features.embeddings.groups)
-    chances = judged_chances(features.rows, targets, is_train, groups, several)
+    first = held_out_probabilities(features.rows, targets, several, groups, is_train)
+    is_trusted = (first - targets).abs().amax(1) < _SURELY_WRONG
+    is_trusted |= targets[:, ~(targets[is_train & is_trusted]).any(0)].any(1)  # no class is given up whole
+    chances = held_out_probabilities(features.rows, targets, several, groups, is_train & is_trusted).numpy()
     faults = [
         Flagged(image, suspect)
         for image, truth, own in zip(images, targets.numpy(), chances, strict=True)
@@ -183,22 +190,19 @@ def _dense_faults(
 def _near_copies(images: Sequence[LabelledImage], embeddings: Embeddings) -> Iterator[Flagged]:
     """Each image that has an earlier copy, where train comes before val. Of a set of copies, one is not listed."""
     ranks = np.argsort(sorted(range(len(images)), key=lambda at: (images[at].split, images[at].name)))
-    for at in np.flatnonzero(np.bincount(embeddings.groups)[embeddings.groups] > 1):
+    for at in np.flatnonzero(np.bincount(embeddings.groups)[embeddings.groups] > 1).tolist():
         image, copies = images[at], embeddings.copies_of(at)
-        if not len(earlier := copies[ranks[copies] < ranks[at]]):
-            continue
+        if len(earlier := copies[ranks[copies] < ranks[at]]):
+            cosines = (embeddings.vectors[earlier] @ embeddings.vectors[at]).clip(0.1, 1)
+            scores = cosines * [_harm(image, images[each]) for each in earlier]
+            original = images[earlier[scores.argmax()]]
+            suspect = Suspect(Reason.NEAR_COPY, float(scores.max()), image.label or "", str(original.files[0]))
+            yield Flagged(image, suspect, original)
 
-        def kind(other: LabelledImage, image: LabelledImage = image) -> str:
-            is_conflict = other.class_names != image.class_names
-            return "conflict" if is_conflict else "leak" if other.split != image.split else "plain"
 
-        likeness = embeddings.vectors[earlier] @ embeddings.vectors[at]
-        scores = [
-            _COPY_SCORES[kind(images[each])] * max(cosine, 0.1) for each, cosine in zip(earlier, likeness, strict=True)
-        ]
-        other = images[earlier[np.argmax(scores)]]
-        suspect = Suspect(Reason.NEAR_COPY, float(min(max(scores), 1)), image.label or "", str(other.files[0]))
-        yield Flagged(image, suspect, other)
+def _harm(copy: LabelledImage, original: LabelledImage) -> float:
+    """Of copies with two classes, the wrong one has a row of its own too. A copy in val flatters the scores."""
+    return 0.5 if copy.class_names != original.class_names else 0.4 if copy.split != original.split else 0.2
 
 
 def _outliers(images: Sequence[LabelledImage], embeddings: Embeddings) -> Iterator[Flagged]:
@@ -207,7 +211,7 @@ def _outliers(images: Sequence[LabelledImage], embeddings: Embeddings) -> Iterat
     distances = np.concatenate(list(_distances_to_neighbours(embeddings)))
     median = np.median(distances)
     deviations = (distances - median) / max(1.4826 * np.median(np.abs(distances - median)), 1e-6)
-    for at in np.flatnonzero(deviations > _OUTLIER_DEVIATIONS):
+    for at in np.flatnonzero(deviations > _OUTLIER_DEVIATIONS).tolist():
         score = _MOST_OUTLIER_SCORE * (1 - _OUTLIER_DEVIATIONS / 2 / deviations[at])
         yield Flagged(images[at], Suspect(Reason.OUTLIER, float(score), images[at].label or ""))
 
@@ -254,10 +258,7 @@ def _in_words(result: Audit) -> str:
 def _table(suspects: Sequence[Flagged]) -> bytes:
     def row(flagged: Flagged) -> list[str | float | None]:
         each = flagged.suspect
-        xywh = [None] * 4
-        if each.xyxy:
-            left, top, right, bottom = each.xyxy
-            xywh = [left, top, round(right - left, 2), round(bottom - top, 2)]  # type: ignore[list-item]
+        xywh = [*each.xyxy[:2], *boxes.sides(np.array(each.xyxy)).round(2).tolist()] if each.xyxy else [None] * 4
         return [str(flagged.image.files[0]), each.reason, each.label, each.suggestion, round(each.score, 4), *xywh]
 
     write_table(file := io.BytesIO(), COLUMNS, map(row, suspects))

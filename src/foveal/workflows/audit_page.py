@@ -9,6 +9,7 @@ from PIL import Image
 
 from foveal.base.grouping import grouped
 from foveal.base.pictures import shown
+from foveal.datasets.check import CheckedSet
 from foveal.datasets.dataset import LabelledImage
 from foveal.labels import boxes
 from foveal.metrics.suspects import Reason, Suspect
@@ -35,7 +36,7 @@ class Flagged:
         return self.original.name if self.original else self.suspect.suggestion
 
 
-def audit_page(title: str, messages: Sequence[str], suspects: Sequence[Flagged], classes: Sequence[str]) -> str:
+def audit_page(title: str, messages: Sequence[str], suspects: Sequence[Flagged], checked: CheckedSet) -> str:
     """The kinds are in the order of their likeliest fault, as the `suspects` are."""
     by_reason = grouped(suspects, lambda each: each.suspect.reason)
     counts: list[list[Any]] = [
@@ -48,10 +49,10 @@ def audit_page(title: str, messages: Sequence[str], suspects: Sequence[Flagged],
     ]
     panels: list[Panel] = [
         Table("Suspects", ["reason", "train", "val"], counts),
-        *(_gallery(reason, own, classes) for reason, own in by_reason.items()),
+        *(_gallery(reason, own, checked.data.classes) for reason, own in by_reason.items()),
         Table("All suspects, likeliest fault first", ["image", "reason", "label", "suggestion", "score"], rows),
     ]
-    return check_page(title, messages, panels if suspects else [])
+    return check_page(title, messages, panels if suspects else [], checked.findings)
 
 
 def _gallery(reason: Reason, suspects: Sequence[Flagged], classes: Sequence[str]) -> Gallery:

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from foveal.base.errors import UsageError
 from foveal.base.settings import Setting, Settings, setting
-from foveal.recipe.config import BandSettings
+from foveal.recipe.config import BandSettings, DenseConfig
 from foveal.recipe.spec import TaskSpec
+from foveal.tasks import TASKS
 
 MOST_IMAGES = 40_000
 """The features of this many images take half a gigabyte, and a quarter of an hour on a laptop."""
@@ -45,12 +46,12 @@ class SuggestConfig(BandSettings, EmbeddingSettings):
             raise UsageError("--out is needed: the text file that the paths are written to.")
 
 
-AUDITED = ("classify", "detect", "segment", "instances")
+AUDITED = [name for name, spec in TASKS.items() if spec.is_auditable]
 _OF_AN_AUDIT = ("minutes", "model", "pretrained", "weights", "size", "max_images", "device")
 _OF_A_DENSE_AUDIT = ("epochs", "steps", "seed", "cache_mb")
 
 
 def audit_settings(spec: TaskSpec) -> list[Setting]:
     """Those of a task's settings that its audit takes, besides `out`. A classifier is fitted, and takes no steps."""
-    names = _OF_AN_AUDIT + _OF_A_DENSE_AUDIT * (spec.name != "classify")
+    names = _OF_AN_AUDIT + _OF_A_DENSE_AUDIT * issubclass(spec.config, DenseConfig)
     return [each for each in spec.config.declared().values() if each.reads_labels or each.name in names]

@@ -31,7 +31,6 @@ from foveal.nn.encoders import PooledEncoder
 from foveal.predict.classify import squashed
 from foveal.predict.network import Architecture
 from foveal.recipe.features import FeatureCache
-from foveal.recipe.ridge import fit_linear, held_out_probabilities
 from foveal.tasks.classify.probe import CALIBRATION_IMAGES, frozen_batch_size
 from foveal.tasks.classify.task import ClassifyTask
 from foveal.workflows.config import EmbeddingSettings
@@ -118,7 +117,7 @@ def features_of(
     """The features of images that share a contrast. `limits` are those of an `Embedder`."""
     embedder = Embedder(images, settings, **limits)
     entries: dict[int, Entry] = {}
-    failures = {}
+    failures: dict[int, UsageError] = {}
     with EmbeddingCache(cache, embedder.signature) as stored:
 
         def look_up(image: LabelledImage) -> Entry | _Decoded:
@@ -148,17 +147,6 @@ def features_of(
         rows[at] = entries.pop(at).features
     gist = embedder.backbone.gist(torch.arange(width).view(embedder.channels // 3, width * 3 // embedder.channels))
     return Features(torch.from_numpy(rows), gist.flatten(), descriptors, failures)
-
-
-def judged_chances(rows: Tensor, targets: Tensor, is_train: Tensor, groups: Tensor, several: bool) -> np.ndarray:
-    """The probabilities [N, C] from a ridge head that is fitted on the training rows, less each one's own group."""
-    chances = torch.empty_like(targets)
-    chances[is_train] = held_out_probabilities(rows[is_train], targets[is_train], several, groups[is_train])
-    if not is_train.all():
-        head = fit_linear(list(rows[is_train]), targets[is_train], several, torch.ones(int(is_train.sum())))
-        logits = (rows[~is_train] - head.mean) / head.std @ head.weight.T + head.bias
-        chances[~is_train] = logits.sigmoid() if several else logits.softmax(1)
-    return chances.numpy()
 
 
 @dataclass(frozen=True)

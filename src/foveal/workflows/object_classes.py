@@ -17,8 +17,9 @@ from foveal.base.reading import read_each
 from foveal.datasets.check import CheckedSet
 from foveal.datasets.dataset import LabelledImage, shuffled
 from foveal.labels import boxes
+from foveal.recipe.ridge import held_out_probabilities
 from foveal.workflows.config import MOST_IMAGES, EmbeddingSettings
-from foveal.workflows.embeddings import Embedder, judged_chances
+from foveal.workflows.embeddings import Embedder
 
 _CROP_SIZE = 70
 _CONTEXT, _MARGIN = 1.3, 4
@@ -61,8 +62,8 @@ def class_opinions(
     one_hot = np.eye(len(checked.data.classes), dtype=np.float32)
     targets = [one_hot[each] for each in class_ids.values()]
     own_groups = torch.tensor(np.repeat([group_of[image] for image in class_ids], sizes))
-    chances = judged_chances(torch.stack(rows), torch.from_numpy(np.vstack(targets)), is_train, own_groups, False)
-    by_crop = np.split(np.log(chances.clip(min=_LEAST_CHANCE)), list(itertools.accumulate(sizes))[:-1])
+    chances = held_out_probabilities(torch.stack(rows), torch.tensor(np.vstack(targets)), False, own_groups, is_train)
+    by_crop = np.split(chances.clip(min=_LEAST_CHANCE).log().numpy(), list(itertools.accumulate(sizes))[:-1])
     by_company = _company_odds(targets, [image.split == "train" for image in class_ids])
     return {image: one + other for image, one, other in zip(class_ids, by_crop, by_company, strict=True)}
 

@@ -45,7 +45,7 @@ class Embeddings:
 
     @property
     def is_known(self) -> np.ndarray:
-        return self.vectors.any(axis=1)
+        return np.asarray(self.vectors.any(axis=1))
 
     def copies_of(self, index: int) -> np.ndarray:
         """The indices of an image and its near copies."""
