@@ -9,7 +9,7 @@ import tomllib
 
 import pytest
 from annotator import Server, until
-from browsers import chromium, needs_chromium
+from browsers import needs_chromium
 from looping import add_colours, label, settled, train_config, wait_for_embeddings, write_colours
 from playwright.sync_api import expect
 
@@ -121,7 +121,7 @@ def test_a_mistake_in_the_train_config_is_named_at_the_start(tmp_path):
 
 
 @needs_chromium
-def test_the_panel_trains_stops_fails_and_plots(tmp_path):
+def test_the_panel_trains_stops_fails_and_plots(tmp_path, open_tab):
     truth = write_colours(images := tmp_path / "photos", 30)
     flags = "--task", "classify", *train_config(tmp_path, size=32)
     rounds = tmp_path / "photos-labels/rounds"
@@ -129,11 +129,10 @@ def test_the_panel_trains_stops_fails_and_plots(tmp_path):
         add_colours(server)
     write_history(rounds.parent, *(finished_round(at, 4 * at, 0.1 * at, 0.05) for at in (1, 2, 3)))
 
-    with Server(images, *flags, full_priority=True) as server, chromium() as browser:
-        page, errors = browser.new_page(viewport={"width": 1366, "height": 768}), []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto(server.url)
+    with Server(images, *flags, full_priority=True) as server:
+        page = open_tab(server).page
         expect(page.locator("#train-score")).to_have_text("Accuracy 0.30 (0.25 to 0.35)")
+        expect(page.locator("#train-warnings")).to_contain_text("round-3 has no model.json", timeout=120_000)
         page.click("#train")
         expect(page.locator("#train-error")).to_contain_text("needs 4 done images")
         label(server, truth, truth)
@@ -147,18 +146,17 @@ def test_the_panel_trains_stops_fails_and_plots(tmp_path):
 
         train_config(tmp_path, model="<i>no-such-net</i>")
         page.click("#train")
-        expect(page.locator("#train-error")).to_contain_text("<i>no-such-net</i>")
+        expect(page.locator("#train-error")).to_contain_text("<i>no-such-net</i>", timeout=120_000)
         assert not list(rounds.glob("round-4*"))
 
         train_config(tmp_path, size=32, lr=0.01)
         page.fill("#train-minutes", "0.1")
         page.click("#train")
-        expect(page.locator("#train-state")).to_contain_text("left")
+        expect(page.locator("#train-state")).to_contain_text("left", timeout=120_000)
         expect(page.locator("#train-plot circle")).to_have_count(4, timeout=120_000)
         expect(page.locator("#train-advice")).to_contain_text("from 12 to 30 images")
         expect(page.locator("#train-run code")).to_have_text(str(rounds / "round-4"))
         expect(page.locator("#train-error")).to_be_hidden()
-    assert errors == []
     assert tomllib.loads((rounds / "round-4/config.toml").read_text())["minutes"] == 0.1
     assert sorted(path.name for path in rounds.glob("round-?")) == ["round-2", "round-3", "round-4"]
 

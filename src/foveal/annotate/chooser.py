@@ -36,11 +36,11 @@ class Chooser:
     def _divided(self, splits: Mapping[str, str]) -> dict[str, str]:
         """The split of every image. It keeps the one that it has, or else follows a near copy that has one."""
         largest = max(_LEAST_PIECE, len(self._names) // _MOST_PIECES)
-        keys = {}
+        keys: dict[str, str] = {}
         for group in grouped(self._names, lambda name: self.embeddings.groups[self._rows[name]]).values():
             frames = sorted(group, key=natural_key)
             keys |= {name: frames[at - at % largest] for at, name in enumerate(frames)}
-        settled = {}
+        settled: dict[str, str] = {}
         for side in ("test", "val", "train"):  # where copies differ in their split, the last of these counts
             settled |= {key: side for name, key in keys.items() if splits.get(name) == side}
         held = hold_out(list(keys.values()), settled=settled, share=VAL_SHARES[self.task])

@@ -83,7 +83,7 @@ class Panel {
     this.#fill(this.error, this.refusal?.text ?? (status.error && `Training failed. ${status.error}`));
     this.#fill(this.score, newest, scoreOf);
     this.#fill(this.plot, rounds.some(hasScore) && rounds.filter(hasScore), plotOf);
-    this.#fill(this.advice, newest || running ? status.advice : "Label a few images, then train to get suggestions.");
+    this.#fill(this.advice, newest || running || this.refusal ? status.advice : "Label a few images, then train to get suggestions.");
     this.#fill(this.work, workOf(status));
     const warnings = [status.suggesting.error, status.embedding?.error, ...((running ?? newest)?.warnings ?? [])].filter(Boolean);
     this.#fill(this.warnings, warnings.length && warnings, listOf);
