@@ -151,3 +151,15 @@ def runs(tmp_path_factory):
             return self[task]
 
     return Runs()
+
+
+@pytest.fixture
+def dinov2():
+    """The test is skipped without the default backbone's weights."""
+    import foveal
+    from foveal.nn.backbones import backbone_named
+
+    try:
+        backbone_named("dinov2-small").weights(None)
+    except foveal.UsageError as error:
+        pytest.skip(str(error))

@@ -66,6 +66,19 @@ def test_an_image_that_does_not_belong_is_an_outlier(folders, tmp_path):
     assert next(row["name"] for row in rows_of(tmp_path / "out") if row["reason"] == "outlier") == "stripes.png"
 
 
+def test_a_few_photos_and_a_black_frame_among_satellite_images_are_the_outliers(real_data, dinov2, tmp_path):
+    for at, path in enumerate(sorted(real_data("eurosat").glob("train/*/*.jpg"))[::20]):
+        (folder := tmp_path / "data" / path.parent.name).mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, folder / f"{at}.jpg")
+    Image.new("RGB", (64, 64)).save(folder / "odd-black.jpg")
+    for at, path in enumerate(sorted(real_data("trashnet").glob("val/*/*.jpg"))[::300]):
+        shutil.copy(path, folder / f"odd-{at}.jpg")
+    foveal.audit("classify", tmp_path / "data", out=tmp_path / "out")
+    outliers = [row["name"] for row in rows_of(tmp_path / "out") if row["reason"] == "outlier"]
+    assert {name for name in outliers if "odd" in name} == {"odd-black.jpg", "odd-0.jpg", "odd-1.jpg", "odd-2.jpg"}
+    assert len(outliers) <= 6
+
+
 def test_copies_with_one_wrong_class_do_not_vouch_for_each_other(folders, tmp_path):
     for number in range(6):
         tinted("red", 50).save(folders / f"train/blue/copy-{number}.jpg", quality=90 + number)

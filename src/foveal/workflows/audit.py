@@ -48,10 +48,9 @@ _WEAK_SCORES = {"agreement": 0.6, "box_ap": 0.1, "mask_ap": 0.1, "miou": 0.3}
 _SURELY_WRONG = 0.9
 _NEIGHBOURS = 5
 _FEWEST_FOR_OUTLIERS = 20
-_OUTLIER_DEVIATIONS = 3.0
+_OUTLIER_DEVIATIONS = 3.5
 """An outlier is this many robust standard deviations further from its neighbours than a typical image is."""
 _MOST_OUTLIER_SCORE = 0.5
-_BLOCK_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -83,7 +82,7 @@ def audit(spec: TaskSpec, data: Path, config: ImageConfig, clock: Clock) -> dict
             metric, score, faults = _dense_faults(spec, checked, groups, config, clock)
         else:
             metric, score, faults = _class_faults(checked, features)
-        odd = [*_near_copies(checked.images, features.embeddings), *_outliers(checked.images, features.embeddings)]
+        odd = [*_near_copies(checked.images, features.embeddings), *_outliers(checked.images, features)]
         ranked = _ranked(faults + odd)
         result = Audit(ranked, len(checked.images), metric, score)
 
@@ -205,23 +204,15 @@ def _harm(copy: LabelledImage, original: LabelledImage) -> float:
     return 0.5 if copy.class_names != original.class_names else 0.4 if copy.split != original.split else 0.2
 
 
-def _outliers(images: Sequence[LabelledImage], embeddings: Embeddings) -> Iterator[Flagged]:
-    if len(set(embeddings.groups)) < _FEWEST_FOR_OUTLIERS:
+def _outliers(images: Sequence[LabelledImage], features: Features) -> Iterator[Flagged]:
+    if len(set(features.embeddings.groups)) < _FEWEST_FOR_OUTLIERS:
         return
-    distances = np.concatenate(list(_distances_to_neighbours(embeddings)))
+    distances = features.distances_to_nearest(_NEIGHBOURS)
     median = np.median(distances)
     deviations = (distances - median) / max(1.4826 * np.median(np.abs(distances - median)), 1e-6)
     for at in np.flatnonzero(deviations > _OUTLIER_DEVIATIONS).tolist():
         score = _MOST_OUTLIER_SCORE * (1 - _OUTLIER_DEVIATIONS / 2 / deviations[at])
         yield Flagged(images[at], Suspect(Reason.OUTLIER, float(score), images[at].label or ""))
-
-
-def _distances_to_neighbours(embeddings: Embeddings) -> Iterator[np.ndarray]:
-    vectors, groups = embeddings.vectors, embeddings.groups
-    for start in range(0, len(vectors), _BLOCK_ROWS):
-        rows = slice(start, start + _BLOCK_ROWS)
-        cosines = np.where(groups[rows, None] == groups, -1, vectors[rows] @ vectors.T)
-        yield 1 - np.partition(cosines, -_NEIGHBOURS, axis=1)[:, -_NEIGHBOURS:].mean(1)
 
 
 def _ranked(suspects: list[Flagged]) -> list[Flagged]:

@@ -42,7 +42,9 @@ CACHE = ".foveal-embeddings"
 _COMPONENTS = 256
 """Choosing images on this many principal components does as well as on all features."""
 _MOST_FOR_COMPONENTS = 2000
-_BLOCK_ROWS = 2048
+_DIRECTIONS = 1024
+"""So many random directions keep distances to within a few percent."""
+_BLOCK_ROWS = 1024
 _TIMED_BLOCKS, _TIMED_BATCH = 4, 8
 _DEFAULTS = EmbeddingSettings()
 
@@ -75,12 +77,29 @@ class Features:
             vectors[known] /= np.linalg.norm(vectors[known], axis=1, keepdims=True)
         return Embeddings(vectors, details, groups)
 
+    def distances_to_nearest(self, count: int) -> np.ndarray:
+        """Each image's mean distance [N] to the `count` nearest outside its group. All must have been read.
+
+        An odd image lies in a direction that the others hardly vary in, so principal components would lose it.
+        """
+        _, mean, std = self._sample
+        directions = torch.randn(len(mean), _DIRECTIONS, generator=torch.Generator().manual_seed(0))
+        points = torch.cat([(block - mean) / std @ directions for block in self.rows.split(_BLOCK_ROWS)])
+        groups = torch.from_numpy(self.embeddings.groups)
+        blocks = zip(points.split(_BLOCK_ROWS), groups.split(_BLOCK_ROWS), strict=True)
+        apart = (torch.cdist(own, points).masked_fill_(group[:, None] == groups, torch.inf) for own, group in blocks)
+        return torch.cat([each.topk(count, largest=False).values.mean(1) for each in apart]).numpy()
+
+    @functools.cached_property
+    def _sample(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Some rows, with their mean and spread. They go by digest, so that neither names nor order matter."""
+        sample = self.rows[sorted(self.descriptors, key=lambda at: self.descriptors[at].digest)[:_MOST_FOR_COMPONENTS]]
+        std, mean = torch.std_mean(sample.float(), dim=0, correction=0)
+        return sample, mean, std + 0.02 * std.mean() + 1e-8
+
     def _reduced(self, known: list[int], with_gist: bool) -> np.ndarray:
         """The principal components. `with_gist`, that counts as much as all features, which also hold the texture."""
-        # By digest, so that neither names nor order make a difference.
-        sample = self.rows[sorted(known, key=lambda at: self.descriptors[at].digest)[:_MOST_FOR_COMPONENTS]].float()
-        mean, std = sample.mean(0), sample.std(0, correction=0)
-        std += 0.02 * std.mean() + 1e-8
+        sample, mean, std = self._sample
 
         def prepared(rows: Tensor) -> Tensor:
             whole = F.normalize((rows.float() - mean) / std)
