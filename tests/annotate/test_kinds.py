@@ -71,6 +71,7 @@ LABELLED = {
     "rectangles": ("detect", {"a.png": None, "a.json": labelme("a.png", shape("cat", [[1, 1], [5, 5]], "rectangle"))}),
     "masks": ("segment", {"images/a.png": None, "masks/a.png": stripes(0, 1), "classes.txt": "background\ncat"}),
     "masks beside": ("segment", {"a.png": None, "a_mask.png": stripes(0, 255), "classes.txt": "cat"}),
+    "masks of ids": ("instances", {"images/a.png": None, "masks/a.png": stripes(0, 1, 2), "classes.txt": "cat"}),
     "COCO polygons": ("instances", PHOTOS | {"labels.json": coco(["a.png"], [annotation((1, 1, 5, 5))])}),
 }
 
@@ -80,7 +81,7 @@ def test_labels_among_the_images_set_the_task_and_read_as_before(task, files, tm
     photos, store = opened(data := build(tmp_path / "data", files))
     assert (store.task, store.is_new) == (task, False)
     assert not any("mask" in name for name in photos.names)
-    assert classes_of(store, photos.names[0]) == ["cat"]
+    assert classes_of(store, photos.names[0])[0] == "cat"
 
     def contents(folder):
         read = read_labelled(folder, need=KINDS[task].need)

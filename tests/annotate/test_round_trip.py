@@ -243,6 +243,11 @@ def test_a_folder_of_format_1_opens_whole(tmp_path):
     for name, revision, done, *_, objects in tables["sheets"]:
         assert dataclasses.astuple(store.labels(name)) == (json.loads(objects), done, (WIDTH, HEIGHT), revision)
     assert (store.get("place"), store.get("paused")) == ("d.png", True)
+    assert (store.task, store.is_new) == ("instances", False)
+    assert {name: (mark["revision"], set(mark["classes"])) for name, mark in store.marks().items()} == {
+        name: (revision, {each["class"] for each in json.loads(objects) if each["accepted"]})
+        for name, revision, *_, objects in tables["sheets"]
+    }
 
     drawn = [annotation((1, 1, 5, 5), image=image, score=0.5) for image in (1, 2, 3)] * 3
     build(tmp_path, {"predicted/annotations.json": coco(["a.png", "b.png", "c.png"], drawn)})
@@ -270,3 +275,14 @@ def test_a_folder_of_format_2_opens_whole(tmp_path):
     assert store.labels("images/train-1.png").objects[-1]["note"] == "a key that foveal does not know"
     assert [each["accepted"] for each in store.labels("images/new.png").objects] == [False]
     assert store.is_untouched("images/new.png") and not store.is_untouched("images/train-0.png")
+
+
+def test_a_folder_of_format_3_opens_whole(tmp_path):
+    data = build(tmp_path / "data", dict.fromkeys(["a.png", "b.png"]))
+    (folder := tmp_path / "data-labels").mkdir()
+    shutil.copy(STORED / "3/annotator/labels.sqlite", folder)
+    _, store = project = opened(data)
+    assert (store.task, store.training_splits(), store.reviewed("list")) == ("detect", {"b.png": "val"}, {"a.png"})
+    assert list(store.marks(since=store.version - 1)) == ["b.png"]
+    first, second = read(exported(project, "coco") / "annotations/instances.json")["annotations"]
+    assert (first["bbox"], first["note"], second["bbox"]) == ([1, 1, 20, 4], "over the edge", [2, 2, 3, 3])

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from foveal.annotate.image_folder import ImageFolder
 from foveal.base.errors import UsageError, some
 from foveal.base.folders import children, natural_key
-from foveal.datasets import LabelOptions
+from foveal.base.images import page_named
+from foveal.datasets import LabelOptions, Need
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.formats import label_table
 from foveal.datasets.parsing import layout
@@ -46,6 +47,8 @@ def read_source(data: Path, task: str | None, options: LabelOptions, images: Seq
 
 def _task_of_regions(data: Path, options: LabelOptions, images: Sequence[Path]) -> str:
     labelled = read_labelled(data, options, images)
+    if labelled.format == "masks" and not labelled.category_ids:  # their values may number objects
+        labelled = read_labelled(data, options, images, Need.MASKS)
     return "detect" if not labelled.has_masks else "instances" if labelled.category_ids else "segment"
 
 
@@ -57,7 +60,10 @@ def own_labels(photos: ImageFolder, task: str | None, options: LabelOptions, rep
     try:
         if task != "classify" and photos.may_hold_labels:
             with contextlib.suppress(NoLabels):
-                return read_source(photos.root, task or _task_of_regions(photos.root, options, ()), options)
+                found = read_source(photos.root, task or _task_of_regions(photos.root, options, ()), options)
+                if all(page_named(image.files[0]) for image in found.labelled.images):
+                    raise UsageError("They are of the pages of stacks. Save each page as a file of its own.")
+                return found
         return _own_classes(photos, task, options, reporter) if task in (None, "classify") else None
     except UsageError as error:
         reporter.warn(f"The labels among the images are not imported. {error}")
