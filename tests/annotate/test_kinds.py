@@ -195,6 +195,14 @@ def test_tables_of_splits_keep_their_files_and_a_renamed_class_its_column(tmp_pa
         ]
 
 
+def test_convert_takes_a_table_to_class_folders_and_back(tmp_path):
+    data = build(tmp_path / "data", PHOTOS | {"labels.csv": table("path,label", "a.png,cat", "b.png,dog")})
+    foveal.convert(data / "labels.csv", "folders", tmp_path / "folders")
+    foveal.convert(tmp_path / "folders", "csv", tmp_path / "table")
+    assert rows_of(tmp_path / "table/labels.csv") == [["path", "label"], ["cat/a.png", "cat"], ["dog/b.png", "dog"]]
+    assert (tmp_path / "table/dog/b.png").read_bytes() == (data / "b.png").read_bytes()
+
+
 def test_coco_boxes_change_only_by_their_edits(tmp_path):
     drawn = [
         boxed([1.25, 1, 20, 4], 7, keypoints=[2, 2, 2], note="over the edge"),
@@ -382,6 +390,8 @@ def test_labels_are_refused_by_a_task_that_cannot_use_them(task, others, tmp_pat
             read_labelled(project[1].path, need=KINDS[other].need)
         with pytest.raises(foveal.UsageError, match="another --labels"):
             opened(images, task=other)
+    with pytest.raises(foveal.UsageError, match=f"Its task is `{task}`"):
+        foveal.convert(project[1].path, "coco" if task == "classify" else "csv", tmp_path / "out")
 
 
 def test_a_model_replaces_only_its_own_suggestions(tmp_path):

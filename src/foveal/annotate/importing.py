@@ -224,6 +224,7 @@ def suggest_labels(store: Store, name: str, labels: Labels, class_names: Sequenc
 
     `class_names` are those that the model was trained with. Classes that were removed since are left out.
     """
+    found: list[Fields]
     if store.task == "classify":
         assert labels.classes is not None
         found = [{"class": int(at), "score": float(labels.classes[at])} for at in labels.predicted_classes]

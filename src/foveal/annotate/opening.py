@@ -87,7 +87,7 @@ def open_project(where: Places, config: AnnotateConfig, reporter: Reporter) -> P
 
     suspects = SuspectList(Path(config.suspects), photos, reporter) if config.suspects else None
     settled = store.task if store and not store.is_new else None
-    task = config.task or settled or ("instances" if config.run else suspects and suspects.task)
+    task = config.task or settled or ("instances" if config.run else suspects.task if suspects else None)
     found = _labels_to_import(photos, where.source, store, task, config, reporter)
     store = store or Store(path, images)
     with store.transaction():

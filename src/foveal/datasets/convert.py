@@ -57,8 +57,9 @@ def convert(data: Path, to: str, out: Path, options: LabelOptions = _NO_OPTIONS)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists and is not an empty folder. Nothing is overwritten: choose another --out.")
     labelled = read_labelled(data, options, need=_NEEDS.get(to))
-    if labelled.root.is_dir() and out.resolve().is_relative_to(labelled.root.resolve()):
-        raise UsageError(f"{out} is inside the data folder {labelled.root}, which is only read. Choose another --out.")
+    root = labelled.root if labelled.root.is_dir() else labelled.root.parent
+    if out.resolve().is_relative_to(root.resolve()):
+        raise UsageError(f"{out} is inside the data folder {root}, which is only read. Choose another --out.")
     if path := store_in(data):
         with contextlib.closing(Store(path)) as store:
             return export_store(store, to, out)
@@ -67,7 +68,8 @@ def convert(data: Path, to: str, out: Path, options: LabelOptions = _NO_OPTIONS)
 
 def export_store(store: Store, to: str, out: Path, only_done: bool = True) -> Findings:
     """Write the annotator's labels, with all that was kept of any that were imported from the format `to`."""
-    labelled = annotated.read(store, only_done, to, _NEEDS.get(to))
+    need = _NEEDS.get(to, Need.BOXES if store.task == "classify" else None)  # every other format holds regions
+    labelled = annotated.read(store, only_done, to, need)
     if to == "voc" and store.task == "segment":
         labelled = as_boxes(annotated.read(store, only_done, "masks"))
     return write_as(labelled, to, out)

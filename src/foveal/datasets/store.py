@@ -246,7 +246,7 @@ class Store:
             # An image that is done and has no object is the same to every task of regions.
             empty_counts = "classify" in (task, self.task)
             image = self._labelled_image("accepted OR pending" + " OR done" * empty_counts)
-            image = image or (empty_counts and next(iter(self.backgrounds()), None))
+            image = image or next(iter(self.backgrounds() if empty_counts else []), None)
             if task != self.task and image:
                 raise UsageError(
                     f"{self.path.parent} holds {KINDS[self.task].name}, as for {image}, so its task stays "

@@ -16,7 +16,7 @@ from foveal.base.files import replacing
 from foveal.base.folders import folded, path_parts
 from foveal.base.grouping import grouped
 from foveal.base.text import write_table
-from foveal.datasets.export import Export, Header, Item
+from foveal.datasets.export import Entry, Export, Header, Item
 from foveal.datasets.parsing.separators import split_cell
 from foveal.labels.labels import JOINER
 
@@ -44,6 +44,7 @@ class Columns:
 
 
 _PLAIN = Header("csv", vars(Columns("labels.csv", ["path", "label"], 0, [1])))
+_NEW_ROW: Entry = {"line": math.inf, "cells": []}
 
 
 def _labels_of(export: Export, item: Item) -> list[str]:
@@ -104,7 +105,7 @@ class _Table:
         return len(self.headings) - 1
 
     def add(self, item: Item) -> None:
-        entries = item.original.entries if item.original else [{"line": math.inf, "cells": []}]
+        entries = item.original.entries if item.original else [_NEW_ROW]
         rows = [(entry["line"], dict(enumerate(entry["cells"]))) for entry in entries]
         labels = _labels_of(self.export, item)
         imported = [entry.get("labels") or [] for entry in entries]

@@ -215,7 +215,7 @@ def _outside_files(source: Source, images: dict[Path, str]) -> list[Path]:
 def _read_file(
     source: Source, path: Path, names: dict[int, str], keypoint_shape: tuple[int, int] | None
 ) -> list[Shape]:
-    shapes = []
+    shapes: list[Shape] = []
     for row, line in enumerate(read_text(path).split("\n"), 1):
         if not (fields := fields_of(line)):
             continue
@@ -330,7 +330,7 @@ def _edited_lines(item: Item, boxes: list[Object], numbers: dict[int, int], keyp
     for box, entry, is_in_place in item.in_original_order(boxes):
         fields = fields_of(entry["line"]) if entry else []
         if box and not is_in_place:
-            rest = fields[5:] if keypoint_numbers or len(fields) == 6 else []
+            rest = fields[5:] if keypoint_numbers or len(fields) == 6 or has_visibilities(fields[5:]) else []
             fields = ["", _line(box, item.size, 0), *(rest or ["0"] * keypoint_numbers)]
         lines.append(" ".join([str(numbers[box.class_id]), *fields[1:]] if box else fields) + "\n")
     return lines
