@@ -102,13 +102,17 @@ def test_suspects_open_from_the_audited_data_and_their_marks_belong_to_their_lis
     rows = [
         f"{data}/dog/a.png,wrong class,dog,cat,0.9,,,,",
         f"{data}/cat/b.png,near copy,cat,{data}/cat/a.png,0.5,1,2,3,4",
+        f"{data}/cat/b.png,outlier,cat,,0.2,,,,",
     ]
     build(tmp_path, {"audit/suspects.csv": "\n".join([HEADER, *rows]), "later.csv": "\n".join([HEADER, rows[0]])})
     with Server(data, "--suspects", tmp_path / "audit/suspects.csv") as server:
         project = server.ask("GET", "project")
-        assert (project["task"], project["suspects"]) == ("classify", 2)
+        assert (project["task"], project["suspects"]) == ("classify", 3)
         server.ask("POST", "classes", id=project["classes"][0]["id"], name="lynx")
         server.ask("PUT", "suspects", name="dog/a.png", reviewed=True)
+        server.ask("PUT", "suspects", name="cat/b.png", reviewed=True)
+        server.ask("PUT", "suspects", name="cat/b.png", row=1, reviewed=False)
+        server.ask("PUT", "suspects", 400, name="cat/b.png", row=0, reviewed=False)
         server.kill()
 
     shutil.move(data, moved := tmp_path / "moved/pets")
@@ -117,6 +121,7 @@ def test_suspects_open_from_the_audited_data_and_their_marks_belong_to_their_lis
         assert [list(each.values()) for each in server.ask("GET", "suspects")["suspects"]] == [
             ["dog/a.png", "wrong class", "dog", "lynx", 0.9, None, True],
             ["cat/b.png", "near copy", "lynx", "cat/a.png", 0.5, [1, 2, 3, 4], False],
+            ["cat/b.png", "outlier", "lynx", "", 0.2, None, True],
         ]
     with Server(moved, "--suspects", tmp_path / "later.csv") as server:
         assert [each["reviewed"] for each in server.ask("GET", "suspects")["suspects"]] == [False]

@@ -282,7 +282,7 @@ def test_a_folder_of_format_3_opens_whole(tmp_path):
     (folder := tmp_path / "data-labels").mkdir()
     shutil.copy(STORED / "3/annotator/labels.sqlite", folder)
     _, store = project = opened(data)
-    assert (store.task, store.training_splits(), store.reviewed("list")) == ("detect", {"b.png": "val"}, {"a.png"})
+    assert (store.task, store.training_splits(), store.reviewed("list")) == ("detect", {"b.png": "val"}, {2})
     assert list(store.marks(since=store.version - 1)) == ["b.png"]
     first, second = read(exported(project, "coco") / "annotations/instances.json")["annotations"]
     assert (first["bbox"], first["note"], second["bbox"]) == ([1, 1, 20, 4], "over the edge", [2, 2, 3, 3])

@@ -152,6 +152,7 @@ class PutTask(Schema):
 
 
 class Review(OfImage):
+    row: _Whole | None = Field(None, description="a position in the list of suspects")
     reviewed: bool = Field(description="true or false")
 
 

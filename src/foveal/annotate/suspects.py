@@ -123,9 +123,9 @@ class Reviewing:
         reviewed = self.store.reviewed(self.suspects.digest) if self.suspects else ()
         renamed = functools.cache(self._renamed)
         answers = []
-        for row in self.rows:
+        for at, row in enumerate(self.rows):
             suggestion = row.suggestion if row.reason == _NEAR_COPY else renamed(row.suggestion)
-            fields = {"label": renamed(row.label), "suggestion": suggestion, "reviewed": row.name in reviewed}
+            fields = {"label": renamed(row.label), "suggestion": suggestion, "reviewed": at in reviewed}
             answers.append(row._asdict() | fields)
         return {"suspects": answers}
 
@@ -136,7 +136,10 @@ class Reviewing:
         return JOINER.join(names.get(ids[0], name) if ids else name for name, ids in known.items())
 
     def mark(self, request: Review) -> Json:
-        if not self.suspects or all(row.name != request.name for row in self.rows):
-            raise UsageError(f"{request.name} is not among the suspects.")
-        self.store.put_reviewed(self.suspects.digest, request.name, request.reviewed)
+        """Mark one row of an image, or all of them."""
+        rows = [at for at, row in enumerate(self.rows) if row.name == request.name and request.row in (None, at)]
+        if not self.suspects or not rows:
+            where = "" if request.row is None else f" at row {request.row}"
+            raise UsageError(f"{request.name} is not among the suspects{where}.")
+        self.store.put_reviewed(self.suspects.digest, rows, request.reviewed)
         return {}

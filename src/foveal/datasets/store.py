@@ -56,7 +56,7 @@ _TO_FORMAT_3 = (
     "INSERT INTO changes SELECT NULL, image, (SELECT json_group_array(DISTINCT json_extract(value, '$.class'))"
     " FROM json_each(objects) WHERE json_extract(value, '$.accepted')) FROM sheets",
     "CREATE TABLE drawn_splits (image TEXT PRIMARY KEY, split TEXT NOT NULL)",
-    "CREATE TABLE reviews (list TEXT NOT NULL, image TEXT NOT NULL, PRIMARY KEY (list, image))",
+    "CREATE TABLE reviews (list TEXT NOT NULL, suspect INTEGER NOT NULL, PRIMARY KEY (list, suspect))",
     "PRAGMA user_version = 3",
 )
 _UPGRADES = {1: _TO_FORMAT_2, 2: _TO_FORMAT_3}
@@ -366,13 +366,15 @@ class Store:
         with self.transaction():
             self._db.executemany("INSERT OR IGNORE INTO drawn_splits VALUES (?, ?)", splits.items())
 
-    def reviewed(self, suspects: str) -> frozenset[str]:
-        """The images that are marked as reviewed in the list of suspects that has this digest."""
-        return frozenset(row[0] for row in self._rows("SELECT image FROM reviews WHERE list = ?", suspects))
+    def reviewed(self, digest: str) -> frozenset[int]:
+        """The positions of the rows that are marked as reviewed in the list of suspects that has this digest."""
+        return frozenset(row[0] for row in self._rows("SELECT suspect FROM reviews WHERE list = ?", digest))
 
-    def put_reviewed(self, suspects: str, image: str, is_reviewed: bool) -> None:
-        mark, clear = "INSERT OR IGNORE INTO reviews VALUES (?, ?)", "DELETE FROM reviews WHERE list = ? AND image = ?"
-        self._rows(mark if is_reviewed else clear, suspects, image)
+    def put_reviewed(self, digest: str, rows: Iterable[int], is_reviewed: bool) -> None:
+        mark = "INSERT OR IGNORE INTO reviews VALUES (?, ?)"
+        clear = "DELETE FROM reviews WHERE list = ? AND suspect = ?"
+        with self.transaction():
+            self._db.executemany(mark if is_reviewed else clear, [(digest, row) for row in rows])
 
     def backgrounds(self) -> list[str]:
         """The images that were imported as showing no object, and that have had no edit and no suggestion since."""
