@@ -32,8 +32,17 @@ def working_size(image: Image.Image) -> tuple[int, int]:
 def classify(image: Image.Image) -> str:
     if (scale := steps["short_side"] / min(image.size)) < 1:
         image = image.resize([round(side * scale) for side in image.size], Image.Resampling.BICUBIC)
-    (logits,) = outputs_of(image, (steps["squash_to"],) * 2)
-    return f"{classes[logits.argmax()]} {1 / np.exp(logits - logits.max()).sum():.3f}"
+    names = [each.name for each in session.get_outputs()]
+    outputs = dict(zip(names, outputs_of(image, (steps["squash_to"],) * 2), strict=True))
+    logits, familiarity = outputs["logits"], outputs.get("familiarity", 1.0)
+    if "thresholds" in outputs:
+        probabilities = 1 / (1 + np.exp(-logits))
+        is_given = probabilities >= outputs["thresholds"]
+        label = "|".join(np.array(classes)[is_given])
+        confidence = familiarity * np.where(is_given, probabilities, 1 - probabilities).prod()
+    else:
+        label, confidence = classes[logits.argmax()], 1 / np.exp(logits - logits.max()).sum()
+    return f"{'unfamiliar: ' if familiarity < 0.5 else ''}{label} {confidence:.3f}"
 
 
 def detect(image: Image.Image) -> str:

@@ -23,6 +23,24 @@ def write_photos(root, counts, seed=0):
     return root
 
 
+TAGS = ["blue", "green", "red"]
+
+
+def write_tagged(root, images, side=32, noise=20):
+    """Images in which each of `TAGS` lights its own channel, and `labels.csv`. Every fourth is val."""
+    generator = np.random.default_rng(0)
+    root.mkdir(parents=True, exist_ok=True)
+    lines = ["path,label,split"]
+    for number in range(images):
+        has = np.array([number % 2 == 0, number % 3 == 0, number % 5 == 0])
+        colour = 80 + 90 * has[::-1] + generator.normal(0, noise, 3)
+        pixels = colour + generator.normal(0, 20, (side, side, 3))
+        Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(root / f"{number}.png")
+        lines.append(f"{number}.png,{'|'.join(np.array(TAGS)[has])},{'train' if number // 2 % 4 else 'val'}")
+    (root / "labels.csv").write_text("\n".join(lines))
+    return root
+
+
 def cli(*arguments):
     return main([str(argument) for argument in arguments])
 

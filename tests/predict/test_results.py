@@ -131,12 +131,13 @@ def test_a_result_shows_what_the_command_writes(task, runs):
     assert len(frame) == (len(model.classes) if task == "classify" else len(rows))
     for row, own in zip(rows, frame.to_dict("records"), strict=False):
         assert own.keys() >= row.keys() and own["label"] == row.pop("label") and own["path"] == "photos/2.png"
+        assert row.pop("unfamiliar", "none") == str(own.get("unfamiliar")).lower()
         assert all(float(row[key]) == pytest.approx(own[key], abs=1e-4) for key in row if key != "path" and row[key])
 
     converted = result.to_supervision()
     if task == "classify":
         assert model.classes[converted.get_top_k(1)[0][0]] == result.label
-        assert json.loads(json.dumps(dataclasses.asdict(result))).keys() == {"label", "confidence", "probabilities"}
+        assert json.loads(json.dumps(dataclasses.asdict(result))).keys() >= {"label", "confidence", "probabilities"}
     else:
         assert [model.classes[at] for at in converted.class_id] == list(converted.data["class_name"])
         sv.BoxAnnotator().annotate(PIXELS.copy(), converted)

@@ -6,11 +6,13 @@ import json
 import pickle
 import shutil
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
 import torch
+from photos import write_tagged
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from toy import last_bytes, launch, records, torchrun
@@ -31,6 +33,9 @@ class Tiny:
     overfitted: float
     hazards: dict = field(default_factory=dict)
     """Settings that add randomness or state."""
+    write: Callable | None = None
+    """What writes its data, if not the demo."""
+    metric: str | None = None
 
 
 TINY = {
@@ -80,24 +85,35 @@ COMMON = {"device": "cpu", "precision": "fp32"}
 for name in TINY.keys() - {"register"}:
     TINY[name].settings |= {"pretrained": False, "flip": False}
     TINY[name].hazards |= {"flip": True}
+TINY["classify-multi-label"] = dataclasses.replace(TINY["classify"], write=write_tagged, metric="map", overfitted=0.99)
 
 
-@pytest.fixture(scope="module", params=TASKS)
-def task(request):
+@pytest.fixture(scope="module", params=dict.fromkeys([*TASKS, *TINY]))
+def case(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
-def data(task, tmp_path_factory):
+def task(case):
+    return case.partition("-")[0]
+
+
+@pytest.fixture(scope="module")
+def tiny(case, task):
+    return dataclasses.replace(TINY[case], metric=TINY[case].metric or TASKS[task].scoring.load().metric)
+
+
+@pytest.fixture(scope="module")
+def data(task, tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp(task)
-    TASKS[task].demo_data.load()(folder, **TINY[task].data)
+    (tiny.write or TASKS[task].demo_data.load())(folder, **tiny.data)
     return folder
 
 
 @pytest.fixture(scope="module")
-def trained(task, data, tmp_path_factory):
+def trained(task, tiny, data, tmp_path_factory):
     """A run whose model is its last step's, and the network as it was in memory then."""
-    tiny, built = TINY[task], TASKS[task].task_on(data)
+    built = TASKS[task].task_on(data)
     settings = COMMON | tiny.settings | {"steps": tiny.steps_to_overfit, "val_every": 10**6}
     trainer = foveal.Trainer(built, TASKS[task].config(out=tmp_path_factory.mktemp("run"), **settings))
     return trainer.fit(), trainer.model
@@ -110,13 +126,13 @@ def flat(metrics):
     return {key: value for key, value in metrics.items() if key != "per_class"} | per_class
 
 
-def test_it_overfits_a_tiny_set(task, data, trained):
+def test_it_overfits_a_tiny_set(task, tiny, data, trained):
     metrics = foveal.load(trained[0].folder).evaluate(data, "train")
-    assert metrics[TASKS[task].scoring.load().metric] >= TINY[task].overfitted
+    assert metrics[tiny.metric] >= tiny.overfitted
 
 
-def test_it_resumes_bit_identically_with_any_workers(task, data, tmp_path, crash_at):
-    settings = COMMON | TINY[task].settings | TINY[task].hazards | {"ema": 0.9}
+def test_it_resumes_bit_identically_with_any_workers(task, tiny, data, tmp_path, crash_at):
+    settings = COMMON | tiny.settings | tiny.hazards | {"ema": 0.9}
     settings |= {"steps": 9, "batch_size": 3, "checkpoint_every": 4, "val_every": 6}
     whole = foveal.train(task, data, out=tmp_path / "whole", **settings)
     with crash_at(5):
@@ -126,16 +142,16 @@ def test_it_resumes_bit_identically_with_any_workers(task, data, tmp_path, crash
     assert resumed.metrics == whole.metrics
 
 
-def test_workers_that_are_not_forked_can_be_sent_its_data(task, data, tmp_path):
+def test_workers_that_are_not_forked_can_be_sent_its_data(task, tiny, data, tmp_path):
     built = TASKS[task].task_on(data)
-    foveal.Trainer(built, TASKS[task].config(out=tmp_path, steps=1, **COMMON | TINY[task].settings)).fit()
+    foveal.Trainer(built, TASKS[task].config(out=tmp_path, steps=1, **COMMON | tiny.settings)).fit()
     for dataset in (built.train_data(), built.val_data()):
         (part,) = pickle.loads(pickle.dumps(Loader(dataset, built.collate)))[Request(0, [[0, len(dataset) - 1]])]
         assert part.samples == 2
 
 
-def test_it_trains_in_bf16(task, data, tmp_path):
-    settings = COMMON | TINY[task].settings | {"precision": "bf16", "steps": 2, "batch_size": 2}
+def test_it_trains_in_bf16(task, tiny, data, tmp_path):
+    settings = COMMON | tiny.settings | {"precision": "bf16", "steps": 2, "batch_size": 2}
     history = records(foveal.train(task, data, out=tmp_path, **settings).folder)
     assert [record["loss"] > 0 and "skipped" not in record for record in history] == [True, True]
 
@@ -158,7 +174,7 @@ class HostReads(TorchDispatchMode):
         return operation(*arguments, **options or {})
 
 
-def test_its_loss_never_waits_for_the_device(task, data, tmp_path):
+def test_its_loss_never_waits_for_the_device(task, tiny, data, tmp_path):
     built, reads = TASKS[task].task_on(data), HostReads()
 
     def watched(model, batch, loss=built.loss):
@@ -166,12 +182,12 @@ def test_its_loss_never_waits_for_the_device(task, data, tmp_path):
             return loss(model, batch)
 
     built.loss = watched
-    foveal.Trainer(built, TASKS[task].config(out=tmp_path, steps=2, **COMMON | TINY[task].settings)).fit()
+    foveal.Trainer(built, TASKS[task].config(out=tmp_path, steps=2, **COMMON | tiny.settings)).fit()
     assert not {line for line in reads.lines if "one_hot" not in line}  # which checks its range only on a CPU
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_on_a_gpu_it_overfits_without_a_wait_and_scores_as_on_the_cpu(task, data, tmp_path, monkeypatch):
+def test_on_a_gpu_it_overfits_without_a_wait_and_scores_as_on_the_cpu(task, tiny, data, tmp_path, monkeypatch):
     def strict(self, *arguments, step=Stepper.step, calls=itertools.count()):  # noqa: B008
         torch.cuda.set_sync_debug_mode("error" if next(calls) >= 2 else "default")
         try:
@@ -180,7 +196,7 @@ def test_on_a_gpu_it_overfits_without_a_wait_and_scores_as_on_the_cpu(task, data
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(Stepper, "step", strict)
-    tiny, metric = TINY[task], TASKS[task].scoring.load().metric
+    metric = tiny.metric
     run = foveal.train(task, data, out=tmp_path, device="cuda", steps=2 * tiny.steps_to_overfit, **tiny.settings)
     on_gpu, on_cpu = (foveal.load(run.folder, device).evaluate(data, "train")[metric] for device in ("cuda", "cpu"))
     assert on_gpu >= tiny.overfitted
@@ -205,4 +221,7 @@ def test_two_files_alone_predict_as_the_trained_network_did(data, trained, tmp_p
     with torch.no_grad():
         assert loaded.predict(inputs) == in_memory.predict(inputs)
     assert pickle.loads(pickle.dumps(loaded)).predict(inputs) == loaded.predict(inputs)
-    assert flat(loaded.evaluate(data)) == pytest.approx(flat(run.metrics), abs=1e-5)
+    found, reported = flat(loaded.evaluate(data)), flat(run.metrics)
+    if "map" in reported:  # a run scores each image at thresholds that were chosen without it
+        found, reported = ({key: each[key] for key in ("map", "loss")} for each in (found, reported))
+    assert found == pytest.approx(reported, abs=1e-5)

@@ -265,7 +265,7 @@ def test_the_example_agrees_with_foveal_and_imports_neither_it_nor_torch(task, e
     (result,) = foveal.load(run).predict(image)
     said = dict(each.rsplit(" ", 1) for each in done.stdout.strip().split("\t")[1].split(", "))
     if task == "classify":
-        wanted = {result.label: result.confidence}
+        wanted = {"unfamiliar: " * result.unfamiliar + result.label: result.confidence}
     else:
         wanted = {name: np.mean(result.mask == at) for at, name in enumerate(result.classes)}
     assert {name: float(value) for name, value in said.items()} == pytest.approx(wanted, abs=2e-3)
@@ -317,6 +317,9 @@ def test_int8_reports_what_its_file_scores(task, operator, exported, tmp_path, m
     assert result["layers"]["float"] == 0
     for name, model in (("float", run), ("int8", out)):
         assert result["scores"][name] == pytest.approx(foveal.load(model).evaluate(data)[result["metric"]], abs=1e-3)
+    if task == "classify":
+        black, own = np.zeros((32, 32, 3), np.uint8), sorted(data.glob("train/*/*.png"))[0]
+        assert [each.unfamiliar for each in foveal.load(out).predict([black, own])] == [True, False]
     images = np.random.default_rng(0).random((2, 3, 32, 32), np.float32) * np.float32([0.2, 1])[:, None, None, None]
     network = foveal.load(out).predictor.network
     with pytest.raises(foveal.UsageError, match=r"int8\.onnx is in int8"):

@@ -110,6 +110,13 @@ def find_groups(images: Sequence[ImageDescriptor], wanted: Iterable[int]) -> lis
     return [link for link in links if link.first not in before_fixed_camera or link.change <= _UNCHANGED]
 
 
+def group_numbers(images: Sequence[ImageDescriptor]) -> list[int]:
+    """A number for each image, which the others of its group share."""
+    groups = connected(len(images), find_groups(images, range(len(images))))
+    numbers = {at: number for number, members in enumerate(groups) for at in members}
+    return [numbers[at] for at in range(len(images))]
+
+
 def connected(
     count: int, links: Iterable[Link], may_join: Callable[[Link, int], bool] | None = None
 ) -> list[list[int]]:

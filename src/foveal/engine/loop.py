@@ -250,7 +250,7 @@ class Loop:
             write_weights(folder.last, self.state.model)
         with section("the report"):
             scores = Scores(run.metrics, run.intervals, bests.metrics, bests.step, task.metric, task.lower_is_better)
-            panels = [*task.closing_panels(), *unpack(bests.panels)]
+            panels = list(task.closing_panels(unpack(bests.panels)))
             commands = commands_after(read_recipe(folder.config), self.config)
             curves = self.reporter.curves()
             verdict = judge(Measured(task.subject(), scores, panels, curves, self.state.at.has_seen_all, commands))

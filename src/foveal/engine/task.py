@@ -166,9 +166,9 @@ class Task(Scorer):
     def validated(self, metrics: Mapping[str, Any]) -> None:
         """Hear of each validation, to change the state that `state_dict` returns."""
 
-    def closing_panels(self) -> Sequence[Panel]:
-        """The first panels of the report. It is called once, on the main process, when the best weights are saved."""
-        return ()
+    def closing_panels(self, panels: Sequence[Panel]) -> Sequence[Panel]:
+        """The report's panels, from the best validation's. The main process calls it once the weights are saved."""
+        return panels
 
     def subject(self) -> Subject:
         """What the report's verdict may say of the scores and the data."""

@@ -17,6 +17,10 @@ from foveal.labels.masks import Rle, Size
 VOID = -1
 """The class of a pixel that no one labelled."""
 BACKGROUND = "background"
+LEAST_FAMILIARITY = 0.5
+"""A classifier marks an image as unfamiliar below it."""
+THRESHOLD_DIGITS = 3
+"""The threshold of a class has this many decimals."""
 JOINER = "|"
 """What stands between the labels of an image that has several, where they are written as one text."""
 
@@ -216,6 +220,20 @@ class Labels:
         if self.thresholds is None:
             return [int(self.classes.argmax())]
         return np.flatnonzero(self.classes >= self.thresholds).tolist()
+
+    @property
+    def confidence(self) -> float:
+        """The probability that the image has just the `predicted_classes`."""
+        assert self.classes is not None
+        if self.thresholds is None:  # familiarity has tempered these probabilities already
+            return float(self.classes.max())
+        return self.familiarity * float(
+            np.where(self.classes >= self.thresholds, self.classes, 1 - self.classes).prod()
+        )
+
+    @property
+    def is_unfamiliar(self) -> bool:
+        return self.familiarity < LEAST_FAMILIARITY
 
     @functools.cached_property
     def class_map(self) -> np.ndarray:

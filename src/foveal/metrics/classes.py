@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,9 +13,28 @@ from foveal.metrics.metric import Scores, Tally
 
 
 class Outcome(NamedTuple):
-    truth: int
-    predicted: int
+    """The classes that an image has, and those that it was given."""
+
+    truth: list[int]
+    predicted: list[int]
     confidence: float
+    is_unfamiliar: bool
+
+    @classmethod
+    def of(cls, truth: np.ndarray, predicted: Labels) -> "Outcome":
+        return cls(
+            np.flatnonzero(truth).tolist(), predicted.predicted_classes, predicted.confidence, predicted.is_unfamiliar
+        )
+
+    @property
+    def is_right(self) -> bool:
+        return self.truth == self.predicted
+
+
+def coverage(outcomes: Sequence[Outcome], threshold: float) -> tuple[int, int]:
+    """How many images have a confidence of at least `threshold`, and how many of those are right."""
+    kept = [each.is_right for each in outcomes if each.confidence >= threshold]
+    return len(kept), sum(kept)
 
 
 @dataclass(frozen=True)
@@ -36,14 +56,14 @@ class ClassMetric:
         assert truth.classes is not None and predicted.classes is not None
         label, probabilities = int(truth.classes.argmax()), predicted.classes
         top5 = (-probabilities).argsort(kind="stable")[:5].tolist()
-        outcome = Outcome(label, top5[0], float(probabilities[top5[0]]))
+        outcome = Outcome.of(truth.classes, predicted)
         if label >= len(probabilities):
             return ClassCounts([outcome], in_top5=0, loss=0.0, known=0), 0.0
         chance = max(float(probabilities[label]), sys.float_info.min)
         return ClassCounts([outcome], in_top5=int(label in top5), loss=-math.log(chance), known=1), chance
 
     def score(self, counts: ClassCounts) -> Scores:
-        truths, predictions, _ = map(np.array, zip(*counts.outcomes, strict=True))
+        truths, predictions = np.array([each.truth + each.predicted for each in counts.outcomes]).T
         hits, supports, claims = (
             np.bincount(each, minlength=len(self.names)).tolist()
             for each in (truths[truths == predictions], truths, predictions)
@@ -63,9 +83,12 @@ class ClassMetric:
             },
         }
 
+    def outcomes(self, counts: ClassCounts) -> list[Outcome]:
+        return counts.outcomes
+
     def confusion(self, counts: ClassCounts) -> list[list[int]]:
         """A row for each true class, and a column for each predicted one."""
         matrix = [[0] * len(self.names) for _ in self.names]
         for outcome in counts.outcomes:
-            matrix[outcome.truth][outcome.predicted] += 1
+            matrix[outcome.truth[0]][outcome.predicted[0]] += 1
         return matrix

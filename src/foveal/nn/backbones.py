@@ -106,6 +106,14 @@ class Backbone(ABC):
         """The part of `pooled` features [..., D] that says what an image shows."""
         return pooled
 
+    def shows_stages(self, rung: Rung) -> bool:
+        """Whether `pooled_with_stages` works."""
+        return False
+
+    def pooled_with_stages(self, module: Any, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """`pooled`, and from the same pass the maps [B, C, H, W] of the stages before the last."""
+        raise NotImplementedError
+
     @abstractmethod
     def build_for_maps(self, blocks: int | None, weights: Path | None) -> nn.Module: ...
 
@@ -276,6 +284,22 @@ class TimmBackbone(Backbone):
         if getattr(module, "dist_token", None) is not None:  # a distilled DeiT has a token for each of two heads
             return module.forward_features(images)[:, :2]
         return module(images)[:, None]
+
+    @torch.no_grad()
+    def shows_stages(self, rung: Rung) -> bool:
+        """Most of timm's models have `forward_intermediates`, and in some it does not lead to `forward_head`."""
+        try:
+            module = self.build_for_pooling(rung, None).eval()
+            image = torch.rand(1, 3, rung.size, rung.size)
+            pooled, stages = self.pooled_with_stages(module, image)
+            return bool(stages) and torch.equal(pooled, self.pooled(module, image))
+        except (AttributeError, AssertionError, RuntimeError, TypeError, ValueError):
+            return False
+
+    def pooled_with_stages(self, module: Any, images: Tensor) -> tuple[Tensor, list[Tensor]]:
+        last, stages = module.forward_intermediates(images)
+        is_distilled = getattr(module, "dist_token", None) is not None
+        return last[:, :2] if is_distilled else module.forward_head(last)[:, None], stages[:-1]
 
     def build_for_maps(self, blocks: int | None, weights: Path | None) -> nn.Module:
         options: dict[str, Any] = {}

@@ -1,4 +1,4 @@
-"""The predictor of an image's class."""
+"""The predictor of an image's class, or of its several."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,15 +9,16 @@ from foveal.base.images import ImageSource, read_image
 from foveal.base.pictures import Picture
 from foveal.base.settings import Settings
 from foveal.datasets.dataset import decoded_side
-from foveal.labels.labels import Labels
-from foveal.predict.network import Architecture, Signature
+from foveal.labels.labels import THRESHOLD_DIGITS, Labels
+from foveal.labels.masks import Size
+from foveal.predict.network import ClassifierArchitecture, Signature
 from foveal.predict.predictor import ImagePredictor
 from foveal.predict.results import Classification
-from foveal.predict.writers import ClassWriter, ranked_classes
+from foveal.predict.writers import ClassWriter, label_of, ranked_classes
 
 
-class ClassifyPredictor(ImagePredictor[Architecture, Settings]):
-    architecture_type = Architecture
+class ClassifyPredictor(ImagePredictor[ClassifierArchitecture, Settings]):
+    architecture_type = ClassifierArchitecture
     overlay_side = 512
 
     def read(self, source: ImageSource) -> Picture:
@@ -25,25 +26,40 @@ class ClassifyPredictor(ImagePredictor[Architecture, Settings]):
         return squashed(read_image(source, decoded_side(size), self.description.contrast), size)
 
     def __call__(self, images: Sequence[Picture], warn: Callable[[str], None] | None = None) -> list[Labels]:
-        (logits,) = self.network(np.stack([np.asarray(image) for image in images]).transpose(0, 3, 1, 2))
-        return [Labels(image.size, classes=row) for image, row in zip(images, softmax(logits), strict=True)]
+        outputs = self.network(np.stack([np.asarray(image) for image in images]).transpose(0, 3, 1, 2))
+        return self.labels_from(outputs, images[0].size)
+
+    def labels_from(self, outputs: Sequence[np.ndarray], size: Size) -> list[Labels]:
+        """The labels of each image of a batch, from the network's outputs."""
+        named = dict(zip(self.architecture.outputs, outputs, strict=True))
+        logits = named["logits"].astype(float)
+        familiarities = named.get("familiarity", np.ones(len(logits))).tolist()
+        thresholds = named["thresholds"][0].astype(float).round(THRESHOLD_DIGITS) if "thresholds" in named else None
+        rows = zip(softmax(logits) if thresholds is None else _sigmoid(logits), familiarities, strict=True)
+        return [Labels(size, classes=row, thresholds=thresholds, familiarity=own) for row, own in rows]
 
     def result(self, labels: Labels) -> Classification:
-        ranked = ranked_classes(labels, self.description.classes)
-        return Classification(*ranked[0], dict(ranked))
+        classes = self.description.classes
+        probabilities = dict(ranked_classes(labels, classes))
+        marks = labels.is_unfamiliar, self.architecture.multi_label
+        return Classification(label_of(labels, classes), labels.confidence, probabilities, *marks)
 
     def writer(self) -> ClassWriter:
-        return ClassWriter(self.description.classes)
+        return ClassWriter(self.description.classes, bool(self.architecture.familiarity))
 
     def signature(self) -> Signature:
         size = self.architecture.size
         steps = {"short_side": decoded_side(size), "squash_to": size, "resample": "bicubic"}
-        return Signature({"image": (self.architecture.channels, size, size)}, ("logits",), steps)
+        return Signature({"image": (self.architecture.channels, size, size)}, self.architecture.outputs, steps)
 
 
 def squashed(image: Picture, size: int) -> Picture:
     """The image as a square. A crop could cut off what tells its class."""
     return image.resize((size, size), Image.Resampling.BICUBIC)
+
+
+def _sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits))
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """All that a predictor knows of a network, be it PyTorch's or an ONNX file's: its architecture, inputs and outputs."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, Self
+from typing import Any, Literal, Protocol, Self
 
 import numpy as np
 
@@ -27,6 +27,21 @@ class Architecture:
     def of_student(self, backbone: str) -> Self:
         """About what a student of this network is built from."""
         return replace(self, backbone=backbone, blocks=None)
+
+
+@dataclass(frozen=True)
+class ClassifierArchitecture(Architecture):
+    multi_label: bool = False
+    """Whether each class is given or not on its own, by a threshold."""
+    familiarity: Literal["features", "stages"] | None = None
+    """What tells an unfamiliar image: the pooled features, or the backbone's inner stages. Format 1 has neither."""
+
+    def of_student(self, backbone: str) -> Self:
+        return replace(super().of_student(backbone), familiarity=self.familiarity and "features")
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return "logits", *["familiarity"] * bool(self.familiarity), *["thresholds"] * self.multi_label
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from PIL import Image
 
 from foveal.base.errors import UsageError, import_extra, some
 from foveal.labels import masks
-from foveal.labels.labels import Labels, Object, Objects, Region, is_background
+from foveal.labels.labels import JOINER, Labels, Object, Objects, Region, is_background
 from foveal.labels.masks import Size
 from foveal.predict.object_table import HEADER
 from foveal.predict.origin import Origin
@@ -98,18 +98,28 @@ class Result(ABC):
 @dataclass(frozen=True, repr=False)
 class Classification(Result):
     label: str
+    """The likeliest class. A multi-label model joins all that it gives with a vertical bar, and may give none."""
     confidence: float
+    """The probability that `label` is right."""
     probabilities: dict[str, float]
     """The probability of every class, likeliest first."""
+    unfamiliar: bool = False
+    """Whether the image is unlike the training images. Its confidence is then low."""
+    multi_label: bool = False
+
+    @property
+    def labels(self) -> list[str]:
+        """The classes of `label`, one by one."""
+        return [name for name in self.label.split(JOINER) if name] if self.multi_label else [self.label]
 
     def _summary(self) -> str:
-        return f"{self.label} {self.confidence:.2f}"
+        return f"{self.label or 'no label'} {self.confidence:.2f}{', unfamiliar' * self.unfamiliar}"
 
     def _drawn(self, image: Image.Image) -> Image.Image:
-        return with_class(image, self.label, self.confidence)
+        return with_class(image, self.label, self.confidence, self.unfamiliar)
 
     def _table(self) -> tuple[tuple[str, ...], list[tuple[Any, ...]]]:
-        return ("label", "confidence"), [*self.probabilities.items()]
+        return ("label", "confidence", "unfamiliar"), [(*pair, self.unfamiliar) for pair in self.probabilities.items()]
 
     def _as_supervision(self, sv: Any) -> Any:
         confidence = np.array([self.probabilities[name] for name in self._classes_for([*self.probabilities])])

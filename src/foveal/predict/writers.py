@@ -15,7 +15,7 @@ from foveal.base.files import encoded
 from foveal.base.text import write_table
 from foveal.datasets.formats.coco_writer import annotation_of, write_coco
 from foveal.datasets.parsing.class_table import as_lines
-from foveal.labels.labels import BACKGROUND, Labels
+from foveal.labels.labels import BACKGROUND, Labels, joined
 from foveal.labels.palette import palette, with_palette
 from foveal.predict.object_table import OBJECTS, ObjectRow, write_objects
 from foveal.predict.output_folder import Input, Layout, OutputFolder, Rows, write_list
@@ -55,13 +55,18 @@ def ranked_classes(labels: Labels, classes: list[str]) -> list[tuple[str, float]
     return sorted(zip(classes, labels.classes.tolist(), strict=True), key=lambda pair: -pair[1])
 
 
+def label_of(labels: Labels, classes: list[str]) -> str:
+    """The predicted class's name. Several are joined, and none is an empty text."""
+    return joined(classes[at] for at in labels.predicted_classes)
+
+
 def areas_in(classes: np.ndarray, count: int) -> np.ndarray:
     """The pixels [count] of each class in a map. It goes row by row, as counting takes eight bytes a pixel."""
     return np.sum([np.bincount(row, minlength=count)[:count] for row in classes], axis=0)
 
 
-def with_class(image: Image.Image, name: str, chance: float) -> Image.Image:
-    return drawing.captioned(image, f"{name} {chance:.0%}")
+def with_class(image: Image.Image, label: str, confidence: float, is_unfamiliar: bool) -> Image.Image:
+    return drawing.captioned(image, f"{'unfamiliar: ' * is_unfamiliar}{label or 'no label'} {confidence:.0%}")
 
 
 def _frame_columns(rows: Rows) -> tuple[str, ...]:
@@ -76,6 +81,7 @@ def rounded(probabilities: np.ndarray) -> np.ndarray:
 @dataclass(frozen=True)
 class ClassWriter:
     classes: list[str]
+    marks_unfamiliar: bool = False
 
     def layout(self) -> Layout:
         tables = {"predictions.csv": self._write_csv, "predictions.json": write_list}
@@ -83,16 +89,32 @@ class ClassWriter:
 
     def outputs(self, image: Input, labels: Labels, folder: OutputFolder) -> Outputs:
         top = [{"label": name, "confidence": chance} for name, chance in ranked_classes(labels, self.classes)[:5]]
-        return {"path": image.cell, **top[0], "top5": top}, {}
+        row = {
+            "path": image.cell,
+            "label": label_of(labels, self.classes),
+            "confidence": labels.confidence,
+            "top5": top,
+        }
+        if labels.thresholds is not None:
+            row["labels"] = [self.classes[at] for at in labels.predicted_classes]
+        if self.marks_unfamiliar:
+            row["unfamiliar"] = labels.is_unfamiliar
+        return row, {}
 
     def overlay(self, image: Image.Image, labels: Labels) -> Image.Image:
-        return with_class(image, *ranked_classes(labels, self.classes)[0])
+        return with_class(image, label_of(labels, self.classes), labels.confidence, labels.is_unfamiliar)
 
-    @staticmethod
-    def _write_csv(file: BinaryIO, rows: Rows) -> None:
-        more = _frame_columns(rows)
-        cells = ((row["path"], row["label"], f"{row['confidence']:.6f}", *map(row.get, more)) for row in rows())
-        write_table(file, ("path", "label", "confidence", *more), cells)
+    def _write_csv(self, file: BinaryIO, rows: Rows) -> None:
+        header = ("path", "label", "confidence", *_frame_columns(rows), *["unfamiliar"] * self.marks_unfamiliar)
+
+        def cells(row: dict[str, Any]) -> list[Any]:
+            texts = {
+                "confidence": f"{row['confidence']:.6f}",
+                "unfamiliar": "true" if row.get("unfamiliar") else "false",
+            }
+            return [texts.get(column, row.get(column)) for column in header]
+
+        write_table(file, header, map(cells, rows()))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -61,7 +61,7 @@ class TaughtTask(ImageTask[C]):
     def prepare(self, context: Context) -> C:
         super().prepare(context)
         if self.config.teacher and self.config.minutes:
-            self.closing_seconds = _COMPARISON_SHARE * 60 * self.config.minutes
+            self.closing_seconds += _COMPARISON_SHARE * 60 * self.config.minutes
         return self.config
 
     def check(self) -> CheckedSet:
@@ -155,7 +155,10 @@ class TaughtTask(ImageTask[C]):
     def scoring_of(self, description: Description[Any], images: list[LabelledImage]) -> ImageScoring:
         """The scoring of a model that is so described, on some of the checked images."""
 
-    def closing_panels(self) -> list[Panel]:
+    def closing_panels(self, panels: Sequence[Panel]) -> Sequence[Panel]:
+        return [*self._beside_teacher(), *panels]
+
+    def _beside_teacher(self) -> list[Panel]:
         if not (self.config.teacher and (images := self.scoring.data.images)):
             return []
         if not self.teacher.folder.best.is_file():
@@ -165,7 +168,8 @@ class TaughtTask(ImageTask[C]):
         for role, folder in {"teacher": self.teacher.folder, "student": self.context.runtime.folder}.items():
             predictor = trained_predictor(self.spec, folder.path, self.context.hardware.device)
             contenders.append(Contender(role, predictor, self.scoring_of(predictor.description, images), folder.best))
-        table = side_by_side(contenders, self.closing_seconds or _UNTIMED_COMPARISON_SECONDS)
+        minutes = self.config.minutes
+        table = side_by_side(contenders, _COMPARISON_SHARE * 60 * minutes if minutes else _UNTIMED_COMPARISON_SECONDS)
         self.context.note(f"{table.title}:")
         for name, backbone, size, score, taken, megabytes in table.rows:
             figures = f"{self.metric} {cell_text(score)}, {taken} ms an image in PyTorch, {megabytes} MB"

@@ -33,6 +33,11 @@ class Teacher:
         run = self.folder.path
         if unknown := [name for name in data.classes if name not in self.classes]:
             raise UsageError(f"--teacher {run} does not know the classes {some(unknown)}. Train it on this data first.")
+        if bool(self.description.labels.multi_label) != data.data.multi_label:
+            theirs, ours = ("one label", "several") if data.data.multi_label else ("several labels", "one")
+            raise UsageError(
+                f"--teacher {run} gives an image {theirs}, and this data {ours}. Train it on this data first."
+            )
         if not self.description.contrast.resembles(data.contrast):
             raise UsageError(f"--teacher {run} learnt from other bands or ranges. Train it on this data first.")
 

@@ -9,7 +9,7 @@ from foveal.datasets.formats.coco_writer import annotation_of
 from foveal.labels import masks
 from foveal.labels.labels import Labels, Object
 from foveal.predict.predictor import Description
-from foveal.predict.writers import ranked_classes
+from foveal.predict.writers import label_of, ranked_classes
 
 _Box = tuple[float, float, float, float]
 
@@ -52,16 +52,25 @@ class Answer(Body):
 
 class Classification(Answer):
     label: str
-    """The likeliest class."""
+    """The likeliest class. A multi-label model joins all that it gives with a vertical bar, and may give none."""
+    labels: list[str]
+    """The classes of `label`, one by one."""
     confidence: float
-    """That class's probability."""
+    """The probability that `label` is right."""
+    unfamiliar: bool
+    """Whether the image is unlike the training images. Its confidence is then low."""
     probabilities: dict[str, float]
     """The probability of every class, likeliest first."""
 
     @classmethod
     def of(cls, labels: Labels, description: Description[Any]) -> Self:
-        ranked = ranked_classes(labels, description.classes)
-        return cls(label=ranked[0][0], confidence=ranked[0][1], probabilities=dict(ranked))
+        return cls(
+            label=label_of(labels, description.classes),
+            labels=[description.classes[at] for at in labels.predicted_classes],
+            confidence=labels.confidence,
+            unfamiliar=labels.is_unfamiliar,
+            probabilities=dict(ranked_classes(labels, description.classes)),
+        )
 
 
 class _Located(Answer):

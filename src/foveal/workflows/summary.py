@@ -12,6 +12,7 @@ from foveal.datasets.splits import FingerprintEntry
 from foveal.engine.config import TrainConfig
 from foveal.engine.folder import Recipe, RunFolder, read_recipe, shown
 from foveal.tasks import TASKS
+from foveal.tasks.classify.scoring import MULTI_LABEL_METRIC
 from foveal.tasks.outline.config import AdaptConfig
 from foveal.workflows.model import load
 
@@ -85,7 +86,7 @@ def _of_model(path: Path, description: Mapping[str, Any], state: Literal["export
     task = str(description.get("task"))
     built = description.get("architecture", {}) if task in TASKS else {}
     settings = {name: built[key] for name, key in _SETTINGS_IN_AN_ARCHITECTURE.items() if key in built}
-    return Summary(path, task, state, settings, _main_metric(task))
+    return Summary(path, task, state, settings, MULTI_LABEL_METRIC if built.get("multi_label") else _main_metric(task))
 
 
 def _of_run(folder: RunFolder, with_scores: bool) -> Summary:

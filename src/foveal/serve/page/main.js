@@ -71,6 +71,7 @@ async function predict(chosen) {
     const response = await fetch(`/predict?${query()}`, { method: "POST", body: file, signal });
     const { error, overlay, ...result } = await response.json();
     problem = error ?? result.warnings?.join(" ") ?? "";
+    if (result.unfamiliar) problem = `This image is unlike those that the model learnt from. ${problem}`;
     if (response.ok) {
       picture = await createImageBitmap(new Blob([Uint8Array.from(atob(overlay), (letter) => letter.charCodeAt(0))]));
       answer = result;

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from torch.utils.data import Dataset
 from torchvision.transforms import v2
 
 from foveal.base.errors import UsageError
+from foveal.base.grouping import grouped
 from foveal.base.pictures import Picture
 from foveal.base.reading import read_each
 from foveal.datasets.dataset import ImageCache, LabelledImage
@@ -34,6 +36,7 @@ class ImageBatch(NamedTuple):
     """The bytes [B, 3, H, W], or none if `Augment` holds them. It makes them [B, 3, size, size], from 0 to 1."""
     draws: Tensor
     label: Tensor
+    """[B, classes], with 1 for each class of an image."""
     number: Tensor
     """Each sample's index in the data set."""
 
@@ -50,7 +53,9 @@ class Images(Dataset[Tensor]):
     """Each image as the bytes [3, size, size] that the predictor would make of it."""
 
     samples: list[LabelledImage]
-    labels: list[int]
+    labels: list[list[int]]
+    """The numbers of each image's classes."""
+    classes: int
     size: int
     cache: ImageCache
 
@@ -66,11 +71,35 @@ class Images(Dataset[Tensor]):
     def name_of(self, index: int) -> str:
         return self.samples[index].name
 
+    def first(self, count: int) -> "Images":
+        return dataclasses.replace(self, samples=self.samples[:count], labels=self.labels[:count])
+
+    def target(self, index: int) -> Tensor:
+        """[classes], with 1 for each of the image's."""
+        target = torch.zeros(self.classes)
+        target[self.labels[index]] = 1
+        return target
+
     def thumbnails(self) -> list[Thumbnail]:
-        """Thumbnails of a stratified sample."""
-        order = interleave([sample.name for sample in self.samples], self.labels)[:MOST_THUMBNAILS]
-        small = (self.image(at).resize((SIDE, SIDE), Image.Resampling.BILINEAR) for at in order)
-        return [Thumbnail(np.asarray(each), self.labels[order[at]], at) for at, each in enumerate(small)]
+        """Thumbnails of a stratified sample, one for each class of an image. Having none is a class after the last."""
+        pairs = [(at, label) for at, labels in enumerate(self.labels) for label in labels or [self.classes]]
+        order = interleave([self.name_of(at) for at, _ in pairs], [label for _, label in pairs])[:MOST_THUMBNAILS]
+        places: dict[int, int] = {}
+        return [
+            Thumbnail(
+                np.asarray(self.image(at).resize((SIDE, SIDE), Image.Resampling.BILINEAR)),
+                label,
+                places.setdefault(at, len(places)),
+            )
+            for at, label in map(pairs.__getitem__, order)
+        ]
+
+    def balanced(self, count: int) -> list[int]:
+        """The first `count` indices when the classes take turns, so that rare ones are there as far as they can be."""
+        sizes = Counter(label for labels in self.labels for label in labels)
+        by_rarest = grouped(range(len(self)), lambda at: min(self.labels[at], key=sizes.__getitem__, default=None))
+        turns = {at: turn for members in by_rarest.values() for turn, at in enumerate(members)}
+        return sorted(turns, key=turns.__getitem__)[:count]
 
     def is_leaked(self, index: int) -> bool:
         return self.samples[index].is_leaked
@@ -96,7 +125,7 @@ class Canvases(Dataset[ImageBatch]):
     def __getitem__(self, index: int) -> ImageBatch:
         draws = torch.rand(augment.DRAWS)
         image = torch.empty(0) if self.are_held else self.pixels(index)
-        return ImageBatch(image, draws, torch.tensor(self.images.labels[index]), torch.tensor(index))
+        return ImageBatch(image, draws, self.images.target(index), torch.tensor(index))
 
     def pixels(self, index: int) -> Tensor:
         image = self.images.image(index).resize((self.side, self.side), Image.Resampling.BICUBIC)
@@ -148,7 +177,7 @@ class Features(Dataset[FeatureBatch]):
         return len(self.features)
 
     def __getitem__(self, index: int) -> FeatureBatch:
-        return FeatureBatch(self.features[index], torch.tensor(self.images.labels[index]), torch.tensor(index))
+        return FeatureBatch(self.features[index], self.images.target(index), torch.tensor(index))
 
     def name_of(self, index: int) -> str:
         return self.images.name_of(index)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.tasks.classify.config import ClassifyConfig
-from foveal.tasks.classify.loss import soft_targets
+from foveal.tasks.classify.loss import as_choices, soft_targets
 from foveal.tasks.classify.model import Classifier
 
 HINT_WIDTH = 512
@@ -19,28 +19,39 @@ def lesson_of(teacher: Classifier, classes: Sequence[int]) -> Callable[[Tensor],
     """A function from images to rows of the logits of the teacher's `classes`, followed by the hint."""
     head = teacher.heads[0]
 
-    def gist(features: Tensor) -> Tensor:
-        return teacher.spec.gist(features.unflatten(-1, (teacher.passes, -1))).flatten(-2)
-
-    width = len(gist(head.mean))
+    width = len(teacher.gist(head.mean))
     directions = torch.randn(width, HINT_WIDTH, generator=torch.Generator().manual_seed(0)).to(head.mean) / width**0.5
 
     def lesson(images: Tensor) -> Tensor:
-        features = teacher.features(images)
+        features = teacher.pooled(images)
         logits = teacher.head_logits(features).mean(1)[:, classes]
-        return torch.cat([logits, gist((features[:, 0] - head.mean) / head.std) @ directions], dim=1)
+        return torch.cat([logits, teacher.gist((features[:, 0] - head.mean) / head.std) @ directions], dim=1)
 
     return lesson
 
 
 class Lessons(NamedTuple):
     table: Tensor
-    """[N, classes + HINT_WIDTH] of each image's `soft_targets` and hint, or of zeros if the teacher had no time."""
-    guesses: list[int]
-    """The teacher's class for each image that it saw."""
+    """Rows of each image's flattened `soft_targets` and its hint, or of zeros if the teacher had no time."""
+    guesses: list[list[int]]
+    """The teacher's classes for each image that it saw."""
 
     @classmethod
-    def of(cls, rows: Sequence[Tensor], images: int, config: ClassifyConfig, device: torch.device) -> Self:
+    def of(
+        cls,
+        rows: Sequence[Tensor],
+        images: int,
+        config: ClassifyConfig,
+        thresholds: Tensor | None,
+        device: torch.device,
+    ) -> Self:
+        """A multi-label teacher has `thresholds` [classes]."""
         logits, hints = torch.stack(list(rows)).tensor_split([-HINT_WIDTH], dim=1)
-        table = torch.cat([soft_targets(logits, config.distill, config.temperature), hints], dim=1)
-        return cls(F.pad(table, (0, 0, 0, images - len(rows))).to(device), logits.argmax(1).tolist())
+        if thresholds is None:
+            guesses = logits.argmax(1, keepdim=True).tolist()
+        else:
+            leads = logits - thresholds.logit()
+            guesses = [(row >= 0).nonzero()[:, 0].tolist() for row in leads]
+            logits = as_choices(leads if config.distill == "hard" else logits)
+        table = torch.cat([soft_targets(logits, config.distill, config.temperature).flatten(1), hints], dim=1)
+        return cls(F.pad(table, (0, 0, 0, images - len(rows))).to(device), guesses)

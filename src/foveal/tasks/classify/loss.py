@@ -1,6 +1,7 @@
 """Mixing a batch, and the losses against labels and against a teacher."""
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -30,10 +31,22 @@ def label_loss(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
     return -(targets * logits.float().log_softmax(1)).sum(1).mean()
 
 
+def multi_label_loss(logits: Tensor, targets: Tensor, smoothing: float, class_weights: Tensor) -> Tensor:
+    """The sum of each class's binary cross-entropy. A class's weight is that of the images that have it."""
+    targets = targets.lerp(targets.mean(1, keepdim=True), smoothing)
+    total = F.binary_cross_entropy_with_logits(logits.float(), targets, pos_weight=class_weights, reduction="sum")
+    return total / len(targets)
+
+
+def as_choices(logits: Tensor) -> Tensor:
+    """Multi-label logits [B, C] as those [B, 2, C] of a choice for each class: that it is there, or that it is not."""
+    return torch.stack([logits, torch.zeros_like(logits)], dim=1)
+
+
 def soft_targets(teacher_logits: Tensor, kind: str, temperature: float) -> Tensor:
-    """What a student is to give [B, C]: the teacher's softened distribution, or its top class."""
+    """What a student is to give for logits [B, C] or `as_choices`: their softened distribution, or the top class."""
     if kind == "hard":
-        return F.one_hot(teacher_logits.argmax(1), teacher_logits.shape[1]).float()
+        return F.one_hot(teacher_logits.argmax(1), teacher_logits.shape[1]).movedim(-1, 1).float()
     return (teacher_logits.float() / temperature).softmax(1)
 
 

@@ -1,6 +1,5 @@
 """The linear probe: a head fitted in closed form on features that a frozen backbone computes once."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -41,12 +40,20 @@ class HeadStage:
     def data(self) -> tuple[Features, Features | None]:
         return self._train_features, self._val_features
 
+    @property
+    def computed(self) -> tuple[Features, Features] | None:
+        """The features of train and val, if there are both and this command has had to compute or read them."""
+        val = vars(self).get("_val_features")
+        return (self._train_features, val) if val else None
+
     def fit_heads(self, keeps_head: bool) -> None:
         features = self._train_features.features
-        labels = torch.tensor(self.train.labels[: len(features)], device=self._solver)
-        weights = self.class_weights.to(self._solver)[labels]
+        targets = torch.stack([self.train.target(at) for at in range(len(features))]).to(self._solver)
+        counts = targets.sum(1)
+        weights = torch.where(counts > 0, targets @ self.class_weights.to(self._solver) / counts, 1.0)
+        labels = targets if self.model.architecture.multi_label else targets.argmax(1)
         for number, head in enumerate(self.model.heads):
-            fit_head(head, [row[number] for row in features], labels, weights, keeps_head)
+            fit_head(head, [row[number, : self.model.width] for row in features], labels, weights, keeps_head)
 
     @property
     def _solver(self) -> torch.device:
@@ -57,7 +64,7 @@ class HeadStage:
     @functools.cached_property
     def _train_features(self) -> Features:
         context = self.context
-        train = dataclasses.replace(self.train, samples=self.train.samples[: self._most_features])
+        train = self.train.first(self._most_features)
         calibration = [train[index] for index in range(min(CALIBRATION_IMAGES, len(train)))]
         cache = FeatureCache(self.model, context.hardware, calibration)
         seconds = self._spare_seconds(1 - VALIDATION_SHARE)
@@ -66,7 +73,7 @@ class HeadStage:
         if len(features) == self._most_features < len(self.train):
             others = "To learn from them all, pass --tune-layers." if self.is_whole_run else "Tuning uses them all."
             context.note(f"The head is fitted on {len(features):,} of the {len(self.train):,} images. {others}")
-        return Features(features, train)
+        return Features(features, train.first(len(features)))
 
     @functools.cached_property
     def _val_features(self) -> Features | None:

@@ -2,34 +2,40 @@
 
 import functools
 import sys
+from collections.abc import Sequence
 from typing import Any, Self
 
-from PIL import ImageOps
-
 from foveal.base.errors import Findings
-from foveal.base.pictures import Picture, shown
+from foveal.base.pictures import Picture
 from foveal.datasets.dataset import ImageCache, LabelledImage, LabelledSet, decoded_side
 from foveal.engine.task import Counts
-from foveal.metrics.classes import ClassMetric
+from foveal.metrics.classes import ClassMetric, Outcome, coverage
+from foveal.metrics.multi_label import MultiLabelMetric
 from foveal.predict.classify import squashed
 from foveal.predict.predictor import Description
 from foveal.recipe.scoring import ImageScoring, Request
-from foveal.report.panels import Confusion, Gallery, Panel, jpeg, per_class_table
+from foveal.report.panels import Confusion, Panel, Table, per_class_table
+from foveal.tasks.classify.mistakes import mistake_panels
 
-_MISTAKES_SHOWN = 24
-_PICTURE = (168, 168)
+MULTI_LABEL_METRIC = "map"
+_CONFIDENCES = (0.0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 _EVAL_CACHE_MB = 2048
 
 
 class ClassifyScoring(ImageScoring):
     metric = "top1"
     largest_batch = sys.maxsize
+    chooses_thresholds = False
+    """Whether it validates a multi-label model in training, whose thresholds are still to be chosen."""
 
     def __init__(
         self, description: Description[Any], labelled: LabelledSet, images: list[LabelledImage], cache: ImageCache
     ) -> None:
         super().__init__(description, labelled, images, functools.partial(_read, cache, description.architecture.size))
         self._cache = cache
+        self._multi_label = description.architecture.multi_label
+        if self._multi_label:
+            self.metric = MULTI_LABEL_METRIC
 
     @classmethod
     def requested(cls, request: Request) -> tuple[Self, Findings]:
@@ -39,27 +45,38 @@ class ClassifyScoring(ImageScoring):
         return scoring, scoring.with_unknown_classes(request, checked.findings)
 
     @property
-    def measure(self) -> ClassMetric:
-        return ClassMetric(self.names)
+    def measure(self) -> ClassMetric | MultiLabelMetric:
+        return MultiLabelMetric(self.names, self.chooses_thresholds) if self._multi_label else ClassMetric(self.names)
 
     def panels(self, predictor: Any, counts: Counts) -> list[Panel]:
-        images = (self.data.images[index] for _, index in counts["ranks"])
-        outcomes = zip(counts["tally"].outcomes, images, strict=True)
-        mistakes = [(outcome, image) for outcome, image in outcomes if outcome.truth != outcome.predicted]
-        pictures = [
-            (
-                jpeg(ImageOps.pad(shown(self._cache.read(image)), _PICTURE, color="white")),
-                f"said {self.names[predicted]} ({confidence:.0%})\nlabelled {self.names[truth]}\n{image.name}",
-            )
-            for (truth, predicted, confidence), image in sorted(mistakes, key=lambda each: -each[0].confidence)[
-                :_MISTAKES_SHOWN
-            ]
-        ]
+        measure, tally = self.measure, counts["tally"]
+        per_class = self.score(counts)["per_class"]
+        if isinstance(measure, MultiLabelMetric):
+            thresholds = dict(zip(self.names, measure.thresholds(tally).tolist(), strict=False))
+            per_class = {name: scores | {"threshold": thresholds.get(name)} for name, scores in per_class.items()}
+            first: list[Panel] = []
+        else:
+            first = [Confusion("Confusion matrix", self.names, measure.confusion(tally))]
+        images = [self.data.images[index] for _, index in counts["ranks"]]
+        outcomes = measure.outcomes(tally)
         return [
-            Confusion("Confusion matrix", self.names, self.measure.confusion(counts["tally"])),
-            per_class_table(self.score(counts)["per_class"]),
-            Gallery("Most confident mistakes", pictures),
+            *first,
+            per_class_table(per_class),
+            _coverage_table(outcomes),
+            *mistake_panels(images, outcomes, self.names, self._cache.read),
         ]
+
+
+def _coverage_table(outcomes: Sequence[Outcome]) -> Table:
+    """What trusting the model only from some confidence on would give. An image is right if all its labels are."""
+    header = ["threshold", "coverage", "accuracy", "images kept", "mistakes kept"]
+    table = Table("Coverage and accuracy at a threshold of confidence", header, [])
+    for threshold in _CONFIDENCES:
+        kept, right = coverage(outcomes, threshold)
+        table.rows.append(
+            [f"{threshold:.2f}", kept / len(outcomes), right / kept if kept else None, kept, kept - right]
+        )
+    return table
 
 
 def _read(cache: ImageCache, size: int, image: LabelledImage) -> Picture:
