@@ -305,6 +305,41 @@ def test_an_object_is_dragged_as_far_as_the_edge(server, open_tab):
     assert np.allclose(server.objects(name)[0]["parts"], [[[98, 0], [128, 0], [128, 30], [98, 30]]])
 
 
+def test_closing_cancelling_and_panning_leave_nothing_stray(server, open_tab):
+    tab = open_tab(server, name := "val-0006.png")
+    tab.press("p")
+    for corner in (corners := [(10, 10), (60, 10), (60, 60)]):
+        tab.click(corner)
+    tab.click(corners[0], click_count=2)
+    tab.saved(1)
+    expect(tab.page.locator("#hint")).to_have_text("Click around an object.")
+
+    tab.press("b")
+    tab.drag((70, 70), (110, 110), release=False)
+    tab.press("Escape")
+    tab.page.mouse.up()
+    release = tab.hold("outline")
+    tab.drag((70, 70), (110, 110))
+    tab.press("Escape")  # while it waits for its polygon
+    with tab.page.expect_response("**/api/outline?*"):
+        release()
+
+    tab.press("e")
+    tab.click((35, 10))
+    tab.drag((35, 10), (50, 40), button="right")
+    tab.saved(1)
+    assert np.round(server.objects(name)[0]["parts"]).tolist() == [[[10, 10], [35, 10], [60, 10], [60, 60]]]
+
+
+def test_every_control_is_in_sight_in_a_low_window_with_seven_classes(server, open_tab):
+    for number in range(7 - len(server.ask("GET", "project")["classes"])):
+        server.ask("POST", "classes", name=f"class {number}")
+    tab = open_tab(server, "val-0005.png")
+    tab.page.set_viewport_size({"width": 1366, "height": 625})
+    for control in ("#pause", "#versions", "#train", "#class-name", "#objects li", "#go-on", "#keys-open"):
+        expect(tab.page.locator(control)).to_be_in_viewport(ratio=1)
+
+
 def test_edits_and_boxes_wait_while_the_server_is_gone_or_keeps_other_labels(shapes, outline_run, tmp_path, open_tab):
     images = shutil.copytree(shapes / "images/val", tmp_path / "photos")
     server = Server(images, "--run", outline_run)

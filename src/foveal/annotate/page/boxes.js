@@ -3,11 +3,13 @@
 import { Editor } from "./editor.js";
 import { boxAround, contains, cornersOf, shiftWithin } from "./geometry.js";
 import { same } from "./merge.js";
+import { SCORE_KEYS } from "./objects.js";
 import { Pointer, REACH } from "./pointer.js";
 
 // A grip says, for x and for y, whether it holds the low edge (0), the high edge (1), or neither (null).
 const isCorner = (grip) => !grip.includes(null);
 const INSIDE = [null, null];
+const OVERHANG = 12; // how far, in CSS pixels, a box's tag may reach past it
 const HANDLES = [0, 0.5, 1].flatMap((x) => [0, 0.5, 1].map((y) => [x, y])).filter(([x, y]) => x !== 0.5 || y !== 0.5);
 const areaOf = ({ box }) => box[2] * box[3];
 const rounded = (box) => box.map((each) => Math.round(each * 100) / 100);
@@ -52,6 +54,7 @@ export class BoxTools extends Pointer {
     ["box", ["B"], "Box", "Drag a box around an object"],
     ["move", ["V"], "Move", "Drag any box or its edges, and pan"],
   ];
+  keys = [SCORE_KEYS];
   mouse = [
     ["click a box", "Select it"],
     ["drag the selected box", "Move it, or its corner or edge"],
@@ -134,8 +137,8 @@ export class BoxTools extends Pointer {
 
   #paintBox(painter, object, box, isMarked) {
     const { name, colour } = this.editor.classes.of(object.class);
-    painter.path([cornersOf(box)], colour, { dashed: !object.accepted, fill: isMarked ? "30" : "10", width: isMarked ? 2.5 : 1.75 });
-    const text = this.editor.hasScore(object) ? `${name} ${object.score.toFixed(2)}` : name;
-    painter.tag(box.slice(0, 2), text, colour, isMarked ? Infinity : box[2] * this.view.scale + 2);
+    painter.path([cornersOf(box)], colour, { dashed: !object.accepted, fill: isMarked ? "30" : "10", width: isMarked ? 3 : 2 });
+    const texts = this.editor.hasScore(object) ? [`${name} ${object.score.toFixed(2)}`, name] : [name];
+    painter.tag(box.slice(0, 2), texts, colour, isMarked ? Infinity : box[2] * this.view.scale + OVERHANG);
   }
 }

@@ -6,7 +6,7 @@ import { polygonShape, strokeShape } from "./geometry.js";
 import { MaskLayer } from "./mask-layer.js";
 import { BACKGROUND, ClassMap, maskArea } from "./pixels.js";
 import { Pointer } from "./pointer.js";
-import { bindControl } from "./preferences.js";
+import { bindControl, nudge } from "./preferences.js";
 
 const SIZE_STEP = 0.25; // of one key press, in doublings of the brush's width
 
@@ -62,7 +62,7 @@ export class BrushTools extends Pointer {
     ["move", ["V"], "Select", "Select a class's mask, and pan"],
   ];
   keys = [
-    [["[", "]"], "A smaller and a larger brush", (at) => this.#resize(at ? SIZE_STEP : -SIZE_STEP)],
+    [["[", "]"], "A smaller and a larger brush", (at) => nudge("brush-size", at ? SIZE_STEP : -SIZE_STEP)],
     [["L"], "Lock the other classes, or let the brush cover them", () => this.#toggleSparing(), "spare"],
   ];
   mouse = [
@@ -83,18 +83,13 @@ export class BrushTools extends Pointer {
     this.use("brush");
   }
 
-  #resize(doublings) {
-    $("brush-size").valueAsNumber += doublings;
-    $("brush-size").dispatchEvent(new Event("input"));
-  }
-
   #toggleSparing() {
     this.editor.spares = !this.editor.spares;
     $("spare").ariaPressed = this.editor.spares;
   }
 
   wheel(pixels, event) {
-    if (event.shiftKey) this.#resize((-pixels * SIZE_STEP) / 100);
+    if (event.shiftKey) nudge("brush-size", (-pixels * SIZE_STEP) / 100);
     else super.wheel(pixels, event);
   }
 

@@ -1,7 +1,11 @@
 // The panel of the open image's objects.
 
 import { $, element } from "./dom.js";
-import { bindControl } from "./preferences.js";
+import { bindControl, nudge } from "./preferences.js";
+
+const SCORE_STEP = 0.05;
+
+export const SCORE_KEYS = [["[", "]"], "Show and hide weaker suggestions", (at) => $("weak").hidden || nudge("min-score", at ? SCORE_STEP : -SCORE_STEP)];
 
 export class ObjectPanel {
   // `describe` gives a few words about an accepted object.

@@ -20,7 +20,7 @@ export class Painter {
     Object.assign(this.context, { fillStyle: colour + fill, strokeStyle: "#0007", lineWidth: width + 1.5 });
     this.context.fill(path, "evenodd");
     this.context.stroke(path); // a dark rim shows on any photo
-    this.context.setLineDash(dashed ? [7, 4] : []);
+    this.context.setLineDash(dashed ? [8, 4] : []);
     Object.assign(this.context, { strokeStyle: colour, lineWidth: width }).stroke(path);
     this.context.setLineDash([]);
   }
@@ -32,15 +32,16 @@ export class Painter {
     this.context.stroke(path);
   }
 
-  // Writes above `corner`, unless the text is wider than `room`.
-  tag(corner, text, colour, room = Infinity) {
-    const width = this.context.measureText(text).width + 8;
-    if (width > room) return;
+  // Writes, above `corner`, the first of the texts that is no wider than `room`.
+  tag(corner, texts, colour, room) {
+    const widthOf = (text) => this.context.measureText(text).width + 8;
+    const text = texts.find((each) => widthOf(each) <= room);
+    if (!text) return;
     const [x, y] = this.view.toScreen(corner);
     const top = y < TAG_HEIGHT ? y : y - TAG_HEIGHT;
     const [red, green, blue] = [1, 3, 5].map((at) => parseInt(colour.slice(at, at + 2), 16));
     const isLight = 0.3 * red + 0.59 * green + 0.11 * blue > 140;
-    Object.assign(this.context, { fillStyle: colour }).fillRect(x - 1, top, width, TAG_HEIGHT);
+    Object.assign(this.context, { fillStyle: colour }).fillRect(x - 1, top, widthOf(text), TAG_HEIGHT);
     Object.assign(this.context, { fillStyle: isLight ? "#000" : "#fff" }).fillText(text, x + 3, top + TAG_HEIGHT / 2 + 0.5);
   }
 

@@ -27,7 +27,8 @@ function combine(columns, rule) {
 export class ClassMap {
   constructor(columns, height) { Object.assign(this, { columns, height }); }
 
-  // Reads the objects' masks. One of another size than the image is cut, or leaves the rest as background.
+  // Reads the objects' masks, of which the later cover the earlier.
+  // One of another size than the image is cut, or leaves the rest as background.
   static of(objects, [width, height]) {
     const spans = Array.from({ length: width }, () => []);
     for (const { mask, class: value } of objects) {
@@ -41,7 +42,7 @@ export class ClassMap {
         position = end;
       });
     }
-    return new ClassMap(spans.map((each) => columnOf(each.sort((a, b) => a[0] - b[0]), height)), height);
+    return new ClassMap(spans.map((each) => layered(each, height)), height);
   }
 
   classAt([x, y]) {
@@ -101,6 +102,13 @@ function columnOf(spans, height) {
   }
   extend(column, height, BACKGROUND);
   return column;
+}
+
+function layered(spans, height) {
+  const sorted = spans.toSorted((a, b) => a[0] - b[0]);
+  if (sorted.every(([top], at) => !at || top >= sorted[at - 1][1])) return columnOf(sorted, height);
+  const over = (below, above) => (above === BACKGROUND ? below : above);
+  return spans.map((span) => columnOf([span], height)).reduce((below, above) => combine([below, above], over));
 }
 
 export const maskArea = (mask) => decodeRuns(mask.counts).reduce((sum, length, at) => sum + (at % 2) * length, 0);

@@ -5,6 +5,7 @@ import { Editor } from "./editor.js";
 import { area, boxAround, contains, cornersOf, equal, handleNear, MOST_FIXED, shiftWithin } from "./geometry.js";
 import { Learning } from "./learning.js";
 import { same } from "./merge.js";
+import { SCORE_KEYS } from "./objects.js";
 import { Pointer, REACH } from "./pointer.js";
 import { bindControl } from "./preferences.js";
 import { request } from "./server.js";
@@ -75,7 +76,7 @@ export class PolygonTools extends Pointer {
     ["polygon", ["P", "N"], "Polygon", "Draw a polygon by hand"],
     ["move", ["V"], "Move", "Select, drag an object, and pan"],
   ];
-  keys = [[["R"], "Redraw around the vertices that you placed", () => this.editor.redraw(), "redraw"]];
+  keys = [[["R"], "Redraw around the vertices that you placed", () => this.editor.redraw(), "redraw"], SCORE_KEYS];
   mouse = [
     ["drag a vertex", "Move it; it turns yellow, and Redraw keeps it"],
     ["click an edge", "Add a vertex"],

@@ -18,3 +18,9 @@ export function bindControl(id, use) {
   });
   use($(id).value);
 }
+
+// Moves a slider as a drag would.
+export function nudge(id, by) {
+  $(id).valueAsNumber += by;
+  $(id).dispatchEvent(new Event("input"));
+}

@@ -98,10 +98,6 @@ export class LabelStore extends EventTarget {
     this.#future = [];
   }
 
-  get canUndo() { return this.#past.length > 0; }
-
-  get canRedo() { return this.#future.length > 0; }
-
   undo() { return this.#stepThroughHistory(this.#past, this.#future, "undo"); }
 
   redo() { return this.#stepThroughHistory(this.#future, this.#past, "redo"); }
