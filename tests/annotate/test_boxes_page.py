@@ -56,7 +56,7 @@ def box(server):
 
 
 def stored(tab, name, count):
-    """The class, the box in whole pixels and the acceptance of each object, once the page shows `count` and is saved."""
+    """Each object's class, box in whole pixels and acceptance, once the page shows `count` and is saved."""
     tab.saved(count)
     names = {number: own for own, number in tab.server.ids.items()}
     objects = tab.server.objects(name)

@@ -9,6 +9,7 @@ import { Pointer, REACH } from "./pointer.js";
 // A grip says, for x and for y, whether it holds the low edge (0), the high edge (1), or neither (null).
 const isCorner = (grip) => !grip.includes(null);
 const INSIDE = [null, null];
+const CROWD = 8; // with more boxes of one class, their tags would hide the objects
 const OVERHANG = 12; // how far, in CSS pixels, a box's tag may reach past it
 const HANDLES = [0, 0.5, 1].flatMap((x) => [0, 0.5, 1].map((y) => [x, y])).filter(([x, y]) => x !== 0.5 || y !== 0.5);
 const areaOf = ({ box }) => box[2] * box[3];
@@ -122,6 +123,10 @@ export class BoxTools extends Pointer {
     const boxOf = (object) => (object.id === gesture?.object?.id && gesture.box) || object.box;
     const others = isHidden ? [] : editor.bySize.reverse().filter((each) => each !== selected && each !== pointed);
     for (const object of others) this.#paintBox(painter, object, object.box, false);
+    for (const alike of Map.groupBy(editor.objects, (each) => each.class).values()) {
+      const tagged = alike.length > CROWD ? [] : alike.filter((each) => others.includes(each));
+      for (const object of tagged) this.#paintTag(painter, object, object.box, object.box[2] * this.view.scale + OVERHANG);
+    }
     for (const object of new Set([pointed, selected].filter(Boolean))) this.#paintBox(painter, object, boxOf(object), true);
     if (selected) {
       const [x, y, width, height] = boxOf(selected);
@@ -136,9 +141,14 @@ export class BoxTools extends Pointer {
   }
 
   #paintBox(painter, object, box, isMarked) {
-    const { name, colour } = this.editor.classes.of(object.class);
+    const { colour } = this.editor.classes.of(object.class);
     painter.path([cornersOf(box)], colour, { dashed: !object.accepted, fill: isMarked ? "30" : "10", width: isMarked ? 3 : 2 });
+    if (isMarked) this.#paintTag(painter, object, box, Infinity);
+  }
+
+  #paintTag(painter, object, box, room) {
+    const { name, colour } = this.editor.classes.of(object.class);
     const texts = this.editor.hasScore(object) ? [`${name} ${object.score.toFixed(2)}`, name] : [name];
-    painter.tag(box.slice(0, 2), texts, colour, isMarked ? Infinity : box[2] * this.view.scale + OVERHANG);
+    painter.tag(box.slice(0, 2), texts, colour, room);
   }
 }

@@ -19,8 +19,8 @@ export class Painter {
     }
     Object.assign(this.context, { fillStyle: colour + fill, strokeStyle: "#0007", lineWidth: width + 1.5 });
     this.context.fill(path, "evenodd");
+    this.context.setLineDash(dashed ? [7, 4] : []);
     this.context.stroke(path); // a dark rim shows on any photo
-    this.context.setLineDash(dashed ? [8, 4] : []);
     Object.assign(this.context, { strokeStyle: colour, lineWidth: width }).stroke(path);
     this.context.setLineDash([]);
   }
