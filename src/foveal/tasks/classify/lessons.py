@@ -45,12 +45,12 @@ class Lessons(NamedTuple):
         thresholds: Tensor | None,
         device: torch.device,
     ) -> Self:
-        """A multi-label teacher has `thresholds` [classes]."""
+        """A multi-label teacher has `thresholds` [classes], as logits."""
         logits, hints = torch.stack(list(rows)).tensor_split([-HINT_WIDTH], dim=1)
         if thresholds is None:
             guesses = logits.argmax(1, keepdim=True).tolist()
         else:
-            leads = logits - thresholds.logit()
+            leads = logits - thresholds
             guesses = [(row >= 0).nonzero()[:, 0].tolist() for row in leads]
             logits = as_choices(leads if config.distill == "hard" else logits)
         table = torch.cat([soft_targets(logits, config.distill, config.temperature).flatten(1), hints], dim=1)

@@ -45,8 +45,9 @@ class Sharpness(nn.Module):
     lead: Tensor
     """The mean lead that the closed form gave to training images, or 0 if there was none."""
 
-    def __init__(self) -> None:
+    def __init__(self, multi_label: bool) -> None:
         super().__init__()
+        self._lead_of = torch.abs if multi_label else lead_of
         self.register_buffer("factor", torch.ones(()))
         self.register_buffer("lead", torch.zeros(()))
 
@@ -55,12 +56,12 @@ class Sharpness(nn.Module):
 
     def remember(self, logits: Tensor) -> None:
         """Take the closed form's logits [N, C] of some training images as the standard."""
-        self.lead.copy_(lead_of(logits).mean())
+        self.lead.copy_(self._lead_of(logits).mean())
         self.factor.fill_(1)
 
     def restore(self, logits: Tensor) -> None:
         """Bring the tuned model's logits of such images up to it. They are never made less sure."""
-        self.factor.copy_((self.lead / lead_of(logits).mean()).nan_to_num(1).clamp(1, _MOST_SHARPENING))
+        self.factor.copy_((self.lead / self._lead_of(logits).mean()).nan_to_num(1).clamp(1, _MOST_SHARPENING))
 
 
 class Classifier(PooledEncoder):
@@ -86,7 +87,7 @@ class Classifier(PooledEncoder):
                 black = torch.zeros(1, architecture.channels, self.size, self.size)
                 features = self.eval().features(black) if self._reads_stages else torch.zeros(1, 1, self.width)
             self.familiarity = Familiarity(self.train().looks(features).shape[1])
-            self.sharpness = Sharpness()
+            self.sharpness = Sharpness(architecture.multi_label)
 
     def pooled(self, images: Tensor) -> Tensor:
         """The features [B, heads, width] that the heads read, which are all that a loss needs."""
@@ -117,6 +118,10 @@ class Classifier(PooledEncoder):
         """Logits [B, classes], whatever an image's familiarity."""
         return self.head_logits(self.pooled(images)).mean(1)
 
+    def plain_thresholds(self) -> Tensor:
+        """The thresholds [classes] as logits of `forward`."""
+        return (self.thresholds / THRESHOLD_STEPS).logit() / self.sharpness.factor
+
     def infer(self, images: Tensor) -> tuple[Tensor, ...]:
         return self.outputs(self.features(images))
 
@@ -125,7 +130,7 @@ class Classifier(PooledEncoder):
         logits = self.head_logits(features).mean(1)
         if not self.architecture.familiarity:
             return (logits,)
-        familiarity = self.familiarity(self.looks(features))
-        if self.architecture.multi_label:  # other logits would give other classes
+        logits, familiarity = self.sharpness(logits), self.familiarity(self.looks(features))
+        if self.architecture.multi_label:  # tempered logits would give other classes
             return logits, familiarity, (self.thresholds / THRESHOLD_STEPS).expand(logits.shape[0], -1)
-        return tempered(self.sharpness(logits), familiarity), familiarity
+        return tempered(logits, familiarity), familiarity

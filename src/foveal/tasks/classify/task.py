@@ -99,8 +99,6 @@ class ClassifyTask(TaughtTask[ClassifyConfig]):
         self.description = Description(
             task=self.name, architecture=self.architecture, classes=self.classes, preprocessing=steps
         )
-        if config.label_column:
-            self.description = self.description.model_copy(update={"labels": config.label_options})
         val = self.checked.splits["val"][: config.val_samples]
         self.scoring = self.scoring_of(self.description, val)
         self.scoring.chooses_thresholds = True
@@ -200,7 +198,7 @@ class ClassifyTask(TaughtTask[ClassifyConfig]):
         rows = self.from_teacher("lessons", images, lesson, frozen_batch_size(size, self.context.hardware))
         self.note_taught(min(len(rows), len(self.train)), len(self.train), "labelled image")
         self.note_taught(max(0, len(rows) - len(self.train)), len(self.unlabelled), "unlabelled image")
-        thresholds = module.thresholds[numbers].cpu() / THRESHOLD_STEPS if self.multi_label else None
+        thresholds = module.plain_thresholds()[numbers].cpu() if self.multi_label else None
         return Lessons.of(rows, max(len(rows), len(self.train)), self.config, thresholds, self.context.hardware.device)
 
     def taught_width(self) -> int:
