@@ -15,9 +15,15 @@ from foveal.base.files import write_text
 
 BOXED = ("aquarium", "blood-cells")
 STAGES = ("--search 2", "--budgets 2 5 --keep {runs}")
+OTHER_PHOTOS = "--others {data}/camvid/images {data}/aquarium {data}/blood-cells/JPEGImages"
 # A command is a script of this folder, or foveal itself. Later benchmarks use the runs that earlier ones keep.
 BENCHMARKS = {
     "classify": ["classify.py {data}/eurosat {data}/trashnet --minutes 5 --budgets 0.5 1 2 --seeds 3 --keep {runs}"],
+    "unfamiliar": [
+        f"unfamiliar.py {{data}}/trashnet {OTHER_PHOTOS}",
+        f"unfamiliar.py {{data}}/trashnet {OTHER_PHOTOS} --models {{runs}}/trashnet",
+        f"unfamiliar.py {{data}}/eurosat {OTHER_PHOTOS} --size 140",
+    ],
     "detect": [
         *(f"detect.py {{data}}/{name} --results {{runs}}/boxes.jsonl {flags}" for name in BOXED for flags in STAGES),
         *(f"counts.py {{runs}}/{name}-5 {{data}}/{name}" for name in BOXED),

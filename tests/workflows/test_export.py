@@ -311,13 +311,18 @@ def test_the_check_of_a_detector_that_finds_nothing_says_that_it_compared_nothin
 @pytest.mark.parametrize(("task", "operator"), [("classify", "QuantizeLinear"), ("segment", "MatMulInteger")])
 def test_int8_reports_what_its_file_scores(task, operator, exported, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "MOST_LOSS", 0.2)  # a few images are many points here
-    run, data, _ = exported(task)
+    run, data, file = exported(task)
     result = foveal.export(run, out := tmp_path / "int8.onnx", int8=True)
     assert operator in {node.op_type for node in onnx.load(out).graph.node}
     assert result["layers"]["float"] == 0
     for name, model in (("float", run), ("int8", out)):
         assert result["scores"][name] == pytest.approx(foveal.load(model).evaluate(data)[result["metric"]], abs=1e-3)
     if task == "classify":
+        exact, rounded = (
+            next(onnx.numpy_helper.to_array(each) for each in onnx.load(path).graph.initializer if "onset" in each.name)
+            for path in (file, out)
+        )
+        assert rounded > exact, "what rounding adds to an image's distance must not make it unfamiliar"
         black, own = np.zeros((32, 32, 3), np.uint8), sorted(data.glob("train/*/*.png"))[0]
         assert [each.unfamiliar for each in foveal.load(out).predict([black, own])] == [True, False]
     images = np.random.default_rng(0).random((2, 3, 32, 32), np.float32) * np.float32([0.2, 1])[:, None, None, None]

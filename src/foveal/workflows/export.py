@@ -27,7 +27,7 @@ from foveal.predict.predictor import Predictor
 from foveal.report.reporter import Reporter
 from foveal.tasks import TASKS
 from foveal.workflows.evaluate import history_of, scoring_of
-from foveal.workflows.int8 import Group, Quantiser
+from foveal.workflows.int8 import Group, Quantiser, allow_for_rounding
 from foveal.workflows.tracing import serialised, traced
 
 MOST_LOSS = 0.01
@@ -181,6 +181,7 @@ def _in_int8(graph: onnx.ModelProto, batches: list[Batch], val: _Sample) -> tupl
         count = quantiser.layers_in(groups)
         val.reporter.note(f"With {count} of {total} layers in int8, {metric} goes from {before:.4f} to {score:.4f}.")
         if before - score <= MOST_LOSS:
+            allow_for_rounding(candidate, graph, batches[:_CHECKED_BATCHES])  # it changes no class, and so no score
             graph, kept, after, layers = candidate, network, score, count
             break
     else:

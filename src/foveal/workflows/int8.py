@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import NodeProto, numpy_helper
 
-import foveal.predict.onnx  # noqa: F401 (it imports onnxruntime without its telemetry)
+from foveal.predict.onnx import OnnxNetwork  # first, as it imports onnxruntime without its telemetry
 from foveal.workflows.tracing import quiet
 
 # isort: split
@@ -20,6 +20,7 @@ _GROUPS = 8
 _LARGEST_CODE = 64  # seven bits, which CPUs without VNNI need
 # What lies between convolutions, so that their outputs need not leave 8 bits.
 _CONVOLUTIONAL = ["Conv", "Add", "Relu", "Clip", "MaxPool", "AveragePool"]
+_ONSET = "network.familiarity.onset"
 
 Group = list[NodeProto]
 
@@ -78,6 +79,25 @@ class Quantiser:
             if each.name in weights:
                 each.CopyFrom(numpy_helper.from_array(_evenly_rounded(numpy_helper.to_array(each)), each.name))
         return model
+
+
+def allow_for_rounding(quantised: onnx.ModelProto, exact: onnx.ModelProto, batches: list[list[np.ndarray]]) -> None:
+    """Move a classifier's limit of familiarity out by the distance that 8 bits add to the images of `batches`."""
+    onset = next((each for each in quantised.graph.initializer if each.name == _ONSET), None)
+    if onset is None:  # another task, or a model that finds every image familiar
+        return
+    before, after = (np.exp(2 * _log_distances(each, batches)).mean() for each in (exact, quantised))
+    moved = np.log(np.exp(2 * numpy_helper.to_array(onset)) + max(0, after - before)) / 2  # noise adds to the square
+    onset.CopyFrom(numpy_helper.from_array(np.array(moved, np.float32), _ONSET))
+
+
+def _log_distances(graph: onnx.ModelProto, batches: list[list[np.ndarray]]) -> np.ndarray:
+    """What the graph compares with the onset, for each image."""
+    model = copy.deepcopy(graph)
+    name = next(node.input[0] for node in model.graph.node if _ONSET in node.input)
+    model.graph.output.append(onnx.helper.make_empty_tensor_value_info(name))
+    network = OnnxNetwork(model.SerializeToString())
+    return np.concatenate([network(*batch)[-1] for batch in batches]).astype(float)
 
 
 def _evenly_rounded(weight: np.ndarray) -> np.ndarray:
