@@ -19,8 +19,7 @@ import numpy as np
 import foveal
 from foveal.datasets import Need
 from foveal.datasets.reader import read_labelled
-from foveal.workflows.config import EmbeddingSettings
-from foveal.workflows.embeddings import CACHE, features_of
+from foveal.workflows.embeddings import CACHE, Embedder, features_of
 
 SHARE = 0.05
 
@@ -55,7 +54,7 @@ def cleanlab_order(features: np.ndarray, labels: np.ndarray, penalty: float | No
 def classes(data: Path, seeds: int, work: Path) -> None:
     labelled = read_labelled(data, need=Need.CLASSES)
     names, train = labelled.classes, [each for each in labelled.images if each.split == "train"]
-    features = features_of(train, work / CACHE, EmbeddingSettings(), lambda count: None).rows.float().numpy()
+    features = features_of(train, work / CACHE, Embedder(train), lambda count: None).rows.float().numpy()
     features = (features - features.mean(0)) / (features.std(0) + 1e-6)
     found, penalty = [], None
     for seed in range(seeds):
@@ -65,7 +64,10 @@ def classes(data: Path, seeds: int, work: Path) -> None:
         labels[changed] = (labels[changed] + generator.integers(1, len(names), len(changed))) % len(names)
 
         shutil.rmtree(noisy := work.with_name(f"{work.name}-noisy"), ignore_errors=True)
-        paths = [noisy / "train" / names[label] / each.files[0].name for each, label in zip(train, labels, strict=True)]
+        paths = [
+            noisy / "train" / names[label] / f"{each.label}-{each.files[0].name}"
+            for each, label in zip(train, labels, strict=True)
+        ]
         for image, path in zip(train, paths, strict=True):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.symlink_to(image.files[0].absolute())

@@ -20,8 +20,7 @@ import foveal
 from foveal.datasets import Need
 from foveal.datasets.reader import read_labelled
 from foveal.recipe.ridge import fit_linear
-from foveal.workflows.config import EmbeddingSettings
-from foveal.workflows.embeddings import CACHE, features_of
+from foveal.workflows.embeddings import CACHE, Embedder, features_of
 
 POOL_SHARE = 0.8
 RANDOM_DRAWS = 10
@@ -42,7 +41,7 @@ def suggested(files: list[Path], pool: np.ndarray, count: int, work: Path) -> li
 def classes(data: Path, seeds: int, work: Path) -> None:
     labelled = read_labelled(data, need=Need.CLASSES)
     train, val = ([each for each in labelled.images if each.split == split] for split in ("train", "val"))
-    rows = features_of(train + val, work / CACHE, EmbeddingSettings(), lambda count: None).rows
+    rows = features_of(train + val, work / CACHE, Embedder(train), lambda count: None).rows
     truth = torch.tensor([labelled.classes.index(each.label) for each in train + val])
     targets, count = torch.nn.functional.one_hot(truth).float(), len(labelled.classes)
 
@@ -78,13 +77,13 @@ def boxes(data: Path, seeds: int, steps: int, size: int, work: Path) -> None:
     files, count = [each.files[0] for each in train], 3 * len(labelled.category_ids)
 
     def score(chosen: list[int] | np.ndarray, name: str, seed: int) -> float:
-        if not (subset := work / f"{name}-{seed}").exists():
-            shutil.copytree(data, subset)
-            for image in (each for at, each in enumerate(train) if at not in chosen):
-                for path in image.files[:2]:
-                    (subset / path.relative_to(data)).unlink()
+        shutil.rmtree(own := work / f"{name}-{seed}", ignore_errors=True)
+        shutil.copytree(data, subset := own / "data")
+        for image in (each for at, each in enumerate(train) if at not in chosen):
+            for path in image.files[:2]:
+                (subset / path.relative_to(data)).unlink()
         settings = {"steps": steps, "size": size, "seed": seed, "val_every": steps}
-        return foveal.train("detect", subset, out=work / f"{name}-{seed}-run", **settings).metrics["box_ap50"]
+        return foveal.train("detect", subset, out=own / "run", **settings).metrics["box_ap50"]
 
     scores = []
     for seed in range(seeds):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from foveal.annotate.config import AnnotateConfig
 from foveal.base.errors import Findings, UsageError, require_full_foveal
-from foveal.base.files import write_text
+from foveal.base.files import require_outside, write_text
 from foveal.base.process import Clock
 from foveal.engine.config import TrainConfig
 from foveal.engine.folder import Recipe, Run, RunFolder, read_recipe
@@ -93,7 +93,7 @@ def adapt(run: str | Path, data: str | Path, **settings: Any) -> Run:
     if config.out is None:
         raise UsageError("--out is needed: the folder that the adapted run is written to.")
     data = Path(os.path.abspath(data))  # noqa: PTH100 (keeps the user's links)
-    _require_outside(Path(config.out), data)
+    require_outside(Path(config.out), data)
     from foveal.workflows.adapt import adapt as learn
 
     return learn(data, config)
@@ -116,8 +116,9 @@ def suggest(images: str | Path, **settings: Any) -> dict[str, Any]:
     require_full_foveal("foveal suggest")
     config = SuggestConfig.from_values(settings)
     folder = Path(os.path.abspath(images))  # noqa: PTH100 (keeps the user's links)
-    for written in filter(None, (config.out, config.cache)):
-        _require_outside(Path(written), folder)
+    for read in filter(None, (folder, config.labelled)):
+        require_outside(Path(config.out or ""), Path(read))
+        require_outside(Path(config.cache or config.out or ""), Path(read), "--cache")
     from foveal.workflows.suggest import suggest as choose
 
     return choose(folder, config)
@@ -133,7 +134,7 @@ def audit(task: str, data: str | Path, *, out: str | Path, **settings: Any) -> d
         raise UsageError(f"An audit of {task} has no setting {unknown[0]}. See: foveal audit {task} --help")
     config: Any = spec.config.from_values({"out": out, **settings})
     source = Path(os.path.abspath(data))  # noqa: PTH100 (keeps the user's links)
-    _require_outside(Path(out), source)
+    require_outside(Path(out), source)
     from foveal.workflows.audit import audit as find_suspects
 
     return find_suspects(spec, source, config, clock)
@@ -160,7 +161,7 @@ def export(run: str | Path, out: str | Path, *, int8: bool = False, data: str | 
         own = read_recipe(folder.config).data
         data = own if own and own.exists() else None
     if data is not None:
-        _require_outside(Path(out), Path(data))
+        require_outside(Path(out), Path(data))
     from foveal.workflows.model import require_packages
 
     require_packages("onnx", "onnxruntime", "onnxscript")
@@ -204,7 +205,7 @@ def inspect(
     spec = task_named(task)
     config = spec.config.from_values({"out": "unused", **settings})
     if out is not None:
-        _require_outside(Path(out), Path(data))
+        require_outside(Path(out), Path(data))
     if spec.need and isinstance(config, ImageConfig):
         findings, panels = check_images(Path(data), spec.need, config, spec.has_classes)
     else:
@@ -251,10 +252,5 @@ def _made(folder: Path) -> Path:
 
 def _fit(spec: TaskSpec, data: Path, config: TrainConfig, clock: Clock) -> Run:
     data = Path(os.path.abspath(data))  # noqa: PTH100 (keeps the user's links)
-    _require_outside(Path(config.out), data)
+    require_outside(Path(config.out), data)
     return fit(spec, data, config, clock)
-
-
-def _require_outside(out: Path, data: Path) -> None:
-    if out.resolve().is_relative_to(data.resolve()):
-        raise UsageError(f"--out {out} is inside the data folder, which is only ever read. Name a folder outside it.")

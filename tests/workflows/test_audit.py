@@ -87,6 +87,18 @@ def test_copies_with_one_wrong_class_do_not_vouch_for_each_other(folders, tmp_pa
     assert sorted(wrong) == [f"copy-{number}.jpg" for number in range(6)]
 
 
+def test_the_frames_of_one_clip_a_class_judge_each_other_and_a_class_without_examples_is_not_judged(tmp_path):
+    for colour in COLOURS:
+        scene = tinted(colour, 0, side=256)
+        (folder := tmp_path / "data" / ("val" if colour == "blue" else "train") / colour).mkdir(parents=True)
+        for frame in range(24):
+            scene.crop((2 * frame, frame, 2 * frame + 192, frame + 192)).save(folder / f"{frame}.png")
+    (tmp_path / "data/val/red").mkdir()
+    shutil.move(tmp_path / "data/train/red/9.png", tmp_path / "data/val/red")
+    summary = foveal.audit("classify", tmp_path / "data", out=tmp_path / "out", **TINY)
+    assert summary["suspects"].keys() == {"near copy"} and "to judge their labels by: blue" in summary["warnings"][0]
+
+
 def test_a_missing_one_of_several_labels_is_found(folders, tmp_path):
     paths = sorted(folders.glob("train/*/*.png"))
     labels = {path: path.parent.name + "|cool" * (path.parent.name != "red") for path in paths}
@@ -178,7 +190,7 @@ def test_a_killed_audit_goes_on_to_the_same_list(tmp_path, crash_at):
     foveal.audit("segment", tmp_path / "data", out=tmp_path / "whole", steps=9, **DENSE)
     with crash_at(8):
         foveal.audit("segment", tmp_path / "data", out=tmp_path / "killed", steps=9, **DENSE)
-    assert len(list((tmp_path / "killed").glob(".*/*/fold-*.json"))) == 2
+    assert len(list((tmp_path / "killed").rglob("fold-*.json"))) == 2
     foveal.audit("segment", tmp_path / "data", out=tmp_path / "killed", steps=9, **DENSE)
     for name in ("suspects.csv", "audit.json"):
         assert (tmp_path / "killed" / name).read_text() == (tmp_path / "whole" / name).read_text()
@@ -193,7 +205,12 @@ def test_a_budget_that_is_too_short_still_judges_every_image_and_says_that_the_m
 
 @pytest.mark.parametrize(
     ("task", "settings", "message"),
-    [("outline", {}, "no audit for outline"), ("classify", {"lr": 1}, "no setting lr"), ("detect", {}, "label more")],
+    [
+        ("outline", {}, "no audit for outline"),
+        ("classify", {"lr": 1}, "no setting lr"),
+        ("detect", DENSE, "label more"),
+        ("segment", {"steps": 2}, "share the budget"),
+    ],
 )
 def test_mistakes_are_named(task, settings, message, tmp_path):
     write_squares(tmp_path / "data", 2)
@@ -219,6 +236,7 @@ BOX, BESIDE, FAR = (10, 10, 40, 40), (28, 10, 58, 40), (60, 60, 90, 90)
         ([(0, BOX)], [(1, BOX, 0.9)], [("wrong class", "a", "b", BOX)]),
         ([(0, BOX)], [(0, BESIDE, 0.9)], [("misplaced object", "a", "a", BESIDE)]),
         ([(0, BOX), (0, BESIDE)], [(0, BESIDE, 0.9), (0, BOX, 0.1)], []),
+        ([(0, BOX)], [(0, BOX, 0.7), (0, BESIDE, 0.95)], [("missing object", "", "a", BESIDE)]),
         ([], [(0, FAR, 0.6), (1, FAR, 0.9)], [("missing object", "", "b", FAR)]),
         ([(0, (50, 50, 100, 100), "crowd")], [(0, FAR, 0.9)], []),
         ([(0, BOX), (1, (0, 0, 3, 3))], [], [("extra object", "a", "", BOX)]),
@@ -238,6 +256,14 @@ def test_objects_with_masks_are_compared_by_those_and_not_by_their_boxes():
     assert [each.reason for each in object_suspects(triangle(upper), triangle(lower, score=0.9), ["a"])] == [
         "misplaced object"
     ]
+
+
+def test_an_unlabelled_crack_is_a_suspect():
+    pixels = np.zeros((1024, 1024), int)
+    pixels[100:900, 500:504] = 1
+    predicted = Labels((1024, 1024), logits=8.0 * (pixels == np.arange(2)[:, None, None]))
+    (found,) = mask_suspects(Labels((1024, 1024), pixels=0 * pixels), predicted, ["road", "crack"])
+    assert (found.suggestion, found.xyxy) == ("crack", (500, 100, 504, 900))
 
 
 @pytest.mark.parametrize(

@@ -75,6 +75,26 @@ def test_a_run_knows_its_images_by_content_and_its_doubts_steer(pool, tmp_path):
     assert len(paths) == 28 and all(int(path.stem.partition("-")[2]) >= 4 for path in paths)
 
 
+def test_the_val_and_test_images_of_a_run_are_neither_chosen_nor_drawn(pool, tmp_path):
+    for number, split in enumerate(("train", "train", "val", "test")):
+        for colour in COLOURS:
+            (folder := tmp_path / "data" / split / colour).mkdir(parents=True, exist_ok=True)
+            shutil.copy(pool / f"{colour}-{number}.png", folder)
+    run = foveal.train("classify", tmp_path / "data", out=tmp_path / "run", steps=1, **TINY).folder
+    for known in ({"run": run}, {"labelled": tmp_path / "data"}):
+        result = foveal.suggest(pool, count=40, val=20, out=tmp_path / "next.txt", **TINY, **known)
+        numbers = [int(Path(each).stem.partition("-")[2]) for each in result["images"] + result["val"]]
+        assert len(numbers) == result["unlabelled"] == 28 and min(numbers) == 4
+
+
+def test_masks_are_left_out_but_photos_in_a_folder_that_is_named_like_one_are_not(pool):
+    for folder in ("masks", "shipping_labels"):
+        (pool / folder).mkdir()
+    tinted("green", 70).save(pool / "masks/red-0.png")
+    tinted("green", 71).save(pool / "shipping_labels/parcel.png")
+    assert {path.parent.name for path in suggested(pool, 100)} == {"pool", "shipping_labels"}
+
+
 def test_validation_images_are_a_random_draw_apart_from_the_chosen(pool):
     drawn = []
     for seed in range(12):
@@ -103,10 +123,11 @@ def test_no_image_is_embedded_twice_unless_it_changed(pool, monkeypatch):
     [
         (lambda pool: {"out": pool / "next.txt"}, "inside the data folder"),
         (lambda pool: {"out": pool.parent}, "is a folder"),
+        (lambda pool: {"labelled": (other := shutil.copytree(pool, pool.parent / "l")), "out": other / "x"}, "inside"),
         (lambda pool: {"count": 0}, "--count"),
-        (lambda pool: {"labelled": pool}, "labelled already"),
-        (lambda pool: {"labelled": pool.parent / "none"}, "holds no labelled image"),
-        (lambda pool: {"cache": shutil.copy(pool / "red-0.png", pool.parent)}, "only a cache"),
+        (lambda pool: {"labelled": pool}, "not labelled yet"),
+        (lambda pool: {"labelled": pool.parent / "none"}, "not a folder with images"),
+        (lambda pool: {"cache": shutil.copy(pool / "red-0.png", pool.parent)}, "not foveal's cache"),
     ],
 )
 def test_mistakes_are_named(pool, change, message):
@@ -165,6 +186,6 @@ def test_a_model_doubts_close_calls_more_than_clear_ones():
         (Labels((9, 9), classes=np.array([0.5, 0.4, 0.1])), Labels((9, 9), classes=np.array([0.9, 0.1, 0]))),
         (with_scores(0.5, 0.4), with_scores(0.95, 0.9)),
         (with_scores(0.9), with_scores()),
-        (Labels((9, 9), logits=np.zeros((2, 3, 3))), Labels((9, 9), logits=np.arange(18.0).reshape(2, 3, 3))),
+        [Labels((3, 3), pixels=np.ones((3, 3)), logits=np.arange(18.0).reshape(2, 3, 3) * k) for k in (0.01, 1)],
     ]
     assert all(0 <= doubt_of(clear) < doubt_of(close) <= 1 for close, clear in pairs)

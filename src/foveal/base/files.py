@@ -197,3 +197,8 @@ def read_json(path: Path, known_format: int) -> dict[str, Any]:
         raise UsageError(f"{path} is damaged: {error}. Restore it from a copy.") from error
     require_version(path, stored.get("format") if isinstance(stored, dict) else None, known_format)
     return stored
+
+
+def require_outside(out: Path, data: Path, flag: str = "--out") -> None:
+    if out.resolve().is_relative_to(data.resolve()):
+        raise UsageError(f"{flag} {out} is inside the data folder, which is only ever read. Name a place outside it.")

@@ -199,10 +199,8 @@ def suggest(
     if json:
         _print_json(result)
         return
-    pool = f"{result['unlabelled']:,} unlabelled" + (
-        f", beside {result['labelled']:,} labelled" * bool(result["labelled"])
-    )
-    _say(f"Wrote {counted(len(result['images']), 'image')} to label, best first, to {settings['out']} (of {pool}).")
+    pool = counted(result["unlabelled"], "unlabelled image")
+    _say(f"Wrote the best {len(result['images']):,} of {pool} to {settings['out']}.")
     if result["val_file"]:
         _say(
             f"Wrote {counted(len(result['val']), 'random image')} for validation to {shown(Path(result['val_file']))}."

@@ -20,7 +20,9 @@ _SOFTENING = 0.25
 _SAME_OBJECT = 0.5
 """From this IoU, a prediction and a label are of one object."""
 _NEAR_OBJECT = 0.1
-_LEAST_SCORE = 0.35
+_HARDLY_FOUND = 0.5
+"""A label is in place if its own prediction scores this share of what a prediction beside it does."""
+_LEAST_SCORE, _LEAST_REGION_SCORE = 0.35, 0.45
 """Weaker suspects are nearly all the model's own mistakes."""
 _UNSEEN_SCORE = 0.05
 """It is added to every class's score, since a detector misses objects."""
@@ -86,7 +88,7 @@ def object_suspects(
     overlaps = _overlaps(labelled, of_label, found, of_found)
     best_overlap = np.zeros(len(found))
     np.maximum.at(best_overlap, of_found, overlaps)
-    is_unexplained = (best_overlap < _SAME_OBJECT) & ~_lies_on_unlabelled(truth, found)
+    is_stray = (best_overlap < _SAME_OBJECT) & (scores >= _LEAST_SCORE) & ~_lies_on_unlabelled(truth, found)
 
     # For each labelled object, the best score that a prediction of it gives each class.
     said = np.zeros((len(labelled), len(names)))
@@ -94,33 +96,39 @@ def object_suspects(
     np.maximum.at(said, (of_label[is_on], found.class_id[of_found[is_on]]), scores[of_found[is_on]])
     odds = np.log(said + _UNSEEN_SCORE) + (0 if opinion is None else opinion)
 
-    suspects = []
-    ends = of_label.searchsorted(range(len(labelled)), side="right")
-    for at, pairs in enumerate(np.split(np.arange(len(of_label)), ends)[:-1]):
-        own, box = labelled.class_id[at], _box(labelled.xyxy[at])
-        lead = odds[at].max() - odds[at, own]
-        options = [
-            Suspect(Reason.WRONG_CLASS, lead / (lead + _TELLING_LEAD), names[own], names[odds[at].argmax()], box)
-        ]
-        pairs = pairs[is_unexplained[of_found[pairs]] & (found.class_id[of_found[pairs]] == own)]
-        if len(pairs := pairs[overlaps[pairs] >= _NEAR_OBJECT]):
-            pair = pairs[scores[of_found[pairs]].argmax()]
-            if (pull := scores[of_found[pair]] - said[at, own]) > 0:
-                is_unexplained[of_found[pair]] = False
-                better = _box(found.xyxy[of_found[pair]])
-                options.append(Suspect(Reason.MISPLACED, pull * (1 - overlaps[pair]), names[own], names[own], better))
-        elif not said[at].any():
-            side = np.sqrt(boxes.areas(labelled.xyxy[at]) / np.prod(truth.size))
-            options.append(Suspect(Reason.EXTRA, _EXTRA_SCORE * min(1.0, side / _LARGE_SIDE), names[own], "", box))
-        suspects.append(max(options, key=lambda each: each.score))
+    # A stray prediction beside a label of its class that the model hardly finds is where that label should be.
+    own_class = labelled.class_id[of_label]
+    pulls = (scores[of_found] - said[of_label, own_class] / _HARDLY_FOUND) * (1 - overlaps)
+    is_pull = is_stray[of_found] & (found.class_id[of_found] == own_class) & (overlaps >= _NEAR_OBJECT)
+    pairs = np.flatnonzero(is_pull & (pulls >= _LEAST_SCORE))
+    strongest = {of_label[pair]: pair for pair in pairs[pulls[pairs].argsort()]}
 
-    missing = np.flatnonzero(is_unexplained & (scores >= _LEAST_SCORE))
-    missing = missing[np.argsort(-scores[missing], kind="stable")]
-    is_twice = (np.tril(boxes.iou(found.xyxy[missing], found.xyxy[missing]), -1) >= _SAME_OBJECT).any(1)
-    for at in missing[~is_twice]:
-        score = scores[at] * (1 - best_overlap[at])
-        suspects.append(Suspect(Reason.MISSING, score, "", names[found.class_id[at]], _box(found.xyxy[at])))
+    suspects = []
+    for at, item in enumerate(labelled):
+        name, box = names[item.class_id], _box(item.xyxy)
+        lead = odds[at].max() - odds[at, item.class_id]
+        options = [Suspect(Reason.WRONG_CLASS, lead / (lead + _TELLING_LEAD), name, names[odds[at].argmax()], box)]
+        if (pair := strongest.get(at)) is not None:
+            options.append(Suspect(Reason.MISPLACED, pulls[pair], name, name, _box(found.xyxy[of_found[pair]])))
+        elif not said[at].any():
+            side = np.sqrt(boxes.areas(item.xyxy) / np.prod(truth.size))
+            options.append(Suspect(Reason.EXTRA, _EXTRA_SCORE * min(1.0, side / _LARGE_SIDE), name, "", box))
+        suspects.append(best := max(options, key=lambda each: each.score))
+        if best.reason is Reason.MISPLACED:
+            is_stray[of_found[pair]] = False
+
+    suspects += _missing(found.taken(is_stray), (scores * (1 - best_overlap))[is_stray], names)
     return sorted((each for each in suspects if each.score >= _LEAST_SCORE), key=lambda each: -each.score)
+
+
+def _missing(strays: Objects, scores: np.ndarray, names: Sequence[str]) -> list[Suspect]:
+    """One suspect for each place. An object may be predicted as several classes."""
+    order = np.argsort(-scores, kind="stable")
+    is_twice = (np.tril(boxes.iou(strays.xyxy[order], strays.xyxy[order]), -1) >= _SAME_OBJECT).any(1)
+    return [
+        Suspect(Reason.MISSING, scores[at], "", names[strays.class_id[at]], _box(strays.xyxy[at]))
+        for at in order[~is_twice]
+    ]
 
 
 def _overlaps(labelled: Objects, of_label: np.ndarray, predicted: Objects, of_prediction: np.ndarray) -> np.ndarray:
@@ -156,7 +164,7 @@ def mask_suspects(truth: Labels, predicted: Labels, names: Sequence[str]) -> lis
     for number in np.intersect1d(labelled, said):
         is_label_said |= (labelled == number) & (cv2.dilate((said == number).astype(np.uint8), near) > 0)
         is_said_labelled |= (said == number) & (cv2.dilate((labelled == number).astype(np.uint8), near) > 0)
-    is_disputed = (labelled != VOID) & ~(is_label_said | is_said_labelled)
+    is_disputed = (labelled != VOID) & ~(is_label_said & is_said_labelled)
 
     found = []
     for own, other in np.unique(np.column_stack([labelled[is_disputed], said[is_disputed]]), axis=0):
@@ -165,7 +173,7 @@ def mask_suspects(truth: Labels, predicted: Labels, names: Sequence[str]) -> lis
         areas = statistics[1:, cv2.CC_STAT_AREA]
         leads = np.bincount(regions.ravel(), lead.ravel())[1:] / areas
         scores = leads / (leads + _TELLING_LEAD) * areas / (areas + _TELLING_AREA * labelled.size)
-        for at in np.flatnonzero(scores >= _LEAST_SCORE):
+        for at in np.flatnonzero(scores >= _LEAST_REGION_SCORE):
             left, top, width, height = statistics[1 + at, :4]
             box = _box(np.array([left, top, left + width, top + height]) * np.tile(np.divide(truth.size, size), 2))
             found.append(Suspect(Reason.WRONG_MASK, float(scores[at]), names[own], names[other], box))

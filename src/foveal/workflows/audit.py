@@ -4,9 +4,10 @@ import dataclasses
 import io
 import shutil
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,21 +20,22 @@ from foveal.base.process import Clock
 from foveal.base.text import write_table
 from foveal.datasets import Need
 from foveal.datasets.check import CheckedSet, Fitting, check_labelled
-from foveal.datasets.dataset import LabelledImage
 from foveal.datasets.leaks import SplitPolicy
 from foveal.datasets.reader import read_labelled
+from foveal.engine.checkpoints import read_sealed, write_sealed
 from foveal.labels import boxes
-from foveal.metrics.suspects import Reason, Suspect, class_suspects
+from foveal.metrics.suspects import class_suspects
+from foveal.nn.backbones import Rung
 from foveal.recipe.config import DenseConfig, ImageConfig
 from foveal.recipe.ridge import held_out_probabilities
 from foveal.recipe.spec import TaskSpec
 from foveal.report.reporter import Reporter
 from foveal.workflows.audit_page import Flagged, audit_page
 from foveal.workflows.config import MOST_IMAGES, EmbeddingSettings
-from foveal.workflows.embeddings import CACHE, Features, features_of
-from foveal.workflows.folds import FOLDS, cross_validated
+from foveal.workflows.embeddings import CACHE, Embedder, Features, features_of
+from foveal.workflows.folds import FOLDS, Opinions, cross_validated
 from foveal.workflows.object_classes import class_opinions
-from foveal.workflows.selection import Embeddings
+from foveal.workflows.oddities import held_out_together, near_copies, outliers
 
 FORMAT = 1
 COLUMNS = ("path", "reason", "label", "suggestion", "score", "x", "y", "width", "height")
@@ -46,57 +48,44 @@ _CLOSING_SECONDS = 3.0
 _WEAK_SCORES = {"agreement": 0.6, "box_ap": 0.1, "mask_ap": 0.1, "miou": 0.3}
 """Models that score less are wrong more often than any labels are."""
 _SURELY_WRONG = 0.9
-_NEIGHBOURS = 5
-_FEWEST_FOR_OUTLIERS = 20
-_OUTLIER_DEVIATIONS = 3.5
-"""An outlier is this many robust standard deviations further from its neighbours than a typical image is."""
-_MOST_OUTLIER_SCORE = 0.5
 
 
-@dataclass(frozen=True)
-class Audit:
-    suspects: list[Flagged]
-    """Likeliest fault first."""
-    images: int
+class _Judgement(NamedTuple):
+    faults: list[Flagged]
     metric: str
     score: float
-    """The mean score of the models that judged, on images that they had not seen."""
-
-    def as_json(self) -> dict[str, object]:
-        reasons = Counter(each.suspect.reason.value for each in self.suspects)
-        flagged = len({each.image for each in self.suspects})
-        counts = {"images": self.images, "suspect_images": flagged, "suspects": dict(reasons.most_common())}
-        return counts | {"metric": self.metric, "score": self.score}
+    """The score of the models that judged, on images that they had not seen."""
+    unlearnt: set[str]
+    """The classes that a judge had no example of. Their labels are no suspects, since all would be."""
 
 
-def audit(spec: TaskSpec, data: Path, config: ImageConfig, clock: Clock) -> dict[str, object]:
+def audit(spec: TaskSpec, data: Path, config: ImageConfig, clock: Clock) -> dict[str, Any]:
     """Write the audit's files into `config.out`, and return its summary."""
+    if min(config.steps or FOLDS, config.epochs or FOLDS) < FOLDS:
+        raise UsageError(f"{FOLDS} models share the budget, and {config.budget} cannot be shared. Give more.")
     out = Path(config.out)
     out.mkdir(parents=True, exist_ok=True)
-    with locked(out / ".foveal-audit.lock"):
-        with Reporter() as reporter:
-            checked = _checked(spec, data, config, reporter)
-            features = _features(checked, config, clock, reporter)
-        groups = features.embeddings.groups
-        if isinstance(config, DenseConfig):
-            metric, score, faults = _dense_faults(spec, checked, groups, config, clock)
-        else:
-            metric, score, faults = _class_faults(checked, features)
-        odd = [*_near_copies(checked.images, features.embeddings), *_outliers(checked.images, features)]
-        ranked = _ranked(faults + odd)
-        result = Audit(ranked, len(checked.images), metric, score)
-
-        warnings = [*_weakness(result, isinstance(config, DenseConfig)), *checked.findings.warnings]
-        summary = {"task": spec.name, "data": str(data), **result.as_json(), "warnings": warnings}
-        write_bytes(out / "suspects.csv", _table(ranked))
-        title = f"audit of {spec.name}: {data.name}"
-        write_text(out / "audit.html", audit_page(title, [_in_words(result), *warnings], ranked, checked))
-        write_json(out / "audit.json", {"format": FORMAT, **summary})
-        if (out / _WORK).exists():
-            shutil.rmtree(out / _WORK)
-    with Reporter() as reporter:
-        for warning in _weakness(result, isinstance(config, DenseConfig)):
+    with locked(out / ".foveal-audit.lock"), Reporter() as reporter:
+        checked = _checked(spec, data, config, reporter)
+        judgement, odd = _Audit(spec, checked, config, clock, reporter).findings()
+        suspects = _ranked(judgement.faults + odd)
+        for warning in (warnings := _warnings(judgement, checked)):
             reporter.warn(warning)
+        summary: dict[str, Any] = {
+            "task": spec.name,
+            "data": str(data),
+            "images": len(checked.images),
+            "suspect_images": len({each.image for each in suspects}),
+            "suspects": dict(Counter(each.suspect.reason.value for each in suspects).most_common()),
+            "metric": judgement.metric,
+            "score": judgement.score,
+            "warnings": warnings + checked.findings.warnings,
+        }
+        write_bytes(out / "suspects.csv", _table(suspects))
+        messages = [_in_words(summary), *summary["warnings"]]
+        write_text(out / "audit.html", audit_page(f"audit of {spec.name}: {data.name}", messages, suspects, checked))
+        write_json(out / "audit.json", {"format": FORMAT, **summary})
+        shutil.rmtree(out / _WORK)
     return summary
 
 
@@ -120,99 +109,104 @@ def _checked(spec: TaskSpec, data: Path, config: ImageConfig, reporter: Reporter
         contrast=Fitting(config.band_options),
     )
     reporter.tell(checked.findings)
-    if (count := len(checked.splits["train"])) < FOLDS:
-        raise UsageError(f"{data} has {counted(count, 'training image')}. Each is judged by the others, so label more.")
     return checked
 
 
-def _embedding(config: ImageConfig) -> EmbeddingSettings:
-    return EmbeddingSettings(**{name: getattr(config, name) for name in EmbeddingSettings.declared()})
+@dataclass
+class _Audit:
+    spec: TaskSpec
+    checked: CheckedSet
+    config: ImageConfig
+    clock: Clock
+    reporter: Reporter
 
-
-def _seconds(share: float, config: ImageConfig, clock: Clock) -> float | None:
-    """A share of what is left of --minutes."""
-    return config.minutes and share * (60 * config.minutes - clock.elapsed)
-
-
-def _features(checked: CheckedSet, config: ImageConfig, clock: Clock, reporter: Reporter) -> Features:
-    share, small = (_FEATURES_SHARE, 0) if checked.need is Need.CLASSES else (_SIDE_SHARE, _OUTLIER_SIZE)
-    cache, seconds = Path(config.out) / CACHE, _seconds(share, config, clock)
-    with reporter.activity("embedding", len(checked.images), forecast=True) as advance:
-        features = features_of(checked.images, cache, _embedding(config), advance, seconds=seconds, small=small)
-    for failure in features.failures.values():  # the file has changed since the check
-        raise failure
-    return features
-
-
-def _class_faults(checked: CheckedSet, features: Features) -> tuple[str, float, list[Flagged]]:
-    """An image is judged by a ridge head that is fitted on the training images, less itself and its copies there.
-
-    Wrong labels mislead that head about the others. So a second one judges, without those that the first is sure of.
-    """
-    images, names, several = checked.images, checked.data.classes, checked.data.multi_label
-    targets = torch.tensor([[name in (image.class_names or ()) for name in names] for image in images]).float()
-    is_train = torch.tensor([image.split == "train" for image in images])
-    groups = torch.from_numpy(features.embeddings.groups)
-    first = held_out_probabilities(features.rows, targets, several, groups, is_train)
-    is_trusted = (first - targets).abs().amax(1) < _SURELY_WRONG
-    is_trusted |= targets[:, ~(targets[is_train & is_trusted]).any(0)].any(1)  # no class is given up whole
-    chances = held_out_probabilities(features.rows, targets, several, groups, is_train & is_trusted).numpy()
-    faults = [
-        Flagged(image, suspect)
-        for image, truth, own in zip(images, targets.numpy(), chances, strict=True)
-        for suspect in class_suspects(truth, own, names, several)
-    ]
-    return "agreement", 1 - len(faults) / len(images), faults
-
-
-def _dense_faults(
-    spec: TaskSpec, checked: CheckedSet, groups: np.ndarray, config: DenseConfig, clock: Clock
-) -> tuple[str, float, list[Flagged]]:
-    """The models' run is named by all that it follows from, so that only the very same audit goes on with it."""
-    settings = {name: value for name, value in config.as_toml().items() if not config.declared()[name].may_change}
-    run = Path(config.out) / _WORK / short_digest(encoded(repr([spec.name, checked.fingerprint(), settings])))
-    for other in run.parent.glob("*"):
-        if other != run:
+    def __post_init__(self) -> None:
+        """What a kill must not lose is kept in a folder that is named by all that it follows from."""
+        declared = self.config.declared()
+        settings = {name: value for name, value in self.config.as_toml().items() if not declared[name].may_change}
+        name = short_digest(encoded(repr([self.spec.name, self.checked.fingerprint(), settings])))
+        self._work = Path(self.config.out) / _WORK / name
+        self._work.mkdir(parents=True, exist_ok=True)
+        for other in set(self._work.parent.iterdir()) - {self._work}:
             shutil.rmtree(other)
-    opinions = {}
-    if checked.need is not Need.PIXELS and len(checked.data.category_ids) > 1:
-        with Reporter() as reporter, reporter.activity("objects", len(checked.images)) as advance:
-            seconds = _seconds(_SIDE_SHARE, config, clock)
-            opinions = class_opinions(checked, groups.tolist(), _embedding(config), seconds, advance)
-    clock.add(_CLOSING_SECONDS)
-    verdicts = cross_validated(spec, checked, groups.tolist(), opinions, dataclasses.replace(config, out=run), clock)
-    by_name = {image.name: image for image in checked.images}
-    faults = [Flagged(by_name[name], suspect) for verdict in verdicts for name, suspect in verdict.suspects]
-    return spec.scoring.load().metric, float(np.mean([verdict.score for verdict in verdicts])), faults
+        self._images = self.checked.images
+        self._embedding = EmbeddingSettings(
+            **{name: getattr(self.config, name) for name in EmbeddingSettings.declared()}
+        )
 
+    def findings(self) -> tuple[_Judgement, list[Flagged]]:
+        """The judgement of the labels, and the images that are copies or outliers."""
+        images, features = self._images, self._features()
+        units = held_out_together(images, features.embeddings)
+        if (count := len({unit for unit, image in zip(units, images, strict=True) if image.split == "train"})) < FOLDS:
+            problem = f"{self.checked.data.root} has {counted(count, 'training image')}, not counting near copies."
+            raise UsageError(f"{problem} Each is judged by the others, so label more.")
+        odd = [*near_copies(images, features.embeddings), *outliers(images, features)]
+        if isinstance(self.config, DenseConfig):
+            return self._judge_regions(units, self.config), odd
+        return self._judge_classes(units, features), odd
 
-def _near_copies(images: Sequence[LabelledImage], embeddings: Embeddings) -> Iterator[Flagged]:
-    """Each image that has an earlier copy, where train comes before val. Of a set of copies, one is not listed."""
-    ranks = np.argsort(sorted(range(len(images)), key=lambda at: (images[at].split, images[at].name)))
-    for at in np.flatnonzero(np.bincount(embeddings.groups)[embeddings.groups] > 1).tolist():
-        image, copies = images[at], embeddings.copies_of(at)
-        if len(earlier := copies[ranks[copies] < ranks[at]]):
-            cosines = (embeddings.vectors[earlier] @ embeddings.vectors[at]).clip(0.1, 1)
-            scores = cosines * [_harm(image, images[each]) for each in earlier]
-            original = images[earlier[scores.argmax()]]
-            suspect = Suspect(Reason.NEAR_COPY, float(scores.max()), image.label or "", str(original.files[0]))
-            yield Flagged(image, suspect, original)
+    def _seconds(self, share: float) -> float | None:
+        """A share of what is left of --minutes."""
+        return self.config.minutes and share * (60 * self.config.minutes - self.clock.elapsed)
 
+    def _features(self) -> Features:
+        share, small = (_FEATURES_SHARE, 0) if self.checked.need is Need.CLASSES else (_SIDE_SHARE, _OUTLIER_SIZE)
+        embedder = Embedder(self._images, self._embedding, small)
+        if (seconds := self._seconds(share)) is not None:
+            if not (path := self._work / "size").exists():  # another timing could give a size that the cache lacks
+                write_sealed(path, {"rung": tuple(embedder.best_within(seconds / len(self._images)))})
+            embedder.rung = Rung(*read_sealed(path)["rung"])
+        with self.reporter.activity("embedding", len(self._images), forecast=True) as advance:
+            features = features_of(self._images, Path(self.config.out) / CACHE, embedder, advance)
+        for failure in features.failures.values():  # the file has changed since the check
+            raise failure
+        return features
 
-def _harm(copy: LabelledImage, original: LabelledImage) -> float:
-    """Of copies with two classes, the wrong one has a row of its own too. A copy in val flatters the scores."""
-    return 0.5 if copy.class_names != original.class_names else 0.4 if copy.split != original.split else 0.2
+    def _judge_classes(self, units: list[int], features: Features) -> _Judgement:
+        """An image is judged by a ridge head that is fitted on the training images, less itself and its copies there.
 
+        Wrong labels mislead that head about the others. So a second one judges, without the surely wrong ones.
+        """
+        images, names, several = self._images, self.checked.data.classes, self.checked.data.multi_label
+        targets = torch.tensor([[name in (image.class_names or ()) for name in names] for image in images]).float()
+        is_train, groups = torch.tensor([image.split == "train" for image in images]), torch.tensor(units)
+        first = held_out_probabilities(features.rows, targets, several, groups, is_train)
+        is_trusted = (first - targets).abs().amax(1) < _SURELY_WRONG
+        is_trusted |= targets[:, ~targets[is_train & is_trusted].any(0)].any(1)  # no class is given up whole
+        chances = held_out_probabilities(features.rows, targets, several, groups, is_train & is_trusted)
 
-def _outliers(images: Sequence[LabelledImage], features: Features) -> Iterator[Flagged]:
-    if len(set(features.embeddings.groups)) < _FEWEST_FOR_OUTLIERS:
-        return
-    distances = features.distances_to_nearest(_NEIGHBOURS)
-    median = np.median(distances)
-    deviations = (distances - median) / max(1.4826 * np.median(np.abs(distances - median)), 1e-6)
-    for at in np.flatnonzero(deviations > _OUTLIER_DEVIATIONS).tolist():
-        score = _MOST_OUTLIER_SCORE * (1 - _OUTLIER_DEVIATIONS / 2 / deviations[at])
-        yield Flagged(images[at], Suspect(Reason.OUTLIER, float(score), images[at].label or ""))
+        unlearnt = [len(groups[is_train & (column > 0)].unique()) < 2 for column in targets.T]
+        chances[:, unlearnt] = targets[:, unlearnt]
+        faults = [
+            Flagged(image, suspect)
+            for image, truth, own in zip(images, targets.numpy(), chances.numpy(), strict=True)
+            for suspect in class_suspects(truth, own, names, several)
+        ]
+        skipped = {name for name, is_unlearnt in zip(names, unlearnt, strict=True) if is_unlearnt}
+        return _Judgement(faults, "agreement", 1 - len(faults) / len(images), skipped)
+
+    def _judge_regions(self, units: list[int], config: DenseConfig) -> _Judgement:
+        opinions = self._opinions(units)
+        self.clock.add(_CLOSING_SECONDS)
+        run = dataclasses.replace(config, out=self._work / "folds")
+        verdicts = cross_validated(self.spec, self.checked, units, opinions, run, self.clock)
+        unit = "pixels" if self.checked.need is Need.PIXELS else "objects"
+        unlearnt = set(+self.checked.count(unit, "val")) - set(+self.checked.count(unit, "train"))
+        by_name = {image.name: image for image in self._images}
+        found = (pair for verdict in verdicts for pair in verdict.suspects)
+        faults = [Flagged(by_name[name], suspect) for name, suspect in found if suspect.label not in unlearnt]
+        score = float(np.mean([verdict.score for verdict in verdicts]))
+        return _Judgement(faults, self.spec.scoring.load().metric, score, unlearnt)
+
+    def _opinions(self, units: list[int]) -> Opinions:
+        if self.checked.need is Need.PIXELS or len(self.checked.data.category_ids) < 2:
+            return {}
+        if not (path := self._work / "opinions").exists():
+            with self.reporter.activity("objects", len(self._images)) as advance:
+                found = class_opinions(self.checked, units, self._embedding, self._seconds(_SIDE_SHARE), advance)
+            write_sealed(path, {"odds": {image.name: torch.from_numpy(odds) for image, odds in found.items()}})
+        return {name: odds.numpy() for name, odds in read_sealed(path)["odds"].items()}
 
 
 def _ranked(suspects: list[Flagged]) -> list[Flagged]:
@@ -228,21 +222,29 @@ def _ranked(suspects: list[Flagged]) -> list[Flagged]:
     )
 
 
-def _weakness(result: Audit, has_budget: bool) -> list[str]:
-    if result.score >= _WEAK_SCORES[result.metric]:
-        return []
-    advice = "Give it more --minutes, or more labels." if has_budget else "Label more images of each class."
-    return [
-        f"The models that judged are weak ({result.metric} {result.score:.2f} on images that they had not seen), so "
-        f"most suspects are their own mistakes. {advice}"
-    ]
+def _warnings(judgement: _Judgement, checked: CheckedSet) -> list[str]:
+    warnings = []
+    if judgement.score < _WEAK_SCORES[judgement.metric]:
+        advice = (
+            "Label more images of each class." if checked.need is Need.CLASSES else "Give more --minutes or labels."
+        )
+        warnings.append(
+            f"The models that judged are weak ({judgement.metric} {judgement.score:.2f} on images that they had not "
+            f"seen), so most suspects are their own mistakes. {advice}"
+        )
+    if judgement.unlearnt:
+        names = checked.findings.some(sorted(judgement.unlearnt))
+        warnings.append(f"Train has too few distinct images of these classes to judge their labels by: {names}.")
+    if any(image.extract for image in checked.images):
+        warnings.append("The annotator cannot open images that are inside label files. Audit foveal convert's copy.")
+    return warnings
 
 
-def _in_words(result: Audit) -> str:
-    flagged = len({each.image for each in result.suspects})
+def _in_words(summary: dict[str, Any]) -> str:
     return (
-        f"{flagged:,} of {counted(result.images, 'image')} have a suspect. Each was judged by a model that had not "
-        f"seen it ({result.metric} {result.score:.2f}). Review them from the top, and stop when few are real faults."
+        f"{summary['suspect_images']:,} of {counted(summary['images'], 'image')} have a suspect. Each was judged by a "
+        f"model that had not seen it ({summary['metric']} {summary['score']:.2f}). Review them from the top, and stop "
+        "when few are real faults."
     )
 
 

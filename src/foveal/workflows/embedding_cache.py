@@ -15,12 +15,16 @@ from foveal.base.files import encoded, require_version
 from foveal.base.images import page_named
 
 FORMAT = 1
+_APPLICATION = 0x666F7665  # "fove"
 _SET_UP = f"""
+    BEGIN IMMEDIATE;
+    PRAGMA application_id = {_APPLICATION};
     CREATE TABLE IF NOT EXISTS entries (
         embedder TEXT, digest TEXT, thumbnail BLOB, features BLOB, PRIMARY KEY (embedder, digest)
     );
     CREATE TABLE IF NOT EXISTS files (state TEXT PRIMARY KEY, digest TEXT);
     PRAGMA user_version = {FORMAT};
+    COMMIT;
 """
 
 
@@ -43,12 +47,21 @@ class EmbeddingCache:
 
     def __enter__(self) -> Self:
         self._path.parent.mkdir(parents=True, exist_ok=True)
+        foreign = UsageError(f"{self._path} is not foveal's cache of embeddings, or it is damaged. Move it away.")
         try:
             self._db = sqlite3.connect(self._path, timeout=30, check_same_thread=False)
-            require_version(self._path, self._db.execute("PRAGMA user_version").fetchone()[0], FORMAT)
+            application, version, tables = (
+                self._db.execute(query).fetchone()[0]
+                for query in ("PRAGMA application_id", "PRAGMA user_version", "SELECT count(*) FROM sqlite_master")
+            )
+            if tables and application != _APPLICATION:
+                raise foreign
+            require_version(self._path, version, FORMAT)
             self._db.executescript(_SET_UP)
-        except sqlite3.Error as error:
-            raise self._refusal(error) from error
+        except sqlite3.OperationalError as error:
+            raise UsageError(f"{self._path} cannot be opened: {error}.") from error
+        except sqlite3.DatabaseError as error:
+            raise foreign from error
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -56,14 +69,13 @@ class EmbeddingCache:
             self.put([])
         self._db.close()
         if isinstance(error, sqlite3.Error):
-            raise self._refusal(error) from error
-
-    def _refusal(self, error: sqlite3.Error) -> UsageError:
-        return UsageError(f"{self._path} cannot be used: {error}. It is only a cache, so it may be deleted.")
+            raise UsageError(
+                f"{self._path} cannot be used: {error}. It is only a cache, and may be deleted."
+            ) from error
 
     def of_file(self, path: Path) -> Entry | None:
         """The entry of a file that has not changed since `put_file`, found without reading the file."""
-        state = _state_of(path)
+        state = state_of(path)
         return self._entry("(SELECT digest FROM files WHERE state = ?)", state) if state else None
 
     def of_digest(self, digest: str) -> Entry | None:
@@ -77,7 +89,7 @@ class EmbeddingCache:
 
     def put_file(self, path: Path, digest: str) -> None:
         """Note a file's digest. It is stored with the next entries."""
-        if state := _state_of(path):
+        if state := state_of(path):
             with self._lock:
                 self._new_files.append((state, digest))
 
@@ -91,7 +103,7 @@ class EmbeddingCache:
             self._new_files = []
 
 
-def _state_of(path: Path) -> str | None:
+def state_of(path: Path) -> str | None:
     """Text that changes whenever the file does, or None if it is gone, which reading it will say."""
     file = page[0] if (page := page_named(path)) else path
     if not file.is_file():

@@ -7,7 +7,6 @@ import timeit
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -34,7 +33,7 @@ from foveal.recipe.features import FeatureCache
 from foveal.tasks.classify.probe import CALIBRATION_IMAGES, frozen_batch_size
 from foveal.tasks.classify.task import ClassifyTask
 from foveal.workflows.config import EmbeddingSettings
-from foveal.workflows.embedding_cache import EmbeddingCache, Entry
+from foveal.workflows.embedding_cache import EmbeddingCache, Entry, state_of
 from foveal.workflows.selection import Embeddings
 
 CACHE = ".foveal-embeddings"
@@ -122,19 +121,13 @@ def embed(
 ) -> Embeddings:
     """The embeddings of image files, or of only the first `most`. The file `cache` keeps them, also after a kill."""
     images = [LabelledImage(path.as_posix(), None, (path,), Labels, contrast=contrast) for path in paths]
-    return features_of(images, cache, settings, progress, most).embeddings
+    return features_of(images, cache, Embedder(images, settings), progress, most).embeddings
 
 
 def features_of(
-    images: Sequence[LabelledImage],
-    cache: Path,
-    settings: EmbeddingSettings,
-    progress: Progress,
-    most: int | None = None,
-    **limits: Any,
+    images: Sequence[LabelledImage], cache: Path, embedder: "Embedder", progress: Progress, most: int | None = None
 ) -> Features:
-    """The features of images that share a contrast. `limits` are those of an `Embedder`."""
-    embedder = Embedder(images, settings, **limits)
+    """The features of images, or of only the first `most`. One that cannot be read is among the `failures`."""
     entries: dict[int, Entry] = {}
     failures: dict[int, UsageError] = {}
     with EmbeddingCache(cache, embedder.signature) as stored:
@@ -179,15 +172,15 @@ class Embedder:
     """A backbone at the size that a classifier of these images would get. It is built only if an image needs it."""
 
     def __init__(
-        self, images: Sequence[LabelledImage], settings: EmbeddingSettings, seconds: float | None = None, small: int = 0
+        self, images: Sequence[LabelledImage], settings: EmbeddingSettings = _DEFAULTS, small: int = 0
     ) -> None:
-        """The size is less if `seconds` require it, and about `small` if that is given, which 14 must divide."""
+        """The images share a contrast. With `small`, which 14 must divide, the size is about that instead."""
         self._settings = settings
         self._hardware = Hardware.set_up(TrainConfig(out="unused", device=settings.device))
         default = dinov2.SMALL if settings.pretrained else ClassifyTask.scratch_backbone
         self.backbone: Backbone = backbone_named(settings.model or default)
-        contrast = images[0].contrast
-        self.channels = len(contrast.channels)
+        self._contrast = images[0].contrast
+        self.channels = len(self._contrast.channels)
         shuffled = (images[at] for at in interleave([image.files[0].name for image in images]))
         found = (each for each in read_each(_with_side, shuffled, ahead=False) if not isinstance(each, UsageError))
         self._sample = dict(itertools.islice(found, CALIBRATION_IMAGES))
@@ -197,13 +190,27 @@ class Embedder:
             ladder = self.backbone.ladder(small, small, side, settings.pretrained)
         elif small:
             ladder = self.backbone.ladder(None, small, small, settings.pretrained)
-        self._rung = ladder[0] if seconds is None else self._best_within(ladder, seconds / len(images))
-        self.size = self._rung.size
-        self.batch_size = frozen_batch_size(self.size, self._hardware)
-        self.signature = repr([self.backbone.name, settings.pretrained, settings.weights, tuple(self._rung), contrast])
+        self._ladder = ladder
+        self.rung = ladder[0]
+        """It may be changed until the first image is embedded."""
 
-    def _best_within(self, ladder: list[Rung], seconds: float) -> Rung:
+    @property
+    def size(self) -> int:
+        return self.rung.size
+
+    @property
+    def batch_size(self) -> int:
+        return frozen_batch_size(self.size, self._hardware)
+
+    @property
+    def signature(self) -> str:
+        """Text that changes with the features."""
+        given = self._settings.weights and state_of(self.backbone.weights(self._settings.weights))
+        return repr([self.backbone.name, self._settings.pretrained, given, tuple(self.rung), self._contrast])
+
+    def best_within(self, seconds: float) -> Rung:
         """The best rung that takes at most `seconds` an image, or else the cheapest."""
+        ladder = self._ladder
         timed = ladder[len(ladder) // 2]
         timed = timed._replace(blocks=timed.blocks and _TIMED_BLOCKS)
         encoder = PooledEncoder(Architecture(self.backbone.name, *timed, channels=self.channels))
@@ -234,7 +241,7 @@ class Embedder:
         weights = self.backbone.weights(self._settings.weights) if self._settings.pretrained else None
         with torch.random.fork_rng(devices=[]):  # random weights must be the same ones as those of the cache
             torch.default_generator.manual_seed(0)
-            encoder = PooledEncoder(Architecture(self.backbone.name, *self._rung, channels=self.channels), weights)
+            encoder = PooledEncoder(Architecture(self.backbone.name, *self.rung, channels=self.channels), weights)
         encoder.to(self._hardware.device).eval().requires_grad_(False)
         decoded = read_each(lambda image: self.decoded(image, image.read_bytes()).pixels, self._sample)
         calibration = [each for each in decoded if not isinstance(each, UsageError)]

@@ -5,7 +5,6 @@ They are the three stages of one ordinary run. So they share its cached tokens, 
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,6 @@ from torch.utils.data import Dataset, Subset
 
 from foveal.base.errors import counted
 from foveal.base.files import write_bytes
-from foveal.base.folders import natural_key
 from foveal.base.grouping import grouped
 from foveal.base.process import Clock
 from foveal.datasets import Need
@@ -44,8 +42,8 @@ FOLDS = 3
 _FEATURES_SHARE = 0.4
 """Three heads learn from the tokens, so those get less of the time than in training."""
 
-Opinions = Mapping[LabelledImage, np.ndarray]
-"""What `class_opinions` gives."""
+Opinions = Mapping[str, np.ndarray]
+"""What `class_opinions` gives, by the images' names."""
 
 
 class Verdict(pydantic.BaseModel):
@@ -58,36 +56,25 @@ class Verdict(pydantic.BaseModel):
 
 
 def cross_validated(
-    spec: TaskSpec, checked: CheckedSet, groups: Sequence[int], opinions: Opinions, config: DenseConfig, clock: Clock
+    spec: TaskSpec, checked: CheckedSet, units: Sequence[int], opinions: Opinions, config: DenseConfig, clock: Clock
 ) -> list[Verdict]:
-    """The verdict of each fold. `groups` has a number for each of the images, which near copies share."""
-    folds = _folds_of(checked.images, groups)
+    """The verdict of each fold. Images that have the same number in `units` are in one fold."""
+    folds = _folds_of(checked.images, units)
     kind = type(spec.task.load().__name__, (_CrossValidation, spec.task.load()), {})
     task = kind(spec, checked, folds, opinions)
     Trainer(task, config, clock=clock).fit()
     return [Verdict.model_validate_json(_verdict_file(config, fold).read_bytes()) for fold in range(FOLDS)]
 
 
-def _folds_of(images: Sequence[LabelledImage], groups: Sequence[int]) -> dict[LabelledImage, int]:
-    """Each group goes whole to the fold that has the fewest training images.
-
-    A clip that is more than a fold's share is cut into stretches first, or its judge would have little to learn from.
-    """
-    train = sum(image.split == "train" for image in images)
-    parts: list[list[LabelledImage]] = []
-    for group in grouped(range(len(images)), groups.__getitem__).values():
-        members = sorted((images[at] for at in group), key=lambda image: natural_key(image.name))
-        trained = [image for image in members if image.split == "train"]
-        count = math.ceil(len(trained) / max(1, train // FOLDS)) or 1
-        stretches = [trained[len(trained) * at // count : len(trained) * (at + 1) // count] for at in range(count)]
-        parts += [stretches[0] + [image for image in members if image.split != "train"], *stretches[1:]]
-
+def _folds_of(images: Sequence[LabelledImage], units: Sequence[int]) -> dict[LabelledImage, int]:
+    """Each unit goes whole to the fold that has the fewest training images, or the fewest of all if it has none."""
+    parts = [[images[at] for at in members] for members in grouped(range(len(images)), units.__getitem__).values()]
     sizes = np.zeros((FOLDS, 2), int)  # of training images, and of all
     folds: dict[LabelledImage, int] = {}
     for part in sorted(parts, key=lambda part: (-len(part), stable_rank(part[0].name))):
-        trained_count = sum(image.split == "train" for image in part)
-        fold = int(sizes[:, 0 if trained_count else 1].argmin())
-        sizes[fold] += trained_count, len(part)
+        trained = sum(image.split == "train" for image in part)
+        fold = int(sizes[:, 0 if trained else 1].argmin())
+        sizes[fold] += trained, len(part)
         folds |= dict.fromkeys(part, fold)
     return folds
 
@@ -158,7 +145,9 @@ class _CrossValidation(DenseTask):
         if self.config.minutes:
             self.closing_seconds = self._seconds_to_judge(model, fold)
         left_out = {tile for image, tiles in self._tiles_of.items() if self._folds[image] == fold for tile in tiles}
-        return dataclasses.replace(crops, left_out=left_out), None
+        # If the time ran out before any other fold's tile was cached, the backbone runs in each step.
+        tokens = () if left_out.issuperset(range(len(crops.tokens))) else crops.tokens
+        return dataclasses.replace(crops, left_out=left_out, tokens=tokens), None
 
     @torch.no_grad()
     def _seconds_to_judge(self, model: nn.Module, fold: int) -> float:
@@ -209,7 +198,7 @@ class _CrossValidation(DenseTask):
         names = self.scoring.names
         if self.spec.need is Need.PIXELS:
             return mask_suspects(sample.labels, predicted, names)
-        opinion = self._opinions.get(self._images[sample.index])
+        opinion = self._opinions.get(self._images[sample.index].name)
         columns = [self._all.data.classes.index(name) for name in names]
         return object_suspects(sample.labels, predicted, names, None if opinion is None else opinion[:, columns])
 

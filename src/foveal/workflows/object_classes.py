@@ -13,6 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from foveal.base.errors import UsageError
+from foveal.base.grouping import grouped
 from foveal.base.reading import read_each
 from foveal.datasets.check import CheckedSet
 from foveal.datasets.dataset import LabelledImage, shuffled
@@ -29,18 +30,20 @@ _COMPANY_SMOOTHING = 5.0
 _LONE_WEIGHT = 0.2
 """The classes' shares of the data count as much as this many neighbours in an image."""
 _LEAST_CHANCE = 1e-6
+_MOST_LEFT_OUT = 1500
+"""Leaving crops out together is cubic in their number, so those of a crowded clip are left out in parts."""
 
 
 def class_opinions(
     checked: CheckedSet,
-    groups: Sequence[int],
+    units: Sequence[int],
     settings: EmbeddingSettings,
     seconds: float | None,
     progress: Callable[[int], None],
 ) -> dict[LabelledImage, np.ndarray]:
     """For as many images as time and memory allow, log odds [objects, the data's classes] of all but their crowds."""
     deadline = time.monotonic() + (np.inf if seconds is None else seconds)
-    embedder = Embedder(checked.images, settings, small=_CROP_SIZE)
+    embedder = Embedder(checked.images, settings, _CROP_SIZE)
     class_ids: dict[LabelledImage, np.ndarray] = {}
     rows: list[Tensor] = []
     images = shuffled(checked.images)
@@ -58,13 +61,17 @@ def class_opinions(
     is_train = torch.tensor(np.repeat([image.split == "train" for image in class_ids], sizes))
     if not is_train.any():
         return {}
-    group_of = dict(zip(checked.images, groups, strict=True))
+    unit_of = dict(zip(checked.images, units, strict=True))
+    own_units = [unit_of[image] for image in class_ids]
     one_hot = np.eye(len(checked.data.classes), dtype=np.float32)
     targets = [one_hot[each] for each in class_ids.values()]
-    own_groups = torch.tensor(np.repeat([group_of[image] for image in class_ids], sizes))
+    own_groups = torch.zeros(len(rows), dtype=torch.long)
+    for members in grouped(range(len(rows)), np.repeat(own_units, sizes).tolist().__getitem__).values():
+        for part in torch.tensor(members).split(_MOST_LEFT_OUT):
+            own_groups[part] = part[0]
     chances = held_out_probabilities(torch.stack(rows), torch.tensor(np.vstack(targets)), False, own_groups, is_train)
     by_crop = np.split(chances.clip(min=_LEAST_CHANCE).log().numpy(), list(itertools.accumulate(sizes))[:-1])
-    by_company = _company_odds(targets, [image.split == "train" for image in class_ids])
+    by_company = _company_odds(targets, [image.split == "train" for image in class_ids], own_units)
     return {image: one + other for image, one, other in zip(class_ids, by_crop, by_company, strict=True)}
 
 
@@ -78,10 +85,10 @@ def _crops(image: LabelledImage, size: int) -> tuple[np.ndarray, list[Tensor]]:
     return objects.class_id, [torch.from_numpy(np.array(each)).permute(2, 0, 1) for each in crops]
 
 
-def _company_odds(targets: list[np.ndarray], is_train: list[bool]) -> list[np.ndarray]:
+def _company_odds(targets: list[np.ndarray], is_train: list[bool], units: list[int]) -> list[np.ndarray]:
     """For each image's one-hot objects [N, C]: how much likelier the others' labels make each class, as a logarithm.
 
-    How often two classes meet is counted in the training images, less the image itself.
+    How often two classes meet is counted in the training images, less those of the image's own unit.
     """
 
     def meetings(own: np.ndarray) -> np.ndarray:
@@ -92,9 +99,10 @@ def _company_odds(targets: list[np.ndarray], is_train: list[bool]) -> list[np.nd
     trained = list(itertools.compress(targets, is_train))
     shares = (totals := np.vstack(trained).sum(0) + 1) / totals.sum()
     met = sum(map(meetings, trained))
-    odds = []
-    for own, is_counted in zip(targets, is_train, strict=True):
-        table = met - is_counted * meetings(own) + _COMPANY_SMOOTHING * shares
-        expected = (own.sum(0) - own) @ (table / table.sum(1, keepdims=True)) + _LONE_WEIGHT * shares
-        odds.append(np.log(expected / shares))
-    return odds
+    odds = {}
+    for members in grouped(range(len(targets)), units.__getitem__).values():
+        table = met - sum(meetings(targets[at]) for at in members if is_train[at]) + _COMPANY_SMOOTHING * shares
+        beside = table / table.sum(1, keepdims=True)
+        for at in members:
+            odds[at] = np.log((targets[at].sum(0) - targets[at]) @ beside / shares + _LONE_WEIGHT)
+    return [odds[at] for at in range(len(targets))]

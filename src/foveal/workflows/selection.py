@@ -20,7 +20,7 @@ WEAK_SCORE = 0.1
 _LEAST_TARGETS = 4000
 """Coverage is summed over a sample of at least this many images, so that the work grows linearly with the pool."""
 _BLOCK_ROWS = 1024
-_LARGEST_SET_OF_COPIES = 12
+LARGEST_SET_OF_COPIES = 12
 _COPY_COSINE = 0.8
 """A larger group may be a clip, whose frames drift apart. Only those that are this alike are copies of each other."""
 _PENALTY = 0.1
@@ -50,7 +50,7 @@ class Embeddings:
     def copies_of(self, index: int) -> np.ndarray:
         """The indices of an image and its near copies."""
         members = np.flatnonzero(self.groups == self.groups[index])
-        if len(members) <= _LARGEST_SET_OF_COPIES:
+        if len(members) <= LARGEST_SET_OF_COPIES:
             return members
         return members[self.vectors[members] @ self.vectors[index] >= _COPY_COSINE]
 
@@ -161,12 +161,12 @@ def doubt_of(prediction: Labels) -> float:
     """How much a model doubts its prediction for an image, from 0 to 1."""
     if prediction.classes is not None:
         return float(1 - _margins(prediction.classes[None], prediction.thresholds is not None)[0])
-    if (scores := prediction.objects.score) is not None and (len(scores) or prediction.logits is None):
+    if prediction.pixels is None:
+        scores = np.zeros(0) if prediction.objects.score is None else prediction.objects.score
         # The variance of the number of true objects, were the scores chances. It is 1 for four that may or may not be.
         variance = float((scores * (1 - scores)).sum())
         return variance / (1 + variance)
-    if prediction.logits is None:
-        return 0.0
+    assert prediction.logits is not None
     chances = softmax(prediction.logits.astype(np.float32), axis=0).reshape(len(prediction.logits), -1).T
     return float(np.sqrt(1 - _margins(chances, False).mean()))
 
