@@ -69,7 +69,7 @@ class Proposers:
 
     @property
     def sam_state(self) -> SamState | None:
-        return (own := self._sam) and own.state
+        return own.state if (own := self._sam) else None
 
     @property
     def name(self) -> str:

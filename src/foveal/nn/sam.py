@@ -2,6 +2,7 @@
 
 import importlib.util
 import logging
+import threading
 from typing import Any, Self
 
 import numpy as np
@@ -17,6 +18,8 @@ REPOSITORY = "facebook/sam2.1-hiera-tiny"
 SIDE = 1024
 """Every image is stretched to a square of this side, as in SAM's training."""
 INSTALL_LINE = 'pip install ".[sam]"'
+_LOADING = threading.Lock()
+"""transformers fails to import on two threads at once."""
 
 
 def is_installed() -> bool:
@@ -37,14 +40,15 @@ class SamNetwork(nn.Module):
     @classmethod
     def pretrained(cls) -> Self:
         """The published weights on the CPU, from the hub or its cache."""
-        from transformers import Sam2Model
+        with _LOADING:
+            from transformers import Sam2Model
 
-        log = logging.getLogger("transformers.configuration_utils")
-        log.addFilter(_is_news)
-        try:
-            return cls(Sam2Model.from_pretrained(REPOSITORY, revision=REVISIONS[REPOSITORY])).eval()
-        finally:
-            log.removeFilter(_is_news)
+            log = logging.getLogger("transformers.configuration_utils")
+            log.addFilter(_is_news)
+            try:
+                return cls(Sam2Model.from_pretrained(REPOSITORY, revision=REVISIONS[REPOSITORY])).eval()
+            finally:
+                log.removeFilter(_is_news)
 
     @property
     def device(self) -> torch.device:
