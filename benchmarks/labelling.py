@@ -40,6 +40,7 @@ from foveal.labels import boxes
 SCREEN = 40
 ROWS = 13
 """How many images the page shows at once: in the grid of classes, and in the list of the other tasks."""
+SCREENS_WITHOUT_READING_AHEAD = 10
 IOUS = (0.5, 0.7)
 """The user accepts a box from the first IoU on. The actions are counted for each."""
 CORNERS = ([0, 1], [2, 1], [0, 3], [2, 3])
@@ -72,9 +73,9 @@ class User:
         begun = self.press_train()
         return begun | self.wait_for(lambda status: len(status["rounds"]) == begun["number"])["rounds"][-1]
 
-    def label_screen(self, count: int) -> None:
-        """As in the page, the next screen is fetched first, and so is chosen without these labels."""
-        shown = self.next(2 * SCREEN)[:SCREEN]
+    def label_screen(self, screen: int, count: int) -> None:
+        """As in the page, a later screen is fetched before this one is done, and so is chosen without these labels."""
+        shown = self.next(SCREEN * (2 if screen >= SCREENS_WITHOUT_READING_AHEAD else 1))[:SCREEN]
         stored = self.server.call("POST", "api/labels/read", names=shown[:count])["labels"]
         saves = []
         for name, labels in stored.items():
@@ -164,7 +165,7 @@ def classes(arguments: argparse.Namespace, scratch: Path) -> None:
         with annotating("classify", seed, arguments) as user:
             wanted = int(arguments.share * len(user.truth))
             for labelled in range(0, wanted, SCREEN):
-                user.label_screen(min(SCREEN, wanted - labelled))
+                user.label_screen(labelled // SCREEN, min(SCREEN, wanted - labelled))
             round = user.train()
             run = shutil.copytree(round["run"], scratch / f"run-{seed}")
         scores.append(top1 := top1_of(run, arguments.data))
