@@ -1,6 +1,7 @@
 """The grid of a classify project, in headless Chromium."""
 
 import contextlib
+import shutil
 
 import numpy as np
 import pytest
@@ -66,6 +67,10 @@ def test_every_way_to_select_and_label(server, open_tab):
     grid.press("2", "3", "Shift+Digit2")  # the cursor has gone on, and Shift adds to what was just labelled
     expected |= {NAMES[8]: "metal", NAMES[9]: "metal+paper"}
     assert grid.stored() == expected
+    grid.press("n")
+    assert grid.stored() == expected | {NAMES[10]: ""}
+    grid.press("Control+z")
+    grid.click(NAMES[9])
     grid.press("Shift+Digit3")
     expected |= {NAMES[9]: "metal"}
     assert grid.stored() == expected
@@ -127,9 +132,13 @@ def test_guesses_arrive_in_place_and_count_only_once_accepted(images, server, op
     expect(grid.tile(NAMES[1])).to_have_css("border-top-style", "dashed")
 
     grid.press("1", "s")
+    guess(images, NAMES[20:22], [0.1, 0.2, 0.7])
+    expect(grid.tile(NAMES[21])).to_contain_text("paper?")
     grid.page.wait_for_timeout(SEEING_MS)
+    assert (grid.turn("Enter")[0], grid.selected) == (NAMES[0], NAMES[20:22]), "a changed guess is pointed out first"
     assert grid.turn("Enter") == NAMES[30:62], "what had no guess comes again, and what was skipped does not"
     expected = all_as("metal", NAMES[:30]) | {NAMES[0]: "paper"} | all_as("glass", NAMES[5:7])
+    expected |= all_as("paper", NAMES[20:22])
     del expected[NAMES[7]]
     assert grid.stored() == expected
 
@@ -138,6 +147,13 @@ def test_guesses_arrive_in_place_and_count_only_once_accepted(images, server, op
     grid.loaded()
     grid.press("3")
     assert (grid.names(), grid.stored()) == (NAMES[5:7], expected | {NAMES[5]: "paper"})
+
+    grid.page.fill("#grid-search", "69")
+    expect(grid.tiles).to_have_text(["69.png"])
+    grid.tiles.dblclick()
+    expect(grid.page.locator("#enlarged")).to_be_visible()
+    grid.press("n")
+    expect(grid.page.locator("#toasts")).to_contain_text("once another has several")
 
     grid.page.reload()
     grid.tab.ready()
@@ -148,24 +164,53 @@ def test_guesses_arrive_in_place_and_count_only_once_accepted(images, server, op
     assert grid.stored()[NAMES[7]] == "metal"
 
 
+def test_a_new_screen_has_equal_guesses_side_by_side(images, server, open_tab):
+    guess(images, NAMES[::2], [0.9, 0.1, 0])
+    guess(images, NAMES[1::2], [0.1, 0.9, 0])
+    assert Grid(open_tab(server)).names() == NAMES[:PER_SCREEN:2] + NAMES[1:PER_SCREEN:2]
+
+
+def test_early_screens_are_chosen_from_all_labels_and_later_ones_are_read_ahead(images, open_tab):
+    for number in range(12 * PER_SCREEN - len(NAMES)):
+        shutil.copy(images / NAMES[0], images / f"more-{number:03d}.png")
+    with Server(images, "--task", "classify") as server:
+        glass = {"id": "a", "class": server.ask("POST", "classes", name="glass")["id"], "accepted": True}
+        names = server.ask("GET", "images")["names"]
+        saves = [{"name": name, "revision": 0, "done": True, "objects": [glass]} for name in names[: 9 * PER_SCREEN]]
+        server.ask("PUT", "labels/many", saves=saves)
+        grid, done_when_asked = Grid(open_tab(server)), []
+
+        def note(route):
+            done_when_asked.append(len(classes_of_done(server)))
+            route.continue_()
+
+        grid.page.route("**/api/queue?*", note)
+        with grid.page.expect_request(f"**/api/image?name={names[-1]}*"):
+            grid.press("Control+a", "1", "Enter")
+        assert (done_when_asked, grid.names()) == ([10 * PER_SCREEN] * 2, names[10 * PER_SCREEN : 11 * PER_SCREEN])
+        grid.press("Control+a", "1")
+        assert grid.turn("Enter") == names[11 * PER_SCREEN :]
+
+
 def test_unreadable_images_are_marked_and_never_labelled(images, server, open_tab):
-    (images / NAMES[2]).write_bytes(b"")
+    empty, cut = (images / name for name in NAMES[20:22])
+    empty.write_bytes(b"")
     noise = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
-    Image.fromarray(noise).save(images / NAMES[3])
-    (images / NAMES[3]).write_bytes((images / NAMES[3]).read_bytes()[:2000])  # only its pixels are cut short
+    Image.fromarray(noise).save(cut, "JPEG")
+    cut.write_bytes(cut.read_bytes()[:2000])  # only its pixels are cut short
     grid = Grid(open_tab(server))
     expect(grid.page.locator("#view-broken")).to_contain_text("2")
+    assert grid.having("broken") == NAMES[20:22]
     grid.press("Control+a", "1")
-    assert set(grid.stored()) == set(grid.names()) - set(NAMES[2:4])
-    grid.press("Enter")
-    grid.loaded()
+    assert set(grid.stored()) == set(grid.names()) - set(NAMES[20:22])
+    grid.turn("Enter")
     grid.turn("d")
     assert grid.turn("d") == []
-    expect(grid.page.locator("#grid-placard")).to_contain_text("that you skipped")
+    expect(grid.page.locator("#grid-placard")).to_contain_text("30 done, 38 skipped, 2 unreadable.")
 
     grid.page.click("#view-broken")
     expect(grid.tiles).to_have_text(["cannot be read"] * 2)
-    assert grid.names() == NAMES[2:4]
+    assert grid.names() == NAMES[20:22]
 
 
 def test_a_kill_loses_neither_saved_labels_nor_those_made_meanwhile(images, server, open_tab):

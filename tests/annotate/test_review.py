@@ -106,7 +106,6 @@ def test_classes_are_relabelled_only_by_the_user(tmp_path, open_tab):
 
         tab.page.click("#leave-review")
         tab.ready()
-        tab.page.click("#view-done")
         expect(Grid(tab).tiles).to_have_count(len(names))
 
 
@@ -126,12 +125,12 @@ def test_each_suggestion_about_a_box_is_taken_with_one_key(scenes, open_tab):
         centre = [mark["x"] + mark["width"] / 2, mark["y"] + mark["height"] / 2]
         assert centre == pytest.approx(tab.at(np.array([150, 45])), abs=1)
         tab.press("y")
-        asks(tab, "Labelled fish, but the model sees nothing there", 1)
-        assert reviewed_on(server) == set(), "an image is reviewed once all its suspects are"
+        asks(tab, "Not labelled, but it looks like shark", 1)
+        assert [each["reviewed"] for each in server.ask("GET", "suspects")["suspects"]] == [True] + [False] * 4
         tab.press("y")
-        asks(tab, "Not labelled, but it looks like shark", 2)
+        asks(tab, "Labelled fish, but the model sees nothing there", 2)
         tab.press("y")
-        asks(tab, "Labelled shark, but the model would put it where the mark is", 3)
+        asks(tab, "Labelled shark, but the model would put it at the dashed box", 3)
         tab.press("y")
         asks(tab, stale := "Labelled fish, but the model sees nothing there", 4)
         expect(tab.page.locator("#take")).to_be_hidden()

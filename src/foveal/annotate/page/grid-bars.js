@@ -52,13 +52,15 @@ export class Bars {
     this.hint.textContent = this.hint.title = this.#hint();
     this.skip.firstChild.textContent = tiles.targets.length && tiles.targets.every((name) => queue.isSkipped(name)) ? "Bring back" : "Skip";
     this.back.disabled = !shown.at;
-    this.forward.disabled = shown.isAtEnd && shown.view !== "open";
+    this.forward.disabled = shown.isAtEnd && (shown.view !== "open" || !(counts.open || tiles.names.length));
+    this.forward.title = shown.isAtEnd && shown.view === "open" ? "Skip what has no label, and go on" : "The next screen";
     this.accept.disabled = this.forward.disabled && !guessed.length;
     const accepted = tiles.isEnlarged ? "the guess" : `${number(guessed.length)} ${guessed.length === 1 ? "guess" : "guesses"}`;
     this.accept.firstChild.textContent = guessed.length ? `Accept ${accepted} and go on` : tiles.isEnlarged ? "Next image" : "Next screen";
     this.placard.hidden = tiles.names.length > 0 || this.grid.isLoading;
-    const rest = counts.skipped ? `, but for the ${number(counts.skipped)} that you skipped` : "";
-    this.placard.textContent = NOTHING[shown.view] ?? `Every image is labelled${rest}.`;
+    const aside = [counts.skipped && `${number(counts.skipped)} skipped`, counts.broken && `${number(counts.broken)} unreadable`];
+    this.placard.textContent = NOTHING[shown.view] ?? `Nothing is left to label: ${[`${number(counts.done)} done`, ...aside].filter(Boolean).join(", ")}.`;
+    this.skip.disabled = !tiles.targets.length;
   }
 
   #count() {
@@ -80,15 +82,16 @@ export class Bars {
   }
 
   #status() {
-    const { shown, queue: { status } } = this.grid;
-    if (shown.view === "open") return status.ready ? status.note ?? "" : `Looking at the images, to put like ones together: ${Math.floor(status.progress * 100)}%`;
+    const { shown, queue: { isReady } } = this.grid;
+    if (shown.view === "open") return isReady ? "" : "In the files' order, until the images are compared";
     return shown.names.length ? `${number(shown.first + 1)} to ${number(shown.first + shown.names.length)} of ${number(shown.screens.flat().length)}` : "";
   }
 
   #hint() {
-    const { classes, tiles, justLabelled, shown, queue } = this.grid;
+    const { store, classes, tiles, justLabelled, shown, queue } = this.grid;
     const keys = ["1", "1 or 2"][classes.list.length - 1] ?? `1 … ${Math.min(classes.list.length, 10) % 10}`;
     if (!tiles.names.length) return "";
+    if (store.broken.has(tiles.cursor)) return store.broken.get(tiles.cursor);
     if (!classes.list.length) return "Add your classes on the right, or select images and type a class here.";
     if (shown.view === "single") return `Press ${keys} for another class. With Shift, it is added or removed.`;
     if (tiles.selected.size && !tiles.isEnlarged) return `${counted(tiles.selected.size, "image")} selected. Press ${keys} to label.`;

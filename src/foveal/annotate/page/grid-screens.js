@@ -2,9 +2,11 @@
 
 import { announce } from "./dom.js";
 import { recall, remember } from "./preferences.js";
-import { address, request } from "./server.js";
+import { address, connection, request } from "./server.js";
 
 const QUEUE_POLL_MS = 2000;
+const MOST_SAVING_MS = 3000; // how long the next screen waits for the last one's labels to reach the server
+const EARLY_SCREENS = 10; // until so many are done, one screen's labels change the best choice of the next too much to read ahead
 
 // A series of screens, and the one of them that is shown. `view` is the name of what they list.
 export class Screens {
@@ -23,7 +25,7 @@ export class Screens {
 
 // The images that are still to label, as the server ranks them. It fires "change" when the server tells more.
 export class Queue extends EventTarget {
-  status = { ready: true, progress: 1, note: null };
+  isReady = true; // until then, images come in the files' order
   #skipped = new Set(recall("skipped"));
   #ahead = null;
 
@@ -46,28 +48,45 @@ export class Queue extends EventTarget {
     const ahead = this.#ahead;
     this.#ahead = null;
     const fits = ahead?.names?.length === count && ahead.names.every((name) => this.isOpen(name));
-    return fits && !shown.some((name) => this.isOpen(name)) ? ahead.names : this.#ask(count, []);
+    if (fits && !shown.some((name) => this.isOpen(name))) return ahead.names;
+    await this.#saving();
+    return this.#ask(count, []);
   }
 
-  // Fetches the screen after `shown` with its pictures, as soon as the server has ranked the images.
+  // Waits for the saves under way, so that the server chooses from all labels so far.
+  #saving() {
+    const { store } = this;
+    const signal = AbortSignal.timeout(MOST_SAVING_MS);
+    return new Promise((resolve) => {
+      const check = () => (connection.problem || store.unsaved.every((each) => each.failure)) && resolve();
+      store.addEventListener("change", check, { signal });
+      signal.onabort = resolve;
+      check();
+    });
+  }
+
+  // Waits until the server has ranked the images, and then fetches the screen after `shown` with its pictures.
+  // A failure here shows as the lost connection.
   async readAhead(count, shown, side) {
     const ahead = (this.#ahead = {});
-    while (this.#ahead === ahead) {
-      const [{ value: names }] = await Promise.allSettled([this.#ask(count, shown)]); // a failure shows as the lost connection
-      if (names && this.status.ready) {
-        ahead.pictures = names.map((name) => Object.assign(new Image(), { fetchPriority: "low", src: address("image", { name, side }) }));
-        ahead.names = names;
-        return void Promise.allSettled([this.store.read(names)]);
-      }
+    while (!this.isReady) {
       await new Promise((resolve) => setTimeout(resolve, QUEUE_POLL_MS));
+      if (this.#ahead !== ahead) return;
+      await Promise.allSettled([this.#ask(1, shown)]);
     }
+    const done = [...this.store.marks.values()].filter((mark) => mark.done).length;
+    if (this.#ahead !== ahead || done < EARLY_SCREENS * count) return;
+    const [{ value: names = [] }] = await Promise.allSettled([this.#ask(count, shown)]);
+    ahead.pictures = names.map((name) => Object.assign(new Image(), { fetchPriority: "low", src: address("image", { name, side }) }));
+    ahead.names = names;
+    await Promise.allSettled([this.store.read(names)]);
   }
 
   async #ask(count, shown) {
     const doneHere = this.store.unsaved.filter(({ content }) => content.done).map(({ name }) => name); // the server may not know yet
     const without = [...this.#skipped, ...this.store.broken.keys(), ...doneHere, ...shown];
-    const { names, ...status } = await request("POST", "queue", { count, alike: true, without });
-    this.status = status;
+    const { names, ready } = await request("POST", "queue", { count, alike: true, without });
+    this.isReady = ready;
     announce(this);
     return names;
   }

@@ -71,6 +71,7 @@ export class Tiles extends EventTarget {
     this.list.onpointermove = (event) => this.#stretch(event);
     this.list.onlostpointercapture = () => this.#endDrag();
     this.list.ondblclick = ({ shiftKey, ctrlKey, metaKey }) => !(shiftKey || ctrlKey || metaKey) && this.selected.size && this.enlarge(true);
+    this.large.ondblclick = () => this.names.length > 1 && this.enlarge(false);
     connection.addEventListener("change", () => {
       for (const tile of [...this.#tiles.values(), this.#enlarged]) if (!connection.problem && tile && !tile.isSeen) tile.load();
     });

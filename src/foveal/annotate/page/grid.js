@@ -1,6 +1,6 @@
 // The grid in which images get their classes: what its keys do to the selection, and how one screen follows another.
 
-import { $, announce, coalesced, newId, toast } from "./dom.js";
+import { $, announce, coalesced, counted, newId, toast } from "./dom.js";
 import { Bars } from "./grid-bars.js";
 import { ClassFinder } from "./grid-finder.js";
 import { Queue, Screens } from "./grid-screens.js";
@@ -25,7 +25,7 @@ export class Grid extends EventTarget {
   #size = recall("tile-size") ?? USUAL_SIZE;
   #aspect = 1;
   #isRanked = true; // whether the server had ranked the images when it chose the newest screen
-  #guesses = new Map(); // for each image on the screen, the classes guessed, and since when they show
+  #guesses = new Map(); // for each image on the screen, the classes guessed, since when they show, and whether they replaced others
   #past = [];
   #future = [];
 
@@ -60,7 +60,7 @@ export class Grid extends EventTarget {
     const sample = await this.store.read(this.names.slice(0, 9));
     const aspects = sample.filter(({ size }) => size).map(({ size: [width, height] }) => width / height).sort((a, b) => a - b);
     this.#aspect = Math.min(2, Math.max(0.75, aspects[aspects.length >> 1] ?? 1));
-    await this.#nextToLabel();
+    await this.list(this.names.every((name) => this.viewOf(name) === "done") ? "done" : "open");
   }
 
   // Shows one image alone.
@@ -138,9 +138,16 @@ export class Grid extends EventTarget {
     return done || this.store.broken.has(name) ? "" : objects.map((each) => each.class).join();
   }
 
-  // Returns false if a guess or its picture is too new to have been seen.
+  // Returns false if a guess may not be the one that the user has looked at.
   #accept(names) {
     const guessed = names.filter((name) => this.#guessOf(name));
+    const replaced = guessed.filter((name) => this.#guesses.get(name).isReplaced);
+    if (replaced.length) {
+      for (const name of replaced) this.#guesses.get(name).isReplaced = false;
+      this.tiles.select(replaced, replaced[0]);
+      toast("A newer model has changed the selected guesses. Look at them, then accept.");
+      return false;
+    }
     const isUnseen = (name) => !this.tiles.isSeen(name) || performance.now() - this.#guesses.get(name).since < SEEING_MS;
     if (guessed.some(isUnseen)) {
       toast("These guesses have only just come. Look at them, then accept.", 3);
@@ -248,7 +255,9 @@ export class Grid extends EventTarget {
     if (this.isLoading) return;
     if (shown.screens[at]) return this.#load(() => [shown, at]);
     if (step < 0 || shown.view !== "open") return;
-    this.#skip(shown.names.filter((name) => this.queue.isOpen(name)), true);
+    const open = shown.names.filter((name) => this.queue.isOpen(name));
+    this.#skip(open, true);
+    if (open.length) toast(`Skipped ${counted(open.length, "image")}.`, 2);
     return this.#nextToLabel();
   }
 
@@ -259,7 +268,7 @@ export class Grid extends EventTarget {
   }
 
   // Whether the screen is in the files' order, and the server can now do better.
-  get canRank() { return this.shown.view === "open" && !this.#isRanked && this.queue.status.ready && !this.isLoading; }
+  get canRank() { return this.shown.view === "open" && !this.#isRanked && this.queue.isReady && !this.isLoading; }
 
   showRanked() { return this.#nextToLabel(); }
 
@@ -269,11 +278,17 @@ export class Grid extends EventTarget {
     const isShown = await this.#load(async () => {
       const names = await this.queue.next(count, toLabel.screens.at(-1) ?? []);
       await this.store.read(names);
-      this.#isRanked = this.queue.status.ready;
+      this.#isRanked = this.queue.isReady;
       if (toLabel.screens.at(-1)?.length === 0) toLabel.screens.pop();
-      return [toLabel, toLabel.screens.push(names) - 1];
+      return [toLabel, toLabel.screens.push(this.#byGuess(names)) - 1];
     });
     if (isShown) this.queue.readAhead(count, toLabel.names, side);
+  }
+
+  // Among equal guesses, a wrong one stands out. Each group keeps its order of likeness.
+  #byGuess(names) {
+    const groups = Map.groupBy(names, (name) => this.#guessOf(name));
+    return groups.has("") ? names : [...groups.values()].flat();
   }
 
   // `make` gives a series of screens, and the position of the one to show. Returns false if a later screen came first.
@@ -317,7 +332,7 @@ export class Grid extends EventTarget {
   #render() {
     for (const [name, known] of this.#guesses) {
       const guess = this.#guessOf(name);
-      if (guess && guess !== known.guess) Object.assign(known, { guess, since: performance.now() });
+      if (guess && guess !== known.guess) Object.assign(known, { guess, since: performance.now(), isReplaced: Boolean(known.guess) });
     }
     this.root.ariaBusy = this.isLoading;
     this.tiles.render();

@@ -17,7 +17,7 @@ export function sentenceOf({ reason, label, suggestion }) {
     "wrong class": [...labelled, ", but it looks like ", seen],
     "missing object": ["Not labelled, but it looks like ", seen],
     "extra object": [...labelled, ", but the model sees nothing there"],
-    "misplaced object": [...labelled, ", but the model would put it where the mark is"],
+    "misplaced object": [...labelled, ", but the model would put it at the dashed box"],
     "wrong mask": [...labelled, " inside the mark, but it looks like ", seen],
     "near copy": label ? [...labelled, `, and nearly the same as ${copy}`] : [`Nearly the same as ${copy}`],
     outlier: label ? [...labelled, ", and unlike the other images"] : ["Unlike the other images"],

@@ -5,9 +5,13 @@ import { namesIn, sentenceOf } from "./review-fixes.js";
 import { address } from "./server.js";
 
 const EXAMPLES = 6; // of each class
-const LEAST_MARK = 64; // the view zooms in on a box whose long side would have fewer CSS pixels
+const LEAST_MARK = 120; // the view zooms in on a box whose long side would have fewer CSS pixels
+const MOST_ZOOM = 6; // beyond it, a tiny object is a blur with no surroundings
+const MARGIN = 24; // in CSS pixels, so that a mark at the image's edge is seen whole
+const PREDICTED = ["missing object", "misplaced object"]; // the reasons whose box is the model's, and not a label's
 
-const picture = (name, side, more = {}) => element("img", { alt: "", loading: "lazy", ...more, src: address("image", { name, side }) });
+const hide = ({ target }) => (target.style.visibility = "hidden");
+const picture = (name, side, more = {}) => element("img", { alt: "", loading: "lazy", onerror: hide, ...more, src: address("image", { name, side }) });
 const button = (id, key, className = "") => element("button", { id, className }, element("span"), " ", element("kbd", {}, key));
 
 export class Panels {
@@ -51,6 +55,7 @@ export class Panels {
   // Draws what stays the same for as long as this suspect is shown.
   async show(suspect, at) {
     this.box = suspect.box;
+    this.mark.classList.toggle("predicted", PREDICTED.includes(suspect.reason));
     this.sentence.replaceChildren(...sentenceOf(suspect).flatMap((part) => (part.names ? this.#chips(part.names) : part)));
     this.sentence.title = this.sentence.textContent;
     this.current?.classList.remove("current");
@@ -90,9 +95,16 @@ export class Panels {
   #zoomToMark() {
     const { box, stage } = this;
     if (!box || !stage) return;
-    const scale = LEAST_MARK / Math.max(box[2], box[3], 1);
-    const room = [$("stage").clientWidth, $("stage").clientHeight];
-    if (scale > stage.view.scale) stage.view.lookAt(scale, room.map((side, axis) => side / 2 - (box[axis] + box[axis + 2] / 2) * scale));
+    const { view } = stage;
+    const scale = Math.min(MOST_ZOOM, LEAST_MARK / Math.max(box[2], box[3]));
+    if (scale <= view.scale) return;
+    // The box comes as near to the middle as it can while the image fills the stage.
+    const origin = [$("stage").clientWidth, $("stage").clientHeight].map((room, axis) => {
+      const spare = room - view.size[axis] * scale;
+      const centred = room / 2 - (box[axis] + box[axis + 2] / 2) * scale;
+      return spare > 0 ? spare / 2 : Math.min(MARGIN, Math.max(spare - MARGIN, centred));
+    });
+    view.lookAt(scale, origin);
   }
 
   #placeMark() {
@@ -121,7 +133,8 @@ export class Panels {
   #advice({ name, reason, score, reviewed }, fix, isEdited) {
     const leaveOut = `${this.stage ? "M" : "Delete"} leaves it out of training.`;
     const byHand = { "near copy": leaveOut, outlier: leaveOut, "wrong mask": "If so, correct it by hand." }[reason];
-    const advice = reviewed ? "You have reviewed this." : isEdited || fix.words ? "" : byHand ?? (fix.object ? "If so, correct it by hand." : "The labels have changed since the audit.");
+    const withoutFix = byHand ?? (fix.object ? "If so, correct it by hand." : "The labels have changed since the audit.");
+    const advice = this.store.broken.has(name) ? "It cannot be read." : reviewed ? "You have reviewed this." : isEdited || fix.words ? "" : withoutFix;
     return [advice, score === null ? "" : `Score ${score.toFixed(2)}`, name].filter(Boolean).join("  ·  ");
   }
 }

@@ -26,10 +26,9 @@ class Review extends EventTarget {
   #outlineId = null;
   #decisions = [];
 
-  constructor(root, app, rows) {
+  constructor(root, app, suspects) {
     super();
-    // An image's suspects follow each other, at the place of its likeliest.
-    Object.assign(this, { app, suspects: [...Map.groupBy(rows, ({ name }) => name).values()].flat() });
+    Object.assign(this, { app, suspects });
     this.panels = new Panels(root, this, app);
     this.render = coalesced(() => {
       this.panels.render();
@@ -110,7 +109,7 @@ class Review extends EventTarget {
     if (objects) labels.change({ objects });
     if (labels && !this.#stayDone()) return toast("Accept or delete the objects that wait, or this image would be left out of training.");
     await this.#whileBusy(async () => {
-      await this.#mark(suspect, true);
+      await this.#mark(at, true);
       this.#decisions.push(decision);
       const next = [...suspects.slice(at + 1), ...suspects.slice(0, at)].find((each) => !each.reviewed);
       if (next) await this.show(suspects.indexOf(next));
@@ -130,10 +129,9 @@ class Review extends EventTarget {
     return true;
   }
 
-  // The server keeps one mark for an image, which it gets when all of the image's suspects are reviewed.
-  async #mark(suspect, reviewed) {
-    const others = this.suspects.filter((each) => each.name === suspect.name && each !== suspect);
-    if (others.every((each) => each.reviewed)) await request("PUT", "suspects", { name: suspect.name, reviewed });
+  async #mark(row, reviewed) {
+    const suspect = this.suspects[row];
+    await request("PUT", "suspects", { name: suspect.name, row, reviewed });
     suspect.reviewed = reviewed;
   }
 
@@ -150,7 +148,7 @@ class Review extends EventTarget {
     if (!this.#decisions.length) return;
     const { at, opened, steps, wasReviewed } = this.#decisions.at(-1);
     await this.#whileBusy(async () => {
-      await this.#mark(this.suspects[at], wasReviewed);
+      await this.#mark(at, wasReviewed);
       this.#decisions.pop();
       const labels = this.app.store.peek(this.suspects[at].name);
       while (labels?.past.length > steps) labels.undo();
