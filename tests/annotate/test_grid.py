@@ -188,6 +188,7 @@ def test_early_screens_are_chosen_from_all_labels_and_later_ones_are_read_ahead(
         with grid.page.expect_request(f"**/api/image?name={names[-1]}*"):
             grid.press("Control+a", "1", "Enter")
         assert (done_when_asked, grid.names()) == ([10 * PER_SCREEN] * 2, names[10 * PER_SCREEN : 11 * PER_SCREEN])
+        grid.page.unroute("**/api/queue?*")
         grid.press("Control+a", "1")
         assert grid.turn("Enter") == names[11 * PER_SCREEN :]
 
