@@ -19,6 +19,55 @@ OTHER_PHOTOS = "--others {data}/camvid/images {data}/aquarium {data}/blood-cells
 # A command is a script of this folder, or foveal itself. Later benchmarks use the runs that earlier ones keep.
 BENCHMARKS = {
     "classify": ["classify.py {data}/eurosat {data}/trashnet --minutes 5 --budgets 0.5 1 2 --seeds 3 --keep {runs}"],
+    "unfamiliar": [
+        f"unfamiliar.py {{data}}/trashnet {OTHER_PHOTOS}",
+        f"unfamiliar.py {{data}}/trashnet {OTHER_PHOTOS} --models {{runs}}/trashnet",
+        f"unfamiliar.py {{data}}/eurosat {OTHER_PHOTOS} --size 140",
+    ],
+    "detect": [
+        *(f"detect.py {{data}}/{name} --results {{runs}}/boxes.jsonl {flags}" for name in BOXED for flags in STAGES),
+        *(f"counts.py {{runs}}/{name}-5 {{data}}/{name}" for name in BOXED),
+        "detect_growth.py",
+    ],
+    "segment": ["segment.py segment {data}/camvid --minutes 5 --keep {runs}"],
+    "thin": ["segment.py segment {data}/road-cracks --minutes 3 --peer U-Net --keep {runs}"],
+    "depths": ["depths.py {data}/eurosat"],
+    "instances": [
+        "segment.py instances {data}/pennfudan --minutes 5 --keep {runs}",
+        "segment.py instances {data}/rooftops --minutes 10 --keep {runs}",
+    ],
+    "scale": ["scale.py {runs}/pennfudan {data}/pennfudan", "scale.py {runs}/rooftops {data}/rooftops --join"],
+    "areas": [
+        "areas.py {runs}/road-cracks {data}/road-cracks",
+        "areas.py {runs}/camvid {data}/camvid",
+    ],
+    "outline": [
+        "foveal train outline {data}/coco-mini --out {runs}/first --minutes 10",
+        "foveal adapt {runs}/first {data}/rooftops --objects 300 --out {runs}/adapted",
+        "foveal train outline {data}/rooftops --out {runs}/recurrent --model recurrent --minutes 20",
+        "outline.py {data}/coco-mini {runs}/first {runs}/adapted --no-sam",
+        "outline.py {data}/rooftops {runs}/first {runs}/adapted {runs}/recurrent",
+    ],
+    "register": [
+        "foveal train register {data}/indoor-scans --out {runs}/scans --minutes 30",
+        "register.py {data}/indoor-scans {runs}/scans",
+    ],
+    "register-ablations": ["register.py {data}/indoor-scans {runs}/scans --ablations"],
+    "large-clouds": ["large_clouds.py {runs}/scans {data}/indoor-scans/val"],
+    "large-image": ["large_image.py {runs}/camvid {data}/camvid/images --out {runs}/large-image"],
+    "large-map": [
+        "foveal train segment {data}/rooftops --out {runs}/roofs --steps 200 --model mobilenetv4_conv_small --scale 1",
+        "large_map.py {runs}/roofs {data}/rooftops/images --out {runs}/large-map",
+    ],
+    "text-clouds": ["text_clouds.py"],
+    "annotator": [
+        "annotate.py {data}/rooftops {runs}/first",
+        "annotate_limits.py {runs}/first",
+        "annotate_saving.py",
+        "brush.py",
+    ],
+    "suggest": ["suggest.py {data}/eurosat {data}/trashnet {data}/aquarium --work {runs}/loop"],
+    "audit": ["audit.py {data}/eurosat {data}/trashnet {data}/aquarium --work {runs}/loop"],
     "labelling": [
         "labelling.py classes {data}/trashnet --full {runs}/trashnet",
         "labelling.py boxes {data}/blood-cells --minutes 2",
