@@ -30,6 +30,8 @@ from foveal.workflows.train import fit
 
 Send = Callable[[Message], None]
 
+_HIGHEST_THRESHOLD = 0.5
+"""A threshold that was chosen on a few val objects may be far higher, and would hide good suggestions."""
 _LEAST_DOUBTED_SCORE = 0.1
 """Objects down to this score count towards an image's doubt, though they are not suggested."""
 
@@ -89,7 +91,7 @@ def _suggest(predictor: ImagePredictor[Any, Any], store: Store, name: str) -> fl
     except UsageError:
         return None
     if isinstance(predictor, ObjectPredictor):
-        threshold = predictor.options.min_score
+        threshold = min(predictor.options.min_score, _HIGHEST_THRESHOLD)
         (found,) = predictor.with_options(min_score=min(threshold, _LEAST_DOUBTED_SCORE))([image])
         suggested = Labels(size, objects=found.objects.scoring_at_least(threshold))
     else:
