@@ -1,10 +1,12 @@
 """The Train button: its rounds, their suggestions, and what the panel makes of their scores."""
 
+import contextlib
 import dataclasses
 import json
 import shutil
 import subprocess
 import sys
+import time
 import tomllib
 
 import pytest
@@ -78,6 +80,24 @@ def test_a_round_is_an_ordinary_run_whose_predictions_spare_edits(tmp_path):
     assert not (run / "checkpoints").exists()
 
 
+def test_a_round_suggests_several_classes_an_image(tmp_path):
+    truth = write_colours(images := tmp_path / "photos", 60)
+    wanted = {name: {1: [1], 2: [1, 2], 3: []}[colour] for name, colour in truth.items()}
+    flags = "--task", "classify", *train_config(tmp_path, **CLASSIFY)
+    with Server(images, *flags, full_priority=True) as server:
+        add_colours(server)
+        others = list(truth)[::4]
+        for name in truth.keys() - others:
+            server.save(name, [{"id": str(at), "class": at, "accepted": True} for at in wanted[name]], done=True)
+        server.ask("POST", "training", start=True)
+        status = settled(server)
+        assert not status["error"] and not status["suggesting"]["error"]
+        suggested = {name: [each["class"] for each in server.objects(name)] for name in others}
+    (round,) = status["rounds"]
+    assert round["metric"] == "map" and round["validated"] and round["interval"]
+    assert sum(sorted(suggested[name]) == wanted[name] for name in others) > 0.8 * len(others)
+
+
 def test_a_killed_round_resumes_and_boxes_are_suggested_at_its_threshold(shapes, tmp_path):
     images = shutil.copytree(shapes / "images/train", tmp_path / "photos")
     coco = json.loads((shapes / "annotations/instances_train.json").read_text())
@@ -95,8 +115,14 @@ def test_a_killed_round_resumes_and_boxes_are_suggested_at_its_threshold(shapes,
     until(lambda: is_unlocked(run))
     assert not (run / "result.json").exists(), "it ended with the server"
 
-    with Server(images, *flags, full_priority=True) as server:
-        until(lambda: server.ask("GET", "training")["rounds"])
+    with contextlib.ExitStack() as still_saving:
+        still_saving.enter_context(RunFolder(run).locked())
+        with Server(images, *flags, full_priority=True) as server:
+            until(lambda: server.ask("GET", "training")["running"]["progress"])
+            time.sleep(2)
+            assert not server.ask("GET", "training")["error"], "it waits for the process of the killed server"
+            still_saving.close()
+            until(lambda: server.ask("GET", "training")["rounds"])
     with Server(images, *flags, full_priority=True) as server:
         assert server.ask("GET", "training")["suggesting"]["left"] == 31
         assert settled(server)["rounds"][0]["metric"] == "box_ap"
@@ -175,3 +201,8 @@ def test_the_panel_trains_stops_fails_and_plots(tmp_path, open_tab):
 )
 def test_the_advice_on_labelling_more(points, words):
     assert words in advice([finished_round(number, *point) for number, point in enumerate(points)])
+
+
+def test_the_advice_compares_only_scores_of_one_metric():
+    several = dataclasses.replace(finished_round(2, 200, 0.9, 0.1), metric="map")
+    assert "Train again at 300" in advice([finished_round(1, 100, 0.5, 0.1), several])

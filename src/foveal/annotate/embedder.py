@@ -8,7 +8,7 @@ import numpy as np
 
 from foveal.annotate.background import BackgroundProcess, Message
 from foveal.annotate.image_folder import ImageFolder
-from foveal.base.files import remove_partials
+from foveal.base.files import remove_partials, write_json
 from foveal.datasets.splits import stable_rank
 from foveal.workflows.config import MOST_IMAGES
 from foveal.workflows.selection import Embeddings
@@ -44,14 +44,17 @@ class Embedder:
         self._total = min(len(self.names), MOST_IMAGES)
         self._delivery = folder / ".embeddings.npz"
         remove_partials(folder)
+        # In a pipe, a long list would hold up the first request until the process had imported PyTorch.
+        self._listing = folder / ".embedded-paths.json"
+        write_json(self._listing, [str(photos.root / name) for name in self.names], indent=None)
 
         stages = [len(labelled) + _FIRST_STAGE]
         while stages[-1] < self._total:
             stages.append(_GROWTH * stages[-1])
-        files = {"cache": str(folder / CACHE), "out": str(self._delivery)}
-        arguments = files | {"settings": settings, "contrast": dataclasses.asdict(photos.contrast)}
+        files = {"listing": str(self._listing), "cache": str(folder / CACHE), "out": str(self._delivery)}
+        reading = {"settings": settings, "contrast": dataclasses.asdict(photos.contrast)}
+        arguments = {**files, **reading, "stages": [*stages[:-1], self._total]}
         self._process = BackgroundProcess("foveal.annotate.loop_jobs:embed", arguments, self._take, terminate=True)
-        self._process.order(paths=[str(photos.root / name) for name in self.names], stages=[*stages[:-1], self._total])
 
     def _take(self, message: Message) -> None:
         if "written" in message:
@@ -73,3 +76,4 @@ class Embedder:
     def close(self) -> None:
         self._process.kill()  # all that it has computed is in the cache
         self._delivery.unlink(missing_ok=True)
+        self._listing.unlink(missing_ok=True)

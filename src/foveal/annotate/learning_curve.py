@@ -16,7 +16,9 @@ _NARROW = 0.05
 
 def advice(rounds: Sequence[Round]) -> str:
     """Whether more labels still pay, going by the newest round and the last one that had clearly fewer."""
-    points = [(each.labels, each.score, each.margin) for each in rounds if each.is_fair and each.score is not None]
+    # A classifier's metric changes once an image has several classes.
+    alike = [each for each in rounds if each.is_fair and each.metric == rounds[-1].metric]
+    points = [(each.labels, each.score, each.margin) for each in alike if each.score is not None]
     if not points:
         return ""
     labels, score, margin = points[-1]

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import json
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +20,7 @@ from foveal.base.files import replacing
 from foveal.base.images import opened, upright_size
 from foveal.base.process import Clock
 from foveal.datasets.store import Store
+from foveal.engine.folder import RunFolder
 from foveal.labels.labels import Labels
 from foveal.predict.dense import ObjectPredictor
 from foveal.predict.predictor import ImagePredictor
@@ -34,16 +37,25 @@ _HIGHEST_THRESHOLD = 0.5
 """A threshold that was chosen on a few val objects may be far higher, and would hide good suggestions."""
 _LEAST_DOUBTED_SCORE = 0.1
 """Objects down to this score count towards an image's doubt, though they are not suggested."""
+_SECONDS_TO_SAVE = 120
+"""A run stops only between steps, so one that is validating at the lowest priority may take this long."""
 
 
-def embed(orders: Orders, send: Send, cache: str, out: str, settings: Message, contrast: Message) -> None:
-    """Embed the `paths` of the first order, and write what is known to `out` after each of its `stages`.
+def embed(
+    orders: Orders,
+    send: Send,
+    listing: str,
+    stages: list[int],
+    cache: str,
+    out: str,
+    settings: Message,
+    contrast: Message,
+) -> None:
+    """Embed the paths in the file `listing`, and write what is known to `out` after each of the `stages`.
 
-    Later orders say whether it is `paused`. That holds only once there are embeddings to work with.
+    Orders say whether it is `paused`. That holds only once there are embeddings to work with.
     """
-    if not (work := orders.get()):
-        return
-    paths = [Path(path) for path in work["paths"]]
+    paths = [Path(path) for path in json.loads(Path(listing).read_bytes())]
     reading = EmbeddingSettings(**settings), pydantic.TypeAdapter(Contrast).validate_python(contrast)
     seen = written = 0
     is_paused = False
@@ -56,7 +68,7 @@ def embed(orders: Orders, send: Send, cache: str, out: str, settings: Message, c
         while written and (is_paused or not orders.empty()):
             is_paused = bool((order := orders.get()) and order["paused"])
 
-    for most in work["stages"]:
+    for most in stages:
         seen = 0
         found = embeddings.embed(paths, Path(cache), *reading, advance, most)
         with replacing(Path(out)) as file:
@@ -68,8 +80,18 @@ def train(_: Orders, send: Send, task: str, data: str, settings: Message) -> Non
     """Do what `foveal train` does. Called again after a kill, it resumes."""
     spec = TASKS[task]
     send({"begun": True})
+    _wait_until_free(RunFolder(Path(settings["out"])))
     fit(spec, Path(data), spec.config.from_values(settings), Clock())
     send({"finished": True})
+
+
+def _wait_until_free(run: RunFolder) -> None:
+    """The process of a killed server may still be saving the run. If the folder stays closed, `fit` says why."""
+    deadline = time.monotonic() + _SECONDS_TO_SAVE
+    while run.config.exists() and time.monotonic() < deadline:
+        with contextlib.suppress(UsageError), run.locked():
+            return
+        time.sleep(0.2)
 
 
 def suggest(orders: Orders, send: Send, store: str, device: str) -> None:
