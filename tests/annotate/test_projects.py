@@ -6,10 +6,12 @@ import os
 import shutil
 
 import pytest
-from annotator import Server, label, opened
+from annotator import Server, edit, label, opened
 from label_files import annotation, block, build, coco, photo, rle_of, stripes
 
 import foveal
+from foveal.datasets.reader import read_labelled
+from foveal.datasets.store import StoredLabels
 
 HEADER = "path,reason,label,suggestion,score,x,y,width,height"
 PETS = dict.fromkeys(["cat/a.png", "cat/b.png", "dog/a.png"])
@@ -169,3 +171,18 @@ def test_a_copy_of_a_store_stays_as_it_was_and_finds_its_images(tmp_path):
     label(project, "cat/a.png", [("fox", {})])
     assert foveal.convert(tmp_path / "rounds/1", "folders", tmp_path / "out").facts["classes"] == ["cat", "dog"]
     assert len(list(tmp_path.glob("out/cat/*.png"))) == 2
+
+
+def test_a_copy_of_a_store_trains_alike_and_holds_no_suggestions(tmp_path):
+    names = [f"{name}.png" for name in "abcdef"]
+    drawn = [annotation((1, 1, 5, 5), image=image) for image in (1, 2, 3)]
+    store = opened(build(tmp_path / "data", dict.fromkeys(names) | {"labels.json": coco(names, drawn)}))[1]
+    store.put_drawn_splits({"b.png": "val"})
+    edit(store, "e.png", list.clear)
+    guess = {"id": "guess", "class": 1, "accepted": False, "parts": [[[1, 1]] * 100_000]}
+    store.save("f.png", StoredLabels([guess]), untouched=True)
+    (tmp_path / "copy").mkdir()
+    store.copy_to(copy := tmp_path / "copy/labels.sqlite")
+    contents = [(each.name, each.split, len(each.read_labels().objects)) for each in read_labelled(copy).images]
+    assert contents == [("a.png", None, 1), ("b.png", "val", 1), ("c.png", None, 1), ("d.png", None, 0)]
+    assert copy.stat().st_size < store.path.stat().st_size / 4

@@ -186,11 +186,23 @@ class Store:
                     self._db.execute(statement)
 
     def copy_to(self, path: Path) -> None:
-        """Write the labels as they are at this moment to a new store of the same images."""
-        with self._lock, contextlib.closing(sqlite3.connect(path)) as copy:
-            self._db.backup(copy)
-        with contextlib.closing(Store(path)) as moved:
-            moved.point_at(self.images)
+        """Write the labels as they are at this moment to a new store of the same images.
+
+        Images that have nothing but suggestions are left out. After a round, those are nearly all of the file.
+        """
+        images = self.images
+        tables = self._rows("SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'")
+        conditions = {
+            "sheets": "done OR accepted",
+            "backgrounds": "image NOT IN (SELECT image FROM source.sheets WHERE pending OR NOT untouched)",
+        }
+        with contextlib.closing(Store(path, images)) as copy:
+            copy._rows("ATTACH ? AS source", os.fsencode(self.path))
+            with copy.transaction():
+                for (table,) in tables:
+                    rows = f"SELECT * FROM source.{table} WHERE {conditions.get(table, 'true')}"
+                    copy._rows(f"INSERT OR REPLACE INTO main.{table} {rows}")
+                copy.point_at(images)
 
     def close(self) -> None:
         with self._lock:
