@@ -1,6 +1,7 @@
 """Image classes, boxes and class masks go into the annotator, train, and come out changed only by their edits."""
 
 import csv
+import dataclasses
 import json
 import random
 from xml.etree import ElementTree
@@ -18,6 +19,7 @@ import foveal
 from foveal.annotate.importing import suggest_labels
 from foveal.datasets import LabelOptions, Need
 from foveal.datasets.check import check_labelled
+from foveal.datasets.convert import export_store
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.store import KINDS
 from foveal.labels.labels import Labels, Object, Objects
@@ -33,6 +35,11 @@ def rows_of(path):
 
 def table(*rows):
     return "".join(f"{row}\n" for row in rows)
+
+
+def remarks_of(store, to, out):
+    findings = export_store(store, to, out)
+    return " ".join(findings.notes + findings.warnings)
 
 
 def classes_of(store, name):
@@ -342,6 +349,22 @@ def test_polygons_under_a_brush_stay_until_their_image_is_painted(tmp_path):
     *kept, painted = written.dataset["annotations"]
     assert kept == [content["annotations"][at] for at in (0, 1, 3)]
     assert painted["category_id"] == 7 and np.array_equal(written.annToMask(painted), block(0, 0, 3, 3))
+    remarks = remarks_of(project[1], "coco", tmp_path / "out")
+    assert "replaces the imported objects" in remarks and "b.png" in remarks and "a.png" not in remarks
+
+
+def test_an_export_says_that_the_other_columns_of_boxes_are_not_in_it(tmp_path):
+    rows = table("path,label,xmin,ymin,xmax,ymax,by", "a.png,cat,1,1,5,5,Ada")
+    store = opened(build(tmp_path / "data", PHOTOS | {"boxes.csv": rows}))[1]
+    assert "other columns" in remarks_of(store, "coco", tmp_path / "out")
+
+
+def test_an_export_names_the_imported_rows_that_it_leaves_out(tmp_path):
+    rows = table("path,label,by", "a.png,cat,Ada", "b.png,dog,Bo", "c.png,,Cy")
+    store = opened(build(tmp_path / "data", PHOTOS | {"labels.csv": rows}))[1]
+    assert not remarks_of(store, "csv", tmp_path / "whole")
+    store.save("b.png", dataclasses.replace(store.labels("b.png"), objects=[], done=False))
+    assert "1 imported image with no accepted label (b.png)" in remarks_of(store, "csv", tmp_path / "out")
 
 
 PLACES = {

@@ -19,15 +19,13 @@ from foveal.datasets.convert import upright
 from foveal.datasets.dataset import LabelledImage, LabelledSet
 from foveal.datasets.export import Original
 from foveal.datasets.formats import annotated, label_table
-from foveal.datasets.formats.annotated import UNLABELLED
+from foveal.datasets.formats.annotated import IMPORTED_FORMAT, UNLABELLED
 from foveal.datasets.store import PREDICTED, Store, StoredLabels
 from foveal.labels.labels import BACKGROUND, VOID, Labels, is_background
 from foveal.labels.masks import Size
 from foveal.predict.output_folder import is_prediction
 from foveal.report.reporter import Reporter
 
-IMPORTED_FORMAT = "imported_format"
-"""The setting that names the format which labels last came from."""
 _NO_CLASS = ("unlabelled", "unlabeled")
 """What people call the folder of the images that they have not sorted yet."""
 

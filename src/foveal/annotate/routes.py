@@ -18,7 +18,7 @@ from starlette.routing import Route
 
 from foveal.annotate.assistant import Assistant
 from foveal.annotate.image_folder import ImageFolder, NoSuchImage
-from foveal.annotate.importing import IMPORTED_FORMAT, Import
+from foveal.annotate.importing import Import
 from foveal.annotate.schemas import (
     Export,
     GetImage,
@@ -44,6 +44,7 @@ from foveal.base.errors import UsageError, some
 from foveal.base.images import UnreadableImage
 from foveal.datasets import FOLDERS, LabelOptions
 from foveal.datasets.convert import export_store
+from foveal.datasets.formats.annotated import IMPORTED_FORMAT
 from foveal.datasets.parsing.drawn import IGNORE
 from foveal.datasets.store import KINDS, PLACEHOLDER, Outdated, Store, StoredLabels
 from foveal.labels.labels import JOINER, is_background

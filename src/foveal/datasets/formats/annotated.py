@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from foveal.base.checksums import short_digest
-from foveal.base.errors import UsageError, counted
+from foveal.base.errors import UsageError, counted, some
 from foveal.datasets import LabelOptions, Need
 from foveal.datasets.classified import Item, classified_set
 from foveal.datasets.dataset import LabelledImage, LabelledSet, require_size
@@ -36,6 +36,16 @@ A class is its id, `BACKGROUND` or `UNLABELLED`. If the list has no background, 
 """
 MULTI_LABEL = "multi_label"
 """The setting that is true if the imported labels allow an image any number of classes."""
+IMPORTED_FORMAT = "imported_format"
+"""The setting that names the format which labels last came from."""
+_WITH_UNKEPT_FIELDS = {
+    "csv": "a table of boxes",
+    "cvat": "CVAT",
+    "geojson": "GeoJSON",
+    "label-studio": "Label Studio",
+    "via": "VIA",
+}
+"""The formats of regions that may hold more than classes and shapes, and of which no `Original` is stored."""
 
 
 class _Sheet(NamedTuple):
@@ -83,6 +93,8 @@ def _sheets(store: Store, source: Source, only_done: bool, to: str | None) -> li
     originals = {name: each for name, each in imported.items() if each.header.format == to}
     if others := sorted({imported[name].header.format for name in (by_name.keys() & imported) - originals.keys()}):
         source.note(f"Ids, fields and shapes that came from {' and '.join(others)} are kept only in that format.")
+    if to and store.task != "classify" and (origin := _WITH_UNKEPT_FIELDS.get(store.get(IMPORTED_FORMAT))):
+        source.note(f"Only classes and shapes came from {origin}. Any other columns or fields are not written.")
     if backgrounds := store.backgrounds():
         source.note(
             f"Kept as background, since they were imported with no object: {counted(len(backgrounds), 'image')}."
@@ -94,6 +106,9 @@ def _sheets(store: Store, source: Source, only_done: bool, to: str | None) -> li
     by_name |= dict.fromkeys(uneditable - by_name.keys() - started.keys(), StoredLabels())
     if only_done and (waiting := sum(not mark["done"] for mark in started.values())):
         source.note(f"Left out, as not marked done: {counted(waiting, 'image')} with accepted objects.")
+    if unlabelled := originals.keys() - by_name.keys() - started.keys():
+        left_out = counted(len(unlabelled), "imported image")
+        source.note(f"Left out, as not marked done: {left_out} with no accepted label ({some(sorted(unlabelled))}).")
     if pending := sum(not each["accepted"] for stored in by_name.values() for each in stored.objects):
         source.note(f"Left out, as not accepted: {counted(pending, 'suggested object')}.")
     splits = store.splits() if to else store.training_splits()
@@ -201,14 +216,16 @@ def _drawn(store: Store, source: Source, sheets: list[_Sheet]) -> LabelledSet:
         shapes = [_shape_of(each, names.get(each["class"], IGNORE), sheet.size or (0, 0)) for each in sheet.objects]
         shapes = [shape for shape in shapes if shape.has_place]
         drawing = Drawing(store.path, shapes, sheet.size, split=sheet.split, original=sheet.original)
-        pairs.append((sheet.path, _as_objects(store, sheet, drawing) if store.task == "segment" else drawing))
+        pairs.append((sheet.path, _as_objects(store, source, sheet, drawing) if store.task == "segment" else drawing))
     return drawn.labelled_set(source, FORMAT, pairs, {name: at for at, name in names.items()})
 
 
-def _as_objects(store: Store, sheet: _Sheet, drawing: Drawing) -> Drawing:
+def _as_objects(store: Store, source: Source, sheet: _Sheet, drawing: Drawing) -> Drawing:
     """Class masks for a format of objects. Until they are edited, the objects that were imported stand for them."""
     if sheet.original and sheet.original.digest == digest_of(sheet.objects):
         return replace(drawing, shapes=[], original=replace(sheet.original, editable=[]))
+    if sheet.original and sheet.original.editable:
+        source.warn("In painted images, one mask for each class replaces the imported objects and fields", sheet.path)
     shapes = [replace(shape, layer=at) for at, shape in enumerate(drawing.shapes)]
     if sheet.size and BACKGROUND not in _mask_values(store, ()):
         rles = [each["mask"] for each in sheet.objects]
