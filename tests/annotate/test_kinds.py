@@ -186,6 +186,14 @@ def test_a_table_changes_only_by_its_edits(before, labels, after, tmp_path):
         ].class_names == tuple(labels)
 
 
+def test_a_blank_one_hot_row_is_filled_once_its_image_is_done_with_no_class(tmp_path):
+    before = ["path,cat,dog", "a.png,1,1", "b.png,,", "c.png,,", "d.png,1,0"]
+    data = build(tmp_path / "data", PHOTOS | {"d.png": None, "sheet.csv": table(*before)})
+    label(project := opened(data, task="classify"), "b.png", [])
+    before[2] = "b.png,0,0"
+    assert rows_of(exported(project, "csv") / "sheet.csv") == list(csv.reader(before))
+
+
 def test_tables_of_splits_keep_their_files_and_a_renamed_class_its_column(tmp_path):
     files = {
         f"{split}/_classes.csv": table("filename,cat,dog", "a.png,1,0", "b.png,0,1") for split in ("train", "valid")

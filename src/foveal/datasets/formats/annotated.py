@@ -151,7 +151,9 @@ def _classified(store: Store, source: Source, sheets: list[_Sheet], is_exported:
         # A folder such as `valid` may be named for its class.
         split = sheet.split or layout.split_of([at for at in source.folders(sheet.path) if at not in names.values()])
         if own or is_multi_label or sheet.original:
-            items[Item.of(source.root, sheet.path, own, split)] = sheet.original
+            # Only an image that nobody has labelled comes without its size.
+            original = sheet.original and replace(sheet.original, image={"is_labelled": sheet.size is not None})
+            items[Item.of(source.root, sheet.path, own, split)] = original
         else:
             source.warn("Images that are done and have no class are skipped", sheet.path)
     classes = list(names.values()) if is_exported else None

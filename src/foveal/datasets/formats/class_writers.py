@@ -111,7 +111,9 @@ class _Table:
         imported = [entry.get("labels") or [] for entry in entries]
         is_unchanged = item.original and set(labels) == {label for own in imported for label in own}
         if self.columns.marks:
-            self._mark(rows, labels, bool(is_unchanged), is_labelled=entries[0].get("labels") is not None)
+            was_labelled = entries[0].get("labels") is not None
+            if was_labelled or not item.original or item.original.image["is_labelled"]:
+                self._mark(rows, labels, bool(is_unchanged) and was_labelled)
         elif self.columns.repeats_rows and not is_unchanged:
             rows = self._one_for_each(rows, imported, labels)
         elif not is_unchanged or self.separator != self.columns.separator:
@@ -131,12 +133,8 @@ class _Table:
         is_flag = re.match(r"is[\W_]*val", self.headings[self.split], re.IGNORECASE)  # as in fastai's tables
         return str(split == "val") if is_flag and split != "test" else split
 
-    def _mark(
-        self, rows: list[tuple[float, dict[int, str]]], labels: list[str], is_unchanged: bool, is_labelled: bool
-    ) -> None:
+    def _mark(self, rows: list[tuple[float, dict[int, str]]], labels: list[str], is_unchanged: bool) -> None:
         assert self.columns.marks
-        if is_unchanged and not is_labelled:
-            return
         columns = {name: at for name, at in self.marked.items() if not is_unchanged or at not in self.columns.labels}
         for _, cells in rows:
             cells |= {at: self.columns.marks[name in labels] for name, at in columns.items()}
