@@ -21,6 +21,7 @@ from foveal.base.reading import read_each
 from foveal.base.settings import Settings
 from foveal.base.video import USUAL_RATE, Frame, UnreadableVideo, Video, VideoSource, import_av
 from foveal.datasets import LabelOptions
+from foveal.datasets.parsing.separators import look_joined
 from foveal.labels.labels import Labels
 from foveal.labels.masks import Size
 from foveal.predict import frame_files, sources
@@ -60,6 +61,11 @@ class Description(pydantic.BaseModel, Generic[A], frozen=True):
     """In an exported file, the digests of the training images. Format 1 has a few, by the digests of their names."""
     held_out: list[str] = []
     """In an exported file, the digests of the validation images."""
+
+    def reading(self, options: LabelOptions) -> LabelOptions:
+        """`options` for more of the model's data, under which no name of a class is taken for several labels."""
+        is_open = options.multi_label is None and not self.labels.multi_label
+        return dataclasses.replace(options, multi_label=False) if is_open and look_joined({*self.classes}) else options
 
     def as_json(self) -> dict[str, Any]:
         """The fields that were given, as JSON values."""

@@ -53,7 +53,7 @@ class Request:
 
     def checked(self, **options: Any) -> CheckedSet:
         assert self.spec.need
-        labels = self.description.labels
+        labels = self.description.reading(self.description.labels)
         if isinstance(self.flags, TableSettings):
             labels = self.flags.applied_to(labels)
         reading = self.data, self.spec.need, labels, self.description.contrast

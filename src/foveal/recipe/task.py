@@ -76,7 +76,10 @@ class ImageTask(ScoredTask, Generic[C]):
         """Check train and val, or the sample that there is time for. `max_images` then repeats that sample."""
         assert self.spec.need
         context = self.context
-        data = read_labelled(self.data, self.config.label_options, need=self.spec.need)
+        options = self.config.label_options
+        if context.resuming:
+            options = self.stored_description().reading(options)
+        data = read_labelled(self.data, options, need=self.spec.need)
         data = data.by_page() if self.config.split_pages else data
         history = self.history()
         seconds = None if context.settled or self.config.max_images else context.seconds_left()

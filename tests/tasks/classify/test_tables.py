@@ -1,5 +1,7 @@
 """Tables of labels as competitions, labelling tools and spreadsheets write them."""
 
+import json
+
 import pytest
 from label_files import build, said
 from photos import TINY, cli_json
@@ -201,3 +203,31 @@ def test_a_table_of_boxes_has_the_same_ids_labels_and_flag(tmp_path):
 )
 def test_ordinary_tables(real_data, name, expected):
     assert counts(real_data("ordinary-files") / name) == expected
+
+
+def test_a_model_of_one_label_keeps_its_class_names_whole_in_other_tables(tmp_path):
+    trained, scored = ["glass", "metal", "glass dirty", "metal dirty"], ["glass", "dirty", "glass dirty"]
+
+    def data(name, labels):
+        ids = [f"{name}{at}" for at in range(len(labels))]
+        return build(
+            tmp_path / name, images(ids=ids) | {"labels.csv": table("id,label\n", "{id},{label}", labels, ids)}
+        )
+
+    run = foveal.train("classify", data("first", trained * 2), out=tmp_path / "run", steps=1, **TINY)
+    per_class = foveal.load(run.folder).evaluate(data("second", scored), split="all")["per_class"]
+    assert {name for name, own in per_class.items() if own["support"]} == set(scored)
+
+
+def test_a_run_that_took_a_bar_for_part_of_a_name_resumes_and_is_scored(tmp_path):
+    data = build(tmp_path / "data", images() | {"labels.csv": PLAIN.replace("pug", "pug|old")})
+    run = foveal.train("classify", data, out=tmp_path / "run", steps=1, multi_label=False, **TINY).folder
+    # As format 1 has it: unfinished, and with no word on several labels.
+    (run / "result.json").unlink()
+    (run / "config.toml").write_text((run / "config.toml").read_text().replace("multi_label = false\n", ""))
+    description = json.loads((run / "model.json").read_text())
+    del description["labels"]
+    (run / "model.json").write_text(json.dumps(description))
+
+    assert "top1" in foveal.resume(run).metrics
+    assert foveal.load(run).evaluate(data, split="all")["per_class"]["pug|old"]["support"] == 3

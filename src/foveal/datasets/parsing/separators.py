@@ -64,6 +64,12 @@ def separator_of(data: Path, cells: Set[str], are_tags: bool, options: LabelOpti
     return None
 
 
+def look_joined(names: Set[str]) -> bool:
+    """Whether a table that has some of these class names in its cells could be taken to join labels."""
+    readings = (_Reading(names, mark, are_tags=False) for mark in _COMBINATIONS_TO_BE_SURE)
+    return any(JOINER in name for name in names) or any(reading.suspects for reading in readings)
+
+
 def _is_notable(found: list[str], cells: Set[str]) -> bool:
     return len(found) > _NOTABLE_SHARE * len(cells)
 
