@@ -1,7 +1,9 @@
 """Average precision and F1 of images that have any number of classes, and the threshold of each class."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -43,14 +45,10 @@ class MultiLabelMetric:
     def score(self, counts: MultiLabelCounts) -> Scores:
         """The means are over the classes that some image has."""
         truths, probabilities = self._tables(counts)
-        thresholds = self.thresholds(counts)
-        known = len(thresholds)
+        thresholds = self._scoring_thresholds(counts, truths, probabilities)
+        known = thresholds.shape[1]
         given = np.zeros_like(truths)
-        for at in range(known):
-            own = (
-                _held_out_thresholds(truths[:, at], probabilities[:, at]) if self.chooses_thresholds else thresholds[at]
-            )
-            given[:, at] = probabilities[:, at] >= own
+        given[:, :known] = probabilities[:, :known] >= thresholds
         hits, supports, claims = (each.sum(0).tolist() for each in (truths & given, truths, given))
         per_class = {
             name: {
@@ -79,18 +77,34 @@ class MultiLabelMetric:
         if not self.chooses_thresholds:
             return own
         truths, probabilities = self._tables(counts)
-        return np.array([_chosen(_reached(probabilities[:, at]), truths[:, at]) for at in range(len(own))])
+        return np.array([_chosen(truths[:, at], probabilities[:, at]) for at in range(len(own))])
 
     def outcomes(self, counts: MultiLabelCounts) -> list[Outcome]:
         """What the model says of each image once it has those thresholds."""
-        thresholds = self.thresholds(counts)
-        predictions = (dataclasses.replace(each, thresholds=thresholds) for each in counts.predictions)
-        return [Outcome.of(*pair) for pair in zip(counts.truths, predictions, strict=True)]
+        return _outcomes(counts, itertools.repeat(self.thresholds(counts)))
+
+    def scored_outcomes(self, counts: MultiLabelCounts) -> list[Outcome]:
+        """What `score` takes the model to say of each image, which no choice of thresholds flatters."""
+        return _outcomes(counts, self._scoring_thresholds(counts, *self._tables(counts)))
+
+    def _scoring_thresholds(self, counts: MultiLabelCounts, truths: np.ndarray, chances: np.ndarray) -> np.ndarray:
+        """The thresholds [N, the model's classes] that each image is scored at."""
+        own = counts.predictions[0].thresholds
+        assert own is not None
+        if not self.chooses_thresholds:
+            return np.broadcast_to(own, (len(truths), len(own)))
+        return np.array([_held_out_thresholds(truths[:, at], chances[:, at]) for at in range(len(own))]).T
 
     def _tables(self, counts: MultiLabelCounts) -> tuple[np.ndarray, np.ndarray]:
-        """The truths and the probabilities, both [N, names]."""
-        probabilities = np.array([each.classes for each in counts.predictions])
-        return np.array(counts.truths), np.pad(probabilities, [(0, 0), (0, len(self.names) - probabilities.shape[1])])
+        """The truths and the probabilities, both [N, names], and laid out to be read class by class."""
+        truths = np.array(counts.truths, order="F")
+        probabilities = np.array([each.classes for each in counts.predictions], order="F")
+        return truths, np.pad(probabilities, [(0, 0), (0, len(self.names) - probabilities.shape[1])])
+
+
+def _outcomes(counts: MultiLabelCounts, thresholds: Iterable[np.ndarray]) -> list[Outcome]:
+    images = zip(counts.truths, counts.predictions, thresholds, strict=False)
+    return [Outcome.of(truth, dataclasses.replace(predicted, thresholds=own)) for truth, predicted, own in images]
 
 
 def _chances(truths: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
@@ -104,22 +118,31 @@ def _average_precision(truths: np.ndarray, probabilities: np.ndarray) -> float:
     return float((hits / claims).mean())
 
 
-def _reached(probabilities: np.ndarray) -> np.ndarray:
-    """[N, thresholds] of whether each image would be given the class."""
-    return probabilities[:, None] >= _THRESHOLDS
+def _levels(probabilities: np.ndarray) -> np.ndarray:
+    """[N] of how many of the thresholds each image reaches."""
+    return _THRESHOLDS.searchsorted(probabilities, side="right")
 
 
-def _chosen(reached: np.ndarray, truths: np.ndarray) -> np.ndarray:
-    return _threshold_for(reached[truths].sum(0), reached.sum(0), truths.sum(keepdims=True))
+def _reaching(levels: np.ndarray) -> np.ndarray:
+    """[thresholds] of how many images reach each."""
+    return len(levels) - np.bincount(levels, minlength=len(_THRESHOLDS) + 1).cumsum()[:-1]
+
+
+def _chosen(truths: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    levels = _levels(probabilities)
+    return _threshold_for(_reaching(levels[truths]), _reaching(levels), truths.sum(keepdims=True))
 
 
 def _held_out_thresholds(truths: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
     """For each image, the threshold that all the others choose for one class."""
-    reached = _reached(probabilities)
+    levels = _levels(probabilities)
     # Images with the same truth that reach the same thresholds leave the same counts behind.
-    _, first, kinds = np.unique(2 * reached.sum(1) + truths, return_index=True, return_inverse=True)
-    own, is_true = reached[first], truths[first, None]
-    return _threshold_for(reached[truths].sum(0) - (own & is_true), reached.sum(0) - own, truths.sum() - is_true)[kinds]
+    kinds = 2 * levels + truths
+    present = np.flatnonzero(np.bincount(kinds))
+    level, is_true = np.divmod(present[:, None], 2)
+    own = level > np.arange(len(_THRESHOLDS))
+    chosen = _threshold_for(_reaching(levels[truths]) - own * is_true, _reaching(levels) - own, truths.sum() - is_true)
+    return chosen[present.searchsorted(kinds)]
 
 
 def _threshold_for(hits: np.ndarray, claims: np.ndarray, support: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -71,6 +72,8 @@ def test_scores_equal_scikit_learn_s_on_the_predictions(run, data, val, tmp_path
     page = (run / "report.html").read_text()
     wrong = [path for path, own, truth in zip(val, given, truths, strict=True) if (own != truth).any()]
     assert all(f">{path.name}<" in page for path in wrong)
+    exact_match = json.loads((run / "result.json").read_text())["best_validation"]["exact_match"]
+    assert re.findall(r"\d\.\d{4}", page.partition("Coverage and accuracy")[2])[1] == f"{exact_match:.4f}"
     thresholds = foveal.load(run).predictor.network.module.thresholds / 1000
     assert len(set(thresholds.tolist())) > 1
     assert (given == (chances >= thresholds.numpy())).all()
@@ -143,9 +146,10 @@ def test_each_image_is_scored_at_the_thresholds_that_the_others_choose(seed, ima
     metric = MultiLabelMetric(["a", "b"], chooses_thresholds=True)
     others = (counts_of(np.delete(truths, at, 0), np.delete(chances, at, 0)) for at in range(images))
     scores = metric.score(counts_of(truths, chances))
-    assert scores["f1"] == pytest.approx(
-        sk.f1_score(truths, chances >= [*map(metric.thresholds, others)], average="macro")
-    )
+    given = chances >= [*map(metric.thresholds, others)]
+    assert scores["f1"] == pytest.approx(sk.f1_score(truths, given, average="macro"))
+    outcomes = metric.scored_outcomes(counts_of(truths, chances))
+    assert [each.predicted for each in outcomes] == [np.flatnonzero(row).tolist() for row in given]
     assert scores["map"] == pytest.approx(sk.average_precision_score(truths, chances))
 
 

@@ -51,18 +51,19 @@ class ClassifyScoring(ImageScoring):
     def panels(self, predictor: Any, counts: Counts) -> list[Panel]:
         measure, tally = self.measure, counts["tally"]
         per_class = self.score(counts)["per_class"]
+        scored = outcomes = measure.outcomes(tally)
         if isinstance(measure, MultiLabelMetric):
+            scored = measure.scored_outcomes(tally)
             thresholds = dict(zip(self.names, measure.thresholds(tally).tolist(), strict=False))
             per_class = {name: scores | {"threshold": thresholds.get(name)} for name, scores in per_class.items()}
             first: list[Panel] = []
         else:
             first = [Confusion("Confusion matrix", self.names, measure.confusion(tally))]
         images = [self.data.images[index] for _, index in counts["ranks"]]
-        outcomes = measure.outcomes(tally)
         return [
             *first,
             per_class_table(per_class),
-            _coverage_table(outcomes),
+            _coverage_table(scored),
             *mistake_panels(images, outcomes, self.names, self._cache.read),
         ]
 
