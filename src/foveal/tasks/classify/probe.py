@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from foveal.engine.context import Context
@@ -123,7 +122,7 @@ def fit_head(head: Head, features: Sequence[Tensor], labels: Tensor, weights: Te
     pulls towards what the head has learnt already, and not towards zero.
     """
     several = labels.ndim > 1
-    targets = labels if several else F.one_hot(labels, head.linear.out_features)
+    targets = labels if several else torch.eye(head.linear.out_features, device=labels.device)[labels]
     earlier = head.linear.weight.detach() / head.std if keeps_head else None
     fitted = fit_linear(features, targets.float(), several, weights, earlier)
     for own, value in zip((head.mean, head.std, head.linear.weight, head.linear.bias), fitted, strict=True):
