@@ -1,15 +1,22 @@
 """The verdict on a run says what was measured, and its commands can be run."""
 
+import itertools
 import json
+import math
+import re
 import shlex
+import statistics
 
 import pytest
 from label_files import build
 from photos import TINY_FLAGS, cli_result
+from sklearn.metrics import average_precision_score
 
-from foveal.report.panels import Confusion, Scores
+from foveal.base.errors import Findings
+from foveal.report.page import run_page
+from foveal.report.panels import Confusion, Scores, Table
 from foveal.report.run_verdict import Commands, Measured, judge
-from foveal.report.verdict import Subject
+from foveal.report.verdict import Subject, Verdict
 from foveal.tasks import TASKS
 
 COMMANDS = Commands("longer", "evaluate", "check", "audit")
@@ -71,6 +78,46 @@ def test_what_to_do_first_follows_from_the_run(run, words, first_command):
     text, commands = verdict(**run)
     assert words in text
     assert " ".join(commands[0].split()[:2]) == first_command
+
+
+@pytest.mark.parametrize("run", [{"has_seen_all": False}, {"is_sampled": True}, {"is_cut_short": True}])
+def test_a_run_that_left_labels_unused_is_told_to_use_them_and_not_to_get_more(run):
+    text, commands = verdict(val=[0.9] * 3, **run)
+    assert "has not seen all" in text and commands == ["longer", "audit"]
+
+
+def test_a_score_whose_interval_reaches_down_to_guessing_is_set_beside_it():
+    assert "Always answering cat would give 50.0%" in verdict(top1=0.51)[0]
+    assert "Always answering" not in verdict(top1=0.53)[0]
+
+
+def test_a_mean_ap_is_set_beside_that_of_random_orders():
+    supports = {"a": 1, "b": 3}
+    guessed = statistics.fmean(
+        average_precision_score([at in own for at in range(6)], range(6))
+        for support in supports.values()
+        for own in list(itertools.combinations(range(6), support)) * (60 // math.comb(6, support))
+    )
+    per_class = {name: {"f1": 0.5, "support": support} for name, support in (supports | {"c": 0}).items()}
+
+    def summary(score):
+        metrics = {"map": score, "f1": 0.5, "samples": 6, "per_class": per_class}
+        return judge(Measured(Subject(TASKS["classify"].meanings), Scores(metrics, {}, metrics, 1, "map"))).summary
+
+    assert "not usable" in summary(guessed - 1e-6)[0] and "not usable" not in summary(guessed + 1e-6)[0]
+    assert summary(0.3)[1] == f"Guessing would give a mean AP of {guessed:.2f}."
+
+
+def test_the_page_shows_the_reported_scores_of_classes_beside_a_task_s_own_columns():
+    measured, reported = ({"per_class": {"a": {"f1": a}, "b": {"f1": 0.8}}, "samples": 9} for a in (0.9, 0.7))
+    table = Table("Classes", ["class", "f1", "threshold"], [["b", 0.8, 0.25], ["a", 0.9, 0.35]])
+    page = run_page("", Verdict(["Fine."]), Findings(), Scores(reported, {}, measured, 1), [table], {}, {})
+    assert re.findall(r"0\.\d{4}\b", page.partition("Classes, worst first")[2]) == [
+        "0.7000",
+        "0.3500",
+        "0.8000",
+        "0.2500",
+    ]
 
 
 def test_a_perfect_model_is_given_nothing_to_do():

@@ -58,6 +58,8 @@ class Context:
     safe_point: Callable[[], None] = lambda: None
     trained_on: Sequence[ImageDescriptor] = ()
     """The images that the weights have seen or will see. A task sets it, and the run keeps their thumbnails."""
+    is_cut_short: bool = False
+    """Whether the budget has left a part of the training data out."""
 
     @property
     def hardware(self) -> Hardware:
@@ -80,6 +82,7 @@ class Context:
 
     def warn_of_short_budget(self, used: int, total: int, noun: str) -> None:
         if used < total:
+            self.is_cut_short = True
             self.warn(f"The budget is too short for one pass over the data: using {used:,} of {counted(total, noun)}.")
 
     def seconds_left(self) -> float | None:

@@ -196,6 +196,7 @@ class ImageTask(ScoredTask, Generic[C]):
             checked.images_showing("train"),
             is_all_leaked=all(image.is_leaked for image in checked.splits["val"]),
             is_sampled=checked.read < checked.total,
+            is_cut_short=self.context.is_cut_short,
             is_auditable=self.spec.is_auditable,
         )
 

@@ -175,18 +175,21 @@ def _as_shown(section: _Section) -> _Section:
 
 
 def _has_classes(panel: Panel, scores: Scores) -> bool:
-    """Whether a panel is the table of the classes' measured scores, in any order."""
+    """Whether a panel is the table of the classes' measured scores, in any order, and perhaps of more after them."""
     if not (scores.per_class and isinstance(panel, Table)):
         return False
     measured = per_class_table(scores.best_validation["per_class"])
-    rows, measured_rows = ({row[0]: row for row in each.rows} for each in (panel, measured))
-    return panel.header == measured.header and rows == measured_rows
+    width = len(measured.header)
+    rows, measured_rows = ({row[0]: row[:width] for row in each.rows} for each in (panel, measured))
+    return panel.header[:width] == measured.header and rows == measured_rows
 
 
 def _as_reported(panel: Panel, scores: Scores) -> Panel:
     """The table of classes with their reported scores, and a legend or a confusion matrix in the same order."""
-    if _has_classes(panel, scores):
-        return per_class_table(scores.per_class, f"{panel.title}, worst first", scores.lower_is_better)
+    if isinstance(panel, Table) and _has_classes(panel, scores):
+        reported = per_class_table(scores.per_class, lower_is_better=scores.lower_is_better)
+        rests = {row[0]: row[len(reported.header) :] for row in panel.rows}
+        return Table(f"{panel.title}, worst first", panel.header, [row + rests[row[0]] for row in reported.rows])
     ranks = {name: rank for rank, name in enumerate(worst_first(scores.per_class, scores.lower_is_better))}
     if isinstance(panel, Gallery):
         return dataclasses.replace(panel, legend=sorted(panel.legend, key=lambda each: ranks.get(each[0], len(ranks))))

@@ -47,6 +47,10 @@ class Measured:
     """Whether training made a whole pass over its data."""
     commands: Commands = Commands()
 
+    @property
+    def has_unused_labels(self) -> bool:
+        return self.subject.is_sampled or self.subject.is_cut_short or not self.has_seen_all
+
 
 def judge(run: Measured) -> Verdict:
     """How good the model is, how sure that is, where it is weak, whether it had stopped learning, and what to do."""
@@ -68,16 +72,28 @@ def _quality(run: Measured) -> Verdict:
     if not (meaning := _meaning(run)):
         return Verdict([f"The model's {metric} on val is {cell_text(metrics.get(metric))}."])
     headline = meaning.sentence.format_map({name: value or 0 for name, value in metrics.items()})
-    baseline = _NEXT_TO_NOTHING
-    comparison = []
-    if meaning.metric == "top1":
-        name, most = max(((name, own["support"]) for name, own in metrics["per_class"].items()), key=lambda it: it[1])
-        baseline = most / metrics["samples"]
-        comparison = [f"Always answering {name} would give {baseline:.1%}."]
-    if metrics[meaning.metric] > baseline or metrics[meaning.metric] == 1:
-        return Verdict([headline])
+    score = metrics[meaning.metric]
+    baseline, comparison = _baseline(meaning.metric, metrics)
+    if score > baseline or score == 1:
+        low, _ = run.scores.intervals.get(meaning.metric, (score, score))
+        return Verdict([headline, *comparison] if low <= baseline else [headline])
     advice = Advice("Look at how the data and its labels were read.", run.commands.check)
     return Verdict([f"The model is not usable yet. {headline}", *comparison], [advice])
+
+
+def _baseline(metric: str, metrics: Mapping[str, Any]) -> tuple[float, list[str]]:
+    """What a model that has learnt nothing scores, and a sentence on it if that follows from val."""
+    samples = metrics["samples"]
+    if metric == "top1":
+        name, most = max(((name, own["support"]) for name, own in metrics["per_class"].items()), key=lambda it: it[1])
+        return most / samples, [f"Always answering {name} would give {most / samples:.1%}."]
+    if metric == "map":
+        supports = [own["support"] for own in metrics["per_class"].values() if own["support"]]
+        # In a random order, an image of the class is its own hit, and each before it is one with this chance.
+        chance = (statistics.fmean(supports) - 1) / max(1, samples - 1)
+        expected = chance + (1 - chance) * statistics.fmean(1 / rank for rank in range(1, samples + 1))
+        return expected, [f"Guessing would give a mean AP of {expected:.2f}."]
+    return _NEXT_TO_NOTHING, []
 
 
 def _certainty(run: Measured) -> Verdict:
@@ -145,7 +161,7 @@ def _for_better_labels(run: Measured, weak: list[str]) -> list[Advice]:
     if not (subject.is_auditable and meaning and run.scores.metrics[meaning.metric] < 1):
         return []
     audit = Advice("Some of its mistakes may be wrong labels. Look for those, in train and val.", run.commands.audit)
-    if subject.is_sampled:  # it has not used the labels that there are
+    if run.has_unused_labels:
         return [audit]
     rare = [name for name in weak if 2 * subject.examples.get(name, 0) < subject.train_images]
     listed = first_of([f"{name} (now in {subject.examples.get(name, 0):,})" for name in rare])
@@ -171,7 +187,7 @@ def _mistake(run: Measured, name: str) -> str:
 
 def _trend(run: Measured) -> Verdict:
     longer = [Advice(f"Train for longer{', on all the data' * run.subject.is_sampled}.", run.commands.longer)]
-    if run.subject.is_sampled or not run.has_seen_all:
+    if run.has_unused_labels:
         return Verdict(["The model has not seen all of its training data."], longer)
     metric = run.scores.metric
     points = run.curves.get(f"val/{metric}", [])

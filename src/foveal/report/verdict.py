@@ -66,6 +66,8 @@ class Subject:
     """Whether all of val has copies in train, so that no score is without them."""
     is_sampled: bool = False
     """Whether the run read only a sample of the data."""
+    is_cut_short: bool = False
+    """Whether the budget left time for the frozen features of only some training data."""
     is_auditable: bool = False
     """Whether `foveal audit` and `foveal suggest` work on it."""
 

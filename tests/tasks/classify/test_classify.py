@@ -257,10 +257,13 @@ def test_the_defaults_learn_real_images_and_resume_from_cached_features(real_dat
     assert last_bytes(foveal.resume(tmp_path / "broken").folder) == last_bytes(whole.folder)
 
 
-def test_a_short_budget_trains_on_a_sample_and_says_so(data, weights, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("max_images", [None, 600], ids=["the check is cut short", "the features are"])
+def test_a_short_budget_trains_on_a_sample_and_says_so(weights, tmp_path, capsys, max_images):
     big = write_photos(tmp_path / "data", {"a": 300, "b": 300})
-    run = foveal.train("classify", big, out=tmp_path / "run", minutes=1e-4, model="test_resnet", weights=weights)
+    settings = {"minutes": 1e-4, "model": "test_resnet", "weights": weights, "max_images": max_images}
+    run = foveal.train("classify", big, out=tmp_path / "run", **settings)
     assert "too short for one pass" in capsys.readouterr().err
+    assert "The model has not seen all of its training data." in run.verdict.summary
     assert run.metrics["top1"] > 0.8
 
 
