@@ -16,9 +16,10 @@ from foveal.predict.scale import ScaleGauge
 
 STORED = Path(__file__).with_name("stored") / "1"
 MODELS = json.loads((STORED / "models.json").read_text())
+WITH_A_RUN = sorted(run.parent for run in STORED.parent.glob("*/unfinished"))
 
 
-@pytest.mark.parametrize("stored", sorted(STORED.parent.iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("stored", WITH_A_RUN, ids=lambda path: path.name)
 def test_an_unfinished_run_ends_where_it_would_have(tmp_path, stored):
     shutil.copytree(stored / "unfinished", run := tmp_path / "run")
     fit(run, Toy(hazards=True), steps=20, batch_size=8, checkpoint_every=4, val_every=6, ema=0.9)
