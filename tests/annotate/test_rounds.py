@@ -9,6 +9,7 @@ import sys
 import time
 import tomllib
 
+import psutil
 import pytest
 from annotator import Server, until
 from browsers import needs_chromium
@@ -114,6 +115,14 @@ def test_a_killed_round_resumes_and_boxes_are_suggested_at_its_threshold(shapes,
     server.kill()
     until(lambda: is_unlocked(run))
     assert not (run / "result.json").exists(), "it ended with the server"
+
+    with Server(images, *flags, full_priority=True) as server:  # as a service manager ends it, with its children
+        until(lambda: server.ask("GET", "training")["running"]["progress"])
+        children = psutil.Process(server.process.pid).children()
+        for child in children:
+            child.terminate()
+        psutil.wait_procs(children, 60)
+    assert run.exists() and not (run / "result.json").exists()
 
     with contextlib.ExitStack() as still_saving:
         still_saving.enter_context(RunFolder(run).locked())

@@ -170,6 +170,13 @@ def test_copies_come_last_and_those_of_barred_images_never():
     assert sorted(next_images(embeddings, [0], 6, barred=[2], with_copies=False)) == [4, 5]
 
 
+def test_in_a_long_clip_only_frames_that_are_alike_are_copies():
+    angles = np.linspace(0, 3, 31)  # a cosine of 0.8 is six frames apart
+    embeddings = embeddings_of(np.column_stack([np.cos(angles), np.sin(angles)]), [0] * 31)
+    assert sorted(next_images(embeddings, [0], 31, barred=[30])) == list(range(1, 24))
+    assert all(6 < each < 24 for each in next_images(embeddings, [0], 31, barred=[30], with_copies=False))
+
+
 def test_like_images_become_neighbours():
     angles = np.random.default_rng(0).permutation(12) / 10
     order = alike_order(embeddings_of(np.column_stack([np.cos(angles), np.sin(angles)])), range(12))

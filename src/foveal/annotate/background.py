@@ -27,6 +27,7 @@ _LOWEST_PRIORITY = 19
 _PIPE_CLOSED = (errno.EPIPE, errno.EINVAL)
 """The errors of a write to a process that has ended. Windows gives EINVAL."""
 _SIGKILL = 9
+_SHUTDOWN_SECONDS = 10.0
 
 
 class BackgroundProcess:
@@ -43,7 +44,7 @@ class BackgroundProcess:
         """The latest value of each key that the process has sent."""
         self.is_running = True
         self._on_message = on_message
-        self._is_closing = False
+        self._closing = threading.Event()
         self._writing = threading.Lock()
         command = [sys.executable, "-P", "-m", __name__, job, json.dumps(arguments), json.dumps(terminate)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
@@ -58,7 +59,9 @@ class BackgroundProcess:
             if line.endswith(b"\n"):  # a kill may cut the last one short
                 self._take(json.loads(line))
         code = self._process.wait()
-        if code and not self._is_closing and "error" not in self.status:
+        # A service manager ends the server and its jobs at once. That is no failure, so the server gets time to say so.
+        grace = _SHUTDOWN_SECONDS if code in (-signal.SIGTERM, 128 + signal.SIGTERM) else 0
+        if code and "error" not in self.status and not self._closing.wait(grace):
             self._take({"error": _cause_of(code)})
         self.is_running = False
 
@@ -70,20 +73,20 @@ class BackgroundProcess:
         """Send an order. If the process has ended, only `status` says so."""
         assert self._process.stdin
         with self._writing:
-            if not self._is_closing:
+            if not self._closing.is_set():
                 _send(self._process.stdin, fields)
 
     def close(self) -> None:
         """Tell the job to end, and wait until it has."""
         assert self._process.stdin
         with self._writing:
-            self._is_closing = True
+            self._closing.set()
             self._process.stdin.close()
         self._listener.join()
 
     def kill(self) -> None:
         """End a job that has nothing to save."""
-        self._is_closing = True
+        self._closing.set()
         self._process.kill()
         self.close()
 

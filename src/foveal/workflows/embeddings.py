@@ -19,7 +19,7 @@ from foveal.base.errors import UsageError
 from foveal.base.images import decode, opened, upright_size
 from foveal.base.reading import read_each
 from foveal.datasets.dataset import LabelledImage, decoded_side
-from foveal.datasets.near_copies import connected, find_groups, thumbnail
+from foveal.datasets.near_copies import group_numbers, thumbnail
 from foveal.datasets.splits import ImageDescriptor, interleave
 from foveal.engine.config import TrainConfig
 from foveal.engine.hardware import Hardware
@@ -65,12 +65,10 @@ class Features:
     @functools.cached_property
     def embeddings(self) -> Embeddings:
         known = list(self.descriptors)
-        groups = np.arange(len(self.rows))
-        descriptors = list(self.descriptors.values())
-        for members in connected(len(known), find_groups(descriptors, range(len(known))) if known else []):
-            groups[[known[at] for at in members]] = known[members[0]]
+        groups = len(self.rows) + np.arange(len(self.rows))
         vectors, details = np.zeros((2, len(self.rows), _COMPONENTS), np.float32)
         if known:
+            groups[known] = group_numbers(list(self.descriptors.values()))
             vectors[known], details[known] = self._reduced(known, with_gist=True), self._reduced(known, with_gist=False)
             vectors[known, -1] = 1e-3  # which gives a direction to an image that is the very mean, as the only one is
             vectors[known] /= np.linalg.norm(vectors[known], axis=1, keepdims=True)

@@ -43,7 +43,7 @@ def held_out_together(images: Sequence[LabelledImage], embeddings: Embeddings) -
         for label, own in grouped(frames, lambda at: images[at].label).items():
             count = math.ceil(len(own) / min(_LONGEST_STRETCH, math.ceil(totals[label] / _STRETCHES)))
             for stretch in np.array_split(own, count):
-                units[stretch] = stretch[0]
+                units[stretch] = -1 - stretch[0]  # which is no group's number
         by_name, vectors = units[frames], embeddings.vectors[frames]
         for at in group:  # a copy joins the first of its kind, and a val frame the nearest in train
             cosines = vectors @ embeddings.vectors[at]

@@ -13,6 +13,7 @@ import numpy as np
 from scipy.cluster import hierarchy
 from scipy.special import softmax
 
+from foveal.base.grouping import grouped
 from foveal.labels.labels import Labels
 
 WEAK_SCORE = 0.1
@@ -54,6 +55,20 @@ class Embeddings:
             return members
         return members[self.vectors[members] @ self.vectors[index] >= _COPY_COSINE]
 
+    def is_copy_of_any(self, indices: Collection[int]) -> np.ndarray:
+        """[N] of whether each image is one of these, or a near copy of one."""
+        found = np.isin(self.groups, self.groups[list(indices)])
+        sizes = np.bincount(self.groups)
+        for group, own in grouped(indices, self.groups.__getitem__).items():
+            if sizes[group] > LARGEST_SET_OF_COPIES:
+                for block in _blocks(np.flatnonzero(self.groups == group)):
+                    found[block] = (self.vectors[block] @ self.vectors[own].T).max(1) >= _COPY_COSINE
+        return found
+
+
+def _blocks(indices: np.ndarray) -> list[np.ndarray]:
+    return np.split(indices, range(_BLOCK_ROWS, len(indices), _BLOCK_ROWS))
+
 
 def next_images(
     embeddings: Embeddings,
@@ -69,15 +84,12 @@ def next_images(
     `doubt` [N] is from 0 to 1, or NaN where no model has spoken. The `barred`, such as validation images, cover
     nothing. Neither they nor their copies are chosen. Copies of labelled or chosen images come last, or not at all.
     """
-    is_open = embeddings.is_known
+    is_open = embeddings.is_known & ~embeddings.is_copy_of_any(barred)
     is_open[list(labelled)] = False
-    for index in barred:
-        is_open[index] = is_open[embeddings.copies_of(index)] = False
     coverage = _Coverage(embeddings, doubt, max(_LEAST_TARGETS, 2 * count))
-    is_copy = np.zeros_like(is_open)
+    is_copy = embeddings.is_copy_of_any(labelled)
     for index in labelled:
         coverage.add(index)
-        is_copy[embeddings.copies_of(index)] = True
 
     chosen: list[int] = []
     for index in islice(coverage.best_first(is_open, is_copy), count):
@@ -117,8 +129,7 @@ class _Coverage:
         A gain only ever shrinks, so an image whose renewed gain still leads the old ones of the others is the best.
         """
         candidates = np.flatnonzero(is_open & ~is_passed_over)
-        blocks = np.split(candidates, range(_BLOCK_ROWS, len(candidates), _BLOCK_ROWS))
-        losses = -np.concatenate([self._gain(block) for block in blocks])
+        losses = -np.concatenate([self._gain(block) for block in _blocks(candidates)])
         heap = sorted(zip(losses.tolist(), candidates.tolist(), strict=True))
         while heap:
             _, index = heapq.heappop(heap)

@@ -178,9 +178,7 @@ def _as_shown(
 
 def _drawn(unlabelled: list[int], labelled: list[int], embeddings: Embeddings, config: SuggestConfig) -> list[int]:
     """Images for validation, at random, since chosen ones are not typical. None is a near copy of another image."""
-    is_copy = np.zeros(len(embeddings.groups), bool)
-    for at in labelled:
-        is_copy[embeddings.copies_of(at)] = True
+    is_copy = embeddings.is_copy_of_any(labelled)
     drawn: list[int] = []
     for at in np.random.default_rng(config.seed).permutation(unlabelled).tolist():
         if len(drawn) < config.val and not is_copy[at]:

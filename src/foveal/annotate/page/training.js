@@ -82,7 +82,8 @@ class Panel {
     this.#fill(this.round, newest && `round ${newest.number}, on ${counted(newest.labels, "image")}`);
     this.#fill(this.error, this.refusal?.text ?? (status.error && `Training failed. ${status.error}`));
     this.#fill(this.score, newest, scoreOf);
-    this.#fill(this.plot, rounds.some(hasScore) && rounds.filter(hasScore), plotOf);
+    const scored = rounds.filter(hasScore);
+    this.#fill(this.plot, scored.length && scored.filter(({ metric }) => metric === scored.at(-1).metric), plotOf);
     this.#fill(this.advice, newest || running || this.refusal ? status.advice : "Label a few images, then train to get suggestions.");
     this.#fill(this.work, workOf(status));
     const warnings = [status.suggesting.error, status.embedding?.error, ...((running ?? newest)?.warnings ?? [])].filter(Boolean);
