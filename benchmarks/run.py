@@ -67,7 +67,7 @@ BENCHMARKS = {
         "brush.py",
     ],
     "suggest": ["suggest.py {data}/eurosat {data}/trashnet {data}/aquarium --work {runs}/loop"],
-    "audit": ["audit.py {data}/eurosat {data}/trashnet {data}/aquarium --work {runs}/loop"],
+    "audit": ["audit.py {data}/eurosat {data}/trashnet {data}/aquarium --work {runs}/loop --minutes 2.5"],
     "labelling": [
         "labelling.py classes {data}/trashnet --full {runs}/trashnet",
         "labelling.py boxes {data}/blood-cells --minutes 2",

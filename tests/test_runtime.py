@@ -13,6 +13,7 @@ FULL, OWN = project_of(PROJECT), project_of(PROJECT / "runtime")
 NEED_PYTORCH = {
     "adapt": "RUN DATA --out OUT",
     "annotate": "DATA",
+    "audit": "classify DATA --out OUT",
     "check": "classify DATA",
     "compare": "RUN",
     "convert": "DATA --to coco --out OUT",
@@ -23,6 +24,7 @@ NEED_PYTORCH = {
     "predict": "RUN DATA --out OUT",
     "resume": "RUN",
     "serve": "RUN",
+    "suggest": "DATA --count 1 --out OUT",
     "train": "classify DATA --out OUT",
 }
 """Arguments with which each command needs the full foveal."""

@@ -400,12 +400,15 @@ def test_labels_train_with_drawn_images_as_val_and_predictions_come_back_as_sugg
     options = {"min_score": 0.0} if task == "detect" else {}
     foveal.load(run.folder).write_predictions(images, tmp_path / "predicted", **options)
     before = store.marks()
+    # A model of so few steps may see nothing but background in an image.
+    predicted = (tmp_path / "predicted/masks" / name for name in ("7.png", "6.png"))
+    shown = next(each.name for each in predicted if task != "segment" or np.asarray(Image.open(each)).any())
     for labels in (store.path.parent, tmp_path / "fresh"):
         again = opened(images, labels=labels, import_from=tmp_path / "predicted")[1]
         assert again.task == task
-        mark = again.marks()["7.png"]
+        mark = again.marks()[shown]
         assert mark["pending"] and not mark["accepted"] and not mark["done"]
-        assert task == "segment" or all(0 <= each["score"] <= 1 for each in again.labels("7.png").objects)
+        assert task == "segment" or all(0 <= each["score"] <= 1 for each in again.labels(shown).objects)
     assert before.items() <= store.marks().items()
 
 

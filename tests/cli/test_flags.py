@@ -13,6 +13,7 @@ from foveal import api
 from foveal.tasks import TASKS
 
 ROOT = Path(__file__).parents[2]
+CALLS = "demo inspect train resume compare export adapt distill annotate convert suggest audit"
 
 
 class Called(Exception):
@@ -31,7 +32,7 @@ def call(monkeypatch, tmp_path):
             cli(*shlex.split(line, comments=True))
         return called.value.args
 
-    for name in ("demo", "inspect", "train", "resume", "compare", "export", "adapt", "distill", "annotate", "convert"):
+    for name in CALLS.split():
         monkeypatch.setattr(api, name, stop)
     model = SimpleNamespace(evaluate=stop, write_predictions=stop, serve=stop)
     monkeypatch.setattr(api, "load", lambda *_: model)

@@ -136,8 +136,9 @@ def test_threads_that_share_openvino_each_get_their_own_outputs(exported):
     images = np.random.default_rng(0).integers(0, 256, (60, 1, 3, 32, 32), np.uint8)
     with ThreadPoolExecutor(3) as pool:
         found = list(pool.map(foveal.load(file, "openvino").predictor.network, images))
-    (wanted,) = foveal.load(file, "onnxruntime").predictor.network(images[:, 0])
-    assert np.concatenate(found)[:, 0] == pytest.approx(wanted, abs=1e-4)
+    wanted = foveal.load(file, "onnxruntime").predictor.network(images[:, 0])
+    for parts, whole in zip(zip(*found, strict=True), wanted, strict=True):
+        assert np.concatenate(parts) == pytest.approx(whole, abs=1e-4)
 
 
 @pytest.mark.parametrize(
