@@ -36,8 +36,8 @@ def test_the_queue_from_first_image_to_last(tmp_path):
     flags = "--task", "classify", "--order", "model", *train_config(tmp_path)
     with Server(images, *flags, full_priority=True) as server:
         add_colours(server)
-        early = server.ask("GET", "queue", count=2)
-        assert (early["names"], early["ready"]) == (["000.png", "002.png"], False)
+        early = server.ask("GET", "queue", count=20)
+        assert not early["ready"] and len({truth[name] for name in early["names"]}) > 1
         wait_for_embeddings(server)
 
         screen = server.ask("GET", "queue", count=12)["names"]

@@ -76,9 +76,9 @@ class ImageQueue:
             return self._given_splits()
 
     def _first(self, count: int, without: Collection[str], doubts: Mapping[str, float]) -> list[str]:
-        is_random = self._order == "random" or (self.embedder and self.embedder.failure)
         done, barred = self.done(), {*without, *self._photos.broken}
-        order = self._shuffled if is_random else self._photos.names
+        # Until there are embeddings the order is random, as files by name are often all of one class or scene.
+        order = self._photos.names if self._order == "name" else self._shuffled
         if chooser := self._current_chooser():
             order = self._queued = [name for name in self._queued if name not in done]
             if (lacking := count - sum(name not in barred for name in order)) > 0:

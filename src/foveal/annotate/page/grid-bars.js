@@ -83,7 +83,7 @@ export class Bars {
 
   #status() {
     const { shown, queue: { isReady } } = this.grid;
-    if (shown.view === "open") return isReady ? "" : "In the files' order, until the images are compared";
+    if (shown.view === "open") return isReady ? "" : "In random order, until the images are compared";
     return shown.names.length ? `${number(shown.first + 1)} to ${number(shown.first + shown.names.length)} of ${number(shown.screens.flat().length)}` : "";
   }
 

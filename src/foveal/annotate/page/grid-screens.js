@@ -25,7 +25,7 @@ export class Screens {
 
 // The images that are still to label, as the server ranks them. It fires "change" when the server tells more.
 export class Queue extends EventTarget {
-  isReady = true; // until then, images come in the files' order
+  isReady = true; // until then, images come in random order
   #skipped = new Set(recall("skipped"));
   #ahead = null;
 

@@ -267,7 +267,7 @@ export class Grid extends EventTarget {
     return this.shown.view === "open" ? this.#nextToLabel() : this.list(this.shown.view, this.shown.first);
   }
 
-  // Whether the screen is in the files' order, and the server can now do better.
+  // Whether the screen is in random order, and the server can now do better.
   get canRank() { return this.shown.view === "open" && !this.#isRanked && this.queue.isReady && !this.isLoading; }
 
   showRanked() { return this.#nextToLabel(); }

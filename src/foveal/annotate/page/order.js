@@ -60,7 +60,7 @@ export class Order {
   #take({ names, ready, progress, note }) {
     if (this.isByName) return;
     this.queue = names;
-    $("order-note").textContent = note ?? (ready ? "" : `By name, until the images are compared (${Math.round(100 * progress)}%).`);
+    $("order-note").textContent = note ?? (ready ? "" : `At random, until the images are compared (${Math.round(100 * progress)}%).`);
     this.onChange();
   }
 }
