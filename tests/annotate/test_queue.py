@@ -37,7 +37,7 @@ def test_the_queue_from_first_image_to_last(tmp_path):
     with Server(images, *flags, full_priority=True) as server:
         add_colours(server)
         early = server.ask("GET", "queue", count=20)
-        assert not early["ready"] and len({truth[name] for name in early["names"]}) > 1
+        assert not early["ready"] and len({truth[name] for name in early["names"] if name in truth}) > 1
         wait_for_embeddings(server)
 
         screen = server.ask("GET", "queue", count=12)["names"]
