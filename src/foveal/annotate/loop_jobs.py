@@ -28,15 +28,13 @@ from foveal.tasks import TASKS
 from foveal.workflows import embeddings
 from foveal.workflows.config import EmbeddingSettings
 from foveal.workflows.model import predictor_of_run
-from foveal.workflows.selection import doubt_of
+from foveal.workflows.selection import WEAK_SCORE, doubt_of
 from foveal.workflows.train import fit
 
 Send = Callable[[Message], None]
 
 _HIGHEST_THRESHOLD = 0.5
 """A threshold that was chosen on a few val objects may be far higher, and would hide good suggestions."""
-_LEAST_DOUBTED_SCORE = 0.1
-"""Objects down to this score count towards an image's doubt, though they are not suggested."""
 _SECONDS_TO_SAVE = 120
 """A run stops only between steps, so one that is validating at the lowest priority may take this long."""
 
@@ -114,7 +112,7 @@ def _suggest(predictor: ImagePredictor[Any, Any], store: Store, name: str) -> fl
         return None
     if isinstance(predictor, ObjectPredictor):
         threshold = min(predictor.options.min_score, _HIGHEST_THRESHOLD)
-        (found,) = predictor.with_options(min_score=min(threshold, _LEAST_DOUBTED_SCORE))([image])
+        (found,) = predictor.with_options(min_score=min(threshold, WEAK_SCORE))([image])
         suggested = Labels(size, objects=found.objects.scoring_at_least(threshold))
     else:
         (found,) = predictor([image])

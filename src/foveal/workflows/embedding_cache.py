@@ -13,6 +13,7 @@ from foveal.base.checksums import short_digest
 from foveal.base.errors import UsageError
 from foveal.base.files import encoded, require_version
 from foveal.base.images import page_named
+from foveal.predict.output_folder import state_of
 
 FORMAT = 1
 _APPLICATION = 0x666F7665  # "fove"
@@ -75,7 +76,7 @@ class EmbeddingCache:
 
     def of_file(self, path: Path) -> Entry | None:
         """The entry of a file that has not changed since `put_file`, found without reading the file."""
-        state = state_of(path)
+        state = file_key(path)
         return self._entry("(SELECT digest FROM files WHERE state = ?)", state) if state else None
 
     def of_digest(self, digest: str) -> Entry | None:
@@ -89,7 +90,7 @@ class EmbeddingCache:
 
     def put_file(self, path: Path, digest: str) -> None:
         """Note a file's digest. It is stored with the next entries."""
-        if state := state_of(path):
+        if state := file_key(path):
             with self._lock:
                 self._new_files.append((state, digest))
 
@@ -103,10 +104,8 @@ class EmbeddingCache:
             self._new_files = []
 
 
-def state_of(path: Path) -> str | None:
+def file_key(path: Path) -> str | None:
     """Text that changes whenever the file does, or None if it is gone, which reading it will say."""
-    file = page[0] if (page := page_named(path)) else path
-    if not file.is_file():
+    if not (path.is_file() or page_named(path)):
         return None
-    status = file.stat()
-    return short_digest(encoded(f"{path.absolute()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"))
+    return short_digest(encoded(" ".join(map(str, [path.absolute(), *state_of(path)]))))

@@ -30,10 +30,11 @@ from foveal.nn.encoders import PooledEncoder
 from foveal.predict.classify import squashed
 from foveal.predict.network import Architecture
 from foveal.recipe.features import FeatureCache
+from foveal.tasks.classify.data import as_tensor
 from foveal.tasks.classify.probe import CALIBRATION_IMAGES, frozen_batch_size
 from foveal.tasks.classify.task import ClassifyTask
 from foveal.workflows.config import EmbeddingSettings
-from foveal.workflows.embedding_cache import EmbeddingCache, Entry, state_of
+from foveal.workflows.embedding_cache import EmbeddingCache, Entry, file_key
 from foveal.workflows.selection import Embeddings
 
 CACHE = ".foveal-embeddings"
@@ -203,7 +204,7 @@ class Embedder:
     @property
     def signature(self) -> str:
         """Text that changes with the features."""
-        given = self._settings.weights and state_of(self.backbone.weights(self._settings.weights))
+        given = self._settings.weights and file_key(self.backbone.weights(self._settings.weights))
         return repr([self.backbone.name, self._settings.pretrained, given, tuple(self.rung), self._contrast])
 
     def best_within(self, seconds: float) -> Rung:
@@ -223,7 +224,7 @@ class Embedder:
     def decoded(self, image: LabelledImage, content: bytes) -> _Decoded:
         with opened(image.files[0], content) as stored:
             picture = decode(stored, decoded_side(self.size), image.contrast)
-        pixels = torch.from_numpy(np.array(squashed(picture, self.size))).permute(2, 0, 1)
+        pixels = as_tensor(squashed(picture, self.size))
         return _Decoded(short_digest(content), thumbnail(picture), pixels)
 
     def entries(self, batch: list[_Decoded]) -> list[Entry]:

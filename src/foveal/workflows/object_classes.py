@@ -19,6 +19,7 @@ from foveal.datasets.check import CheckedSet
 from foveal.datasets.dataset import LabelledImage, shuffled
 from foveal.labels import boxes
 from foveal.recipe.ridge import held_out_probabilities
+from foveal.tasks.classify.data import as_tensor
 from foveal.workflows.config import MOST_IMAGES, EmbeddingSettings
 from foveal.workflows.embeddings import Embedder
 
@@ -82,7 +83,7 @@ def _crops(image: LabelledImage, size: int) -> tuple[np.ndarray, list[Tensor]]:
     centres = boxes.centres(objects.xyxy).clip(0, picture.size)
     windows = boxes.clipped(np.hstack([centres - reaches, centres + reaches]), (0, 0, *picture.size))
     crops = (picture.resize((size, size), Image.Resampling.BICUBIC, tuple(each)) for each in windows.tolist())
-    return objects.class_id, [torch.from_numpy(np.array(each)).permute(2, 0, 1) for each in crops]
+    return objects.class_id, list(map(as_tensor, crops))
 
 
 def _company_odds(targets: list[np.ndarray], is_train: list[bool], units: list[int]) -> list[np.ndarray]:

@@ -20,7 +20,6 @@ from sklearn.linear_model import Ridge
 from toy import last_bytes, records
 
 import foveal
-from foveal.nn.backbones import backbone_named
 from foveal.recipe.task import class_weights
 from foveal.tasks.classify.loss import label_loss, mix, soft_targets, teacher_loss
 from foveal.tasks.classify.model import Head
@@ -242,11 +241,7 @@ def test_data_that_changed_is_named_before_the_run_goes_on(tmp_path, crash_at, c
     assert "1 changed (train/a/0.png); 1 added (train/b/6.png); 1 removed (train/b/5.png)" in before
 
 
-def test_the_defaults_learn_real_images_and_resume_from_cached_features(real_data, tmp_path, crash_at):
-    try:
-        backbone_named("dinov2-small").weights(None)
-    except foveal.UsageError as error:
-        pytest.skip(str(error))
+def test_the_defaults_learn_real_images_and_resume_from_cached_features(dinov2, real_data, tmp_path, crash_at):
     data, settings = real_data("eurosat"), {"max_images": 300, "size": 56, "steps": 6, "checkpoint_every": 2}
     whole = foveal.train("classify", data, out=tmp_path / "whole", **settings)
     assert whole.metrics["top1"] > 0.8

@@ -13,7 +13,6 @@ from toy import last_bytes, records
 
 import foveal
 from foveal.datasets.generated import draw_scene, write_scenes
-from foveal.nn.backbones import backbone_named
 from foveal.predict.tiles import tiles_of
 
 TINY = {"model": "test_resnet", "pretrained": False, "device": "cpu", "precision": "fp32", "lr": 0.01}
@@ -169,11 +168,7 @@ def test_backbones_of_every_kind_train(model, coco_data, tmp_path):
     assert run.metrics["samples"] == 2
 
 
-def test_cached_features_train_and_resume(masks_data, tmp_path, crash_at):
-    try:
-        backbone_named("dinov2-small").weights(None)
-    except foveal.UsageError as error:
-        pytest.skip(str(error))
+def test_cached_features_train_and_resume(dinov2, masks_data, tmp_path, crash_at):
     settings = {"blocks": 4, "size": 96, "views": 3, "steps": 24, "val_every": 99, "checkpoint_every": 10}
     whole = foveal.train("segment", masks_data, out=tmp_path / "whole", **settings)
     assert whole.metrics["miou"] > 0.4  # one class everywhere scores under 0.3

@@ -63,7 +63,7 @@ class Images(Dataset[Tensor]):
         return len(self.samples)
 
     def __getitem__(self, index: int) -> Tensor:
-        return _as_tensor(squashed(self.image(index), self.size))
+        return as_tensor(squashed(self.image(index), self.size))
 
     def image(self, index: int) -> Picture:
         return self.cache.read(self.samples[index])
@@ -131,7 +131,7 @@ class Canvases(Dataset[ImageBatch]):
         image = self.images.image(index).resize((self.side, self.side), Image.Resampling.BICUBIC)
         if magnitude := self.config.randaugment:
             image = v2.RandAugment(2, magnitude, interpolation=v2.InterpolationMode.BILINEAR, fill=128)(image)
-        return _as_tensor(image)
+        return as_tensor(image)
 
     def name_of(self, index: int) -> str:
         return self.images.name_of(index)
@@ -186,5 +186,6 @@ class Features(Dataset[FeatureBatch]):
         return self.images.is_leaked(index)
 
 
-def _as_tensor(picture: Picture) -> Tensor:
+def as_tensor(picture: Picture) -> Tensor:
+    """The bytes [channels, H, W]."""
     return torch.from_numpy(np.array(picture)).permute(2, 0, 1)
