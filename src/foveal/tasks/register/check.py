@@ -86,6 +86,7 @@ def check_scenes(
     findings = Findings(facts={"scenes": [], "unreadable": []})
     checked = CheckedScans(reader, {split: [] for split in wanted}, findings)
     needs_val = bool({"train", "val"} & set(wanted)) and all(scene.split != "val" for scene in scenes)
+    needs_val &= reader.root.is_dir()  # a list of scans is all for training
     pool = [scene for scene in scenes if scene.split in ("train", None)]
     held, divided = _held_out(pool, reader, history) if needs_val else ([], None)
     if held:

@@ -12,6 +12,7 @@ import numpy as np
 
 from foveal.base.checksums import short_digest
 from foveal.base.errors import Findings, UsageError, counted, some
+from foveal.base.files import read_json, write_json
 from foveal.base.folders import names_below, walk
 from foveal.base.grouping import grouped
 from foveal.base.reading import ArrayCache
@@ -143,27 +144,28 @@ class ScanReader:
         return self.facts[path].digest if path in self.facts else None
 
     def name(self, path: Path) -> str:
-        return path.relative_to(self.root).as_posix()
+        return (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
+
+
+SCAN_LIST = "scans.json"
+"""The file that stands for the data of a run whose scans lie anywhere. All are trained on, without poses."""
+_LIST_FORMAT = 1
+
+
+def write_scan_list(path: Path, scans: Iterable[Path]) -> None:
+    write_json(path, {"format": _LIST_FORMAT, "scans": [str(scan.absolute()) for scan in scans]})
 
 
 def find_scenes(root: Path, use_poses: bool) -> list[Scene]:
-    """Each folder of clouds is a scene."""
+    """Each folder of clouds is a scene, and so are the scans of a `SCAN_LIST`."""
+    if root.name == SCAN_LIST and root.is_file():
+        return [Scene(root.name, "train", list(map(Path, read_json(root, _LIST_FORMAT)["scans"])), None)]
     if not root.is_dir():
         raise UsageError(f"{root} is not a folder. Name the folder that holds the scans.")
     files = list(walk(root))
     logs = {path.parent: path for path in files if _POSE_FILE.fullmatch(path.name.lower())}
     logs |= {path.parent: path for path in files if path.name.lower() == "gt.log"}
-    scans = [
-        path
-        for path in files
-        if path.suffix.lower() in CLOUD_SUFFIXES
-        and not (_POSE_FILE.fullmatch(path.name.lower()) or _NO_CLOUDS.fullmatch(path.name.lower()))
-    ]
-    scans = _without_notes(scans)
-    if not scans:
-        advice = unread_files(root) or f"Their names end in {some(sorted(CLOUD_SUFFIXES), 20)}."
-        raise UsageError(f"{root} has no point clouds that foveal reads. {advice}")
-    folders = grouped(scans, lambda path: path.parent)
+    folders = grouped(clouds_among(files, root), lambda path: path.parent)
     scenes = []
     for members in folders.values():
         folder = members[0].parent
@@ -181,9 +183,23 @@ def find_scenes(root: Path, use_poses: bool) -> list[Scene]:
     return scenes
 
 
+def clouds_among(files: Iterable[Path], root: Path) -> list[Path]:
+    """Those of the files in the folder `root` that are scans, and not poses or notes. There must be one."""
+    scans = [
+        path
+        for path in files
+        if path.suffix.lower() in CLOUD_SUFFIXES
+        and not (_POSE_FILE.fullmatch(path.name.lower()) or _NO_CLOUDS.fullmatch(path.name.lower()))
+    ]
+    if not (scans := _without_notes(scans)):
+        advice = unread_files(root) or f"Their names end in {some(sorted(CLOUD_SUFFIXES), 20)}."
+        raise UsageError(f"{root} has no point clouds that foveal reads. {advice}")
+    return scans
+
+
 def unread_files(root: Path, listed: Callable[[Iterable[str]], str] = some) -> str | None:
     """What to say of the files that hold points in a kind that is not read, if there are any."""
-    names = list(names_below(root, UNREAD_KINDS))
+    names = list(names_below(root, UNREAD_KINDS)) if root.is_dir() else []
     kinds = listed(f"{name} ({UNREAD_KINDS[Path(name).suffix.lower()]})" for name in names)
     return f"Left out {counted(len(names), 'file')} of another kind: {kinds}. {CONVERT_ADVICE}" if names else None
 

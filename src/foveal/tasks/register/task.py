@@ -39,6 +39,8 @@ _STEPS_FOR_A_VAL_PAIR = 40
 
 class RegisterTask(ScoredTask):
     learns_saliency = False
+    reader: ScanReader | None = None
+    """A caller that has read the scans already sets it, so that they are not read again."""
 
     def prepare(self, context: Context) -> RegisterConfig:
         self.context = context
@@ -50,7 +52,7 @@ class RegisterTask(ScoredTask):
         config = _with_defaults(config, context.hardware.is_light)
         self.architecture = Architecture(config.model or "", config.width or 0, config.cells or 0)
 
-        reader = ScanReader(self.data, self.architecture.cells, config.voxel_size, config.fields)
+        reader = self.reader or ScanReader(self.data, self.architecture.cells, config.voxel_size, config.fields)
         scenes = [scene for scene in find_scenes(self.data, config.poses) if scene.split != "test"]
         if (seconds := context.seconds_left()) is not None and scenes and not (context.settled or config.max_scans):
             limit = context.agreed(affordable_scans(scenes, reader, CHECK_SHARE * seconds))
