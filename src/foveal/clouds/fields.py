@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from foveal.base.errors import UsageError
+from foveal.clouds.attributes import attribute_columns
 
 FEWEST_POINTS = 30
 MOST_POINTS = 100_000_000
@@ -18,6 +19,8 @@ class Fields:
     count: int
     xyz: tuple[int, ...]
     """The positions of x, y and z among the fields."""
+    attributes: dict[str, int]
+    """The positions of the intensity `i`, and of the colour `r`, `g` and `b`."""
 
     @classmethod
     def of(cls, letters: str) -> Self:
@@ -29,7 +32,7 @@ class Fields:
                 f"--fields takes a letter for each field, as in xyzi or pnezd, not {letters!r}. "
                 "It needs x, y and z, or e, n and z, once each."
             )
-        return cls(len(lower), tuple(map(lower.index, axes)))
+        return cls(len(lower), tuple(map(lower.index, axes)), attribute_columns(lower))
 
 
 def require_few(count: int) -> None:

@@ -4,16 +4,18 @@ import contextlib
 import struct
 import zipfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from foveal.base.errors import UsageError, counted, some
-from foveal.base.files import write_bytes
+from foveal.base.files import replacing
+from foveal.clouds.attributes import CHANNELS, Attributes, Contents, attributes_of, standardised
 from foveal.clouds.e57 import read_e57
 from foveal.clouds.fields import FEWEST_POINTS, AmbiguousFields, Fields, require_few, require_whole
-from foveal.clouds.ply import read_ply
+from foveal.clouds.las import LAS_SUFFIXES, read_las
+from foveal.clouds.ply import read_ply, write_vertices
 from foveal.clouds.raw import read_raw
 from foveal.clouds.text import read_points, read_ptx
 
@@ -28,14 +30,14 @@ class UnreadableCloud(UsageError):
 
 
 @dataclass(frozen=True)
-class Cloud:
-    points: np.ndarray
-    """The coordinates [N, 3] as float64, all finite."""
-    dropped: int
+class Cloud(Contents):
+    """Contents whose `points` are float64 [N, 3], all finite."""
+
+    dropped: int = 0
     """How many points had a NaN, an infinity, or the largest float, which some scanners write for no return."""
 
 
-def read_cloud(source: CloudSource, fields: str | None = None) -> Cloud:
+def read_cloud(source: CloudSource, fields: str | None = None, with_attributes: bool = False) -> Cloud:
     """Read a file, or take an array [N, 3] or wider, of which the first three columns are x, y and z.
 
     `fields` is the setting of that name, for files that do not name their own.
@@ -45,9 +47,14 @@ def read_cloud(source: CloudSource, fields: str | None = None) -> Cloud:
     name = "The array" if isinstance(source, np.ndarray) else source
     order = Fields.of(fields) if fields else None
     with _as_unreadable(name):
-        points = _from_array(source if isinstance(source, np.ndarray) else _read(Path(source), order))
+        read = Contents(source) if isinstance(source, np.ndarray) else _read(Path(source), order, with_attributes)
+        read = replace(read, points=_from_array(read.points))  # this lets go of the file's own rows
+    points = read.points
     is_finite = ((points > -_FARTHEST) & (points < _FARTHEST)).all(axis=1)
-    cloud = Cloud(points if is_finite.all() else points[is_finite], int(len(points) - is_finite.sum()))
+    dropped = int(len(points) - is_finite.sum())
+    kept = is_finite if dropped else slice(None)
+    attributes = standardised({name: values[kept] for name, values in read.attributes.items()})
+    cloud = Cloud(points[kept], attributes, read.coordinate_system, read.las, dropped)
     if len(cloud.points) < FEWEST_POINTS or not np.ptp(cloud.points, axis=0).any():
         lost = f", besides {cloud.dropped:,} that are not finite" if cloud.dropped else ""
         count = counted(len(np.unique(cloud.points[:FEWEST_POINTS], axis=0)), "distinct point")
@@ -56,14 +63,9 @@ def read_cloud(source: CloudSource, fields: str | None = None) -> Cloud:
 
 
 def write_ply(path: Path, points: np.ndarray) -> None:
-    write_bytes(path, as_ply(points))
-
-
-def as_ply(points: np.ndarray) -> bytes:
-    """A PLY file in double precision, which survey coordinates need."""
-    columns = "".join(f"property double {axis}\n" for axis in "xyz")
-    header = f"ply\nformat binary_little_endian 1.0\nelement vertex {len(points)}\n{columns}end_header\n"
-    return header.encode() + points.astype("<f8").tobytes()
+    """Write a PLY file in double precision, which survey coordinates need."""
+    with replacing(path) as file:
+        write_vertices(file, len(points), np.dtype(np.float64), {}, [(points, {})])
 
 
 @contextlib.contextmanager
@@ -81,7 +83,7 @@ def _as_unreadable(name: object) -> Iterator[None]:
         raise UnreadableCloud(f"{name} cannot be read as a cloud: {cause}. Export it again.") from error
 
 
-def _read(path: Path, fields: Fields | None) -> np.ndarray:
+def _read(path: Path, fields: Fields | None, with_attributes: bool) -> Contents:
     suffix = path.suffix.lower()
     if suffix in UNREAD_KINDS:
         raise UsageError(f"{path} is {UNREAD_KINDS[suffix]}, which foveal does not read. {CONVERT_ADVICE}")
@@ -89,7 +91,9 @@ def _read(path: Path, fields: Fields | None) -> np.ndarray:
         raise UsageError(f"{path} is not a cloud file. Those end in {some(sorted(CLOUD_SUFFIXES), 20)}.")
     if not path.stat().st_size:
         raise UsageError(f"{path} is empty.")
-    return _READERS[suffix](path) if suffix in _READERS else _READERS_OF_FIELDS[suffix](path, fields)
+    if suffix in _READERS:
+        return _READERS[suffix](path, with_attributes)
+    return _READERS_OF_FIELDS[suffix](path, fields, with_attributes)
 
 
 def _from_array(array: np.ndarray) -> np.ndarray:
@@ -104,7 +108,7 @@ def _from_array(array: np.ndarray) -> np.ndarray:
     return np.array(array[..., :3], np.float64, copy=isinstance(array, np.memmap) or None, order="C").reshape(-1, 3)
 
 
-def _pcd(path: Path) -> np.ndarray:
+def _pcd(path: Path, with_attributes: bool) -> Contents:
     from pypcd4 import PointCloud
 
     with path.open("rb") as file:
@@ -113,43 +117,47 @@ def _pcd(path: Path) -> np.ndarray:
     if count is None:
         raise ValueError("its header has no line POINTS")
     require_few(count)
-    points = PointCloud.from_path(path).numpy(("x", "y", "z")) if count else np.zeros((0, 3))
-    require_whole(len(points), count)
-    return points
+    if not count:
+        return Contents(np.zeros((0, 3)))
+    cloud = PointCloud.from_path(path)
+    require_whole(len(points := cloud.numpy(("x", "y", "z"))), count)
+    return Contents(points, attributes_of(cloud.pc_data) | _packed_colours(cloud.pc_data) if with_attributes else {})
 
 
-def _las(path: Path) -> np.ndarray:
-    import laspy
-
-    try:
-        with laspy.open(path) as file:
-            require_few(count := file.header.point_count)
-            chunks = [np.column_stack([each.x, each.y, each.z]) for each in file.chunk_iterator(1 << 20)]
-    except laspy.LaspyException as error:
-        raise ValueError(str(error)) from error
-    require_whole(sum(map(len, chunks)), count)
-    return np.concatenate([np.zeros((0, 3)), *chunks])
+def _packed_colours(rows: np.ndarray) -> Attributes:
+    """PCL packs a colour into 32 bits, which it often declares a float. In text, that may be the number they spell."""
+    packed = next((rows[name].flatten() for name in ("rgb", "rgba") if name in (rows.dtype.names or ())), None)
+    if packed is None:
+        return {}
+    is_bits = packed.dtype == np.float32 and not ((packed >= 1) & (packed < 1 << 24)).any()
+    numbers = packed.view(np.uint32) if is_bits else packed.astype(np.uint32)
+    return {name: (numbers >> shift).astype(np.uint8) for name, shift in zip(CHANNELS, (16, 8, 0), strict=True)}
 
 
-def _npz(path: Path) -> np.ndarray:
+def _npy(path: Path, with_attributes: bool) -> Contents:
+    rows = np.load(path, mmap_mode="r")
+    return Contents(rows, attributes_of(rows) if with_attributes else {})
+
+
+def _npz(path: Path, with_attributes: bool) -> Contents:
     with np.load(path) as arrays:
         names = [name for name in arrays if name.lower() in ("points", "xyz", "pcd", "cloud")] or list(arrays)
         if len(names) != 1:
             raise ValueError(f"it holds the arrays {some(arrays)}, and the cloud's must be named points")
-        return arrays[names[0]]
+        rows = arrays[names[0]]
+    return Contents(rows, attributes_of(rows) if with_attributes else {})
 
 
-_READERS: dict[str, Callable[[Path], np.ndarray]] = {
+_READERS: dict[str, Callable[[Path, bool], Contents]] = {
     ".ply": read_ply,
     ".pcd": _pcd,
-    ".las": _las,
-    ".laz": _las,
+    **dict.fromkeys(LAS_SUFFIXES, read_las),
     ".e57": read_e57,
     ".ptx": read_ptx,
-    ".npy": lambda path: np.load(path, mmap_mode="r"),
+    ".npy": _npy,
     ".npz": _npz,
 }
-_READERS_OF_FIELDS: dict[str, Callable[[Path, Fields | None], np.ndarray]] = {
+_READERS_OF_FIELDS: dict[str, Callable[[Path, Fields | None, bool], Contents]] = {
     ".bin": read_raw,
     **dict.fromkeys([".xyz", ".xyzn", ".xyzrgb", ".csv", ".tsv", ".txt", ".pts", ".asc"], read_points),
 }

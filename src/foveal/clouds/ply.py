@@ -1,16 +1,21 @@
 """The vertices of PLY files. Faces are not read: a mesh library would refuse files for what a cloud does not need."""
 
 import itertools
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Literal
 
 import numpy as np
 
+from foveal.clouds.attributes import Attributes, Contents, attribute_columns, attributes_of
 from foveal.clouds.fields import require_few, require_whole
 
 _BYTE_ORDERS: dict[str, Literal["<", ">", "="]] = {"binary_little_endian": "<", "binary_big_endian": ">", "ascii": "="}
 _NUMPY_NAMES = {"char": "int8", "uchar": "uint8", "int": "int32", "uint": "uint32", "float": "float32"}
+_PLY_NAMES = {"i1": "char", "u1": "uchar", "i2": "short", "u2": "ushort", "i4": "int", "u4": "uint", "f4": "float"}
+"""Any other type is written as a double."""
 
 
 @dataclass
@@ -29,7 +34,7 @@ class _Element:
         return any(len(types) > 1 for _, types in self.properties)
 
 
-def read_ply(path: Path) -> np.ndarray:
+def read_ply(path: Path, with_attributes: bool) -> Contents:
     with path.open("rb") as file:
         is_text, elements = _header(file)
         at = next((at for at, element in enumerate(elements) if element.name == "vertex"), None)
@@ -37,12 +42,32 @@ def read_ply(path: Path) -> np.ndarray:
             raise ValueError("its header has no element vertex with the properties x, y and z")
         require_few(count := elements[at].count)
         if not count:
-            return np.zeros((0, 3))
-        points = (_text_vertices if is_text else _binary_vertices)(file, elements[:at], elements[at])
-        require_whole(len(points), count)
+            return Contents(np.zeros((0, 3)))
+        contents = (_text_vertices if is_text else _binary_vertices)(file, elements[:at], elements[at], with_attributes)
+        require_whole(len(contents.points), count)
         if not any(element.count for element in elements[at + 1 :]) and not is_text and file.read(64).strip():
             raise ValueError("it is longer than its header says")
-    return points
+    return contents
+
+
+def write_vertices(
+    file: BinaryIO,
+    count: int,
+    precision: np.dtype,
+    types: Mapping[str, np.dtype],
+    blocks: Iterable[tuple[np.ndarray, Attributes]],
+) -> None:
+    """Write `count` points, which come in blocks [N, 3] with attributes of these `types`."""
+    kinds = {name: kind.str[1:] for name, kind in (dict.fromkeys("xyz", precision) | dict(types)).items()}
+    row = np.dtype([(name, f"<{kind if kind in _PLY_NAMES else 'f8'}") for name, kind in kinds.items()])
+    lines = ["ply", "format binary_little_endian 1.0", f"element vertex {count}"]
+    lines += [f"property {_PLY_NAMES.get(kinds[name], 'double')} {re.sub('[^!-~]', '_', name)}" for name in kinds]
+    file.write("\n".join([*lines, "end_header\n"]).encode())
+    for points, attributes in blocks:
+        rows = np.empty(len(points), row)
+        for name, values in (dict(zip("xyz", points.T, strict=True)) | attributes).items():
+            rows[name] = values
+        file.write(rows.tobytes())
 
 
 def _header(file: BinaryIO) -> tuple[bool, list[_Element]]:
@@ -66,23 +91,26 @@ def _header(file: BinaryIO) -> tuple[bool, list[_Element]]:
     raise ValueError("its header has no line end_header")
 
 
-def _text_vertices(file: BinaryIO, before: list[_Element], vertex: _Element) -> np.ndarray:
+def _text_vertices(file: BinaryIO, before: list[_Element], vertex: _Element, with_attributes: bool) -> Contents:
     """They are read in 64 bits even if they are declared as `float`, which would round survey coordinates."""
-    columns = [[name for name, _ in vertex.properties].index(axis) for axis in "xyz"]
-    if any(len(types) > 1 for _, types in vertex.properties[: max(columns)]):
+    names = [name for name, _ in itertools.takewhile(lambda each: len(each[1]) == 1, vertex.properties)]
+    if not set("xyz") <= set(names):
         raise ValueError("its vertices have a list before their coordinates")
+    kept = attribute_columns(names if with_attributes else ())
     start = sum(element.count for element in before)
     lines = itertools.islice(filter(bytes.strip, file), start, start + vertex.count)
     if not (first := next(lines, None)):
-        return np.zeros((0, 3))
-    return np.loadtxt(itertools.chain([first], lines), usecols=columns, ndmin=2)
+        return Contents(np.zeros((0, 3)))
+    rows = np.loadtxt(itertools.chain([first], lines), usecols=[*map(names.index, "xyz"), *kept.values()], ndmin=2)
+    return Contents.of_table(rows, kept)
 
 
-def _binary_vertices(file: BinaryIO, before: list[_Element], vertex: _Element) -> np.ndarray:
+def _binary_vertices(file: BinaryIO, before: list[_Element], vertex: _Element, with_attributes: bool) -> Contents:
     for element in before:
         _scalar_bytes(file, element)
     data = _scalar_bytes(file, vertex)
-    return np.frombuffer(data, vertex.scalars, len(data) // vertex.scalars.itemsize)
+    rows = np.frombuffer(data, vertex.scalars, len(data) // vertex.scalars.itemsize)
+    return Contents(rows, attributes_of(rows) if with_attributes else {})
 
 
 def _scalar_bytes(file: BinaryIO, element: _Element) -> bytes | bytearray:

@@ -5,11 +5,13 @@ from pathlib import Path
 import numpy as np
 
 from foveal.base.errors import UsageError
+from foveal.clouds.attributes import Contents
 from foveal.clouds.fields import FEWEST_POINTS, AmbiguousFields, Fields, require_few
 
 _COUNTS = range(3, 13)
 _MOST_USUAL = 7
 _KITTI_FIELDS = 4
+_NUSCENES_FIELDS = 5
 _AGAINST_UNUSUAL = 0.3
 """How much more information, in nats, a count past the usual ones must show."""
 _SAMPLES = 20_000
@@ -20,7 +22,7 @@ _BY_ALTERNATION = 0.4
 """A scanner that alternates between high and low lasers makes two points look like one, by up to this many nats."""
 
 
-def read_raw(path: Path, fields: Fields | None) -> np.ndarray:
+def read_raw(path: Path, fields: Fields | None, with_attributes: bool) -> Contents:
     with path.open("rb") as file:
         if file.read(4) == b"CCB2":
             raise UsageError(f"{path} is a CloudCompare project, which foveal does not read. Save it as PLY or E57.")
@@ -34,7 +36,8 @@ def read_raw(path: Path, fields: Fields | None) -> np.ndarray:
     if not whole:
         raise ValueError(f"its points have {counts[0]} fields, and its {len(values):,} numbers end within a point")
     require_few(len(values) // whole[0])
-    points = values.reshape(-1, whole[0])[:, fields.xyz if fields else slice(3)]
+    rows = values.reshape(-1, whole[0])
+    points = rows[:, fields.xyz if fields else slice(3)]
     # The bits of other types, taken for floats, have any exponent. The largest float marks a missing return.
     sizes = np.abs(points[:: len(points) // _SAMPLES + 1])
     if np.mean(((sizes > 1e12) & (sizes < 3e38)) | ((sizes > 0) & (sizes < 1e-30))) > 0.05:
@@ -42,7 +45,9 @@ def read_raw(path: Path, fields: Fields | None) -> np.ndarray:
     if len(whole) > 1 and len(points) >= FEWEST_POINTS:
         readings = [f"{len(values) // n:,} points of {n} fields (--fields {'xyz'.ljust(n, 'i')})" for n in whole]
         raise AmbiguousFields(f"{path} may hold {' or '.join(readings)}. Pass the flag that is right.")
-    return points
+    usual = {"intensity": 3} if whole[0] in (_KITTI_FIELDS, _NUSCENES_FIELDS) else {}
+    columns = (fields.attributes if fields else usual) if with_attributes else {}
+    return Contents(points, {name: np.array(rows[:, at]) for name, at in columns.items()})
 
 
 def _plausible_counts(values: np.ndarray) -> list[int]:

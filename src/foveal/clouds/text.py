@@ -2,15 +2,17 @@
 
 import contextlib
 import itertools
+import math
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
 from foveal.base.errors import UsageError
 from foveal.base.text import heading_key, not_utf8
+from foveal.clouds.attributes import Contents, attribute_columns
 from foveal.clouds.fields import FEWEST_POINTS, AmbiguousFields, Fields, require_few, require_whole
 
 NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?|[-+]?(nan|inf)", re.IGNORECASE)
@@ -30,6 +32,7 @@ _UNIT = re.compile(r"\s*[(\[].*?[)\]]")
 _QUOTED = re.compile(r'"([^"]*)"')
 _GROUPED = re.compile(r"[-−]?[1-9]\d{0,2}([.,]\d{3})*|0")
 _BLANKS = " \t\n,;|\x1a"  # a spreadsheet's blank row is a row of delimiters, and old Windows tools end with Ctrl-Z
+_LEICA_FIELDS = "xyzirgb"
 
 Line = tuple[int, str]
 """A line's number and its text."""
@@ -40,6 +43,8 @@ class _Layout:
     delimiter: str | None
     """None stands for any run of spaces and tabs."""
     columns: tuple[int, ...] = (0, 1, 2)
+    attributes: dict[str, int] = field(default_factory=dict)
+    """The column of each attribute. A row may lack it, or have no number there."""
 
     def plain(self, line: str) -> str:
         """The line without quotes, and with the minus and the decimal point that NumPy reads."""
@@ -52,12 +57,19 @@ class _Layout:
     def cells(self, line: str) -> list[str]:
         return [cell.strip() for cell in self.plain(line).split(self.delimiter)]
 
+    def padded(self, plain: str) -> str:
+        """A row that has its coordinates, with cells for the attributes that it may lack."""
+        row = plain.partition("#")[0].rstrip(_BLANKS)
+        lacking = max(self.attributes.values()) + 1 - (width := len(row.split(self.delimiter)))
+        return row + f"{self.delimiter or ' '}nan" * lacking if width > max(self.columns) else plain
 
-def read_points(path: Path, fields: Fields | None) -> np.ndarray:
-    """Points [N, 3] from the columns that a header or else `fields` calls x, y and z, or else from the first three."""
+
+def read_points(path: Path, fields: Fields | None, with_attributes: bool) -> Contents:
+    """Points from the columns that a header or else `fields` calls x, y and z, or else from the first three."""
     with _lines_of(path) as lines:
         first = list(itertools.islice(lines, _FIRST_LINES))
         layout, start = _layout_of(path, [line for _, line in first], fields)
+        layout = layout if with_attributes else replace(layout, attributes={})
         titles = {line for _, line in first[:start]}
         has_counts = path.suffix.lower() == ".pts"
         # Files that were joined end to end repeat their header, and PTS gives the count before each scan.
@@ -66,11 +78,13 @@ def read_points(path: Path, fields: Fields | None) -> np.ndarray:
             for number, line in itertools.chain(first[start:], lines)
             if line not in titles and not (has_counts and line.strip(_BLANKS).isdecimal())
         )
-        return _parsed(path, rows, layout)
+        return Contents.of_table(_parsed(path, rows, layout), layout.attributes)
 
 
-def read_ptx(path: Path) -> np.ndarray:
+def read_ptx(path: Path, with_attributes: bool) -> Contents:
     """The points of all the file's scans, each moved by its matrix. A ray with no return is 0 0 0, and is left out."""
+    layout = _Layout(None, attributes=attribute_columns(_LEICA_FIELDS if with_attributes else ""))
+    width = 3 + len(layout.attributes)
     data = bytearray()  # it grows in place, where joining arrays would take twice the memory
     with _lines_of(path) as lines:
         while header := list(itertools.islice(lines, 10)):
@@ -81,14 +95,16 @@ def read_ptx(path: Path) -> np.ndarray:
                     "8 lines of its pose. Export it again."
                 )
             count = int(sizes[0]) * int(sizes[1])
-            require_few(count + len(data) // 24)
+            require_few(count + len(data) // (8 * width))
             pose = _parsed(path, header[6:], _Layout(None))  # by column, so the last row is the shift
             held = 0
-            while len(points := _parsed(path, itertools.islice(lines, min(count - held, _BLOCK)), _Layout(None))):
-                held += len(points)
-                data += (points[points.any(axis=1)] @ pose[:3] + pose[3]).tobytes()
+            while len(rows := _parsed(path, itertools.islice(lines, min(count - held, _BLOCK)), layout)):
+                held += len(rows)
+                rows = rows[rows[:, :3].any(axis=1)]
+                rows[:, :3] = rows[:, :3] @ pose[:3] + pose[3]
+                data += rows.tobytes()
             require_whole(held, count)
-    return np.frombuffer(data).reshape(-1, 3)
+    return Contents.of_table(np.frombuffer(data).reshape(-1, width), layout.attributes)
 
 
 @contextlib.contextmanager
@@ -105,22 +121,33 @@ def _lines_of(path: Path) -> Iterator[Iterator[Line]]:
 
 
 def _parsed(path: Path, rows: Iterable[Line], layout: _Layout) -> np.ndarray:
+    """A table of x, y and z, and then the layout's attributes."""
     number, line = 0, ""
+    columns = [*layout.columns, *layout.attributes.values()]
+    lenient = dict.fromkeys(layout.attributes.values(), _number_or_nan)
 
     def texts() -> Iterator[str]:
         nonlocal number, line
-        yield (layout.delimiter or " ").join("0" * (max(layout.columns) + 1))  # NumPy warns of no rows
+        yield (layout.delimiter or " ").join("0" * (max(columns) + 1))  # NumPy warns of no rows
         for number, line in rows:  # noqa: B007 (NumPy takes one line at a time, so a fault is in the last)
-            yield layout.plain(line).rstrip(_BLANKS)
+            plain = layout.plain(line).rstrip(_BLANKS)
+            yield layout.padded(plain) if lenient else plain
 
     try:
-        return np.loadtxt(texts(), delimiter=layout.delimiter, usecols=layout.columns, ndmin=2)[1:]
+        return np.loadtxt(texts(), delimiter=layout.delimiter, usecols=columns, converters=lenient or None, ndmin=2)[1:]
     except UnicodeDecodeError:
         raise
     except ValueError as error:
         has_quoted_commas = layout.delimiter == "," and re.search(r'"[-+]?[\d.]+,[\d.,]+"', line)
         fault = "commas both between its numbers and in them" if has_quoted_commas else "no x, y and z"
         raise UsageError(f"{path}, line {number}: {line.strip()[:60]!r} has {fault}. Mend or remove it.") from error
+
+
+def _number_or_nan(cell: str) -> float:
+    try:
+        return float(cell)
+    except ValueError:
+        return math.nan
 
 
 def _layout_of(path: Path, lines: list[str], fields: Fields | None) -> tuple[_Layout, int]:
@@ -146,13 +173,28 @@ def _layout_of(path: Path, lines: list[str], fields: Fields | None) -> tuple[_La
 
     body = [line for line in lines[start:] if not line.lstrip().startswith("#")]
     rows = [layout.cells(line) for line in body]
+    has_spaced_names = delimiter is None and len(header) > max(map(len, rows), default=0)
+    attributes = {} if has_spaced_names else attribute_columns(header)
     if not header or _is_shifted(header, rows, layout):
+        attributes = {} if header else attribute_columns(_usual_fields(path, rows))
         if fields:
-            layout = _Layout(delimiter, fields.xyz)
+            layout, attributes = _Layout(delimiter, fields.xyz), fields.attributes
         elif len(rows) >= FEWEST_POINTS:  # or it is no cloud anyway
             _require_xyz_first(path, header or _names(lines[start - 1] if start else "", delimiter), rows)
     _require_no_thousands(path, body, layout)
-    return layout, start
+    return replace(layout, attributes=attributes), start
+
+
+def _usual_fields(path: Path, rows: list[list[str]]) -> str:
+    """The fields of rows that nothing names, as far as custom settles them. Three more may be colours or a normal."""
+    rows = [cells for row in rows if len(cells := list(filter(None, row))) >= 3]
+    width = max(map(len, rows), default=0)
+    suffix = path.suffix.lower()
+    if width == 4 or (width == len(_LEICA_FIELDS) and suffix == ".pts"):
+        return _LEICA_FIELDS[:width]
+    further = [_number_or_nan(cell) for row in rows for cell in row[3:]]
+    are_bytes = all(0 <= value <= 255 and value.is_integer() for value in further) and max(further, default=0) > 1
+    return "xyzrgb" if width == 6 and (are_bytes or suffix == ".xyzrgb") else "xyz"
 
 
 def _splits(lines: list[str], mark: str) -> bool:
@@ -210,7 +252,7 @@ def _require_xyz_first(path: Path, names: list[str], rows: list[list[str]]) -> N
     if len(columns := _named_columns(names)) > 1 and columns[:2] != (0, 1):
         raise AmbiguousFields(
             f"The header of {path} does not show which columns are x, y and z. Name them so, with one name for each "
-            "column, or pass a letter for each, as in --fields ixyz."
+            "column, or pass a letter for each, as in --fields pxyz."
         )
 
 

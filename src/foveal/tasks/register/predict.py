@@ -1,7 +1,7 @@
 """The predictor of the transform between two clouds, and the list of pairs that it takes."""
 
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn, Self
@@ -12,8 +12,10 @@ from PIL import Image
 from foveal.base.errors import UsageError, counted
 from foveal.base.files import as_json, encoded
 from foveal.base.text import read_table
-from foveal.clouds.files import CloudSource, as_ply, read_cloud
+from foveal.clouds.files import Cloud, CloudSource, read_cloud
 from foveal.clouds.geometry import moved
+from foveal.clouds.las import LAS_SUFFIXES
+from foveal.clouds.merge import Part, Summary, write_merged
 from foveal.nn.inference import TorchNetwork
 from foveal.predict.network import Network
 from foveal.predict.output_folder import Input, Inputs, Job, Layout, distinct, write_list, writing_to
@@ -29,9 +31,9 @@ from foveal.tasks.register.scenes import Scan
 COLOURS = {"source": (255, 170, 40), "target": (60, 150, 255)}
 _PICTURE_SIDE = 640
 _TRANSFORM = "transform.json"
-# What --draw writes, the aligned cloud and its picture, for a single pair and for each pair of a list.
-_DRAWN = ("aligned.ply", "before-after.jpg")
-_DRAWN_IN_LIST = ("aligned/{}.ply", "aligned/{}.jpg")
+# What --draw writes, the aligned cloud less its suffix and its picture, for a single pair and for each pair of a list.
+_DRAWN = ("aligned", "before-after.jpg")
+_DRAWN_IN_LIST = ("aligned/{}", "aligned/{}.jpg")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,10 @@ class Registration:
     """A number from 0 to 1. Do not trust a transform at 0.5 or below."""
     warning: str | None
     """Why the confidence is low, if it is."""
+
+    @classmethod
+    def of(cls, alignment: Alignment) -> Self:
+        return cls(tuple(map(tuple, alignment.transform.tolist())), alignment.pose.confidence, alignment.pose.doubt)
 
 
 class RegisterPredictor(Predictor[Architecture, RegisterOptions]):
@@ -64,7 +70,7 @@ class RegisterPredictor(Predictor[Architecture, RegisterOptions]):
         pairs = list(pairs)
         if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
             raise UsageError("predict takes a list of pairs, as in [(source, target)]. For one pair there is register.")
-        return [self._registered(source, target, lambda _: None)[0] for source, target in pairs]
+        return [self._registered(source, target, lambda _: None) for source, target in pairs]
 
     def write(self, inputs: Inputs, out: Path, draw: bool, flags: RegisterPredictFlags, job: Job) -> int:
         """Align the two `inputs`, or each line of the file `pairs`, into the folder `out`. Returns how many pairs."""
@@ -74,7 +80,9 @@ class RegisterPredictor(Predictor[Architecture, RegisterOptions]):
             raise UsageError("A register model takes two clouds, SOURCE and TARGET, or else --pairs FILE.")
         listed = read_pair_list(Path(pairs)) if pairs else [(Path(given[0]), Path(given[1]))]
         work = distinct(Input(pair, f"{number:04d}") for number, pair in enumerate(listed, 1))
-        drawn = (_DRAWN_IN_LIST if pairs else _DRAWN) if draw else ()
+        cloud_name, picture_name = _DRAWN_IN_LIST if pairs else _DRAWN
+        suffixes = sorted({suffix for pair in listed for suffix in _aligned_suffixes(*pair)}, reverse=True)
+        drawn = [*(cloud_name + suffix for suffix in suffixes), picture_name] if draw else []
         layout = Layout(drawn, {"transforms.json": write_list}) if pairs else Layout([_TRANSFORM, *drawn])
         with (
             Reporter() as reporter,
@@ -83,13 +91,19 @@ class RegisterPredictor(Predictor[Architecture, RegisterOptions]):
         ):
             for input in folder.due:
                 source, target = input.paths
+                files: dict[str, bytes | Path] = {}
                 try:
-                    registration, contents = self._registered(source, target, reporter.note, draw)
-                    result, files = vars(registration), dict(zip(drawn, contents, strict=True))
+                    if draw:
+                        clouds = {suffix: folder.scratch() for suffix in _aligned_suffixes(source, target)}
+                        registration, files[picture_name] = self._drawn(source, target, clouds, reporter)
+                        files |= {cloud_name + suffix: path for suffix, path in clouds.items()}
+                    else:
+                        registration = self._registered(source, target, reporter.note)
+                    result = vars(registration)
                 except UsageError as error:
                     if not pairs:
                         raise
-                    result, files = {"transform": None, "confidence": 0.0, "warning": str(error).rstrip(".")}, {}
+                    result = {"transform": None, "confidence": 0.0, "warning": str(error).rstrip(".")}
                 if result["warning"]:
                     reporter.warn(
                         f"{source} to {target} has the confidence {result['confidence']:.2f}: {result['warning']}."
@@ -101,24 +115,35 @@ class RegisterPredictor(Predictor[Architecture, RegisterOptions]):
                 advance(1)
         return folder.count
 
-    def _registered(
-        self, source: CloudSource, target: CloudSource, note: Callable[[str], None], draw: bool = False
-    ) -> tuple[Registration, list[bytes]]:
-        """The result, and with `draw` the aligned cloud as PLY and a picture as JPEG."""
-        cells, voxel_size = self.architecture.cells, self.options.voxel_size or None
-        points = _points_of(source, self.options.fields, note)
-        own = Scan.of(points, cells, voxel_size)
-        if not draw:
-            del points  # they may take gigabytes
-        other = Scan.of(_points_of(target, self.options.fields, note), cells, voxel_size)
+    def _registered(self, source: CloudSource, target: CloudSource, note: Callable[[str], None]) -> Registration:
+        own, other = (self._scan(self._read(each, note)) for each in (source, target))
+        return Registration.of(self.align(own, other))
+
+    def _drawn(
+        self, source: Path, target: Path, clouds: Mapping[str, Path], reporter: Reporter
+    ) -> tuple[Registration, bytes]:
+        """The result and its picture as JPEG. The aligned source is written to `clouds`, a file for each suffix."""
+        cloud = self._read(target, reporter.note, with_attributes=True)
+        other, frame = self._scan(cloud), Summary.of(cloud)
+        del cloud  # it may take gigabytes
+        cloud = self._read(source, reporter.note, with_attributes=True)
+        own = self._scan(cloud)
         alignment = self.align(own, other)
-        contents = []
-        if draw:
-            before = other.to_cells(alignment.cell) @ np.linalg.inv(own.to_cells(alignment.cell))
-            picture = before_and_after(alignment, before, _PICTURE_SIDE)
-            contents = [as_ply(moved(points, alignment.transform)), jpeg(picture)]
-        transform = tuple(map(tuple, alignment.transform.tolist()))
-        return Registration(transform, alignment.pose.confidence, alignment.pose.doubt), contents
+        part = Part(source, Summary.of(cloud), alignment.transform)
+        for suffix, path in clouds.items():
+            with path.open("w+b") as file:
+                write_merged(file, suffix, [part], frame, lambda _: cloud, reporter.warn)
+        before = other.to_cells(alignment.cell) @ np.linalg.inv(own.to_cells(alignment.cell))
+        return Registration.of(alignment), jpeg(before_and_after(alignment, before, _PICTURE_SIDE))
+
+    def _read(self, source: CloudSource, note: Callable[[str], None], with_attributes: bool = False) -> Cloud:
+        cloud = read_cloud(source, self.options.fields, with_attributes)
+        if cloud.dropped:
+            note(f"Dropped {counted(cloud.dropped, 'point')} with NaN or infinity from {source}.")
+        return cloud
+
+    def _scan(self, cloud: Cloud) -> Scan:
+        return Scan.of(cloud.points, self.architecture.cells, self.options.voxel_size or None)
 
     def signature(self) -> NoReturn:
         raise UsageError(
@@ -127,11 +152,9 @@ class RegisterPredictor(Predictor[Architecture, RegisterOptions]):
         )
 
 
-def _points_of(source: CloudSource, fields: str | None, note: Callable[[str], None]) -> np.ndarray:
-    cloud = read_cloud(source, fields)
-    if cloud.dropped:
-        note(f"Dropped {counted(cloud.dropped, 'point')} with NaN or infinity from {source}.")
-    return cloud.points
+def _aligned_suffixes(source: Path, target: Path) -> list[str]:
+    """An aligned cloud is PLY, and also LAS or LAZ if one of the pair is, since only those keep a coordinate system."""
+    return [".ply", *[suffix for path in (source, target) if (suffix := path.suffix.lower()) in LAS_SUFFIXES][:1]]
 
 
 def before_and_after(alignment: Alignment, before: np.ndarray, side: int) -> Image.Image:

@@ -19,7 +19,7 @@ from foveal.base.reading import ArrayCache
 from foveal.base.text import read_table
 from foveal.clouds import geometry
 from foveal.clouds.fields import AmbiguousFields
-from foveal.clouds.files import CLOUD_SUFFIXES, CONVERT_ADVICE, UNREAD_KINDS, UnreadableCloud, read_cloud
+from foveal.clouds.files import CLOUD_SUFFIXES, CONVERT_ADVICE, UNREAD_KINDS, Cloud, UnreadableCloud, read_cloud
 from foveal.clouds.geometry import compose, moved
 from foveal.clouds.poses import calibration_of, read_log, read_poses
 from foveal.datasets.parsing import layout
@@ -130,11 +130,13 @@ class ScanReader:
     facts: dict[Path, ScanFacts] = field(default_factory=dict)
 
     def __getitem__(self, path: Path) -> Scan:
-        if not (scan := self.cache.get(path)):
-            cloud = read_cloud(path, self.fields)
-            self.cache.put(path, scan := Scan.of(cloud.points, self.cells, self.voxel_size).lighter())
-            digest = short_digest(cloud.points.tobytes())
-            self.facts[path] = ScanFacts(len(cloud.points), cloud.dropped, scan.cell, digest)
+        return self.cache.get(path) or self.add(path, read_cloud(path, self.fields))
+
+    def add(self, path: Path, cloud: Cloud) -> Scan:
+        """Take in the cloud that was read from `path`."""
+        self.cache.put(path, scan := Scan.of(cloud.points, self.cells, self.voxel_size).lighter())
+        digest = short_digest(cloud.points.tobytes())
+        self.facts[path] = ScanFacts(len(cloud.points), cloud.dropped, scan.cell, digest)
         return scan
 
     def digest(self, path: Path) -> str | None:
