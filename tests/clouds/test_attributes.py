@@ -264,6 +264,7 @@ def test_predict_draws_the_source_with_its_attributes_in_the_targets_system(as_l
 def test_a_real_las_file_passes_through_unchanged(name, real_data, tmp_path):
     before = laspy.read(path := real_data("cloud-forms") / name)
     after = laspy.read(merged(tmp_path, {name: path.read_bytes()}))
+    before.point_source_id = np.maximum(before.point_source_id, 1)  # one that is unused gets the scan's number
     assert all(np.array_equal(before[each], after[each]) for each in before.point_format.dimension_names)
     assert np.array_equal(before.xyz, after.xyz)
     assert before.header.global_encoding.value == after.header.global_encoding.value
