@@ -37,7 +37,13 @@ def degrees_between(a: np.ndarray, b: np.ndarray) -> float:
     return float(np.degrees(Rotation.from_matrix(a[:3, :3].T @ b[:3, :3]).magnitude()))
 
 
+def distance_between(a: np.ndarray, b: np.ndarray, points: np.ndarray) -> float:
+    """The RMS distance between where two transforms put the points."""
+    return float(np.sqrt(np.square(moved(points, a - b)).sum(axis=1).mean()))
+
+
 _VIEWPOINT_ROUNDS = 4
+_DISC_RADIUS = 2.5
 
 
 def tree_of(points: np.ndarray) -> KDTree:
@@ -81,9 +87,21 @@ def cell_for(points: np.ndarray, cells: int, finest: float) -> float:
     cell = finest
     for _ in range(8):
         filled = len(np.unique(cell_keys(points, cell)))
+        if cell == finest and filled <= cells:
+            break
         # While most points have a cell to themselves, the count says little of how much larger cells must be.
         cell = max(finest, cell * (filled / cells) ** (1.0 if filled > 0.8 * len(points) > 2 * cells else 0.5))
     return cell
+
+
+def fullness(points: np.ndarray, cell: float) -> float:
+    """How many filled cells the emptier neighbourhoods have, as a share of those on a whole surface.
+
+    It is about 1 for a room, and a half for a lidar sweep at any cell size, since its density falls with range.
+    """
+    means = voxel_means(points / cell, 1.0)
+    counts = tree_of(means).query_ball_point(at_most(means, 400), _DISC_RADIUS, return_length=True)
+    return float(np.quantile(counts, 0.25) / (np.pi * _DISC_RADIUS**2))
 
 
 class Neighbours(NamedTuple):
@@ -160,7 +178,7 @@ def likely_motions(points: np.ndarray, normals: np.ndarray) -> np.ndarray:
 
     The axes suit any whole shape. The normals suit walls, also where the spreads are equal or a part was not scanned.
     """
-    walls = _commonest(at_most(normals, _VOTERS))
+    walls = commonest_directions(at_most(normals, _VOTERS))
     heights = points @ walls.T
     mean = points.mean(axis=0)
     middles = (heights.min(axis=0) + heights.max(axis=0)) / 2
@@ -170,7 +188,7 @@ def likely_motions(points: np.ndarray, normals: np.ndarray) -> np.ndarray:
     return np.concatenate([_turns(principal, mean), _turns(walls, mean), _turns(walls, middle), *slides])
 
 
-def _commonest(normals: np.ndarray) -> np.ndarray:
+def commonest_directions(normals: np.ndarray) -> np.ndarray:
     """Up to three directions [D, 3] that most normals have. Normals may have either sign."""
     cosines = np.abs(normals @ normals.T)
     votes = (cosines > _PARALLEL).sum(axis=1)

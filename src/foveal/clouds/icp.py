@@ -40,15 +40,19 @@ def refine(
             break
         points, normals = points[near], target.normals[partners]
         gaps = dots(target.tree.data[partners] - points, normals)
-        # Where the overlap ends, the nearest point is often on another surface, which its normal gives away.
         cosines = dots(source.normals[::stride][near] @ transform[:3, :3].T, normals)
-        weights = cosines**4 / (1 + np.square(4 * gaps / radius))
+        weights = weights_of(gaps, cosines, radius)
         centre, reach, rows = _motions(points, normals)
         damping = (_DAMPING * weights.sum() + 1e-9) * np.eye(6)
         step = np.linalg.solve((rows.T * weights) @ rows + damping, rows.T @ (weights * gaps))
         rotation = Rotation.from_rotvec(step[:3] / reach).as_matrix()
         transform = compose(rotation, centre - rotation @ centre + step[3:]) @ transform
     return transform
+
+
+def weights_of(gaps: np.ndarray, cosines: np.ndarray, radius: float) -> np.ndarray:
+    """Where the overlap ends, the nearest point is often on another surface, which its normal or its gap gives away."""
+    return np.square(np.square(cosines)) / (1 + np.square(gaps * (4 / radius)))
 
 
 class Stability(NamedTuple):

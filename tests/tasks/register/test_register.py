@@ -101,16 +101,18 @@ def test_scans_of_other_rooms_get_a_low_confidence_and_a_warning(run, rooms, tmp
 
 
 @pytest.mark.parametrize(
-    ("lead", "stability", "clash", "doubt"),
+    ("merit", "lead", "stability", "crossing", "doubt"),
     [
-        pytest.param(2.0, 0.06, 0.05, None, id="a small true overlap"),
-        pytest.param(2.0, 0.03, 0.3, "clash", id="corners of two rooms"),
-        pytest.param(1.0, 0.2, 0.0, "other poses", id="a symmetric object"),
-        pytest.param(20.0, 0.001, 0.0, "slide", id="a bare corridor"),
+        pytest.param(12, 5, 0.06, 0.02, None, id="a small true overlap"),
+        pytest.param(7, 3, 0.03, 0.02, "clash", id="corners of two rooms"),
+        pytest.param(20, 10, 0.2, 0.2, "clash", id="the same walls around other furniture"),
+        pytest.param(25, 0.2, 0.2, 0.0, "other poses", id="a symmetric object"),
+        pytest.param(20, 10, 0.001, 0.0, "slide", id="a bare corridor"),
     ],
 )
-def test_neither_a_lead_nor_a_clean_fit_is_trusted_alone(lead, stability, clash, doubt):
-    confidence, warning = confidence_of(Fit(lead, np.inf, icp.Stability(stability, stability), icp.Clash(clash, 0)))
+def test_neither_a_lead_nor_a_clean_fit_is_trusted_alone(merit, lead, stability, crossing, doubt):
+    fit = Fit(merit, lead, np.inf, icp.Stability(stability, stability), icp.Clash(crossing, crossing))
+    confidence, warning = confidence_of(fit)
     assert (confidence < 0.5 and doubt in warning) if doubt else (confidence > 0.5 and warning is None)
 
 

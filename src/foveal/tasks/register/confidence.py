@@ -1,6 +1,7 @@
 """How far to trust a pose: it must stand out from other poses, hold the scans firmly, and not make them clash.
 
-Units are cells. The constants were fitted on pairs of indoor scans and on generated rooms.
+Units are cells.
+The constants were fitted on training pairs of indoor scans and of lidar sweeps, and on generated rooms.
 """
 
 from collections.abc import Sequence
@@ -10,17 +11,22 @@ import numpy as np
 
 from foveal.clouds import geometry, icp
 from foveal.clouds.geometry import moved
+from foveal.clouds.shapes import TOUCHING, Shape
 from foveal.tasks.register import consensus
 
-TOUCHING = 1.5
-"""A point this near to the other surface lies on it."""
-_OTHER_POSE = 6.0
+TRUSTED = 0.5
+"""A pose is trusted if its confidence is above this."""
+OTHER_POSE = 6.0
 """Poses that put the overlap this far apart are rivals, not variants of one."""
-_CLEAR_LEAD = 1.25
+_CLEAR_LEAD, _LONGEST_LEAD = 1.0, 10.0
+_ENOUGH_MERIT, _MERIT_WEIGHT = 13.5, 0.6
+"""Merit and lead must add up to this. Of real pairs that just reach it, four in five are right."""
+_HOPELESS = 0.05
+"""Under this confidence, the search for rivals is not worth its time."""
 _LEAST_STABILITY = 0.003
 _LEAST_AGREED_STABILITY = 0.0015
 """Noise in the normals passes for stability, but not for that on which both scans agree."""
-_MOST_CROSSING = 0.09
+_MOST_CROSSING = 0.1
 """Nearly all right poses of real scans stay under it."""
 _LEAST_KEPT = 0.6
 """A pose that leaves less of the overlap on the target is no other reading of it: it leaves too much out."""
@@ -34,7 +40,7 @@ _LEAST_MARGIN = 1.25
 """Any rival must clash more: partial scans of a bare room overlap most where they are laid on each other wrongly."""
 _STEEPNESS = 6
 """A quarter more than a limit asks for gives a confidence of 0.8."""
-_TRIED = 6
+_ROUGH_POSES, _TRIED = 40, 6
 _ROUGH_RADII = (5.0, 4.0, 3.0, 2.0, 1.5, 1.5)
 """ICP starts wide, since a proposal may be a few cells off."""
 _PROBES_TO_RANK, _PROBES_TO_REFINE, _PROBES_TO_JUDGE = 32, 300, 1000
@@ -43,8 +49,9 @@ _PROBES_TO_RANK, _PROBES_TO_REFINE, _PROBES_TO_JUDGE = 32, 300, 1000
 class Fit(NamedTuple):
     """What speaks for and against a pose."""
 
+    merit: float
     lead: float
-    """The descriptors' evidence as a multiple of the best other pose's, which shows what chance scores on this pair."""
+    """How much more merit it has than the best other pose, which shows what chance scores on this pair."""
     margin: float
     """How much worse the closest rival pose fits, by shape alone. Under 1 it is about as good."""
     stability: icp.Stability
@@ -54,13 +61,12 @@ class Fit(NamedTuple):
 def confidence_of(fit: Fit) -> tuple[float, str | None]:
     """The confidence, by the weakest of the tests, and the reason if it is low.
 
-    A lead is not enough: one room's corner fits another's better than any other pose does, and the more so the longer
-    the network has trained. But such a fit is loose, or the rest of the rooms clash, or another corner does as well.
+    A lead is not enough: one room's corner fits another's better than any other pose does. But such a fit has little
+    merit, or the rest of the rooms cross, or another corner does as well.
     """
-    odds_unique = min(fit.lead / _CLEAR_LEAD, fit.margin) ** _STEEPNESS
-    odds_fitting = (fit.lead * fit.stability.own / (3.5 * (fit.clash.hovering + 0.05) ** 2)) ** 2
-    odds_not_crossing = (_MOST_CROSSING / max(fit.clash.crossing, _CLASH_BY_CHANCE)) ** _STEEPNESS
-    odds = min(odds_unique, odds_fitting, odds_not_crossing)
+    odds_unique = min(np.exp(2 * (min(fit.lead, _LONGEST_LEAD) - _CLEAR_LEAD)), fit.margin**_STEEPNESS)
+    odds_fitting = np.exp(_MERIT_WEIGHT * (fit.merit + min(fit.lead, _LONGEST_LEAD) - _ENOUGH_MERIT))
+    odds = float(min(odds_unique, odds_fitting, odds_not_crossing(fit.clash.crossing)))
     confidence = odds / (1 + odds)
     if fit.stability.own < _LEAST_STABILITY or fit.stability.agreed < _LEAST_AGREED_STABILITY:
         return min(confidence, 0.1), "the surfaces that meet can slide on each other, as planes and lines do"
@@ -69,28 +75,35 @@ def confidence_of(fit: Fit) -> tuple[float, str | None]:
     return confidence, None if odds > 1 else "the scans agree on too little and clash nearby, so they may not overlap"
 
 
+def odds_not_crossing(crossing: float) -> float:
+    return (_MOST_CROSSING / max(crossing, _CLASH_BY_CHANCE)) ** _STEEPNESS
+
+
 class Overlap:
     """The part of the source that the `best` pose lays on the target."""
 
-    def __init__(self, source: icp.Surface, target: icp.Surface, best: np.ndarray) -> None:
-        self._source, self._target = source, target
+    def __init__(self, own: Shape, other: Shape, best: np.ndarray) -> None:
+        self._source, self._target = source, target = own.surface, other.surface
         self._best = best
         near = target.partners(moved(source.tree.data, best), TOUCHING)[0]
         self._rows = np.flatnonzero(near if near.sum() > 1 else np.ones_like(near))
         self._points = source.tree.data[self._rows]
 
     def is_rival(self, transform: np.ndarray) -> bool:
-        gaps = moved(self._points, transform) - moved(self._points, self._best)
-        return bool(np.square(gaps).sum(axis=1).mean() > _OTHER_POSE**2)
+        return geometry.distance_between(transform, self._best, self._points) > OTHER_POSE
 
-    def fit(self, lead: float, rough: np.ndarray, refined: Sequence[np.ndarray]) -> Fit:
-        """Judge the best pose. `rough` [T, 4, 4] and `refined` are the other poses that the descriptors suggest."""
+    def fit(self, finalists: np.ndarray, merits: np.ndarray, rough: np.ndarray) -> Fit:
+        """Judge the best pose, which is the first of `finalists`. `rough` are the poses that they were picked from."""
         source, target = self._source, self._target
+        rival = max((merit for each, merit in zip(finalists, merits, strict=True) if self.is_rival(each)), default=0)
+        stability = icp.stability(source, target, self._best, TOUCHING)
         clash = icp.clash(source, target, self._best, TOUCHING)
-        margin = self._margin([*refined, *self._by_shape(rough)], clash)
-        return Fit(lead, margin, icp.stability(source, target, self._best, TOUCHING), clash)
+        fit = Fit(float(merits[0]), float(merits[0] - rival), np.inf, stability, clash)
+        if confidence_of(fit)[0] < _HOPELESS:
+            return fit
+        return fit._replace(margin=self._margin([*finalists, *self.by_shape(rough[:_ROUGH_POSES])], clash))
 
-    def _by_shape(self, rough: np.ndarray) -> list[np.ndarray]:
+    def by_shape(self, rough: np.ndarray) -> list[np.ndarray]:
         """The few other poses that lay most of the overlap on the target.
 
         Descriptors can favour one of several equal poses, since they see how the points happen to be sampled. So the
@@ -112,7 +125,7 @@ class Overlap:
         normals = source.normals[probes] @ proposals[:, :3, :3].mT, target.normals.take(partners, axis=0, mode="clip")
         merits = np.square(np.einsum("tnc,tnc->tn", *normals)) * (1 - distances / (2 * reach)).clip(min=0)
         ranked = proposals[np.argsort(-merits.sum(axis=1), kind="stable")]
-        others = consensus.distinct(np.concatenate([best[None], ranked]), points, _OTHER_POSE, 1 + _TRIED)[1:]
+        others = consensus.distinct(np.concatenate([best[None], ranked]), points, OTHER_POSE, 1 + _TRIED)[1:]
         stride = max(1, len(source.normals) // _PROBES_TO_REFINE)
         return [icp.refine(source, target, each, _ROUGH_RADII, stride) for each in others]
 

@@ -17,7 +17,7 @@ class RegisterConfig(TrainConfig):
     poses: bool = setting(True, "Use the poses; without, pairs are cut from single scans.", reads_labels=True)
     fields: str | None = setting(None, "The fields of clouds with no header, as in xyzi or pnezd.", reads_labels=True)
     max_scans: int | None = setting(None, "Use only the first N scans of each scene.", at_least=1)
-    saliency_after: float = setting(0.1, "The matching recall that switches saliency on.", at_least=0, at_most=1)
+    saliency_after: float = setting(0.05, "The matching recall that switches saliency on.", at_least=0, at_most=1)
     precision: PrecisionName = setting("fp32", "These small layers are slower in 16 bits on a CPU.")
     keep_best: tuple[str, ...] = setting(("loss", "recall"), "Also keep the best weights by these metrics.")
 
@@ -28,6 +28,7 @@ class RegisterOptions(Settings):
     fields: str | None = setting(None, "register: the fields of clouds with no header, as in xyzi or pnezd.")
     estimator: Literal["consistency", "ransac"] = setting("consistency", "register: how wrong matches are rejected.")
     sampling: Literal["scores", "random"] = setting("scores", "register: which points are matched.")
+    points: int = setting(500, "register: how many points of each cloud are matched.", at_least=10, at_most=2500)
 
 
 @dataclass(frozen=True, kw_only=True)

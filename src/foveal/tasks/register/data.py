@@ -24,7 +24,7 @@ _FEWEST_TO_CROP = 1000
 _SHARED_SLAB = (0.08, 0.45)
 _SLAB_MIDDLE = (0.42, 0.58)
 _CUTS_TO_SCORE = 3
-_ANCHORS = 128
+_ANCHORS = 256
 """The number of points of each cloud whose descriptors the loss compares with all of the other's."""
 _ROOM_CELL = 0.05
 """The unit of 3DMatch's thresholds, in metres."""

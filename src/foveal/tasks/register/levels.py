@@ -10,6 +10,7 @@ from torch import Tensor
 
 from foveal.base.errors import UsageError
 from foveal.clouds import geometry
+from foveal.clouds.shapes import Shape
 
 LEVELS = 4
 RADIUS = 2.5
@@ -50,8 +51,12 @@ class Level:
 def levels_of(source: np.ndarray, target: np.ndarray) -> list[Level]:
     """The levels of two clouds that are thinned to cells of side 1, finest first."""
     with ThreadPoolExecutor(1) as pool:  # the searches let go of the interpreter, so the clouds take a core each
-        in_thread = pool.submit(_pyramid, target)
-        sources, targets = _pyramid(source), in_thread.result()
+        in_thread = pool.submit(pyramid_of, target)
+        return paired(pyramid_of(source), in_thread.result())
+
+
+def paired(sources: list[Level], targets: list[Level]) -> list[Level]:
+    """The levels of two clouds together, from those of each."""
 
     def joined(own: Links, other: Links, level: int) -> Links:
         indices = torch.cat([own.indices, other.indices + sources[level].sources])
@@ -71,7 +76,7 @@ def levels_of(source: np.ndarray, target: np.ndarray) -> list[Level]:
     ]
 
 
-def _pyramid(finest: np.ndarray) -> list[Level]:
+def pyramid_of(finest: np.ndarray) -> list[Level]:
     """The levels of a single cloud."""
     points = [finest, *(geometry.voxel_means(finest, 2**at) for at in range(1, LEVELS))]
     points = [each.astype(np.float32) for each in points]
@@ -97,6 +102,11 @@ def _pyramid(finest: np.ndarray) -> list[Level]:
         tensors = _floats(own), _floats(normals), _floats(features)
         levels.append(Level(*tensors, len(own), _links(*around), finer, coarser))
     return levels
+
+
+def shape_of(finest: Level, rows: slice = slice(None)) -> Shape:
+    points, normals, features = (each[rows].numpy() for each in (finest.points, finest.normals, finest.features))
+    return Shape.of(points, normals, facing=features[:, 0], spreads=features[:, 1:4])
 
 
 def _interpolation(points: np.ndarray, coarser: np.ndarray, tree: KDTree, cell: int) -> Links:

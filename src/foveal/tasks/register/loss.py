@@ -1,5 +1,6 @@
 """The descriptor, overlap and saliency losses of one pair. Distances are in cells."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -18,8 +19,9 @@ _POSITIVE_MARGIN, _NEGATIVE_MARGIN = 0.1, 1.4
 _CIRCLE_SCALE = 16.0
 SHARPNESS = 14.0
 """A cosine between descriptors times this is the log of the odds that they match."""
+_CIRCLE_ANCHORS = 32
+"""The circle loss costs three times as much for an anchor as the other, so it takes only the first few."""
 _DESCRIPTOR_WEIGHT = 0.25
-_MASKED = -1e4
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,12 @@ def losses(sample: Sample, outputs: tuple[PointOutputs, PointOutputs]) -> dict[s
     with torch.autocast(sample.aligned.device.type, enabled=False):
         for own, other in ((0, 1), (1, 0)):
             anchors = sample.anchors[own]
-            apart = torch.cdist(places[own][anchors], places[other])
+            apart = squared_distances(places[own][anchors], places[other])
+            partners, strangers = apart.clone().lt_((POSITIVE + 0.01) ** 2), apart.clone().ge_(_NEGATIVE**2)
             cosines = outputs[own].descriptors[anchors] @ outputs[other].descriptors.T
-            circles.append(_circle((2 - 2 * cosines).clamp_min(1e-6).sqrt(), apart))
-            contrasts.append(_contrast(cosines, apart))
-            is_matched.append(apart.gather(1, cosines.argmax(dim=1, keepdim=True))[:, 0] < _RIGHT_MATCH)
+            circles.append(_circle(*(each[:_CIRCLE_ANCHORS] for each in (cosines, partners, strangers))))
+            contrasts.append(_contrast(cosines, partners, strangers))
+            is_matched.append(apart.gather(1, cosines.argmax(dim=1, keepdim=True))[:, 0] < _RIGHT_MATCH**2)
             saliency.append(outputs[own].saliency[anchors])
     matched = torch.cat(is_matched)
     terms = {
@@ -57,20 +60,34 @@ def losses(sample: Sample, outputs: tuple[PointOutputs, PointOutputs]) -> dict[s
     return terms | _balanced("overlap", overlap, sample.overlaps) | _balanced("saliency", torch.cat(saliency), matched)
 
 
-def _circle(distances: Tensor, apart: Tensor) -> Tensor:
-    """The circle loss of each anchor, against every point of the other cloud."""
+def squared_distances(own: Tensor, other: Tensor) -> Tensor:
+    """From each of the points `own` [N, 3] to each of `other` [M, 3]. Rounding can make one slightly negative."""
+    return torch.addmm(own.square().sum(dim=1, keepdim=True) + other.square().sum(dim=1), own, other.T, alpha=-2)
+
+
+def exponential(values: Tensor, factor: float | Tensor) -> Tensor:
+    """exp(factor × values), by way of `exp2`, which takes a quarter of the time on a CPU."""
+    return (values * (factor * math.log2(math.e))).exp2_()
+
+
+def _circle(cosines: Tensor, partners: Tensor, strangers: Tensor) -> Tensor:
+    """The circle loss of each anchor, against every point of the other cloud. No exponent can overflow float32."""
+    distances = (2 - 2 * cosines).clamp_min(1e-6).sqrt()
     above, below = (distances - _POSITIVE_MARGIN).clamp_min(0), (_NEGATIVE_MARGIN - distances).clamp_min(0)
-    positives = (_CIRCLE_SCALE * above * above.detach()).masked_fill(apart > POSITIVE + 0.01, _MASKED).logsumexp(dim=1)
-    negatives = (_CIRCLE_SCALE * below * below.detach()).masked_fill(apart < _NEGATIVE, _MASKED).logsumexp(dim=1)
-    return F.softplus(positives + negatives) / _CIRCLE_SCALE
+    positives = _total(exponential(above, _CIRCLE_SCALE * above.detach()), partners)
+    negatives = _total(exponential(below, _CIRCLE_SCALE * below.detach()), strangers)
+    return F.softplus(positives.log() + negatives.log()) / _CIRCLE_SCALE
 
 
-def _contrast(cosines: Tensor, apart: Tensor) -> Tensor:
+def _contrast(cosines: Tensor, partners: Tensor, strangers: Tensor) -> Tensor:
     """Cross-entropy of picking any partner. Circle loss alone, which wants the worst one to win, starts far slower."""
-    logits = SHARPNESS * cosines
-    is_partner = apart <= POSITIVE + 0.01
-    everyone = logits.masked_fill(~is_partner & (apart < _NEGATIVE), _MASKED).logsumexp(dim=1)
-    return everyone - logits.masked_fill(~is_partner, _MASKED).logsumexp(dim=1)
+    odds = exponential(cosines, SHARPNESS)
+    return (_total(odds, strangers) / _total(odds, partners)).log1p()
+
+
+def _total(values: Tensor, mask: Tensor) -> Tensor:
+    """The sum of each row where the mask is 1. It is never 0."""
+    return (values * mask).sum(dim=1) + 1e-9
 
 
 def _balanced(name: str, logits: Tensor, truth: Tensor) -> dict[str, Tensor]:

@@ -159,7 +159,7 @@ def _aligned_suffixes(source: Path, target: Path) -> list[str]:
 
 def before_and_after(alignment: Alignment, before: np.ndarray, side: int) -> Image.Image:
     """Two pictures of both clouds. `before` is where the source lies among the target's cells until it is aligned."""
-    colours = np.repeat(list(COLOURS.values()), [len(cloud.points) for cloud in alignment.clouds], axis=0)
+    colours = np.repeat(list(COLOURS.values()), [len(cloud.overlap) for cloud in alignment.clouds], axis=0)
     views = (("before", before), ("after", alignment.pose.transform))
     panes = [drawing.captioned(picture_of(alignment, own, colours, side), name) for name, own in views]
     return drawing.side_by_side(panes)
@@ -167,9 +167,9 @@ def before_and_after(alignment: Alignment, before: np.ndarray, side: int) -> Ima
 
 def picture_of(alignment: Alignment, transform: np.ndarray, colours: np.ndarray, side: int) -> Image.Image:
     """Both clouds, with the source moved by `transform`, in the principal axes of the aligned pair."""
-    source, target = alignment.clouds
+    source, target = (cloud.shape for cloud in alignment.clouds)
     points = np.concatenate([moved(source.points, transform), target.points])
-    normals = np.concatenate([source.surface.normals @ transform[:3, :3].T, target.surface.normals])
+    normals = np.concatenate([source.normals @ transform[:3, :3].T, target.normals])
     aligned = np.concatenate([moved(source.points, alignment.pose.transform), target.points])
     return drawing.cloud(points, normals, colours, np.linalg.eigh(np.cov(aligned.T))[1][:, ::-1], side)
 

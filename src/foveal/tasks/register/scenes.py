@@ -29,6 +29,8 @@ KEPT_POINTS = 300_000
 CELLS = 5000
 _SPACINGS_IN_A_CELL = 1.7
 """With smaller cells, a surface would have holes between its points."""
+_FULL = 0.75
+_LEAST_SHARE_OF_CELLS = 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +46,7 @@ class Scan:
         points = points[np.sort(np.unique(points, axis=0, return_index=True)[1])]
         centre = np.median(points, axis=0)
         points = points - centre
-        finest = _SPACINGS_IN_A_CELL * geometry.spacing(points) if len(points) > 1 else 1.0
-        return cls(points, centre, voxel_size or geometry.cell_for(points, cells, finest))
+        return cls(points, centre, voxel_size or _cell_for(points, cells))
 
     def lighter(self) -> "Scan":
         """The scan with no more detail than training can use."""
@@ -60,6 +61,15 @@ class Scan:
     def to_cells(self, cell: float) -> np.ndarray:
         """The 4×4 matrix from the file's coordinates to centred ones in units of `cell`."""
         return compose(np.eye(3) / cell, -self.centre / cell)
+
+
+def _cell_for(points: np.ndarray, cells: int) -> float:
+    finest = _SPACINGS_IN_A_CELL * geometry.spacing(points) if len(points) > 1 else 1.0
+    cell = geometry.cell_for(points, cells, finest)
+    # Where density falls with range, fine cells go to the scanner's surroundings, which another scan sees sparsely.
+    if (fullness := geometry.fullness(points, cell)) < _FULL:
+        return geometry.cell_for(points, round(cells * max(fullness, _LEAST_SHARE_OF_CELLS)), cell)
+    return cell
 
 
 def common_cell(scans: Sequence[Scan]) -> float:

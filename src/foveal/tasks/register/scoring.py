@@ -135,7 +135,7 @@ def _count(predictor: RegisterPredictor, case: Case) -> Counts:
     inlier_ratio = float(np.mean(misses * cell < _INLIER_DISTANCE * case.unit))
     result = judged(case, alignment.transform, pose.confidence, inlier_ratio)
 
-    source, target = (cloud.points for cloud in alignment.clouds)
+    source, target = (cloud.shape.points for cloud in alignment.clouds)
     sample = labelled(alignment.levels, source, target, truth, np.random.default_rng(case.index))
     terms = losses(Hardware(alignment.levels[0].points.device).place(sample), alignment.outputs)
     logged = {name[1:]: float(value) for name, value in terms.items() if name[0] == "_"}
