@@ -12,6 +12,7 @@ from foveal.cli.main import _app
 FULL, OWN = project_of(PROJECT), project_of(PROJECT / "runtime")
 NEED_PYTORCH = {
     "adapt": "RUN DATA --out OUT",
+    "align": "DATA --out OUT",
     "annotate": "DATA",
     "audit": "classify DATA --out OUT",
     "check": "classify DATA",

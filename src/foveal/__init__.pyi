@@ -1,4 +1,5 @@
 from .api import adapt as adapt
+from .api import align as align
 from .api import audit as audit
 from .api import check as check
 from .api import compare as compare

@@ -3,7 +3,7 @@
 import os
 import shlex
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +18,7 @@ from foveal.recipe.spec import TaskSpec
 from foveal.report.verdict import Verdict
 from foveal.tasks import TASKS, task_named
 from foveal.tasks.outline.config import AdaptConfig
-from foveal.workflows.config import AUDITED, SuggestConfig, audit_settings
+from foveal.workflows.config import AUDITED, AlignConfig, SuggestConfig, audit_settings
 from foveal.workflows.train import fit, settings_in
 
 if TYPE_CHECKING:
@@ -140,6 +140,18 @@ def audit(task: str, data: str | Path, *, out: str | Path, **settings: Any) -> d
     return find_suspects(spec, source, config, clock)
 
 
+def align(*clouds: str | Path | Iterable[str | Path], **settings: Any) -> dict[str, Any]:
+    """Put point clouds, or the clouds of folders, into the frame of the first, and write the result to `out`.
+
+    They are given one by one or as a list. Returns the `poses`, the graph's `edges`, and the paths of the outputs.
+    """
+    require_full_foveal("foveal align")
+    clock, config = Clock(), AlignConfig.from_values(settings)
+    from foveal.workflows.align import align as join
+
+    return join(_paths(clouds), config, clock)
+
+
 def load(run: str | Path, device: str = "auto") -> "Model[Any]":
     """The best model of a run, or an exported one, ready to predict and evaluate. `"sam"` is SAM, which outlines."""
     from foveal.annotate.version_index import require_trained
@@ -184,8 +196,7 @@ def compare(
     require_full_foveal("foveal compare")
     from foveal.workflows.compare import compare as side_by_side
 
-    paths = [Path(run) for each in runs for run in ([each] if isinstance(each, str | os.PathLike) else each)]
-    return side_by_side(paths, None if data is None else Path(data), split, speed, device)
+    return side_by_side(_paths(runs), None if data is None else Path(data), split, speed, device)
 
 
 def check(task: str, data: str | Path, *, out: str | Path | None = None, **settings: Any) -> Findings:
@@ -243,6 +254,14 @@ def demo(task: str = "classify", out: str | Path | None = None) -> Run:
             spec.demo_data.load()(Path(scratch) / "data")
             (Path(scratch) / "data").rename(data)
     return _fit(spec, data, spec.config(out=run, **spec.demo_settings), clock)
+
+
+def _paths(given: Iterable[str | Path | Iterable[str | Path]]) -> list[Path]:
+    """Paths that are given one by one, or in lists."""
+    paths = [path for each in given for path in ([each] if isinstance(each, str | os.PathLike) else each)]
+    if others := [path for path in paths if not isinstance(path, str | os.PathLike)]:
+        raise UsageError(f"This takes paths, not {type(others[0]).__name__}. Save it to a file.")
+    return list(map(Path, paths))
 
 
 def _made(folder: Path) -> Path:

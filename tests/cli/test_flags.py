@@ -13,7 +13,7 @@ from foveal import api
 from foveal.tasks import TASKS
 
 ROOT = Path(__file__).parents[2]
-CALLS = "demo inspect train resume compare export adapt distill annotate convert suggest audit"
+CALLS = "demo inspect train resume compare export adapt distill annotate convert suggest audit align"
 
 
 class Called(Exception):

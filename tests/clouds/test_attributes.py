@@ -136,7 +136,7 @@ def merged(folder, files, transforms=None, warn=pytest.fail):
 
 def vertices(path):
     head, _, body = path.read_bytes().partition(b"end_header\n")
-    kinds = {"uchar": "u1", "ushort": "<u2", "float": "<f4", "double": "<f8"}
+    kinds = {"uchar": "u1", "int": "<i4", "float": "<f4", "double": "<f8"}
     lines = [line.split() for line in head.decode().splitlines()]
     rows = np.frombuffer(body, [(words[2], kinds[words[1]]) for words in lines if words[0] == "property"])
     assert ["element", "vertex", str(len(rows))] in lines
@@ -163,7 +163,7 @@ def test_las_keeps_the_frames_system_and_every_scans_fields(tmp_path):
     assert np.array_equal(result.xyz[:COUNT], laspy.read(tmp_path / "a.las").xyz)
     assert np.abs(result.xyz[COUNT:] - np.tile(POINTS @ turn[:3, :3].T + FAR + 30, (3, 1))).max() < 0.00051
     for name, values in own.items():
-        assert np.array_equal(result[name], [*values, *values, *[0] * 2 * COUNT])
+        assert np.array_equal(result[name], [*values, *values, *[name == "return_number"] * COUNT, *[0] * COUNT])
     assert np.array_equal(colours_of(result), [*COLOURS * 257, *COLOURS * 256, *[[32768] * 3] * 2 * COUNT])
     assert np.allclose(result.intensity[2 * COUNT :], [*FRACTIONS * COUNTS.max(), *COUNTS], atol=0.51)
     assert np.array_equal(result.scan_angle_rank, [*angles, *[0] * 2 * COUNT, *angles * 3])

@@ -5,6 +5,7 @@ That checksum is the SHA-256 of the whole file with zeros in place of its own di
 
 import hashlib
 from pathlib import Path
+from typing import BinaryIO
 
 from foveal.base.errors import UsageError
 
@@ -17,6 +18,12 @@ BLANK = _MARK + "00" * hashlib.sha256().digest_size
 def short_digest(content: bytes) -> str:
     """The first 16 digits of the SHA-256, by which runs and exported files know a file again."""
     return hashlib.sha256(content).hexdigest()[:16]
+
+
+def digest_of_file(file: BinaryIO) -> str:
+    """The SHA-256 of all of an open file."""
+    file.seek(0)
+    return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
 
 
 def with_checksum(content: bytes) -> bytes:

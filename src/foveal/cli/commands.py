@@ -225,6 +225,23 @@ def audit(task: str, data: _Data, /, *, out: str, json: _Json = False, **setting
         _say(f"Review: foveal annotate {shlex.quote(data)} --suspects {shlex.quote(str(Path(out) / 'suspects.csv'))}")
 
 
+def align(*clouds: str, json: _Json = False, **settings: Any) -> None:
+    """Join point clouds into one, with no poses given.
+
+    :param clouds: Point clouds, or folders of them. The first sets the frame.
+    """
+    result = api.align(*clouds, **settings)
+    if json:
+        _print_json(result)
+        return
+    frame = f", in the frame of {result['frame']}" if result["frame"] else ""
+    _say(f"Placed {result['placed']:,} of {counted(result['scans'], 'scan')}{frame}.", "bold")
+    _say(f"Poses:  {shown(Path(result['report']).with_name('poses.json'))}")
+    if result["merged"]:
+        _say(f"Cloud:  {shown(Path(result['merged']))}")
+    _say(f"Report: {shown(Path(result['report']))}")
+
+
 def convert(data: _Data, /, *, to: _Format, out: str, **settings: Any) -> None:
     """Write images and their labels in another format.
 

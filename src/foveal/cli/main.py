@@ -22,7 +22,7 @@ from foveal.recipe.config import LabelledConfig, TaughtConfig
 from foveal.serve.config import ServeConfig, served_options
 from foveal.tasks import TASKS
 from foveal.tasks.outline.config import AdaptConfig
-from foveal.workflows.config import AUDITED, SuggestConfig, audit_settings
+from foveal.workflows.config import AUDITED, AlignConfig, SuggestConfig, audit_settings
 
 _WRONG_PATH = PermissionError | FileNotFoundError | NotADirectoryError | IsADirectoryError | FileExistsError
 _METAVARS = {int: "N", float: "X", str: "NAME", Path: "PATH"}
@@ -90,6 +90,7 @@ def _app() -> App:
     app.command(_with_flags(commands.distill, [each for each in _declared(TaughtConfig) if each.name != "teacher"]))
     app.command(_with_flags(commands.adapt, [each for each in _declared(AdaptConfig) if each.name != "init"]))
     app.command(_with_flags(commands.suggest, _declared(SuggestConfig)))
+    app.command(_with_flags(commands.align, _declared(AlignConfig)))
     app.command(_with_flags(commands.annotate, _declared(AnnotateConfig)))
     app.command(
         _with_flags(commands.convert, [each for each in _declared(LabelledConfig) if each.name in vars(LabelOptions())])

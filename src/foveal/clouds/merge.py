@@ -81,8 +81,12 @@ def write_merged(
     frame: Summary,
     read: Callable[[Path], Cloud],
     warn: Callable[[str], None],
+    in_doubles: bool = False,
 ) -> None:
-    """Write the parts as PLY, LAS or LAZ. Their transforms lead into the coordinates of the cloud `frame`."""
+    """Write the parts as PLY, LAS or LAZ. Their transforms lead into the coordinates of the cloud `frame`.
+
+    PLY has doubles where the coordinates need them, or with `in_doubles` always.
+    """
     is_las = suffix in LAS_SUFFIXES
     columns = _Columns.of(parts, is_las)
     blocks = (block for part in parts for block in _blocks(part, read(part.path), columns))
@@ -94,7 +98,7 @@ def write_merged(
         write_las(file, header, blocks, compress=suffix == ".laz")
         return
     extent = min(np.subtract(part.summary.high, part.summary.low).max() for part in parts)
-    precision = np.float32 if np.abs(corners).max() <= _FARTHEST_FOR_FLOATS * extent else np.float64
+    precision = np.float64 if in_doubles or np.abs(corners).max() > _FARTHEST_FOR_FLOATS * extent else np.float32
     write_vertices(file, count, np.dtype(precision), columns.types, blocks)
 
 
@@ -152,12 +156,14 @@ def _blocks(part: Part, cloud: Cloud, columns: _Columns) -> Iterator[tuple[np.nd
         rows = slice(start, start + _BLOCK)
         points = moved(cloud.points[rows], part.transform)
         values = {name: columns.filler(name) for name in columns.types if name not in cloud.attributes}
+        if columns.is_las and not cloud.las:  # LAS counts returns from 1
+            values |= {"return_number": 1, "number_of_returns": 1}
         values |= dict.fromkeys(columns.numbered, part.number)
         attributes = {
             name: columns.converted(name, each[rows], part.summary.spans[name])
             for name, each in cloud.attributes.items()
         }
-        yield points, attributes | {name: np.full(len(points), values[name], columns.types[name]) for name in values}
+        yield points, attributes | {name: np.full(len(points), value) for name, value in values.items()}
 
 
 def _las_form(parts: Sequence[Part], frame: Summary, corners: np.ndarray, warn: Callable[[str], None]) -> LasForm:

@@ -14,8 +14,8 @@ from foveal.clouds.fields import require_few, require_whole
 
 _BYTE_ORDERS: dict[str, Literal["<", ">", "="]] = {"binary_little_endian": "<", "binary_big_endian": ">", "ascii": "="}
 _NUMPY_NAMES = {"char": "int8", "uchar": "uint8", "int": "int32", "uint": "uint32", "float": "float32"}
-_PLY_NAMES = {"i1": "char", "u1": "uchar", "i2": "short", "u2": "ushort", "i4": "int", "u4": "uint", "f4": "float"}
-"""Any other type is written as a double."""
+_WRITTEN_TYPES = {"uchar": "u1", "int": "<i4", "float": "<f4", "double": "<f8"}
+"""The types that are written, narrowest first. Open3D skips a property of another, such as `ushort`."""
 
 
 @dataclass
@@ -58,10 +58,13 @@ def write_vertices(
     blocks: Iterable[tuple[np.ndarray, Attributes]],
 ) -> None:
     """Write `count` points, which come in blocks [N, 3] with attributes of these `types`."""
-    kinds = {name: kind.str[1:] for name, kind in (dict.fromkeys("xyz", precision) | dict(types)).items()}
-    row = np.dtype([(name, f"<{kind if kind in _PLY_NAMES else 'f8'}") for name, kind in kinds.items()])
+    kinds = {
+        name: next((word for word, wider in _WRITTEN_TYPES.items() if np.can_cast(kind, wider)), "double")
+        for name, kind in (dict.fromkeys("xyz", precision) | dict(types)).items()
+    }
+    row = np.dtype([(name, _WRITTEN_TYPES[kind]) for name, kind in kinds.items()])
     lines = ["ply", "format binary_little_endian 1.0", f"element vertex {count}"]
-    lines += [f"property {_PLY_NAMES.get(kinds[name], 'double')} {re.sub('[^!-~]', '_', name)}" for name in kinds]
+    lines += [f"property {kind} {re.sub('[^!-~]', '_', name)}" for name, kind in kinds.items()]
     file.write("\n".join([*lines, "end_header\n"]).encode())
     for points, attributes in blocks:
         rows = np.empty(len(points), row)

@@ -6,7 +6,6 @@ It replaces nothing but its own unchanged output for the same input.
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import itertools
 import json
 import os
@@ -17,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
+from foveal.base.checksums import digest_of_file
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.files import (
     as_json,
@@ -286,7 +286,7 @@ class OutputFolder:
                 write(file, lambda: self._record.rows(self._table))
                 self._record.reload(name)
                 self._require_unchanged([name])
-                digest = _digest_of_file(file)
+                digest = digest_of_file(file)
                 self._record.expect(name, digest, self._layout.owner.key)
                 self._record.commit()
             self._record.confirm(name, digest)
@@ -514,9 +514,4 @@ def _holds_anything(path: Path) -> bool:
 
 def _digest_at(path: Path) -> str:
     with path.open("rb") as file:
-        return _digest_of_file(file)
-
-
-def _digest_of_file(file: BinaryIO) -> str:
-    file.seek(0)
-    return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+        return digest_of_file(file)

@@ -15,6 +15,7 @@ from foveal.report.panels import (
     MOST_LISTED,
     Confusion,
     Gallery,
+    Graph,
     Panel,
     Plot,
     Point,
@@ -93,7 +94,7 @@ class _Messages(NamedTuple):
     style: str = ""
 
 
-_Section = Panel | Scores | Verdict | _Charts | _Messages
+_Section = Panel | Graph | Scores | Verdict | _Charts | _Messages
 
 
 def run_page(
@@ -118,8 +119,8 @@ def run_page(
     return _rendered(title, sections)
 
 
-def data_page(title: str, verdict: Verdict, findings: Findings, panels: Sequence[Panel]) -> str:
-    """The page of `foveal check`."""
+def data_page(title: str, verdict: Verdict, findings: Findings, panels: Sequence[Panel | Graph]) -> str:
+    """The page of `foveal check` or of `foveal align`."""
     errors = _messages("Errors", findings.errors, findings, "error")
     warnings = _messages("Warnings", findings.warnings, findings, "warning")
     notes = _messages("What was read and assumed", findings.notes, findings)
@@ -157,7 +158,7 @@ def _rendered(title: str, sections: Sequence[_Section]) -> str:
         cell=cell_text, interval=interval_text, base64=lambda data: base64.b64encode(data).decode()
     )
     environment.tests["instance"] = isinstance
-    kinds = (Verdict, Scores, _Charts, _Messages, Table, Confusion, Gallery)
+    kinds = (Verdict, Scores, _Charts, _Messages, Table, Confusion, Gallery, Graph)
     environment.globals.update({kind.__name__.lstrip("_"): kind for kind in kinds}, MOST_LISTED=MOST_LISTED)
     return environment.get_template("page.html.jinja").render(title=title, sections=map(_as_shown, sections))
 

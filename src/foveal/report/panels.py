@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
@@ -53,6 +53,38 @@ class Plot:
     """The points of each line, by its name. The first line stands out."""
     is_apart: bool = False
     """Whether each line has a chart of its own, under its name. The lines are then shares, from 0 to 1."""
+
+
+class Node(NamedTuple):
+    x: float
+    y: float
+    label: str
+    hint: str
+    """What pointing at it shows."""
+    colour: str | None
+    """Its CSS colour. Without one, it is hollow."""
+
+
+class Link(NamedTuple):
+    source: Node
+    target: Node
+    kind: str
+    hint: str
+
+
+@dataclass(frozen=True)
+class Graph:
+    """Nodes and links, laid out in the pixels of `size`. Only a page shows it."""
+
+    title: str
+    caption: str
+    size: tuple[int, int]
+    nodes: list[Node]
+    links: list[Link]
+    legend: Mapping[str, str]
+    """What each kind of link means. The kinds are `tight`, `loose` and `rejected`."""
+    background: bytes = b""
+    """A PNG, if any."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The settings of `suggest` and `audit`."""
+"""The settings of `suggest`, `audit` and `align`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +44,23 @@ class SuggestConfig(BandSettings, EmbeddingSettings):
             raise UsageError("--count is needed: how many images to choose.")
         if self.out is None:
             raise UsageError("--out is needed: the text file that the paths are written to.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AlignConfig(Settings):
+    out: Path | str | None = setting(None, "The folder to write the poses, the merged cloud and the report to.")
+    run: Path | str | None = setting(None, "A run of register [learn from the clouds, into OUT/model].")
+    minutes: float | None = setting(None, "Wall-clock minutes for the whole command [about 5 for 60 scans].", above=0)
+    voxel_size: float | None = setting(None, "A cell's side in the files' units; 0 lets foveal choose.", at_least=0)
+    fields: str | None = setting(None, "The fields of clouds with no header, as in xyzi or pnezd.")
+    seed: int = setting(0, "Every random draw of learning derives from it.", at_least=0, at_most=2**63 - 1)
+    device: str = setting("auto", "auto, cpu, cuda, cuda:N or mps.")
+    threads: int | None = setting(None, "CPU threads.", at_least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.out is None:
+            raise UsageError("--out is needed: the folder that the poses and the merged cloud are written to.")
 
 
 AUDITED = [name for name, spec in TASKS.items() if spec.is_auditable]

@@ -132,7 +132,7 @@ class RegisterPredictor(Predictor[Architecture, RegisterOptions]):
         part = Part(source, Summary.of(cloud), alignment.transform)
         for suffix, path in clouds.items():
             with path.open("w+b") as file:
-                write_merged(file, suffix, [part], frame, lambda _: cloud, reporter.warn)
+                write_merged(file, suffix, [part], frame, lambda _: cloud, reporter.warn, in_doubles=True)
         before = other.to_cells(alignment.cell) @ np.linalg.inv(own.to_cells(alignment.cell))
         return Registration.of(alignment), jpeg(before_and_after(alignment, before, _PICTURE_SIDE))
 
