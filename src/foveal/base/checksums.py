@@ -23,7 +23,7 @@ def short_digest(content: bytes) -> str:
 def digest_of_file(file: BinaryIO) -> str:
     """The SHA-256 of all of an open file."""
     file.seek(0)
-    return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+    return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def with_checksum(content: bytes) -> bytes:

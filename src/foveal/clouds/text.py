@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -124,7 +124,7 @@ def _parsed(path: Path, rows: Iterable[Line], layout: _Layout) -> np.ndarray:
     """A table of x, y and z, and then the layout's attributes."""
     number, line = 0, ""
     columns = [*layout.columns, *layout.attributes.values()]
-    lenient = dict.fromkeys(layout.attributes.values(), _number_or_nan)
+    lenient: dict[int | str, Callable[[str], float]] = dict.fromkeys(layout.attributes.values(), _number_or_nan)
 
     def texts() -> Iterator[str]:
         nonlocal number, line

@@ -28,7 +28,7 @@ _LEAST_RADIUS, _MARGIN = 220, 40
 def survey_page(title: str, outcome: Outcome) -> str:
     names = _short_names(outcome)
     views = [_from_above(outcome, names)] if outcome.frame else []
-    panels = [*views, _ring(outcome, names), _scans(outcome, names), _edges(outcome, names)]
+    panels: list[Graph | Table] = [*views, _ring(outcome, names), _scans(outcome, names), _edges(outcome, names)]
     return data_page(title, _verdict(outcome), Findings(warnings=outcome.warnings()), panels)
 
 
@@ -46,11 +46,11 @@ def _verdict(outcome: Outcome) -> Verdict:
         summary.append(f"The poses lead into the frame of {outcome.frame.path}.")
     if errors := [each.error for each in outcome.survey.edges if each.is_used]:
         rejected = len(outcome.survey.edges) - len(errors)
-        summary.append(
-            f"They rest on {counted(len(errors), 'edge')}, and the graph rejected {rejected or 'no'} more. The median "
-            f"error is {np.median(errors):.2g} and the largest {max(errors):.2g} in the files' units, of which a cell "
-            f"has {cell:.2g}."
-        )
+        summary += [
+            f"They rest on {counted(len(errors), 'edge')}. The graph rejected {rejected or 'none'}.",
+            f"In the files' units, the median error is {np.median(errors):.2g}, the largest {max(errors):.2g}, and a "
+            f"cell's side {cell:.2g}.",
+        ]
     advice = []
     if doubtful := sum(each["transform"] is not None and each["confidence"] <= TRUSTED for each in outcome.poses):
         advice.append(Advice(f"Check the {counted(doubtful, 'placed scan')} with a confidence of {TRUSTED} or less."))
