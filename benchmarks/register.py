@@ -1,31 +1,34 @@
-"""foveal against Open3D's FPFH + RANSAC and KISS-Matcher, on the same val pairs, and its confidence.
+"""foveal against KISS-Matcher and Open3D on the same val pairs, with each source turned at random.
 
-python benchmarks/register.py DATA RUN [--pairs N] [--ablations]
+python benchmarks/register.py DATA RUN... [--outdoors] [--kiss VOXEL...] [--open3d VOXEL...] [--pairs N]
+python benchmarks/register.py DATA RUN... --sampling       low overlap only, with few points drawn in either way
 """
 
 import argparse
-import sys
+import itertools
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import launch
 import machine
 import numpy as np
+from register_peers import Method, Open3D, with_kiss
 
 import foveal
-from foveal.clouds.geometry import compose
 from foveal.tasks.register import scoring
 from foveal.tasks.register.check import check_scenes
-from foveal.tasks.register.data import Cases
+from foveal.tasks.register.data import Case, Cases
 from foveal.tasks.register.scenes import CELLS, ScanReader, find_scenes
 
-Method = Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, float]]
-"""From a source and a target to a transform and a confidence."""
+HIGH_OVERLAP = 0.3
+METRES, DEGREES = 2, 5
+"""The usual bounds of a success outdoors."""
 
 
-def with_foveal(run: Path) -> Method:
+def with_foveal(run: Path, **options: object) -> Method:
     model = foveal.load(run)
+    for name, value in options.items():
+        setattr(model, name, value)
 
     def align(source: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, float]:
         result = model.register(source, target)
@@ -34,97 +37,72 @@ def with_foveal(run: Path) -> Method:
     return align
 
 
-def with_open3d(voxel: float) -> Method:
-    """The settings of its tutorial on global registration, and then point-to-plane ICP."""
-    import open3d
-
-    steps, within = open3d.pipelines.registration, open3d.geometry.KDTreeSearchParamHybrid
-
-    def described(points: np.ndarray) -> tuple:
-        cloud = open3d.geometry.PointCloud(open3d.utility.Vector3dVector(points)).voxel_down_sample(voxel)
-        cloud.estimate_normals(within(2 * voxel, 30))
-        return cloud, steps.compute_fpfh_feature(cloud, within(5 * voxel, 100))
-
-    def align(source: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, float]:
-        (own, own_features), (other, other_features) = described(source), described(target)
-        checks = [
-            steps.CorrespondenceCheckerBasedOnEdgeLength(0.9),
-            steps.CorrespondenceCheckerBasedOnDistance(1.5 * voxel),
-        ]
-        fit, criteria = (
-            steps.TransformationEstimationPointToPoint(False),
-            steps.RANSACConvergenceCriteria(100_000, 0.999),
-        )
-        rough = steps.registration_ransac_based_on_feature_matching(
-            own, other, own_features, other_features, True, 1.5 * voxel, fit, 3, checks, criteria
-        )
-        fine = steps.registration_icp(
-            own, other, voxel, rough.transformation, steps.TransformationEstimationPointToPlane()
-        )
-        return fine.transformation, 0.0
-
-    open3d.utility.set_verbosity_level(open3d.utility.VerbosityLevel.Error)
-    return align
+def is_right(case: Case, transform: np.ndarray, outdoors: bool) -> bool:
+    if not np.isfinite(transform).all():
+        return False
+    result = scoring.judged(case, transform)
+    return result.shift < METRES and result.degrees < DEGREES if outdoors else result.is_right
 
 
-def with_kiss(voxel: float) -> Method:
-    """It derives all its settings from the voxel size."""
-    import kiss_matcher
-
-    def align(source: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, float]:
-        matcher = kiss_matcher.KISSMatcher(kiss_matcher.KISSMatcherConfig(voxel))
-        result = matcher.estimate(source.astype(np.float32), target.astype(np.float32))
-        return compose(np.array(result.rotation), np.ravel(result.translation)), 0.0
-
-    return align
+def clouds_of(source: Case, target: Case) -> list[np.ndarray]:
+    return [scan.points + scan.centre for scan in (source.source, target.target)]
 
 
-def ablations(data: Path, run: Path) -> None:
-    launch.header("`foveal eval` with", "high overlap", "low overlap", "`inlier_ratio`")
-    for flags in ([], ["--rotate"], ["--sampling", "random"], ["--estimator", "ransac"]):
-        scores = launch.last_line_of([sys.executable, "-m", "foveal", "eval", run, data, "--json", *flags])
-        keys = "recall_high_overlap", "recall_low_overlap", "inlier_ratio"
-        launch.row(f"`{' '.join(flags)}`" if flags else "no flag", *(f"{scores[key]:.3f}" for key in keys))
+def tried(method: Method, cases: list[Case], outdoors: bool) -> tuple[np.ndarray, np.ndarray, float]:
+    """Whether each result is right, whether the method trusts it, and the seconds for a pair."""
+    start = time.monotonic()
+    found = [method(*clouds_of(case, case)) for case in cases]
+    seconds = (time.monotonic() - start) / len(cases)
+    right = [is_right(case, transform, outdoors) for case, (transform, _) in zip(cases, found, strict=True)]
+    return np.array(right), np.array([confidence > 0.5 for _, confidence in found]), seconds
+
+
+def compare(methods: dict[str, Method], own: int, cases: list[Case], outdoors: bool) -> None:
+    """The first `own` methods are foveal's, which have a confidence."""
+    is_high = np.array([case.pair.overlap >= HIGH_OVERLAP for case in cases])
+    following = itertools.pairwise(cases)
+    strangers = [clouds_of(a, b) for a, b in following if a.pair.source.parent != b.pair.target.parent]
+    launch.header("", "high overlap", "low overlap", "failures", "seconds a pair", "confidence above 0.5")
+    for at, (name, method) in enumerate(methods.items()):
+        right, trusted, seconds = tried(method, cases, outdoors)
+        said = f"{(trusted & right).sum()} of {right.sum()} right, {(trusted & ~right).sum()} of {(~right).sum()} wrong"
+        if at == 0 and strangers:
+            said += f", {sum(method(*pair)[1] > 0.5 for pair in strangers)} of {len(strangers)} from two scenes"
+        recalls = f"{right[is_high].mean():.3f}", f"{right[~is_high].mean():.3f}"
+        launch.row(name, *recalls, f"{(~right).sum()} of {len(cases)}", f"{seconds:.2f}", said if at < own else "")
+
+
+def compare_sampling(runs: list[Path], points: list[int], cases: list[Case], outdoors: bool) -> None:
+    cases = [case for case in cases if case.pair.overlap < HIGH_OVERLAP]
+    launch.header("`--points`", "`--sampling`", "low overlap", "each run", "seconds a pair")
+    for count in points:
+        for sampling in ("scores", "random"):
+            results = [tried(with_foveal(run, points=count, sampling=sampling), cases, outdoors) for run in runs]
+            recalls, seconds = [each[0].mean() for each in results], np.mean([each[2] for each in results])
+            each_run = ", ".join(f"{recall:.3f}" for recall in recalls)
+            launch.row(count, sampling, f"{np.mean(recalls):.3f}", each_run, f"{seconds:.2f}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
-    parser.add_argument("run", type=Path)
+    parser.add_argument("runs", type=Path, nargs="*")
     parser.add_argument("--pairs", type=int, help="a fixed sample of val")
-    parser.add_argument("--ablations", action="store_true", help="foveal alone, with one part changed at a time")
+    parser.add_argument("--outdoors", action="store_true", help=f"a success is within {METRES} m and {DEGREES}°")
+    parser.add_argument("--kiss", type=float, nargs="*", default=[], metavar="VOXEL")
+    parser.add_argument("--open3d", type=float, nargs="*", default=[], metavar="VOXEL")
+    parser.add_argument("--sampling", type=int, nargs="*", metavar="POINTS", help="250 points by default")
     arguments = parser.parse_args()
-    if arguments.ablations:
-        return ablations(arguments.data, arguments.run)
     checked = check_scenes(find_scenes(arguments.data, True), ScanReader(arguments.data, CELLS, None), ("val",))
-    chosen = Cases.of(checked.splits["val"], checked.reader, arguments.pairs)
-    cases, unit = [chosen[at] for at in range(len(chosen))], chosen[0].unit
-    clouds = [[scan.points + scan.centre for scan in (case.source, case.target)] for case in cases]
-    print(f"{machine.describe()}\n{len(cases)} pairs")
-
-    def scored(name: str, method: Method) -> list[scoring.Result]:
-        start = time.monotonic()
-        found = [method(*pair) for pair in clouds]
-        seconds = (time.monotonic() - start) / len(cases)
-        results = [
-            scoring.judged(case, transform)._replace(confidence=confidence)
-            for case, (transform, confidence) in zip(cases, found, strict=True)
-        ]
-        scores = scoring.score(results)
-        recalls = f"high overlap {scores['recall_high_overlap']:.3f}  low overlap {scores['recall_low_overlap']:.3f}"
-        print(f"{name:13} {recalls}  {seconds:.2f} s a pair", flush=True)
-        return results
-
-    results = scored("foveal", own := with_foveal(arguments.run))
-    strangers = [(at, (at + 1) % len(cases)) for at in range(len(cases))]
-    strangers = [(a, b) for a, b in strangers if cases[a].pair.source.parent != cases[b].pair.target.parent]
-    fooled = sum(own(clouds[a][0], clouds[b][1])[1] > 0.5 for a, b in strangers)
-    sure = [each.is_right for each in results if each.confidence > 0.5]
-    precision, recall = sum(sure) / (len(sure) + fooled), sum(sure) / sum(each.is_right for each in results)
-    print(f"  with {len(strangers)} pairs from different scenes mixed in, of which {fooled} score above 0.5:")
-    print(f"  {precision:.3f} of those above 0.5 are right, and {recall:.3f} of the right are above it", flush=True)
-    scored("KISS-Matcher", with_kiss(unit))
-    scored("Open3D", with_open3d(unit))
+    chosen = Cases.of(checked.splits["val"], checked.reader, arguments.pairs, rotates=True)
+    cases = [chosen[at] for at in range(len(chosen))]
+    print(machine.describe(), end="\n\n")
+    if arguments.sampling is not None:
+        return compare_sampling(arguments.runs, arguments.sampling or [250], cases, arguments.outdoors)
+    methods = {f"foveal, {run.name}": with_foveal(run) for run in arguments.runs}
+    methods |= {f"KISS-Matcher, voxels of {voxel}": with_kiss(voxel) for voxel in arguments.kiss}
+    methods |= {f"Open3D, voxels of {voxel}": Open3D(voxel) for voxel in arguments.open3d}
+    compare(methods, len(arguments.runs), cases, arguments.outdoors)
 
 
 if __name__ == "__main__":

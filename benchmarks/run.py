@@ -49,10 +49,20 @@ BENCHMARKS = {
         "outline.py {data}/rooftops {runs}/first {runs}/adapted {runs}/recurrent",
     ],
     "register": [
-        "foveal train register {data}/indoor-scans --out {runs}/scans --minutes 30",
-        "register.py {data}/indoor-scans {runs}/scans",
+        "foveal train register {data}/indoor-scans --out {runs}/scans --minutes 5",
+        "foveal train register {data}/campus-scans --out {runs}/sweeps --minutes 5",
+        "register.py {data}/indoor-scans {runs}/scans --kiss 0.05 --open3d 0.05",
+        "register.py {data}/campus-scans {runs}/sweeps {runs}/scans --outdoors --kiss 0.3 0.5",
     ],
-    "register-ablations": ["register.py {data}/indoor-scans {runs}/scans --ablations"],
+    "register-sampling": [
+        *(f"foveal train register {{data}}/indoor-scans --out {{runs}}/scans-{n} --minutes 5 --seed {n}" for n in "12"),
+        "register.py {data}/indoor-scans {runs}/scans {runs}/scans-1 {runs}/scans-2 --sampling",
+    ],
+    "align": [
+        "align.py scenes {data}/indoor-scans --out {runs}/surveys",
+        "align.py scenes {data}/campus-scans --out {runs}/surveys --outdoors",
+        "align.py growth {data}/campus-scans/train/east-side --out {runs}/surveys --run {runs}/sweeps",
+    ],
     "large-clouds": ["large_clouds.py {runs}/scans {data}/indoor-scans/val"],
     "large-image": ["large_image.py {runs}/camvid {data}/camvid/images --out {runs}/large-image"],
     "large-map": [

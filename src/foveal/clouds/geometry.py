@@ -42,7 +42,6 @@ def distance_between(a: np.ndarray, b: np.ndarray, points: np.ndarray) -> float:
     return float(np.sqrt(np.square(moved(points, a - b)).sum(axis=1).mean()))
 
 
-_VIEWPOINT_ROUNDS = 4
 _DISC_RADIUS = 2.5
 
 
@@ -145,22 +144,6 @@ def _least_axes(covariances: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     is_unsure = values[1] - values[0] <= 1e-4 * values[2]
     axes[is_unsure] = np.linalg.eigh(covariances[is_unsure])[1][:, :, 0]
     return values.T, axes
-
-
-def viewpoint(points: np.ndarray, normals: np.ndarray) -> np.ndarray:
-    """A guess at where a scan was taken from: out of its hollow side. Unlike its origin, this moves with it."""
-    centre = guess = points.mean(axis=0)
-    radius = np.sqrt(np.square(points - centre).sum(axis=1).mean())
-    for _ in range(_VIEWPOINT_ROUNDS):
-        direction = (normals * np.tanh(4 * facing(points, normals, guess))[:, None]).mean(axis=0)
-        guess = centre + radius * direction / (np.linalg.norm(direction) + 0.05)
-    return guess
-
-
-def facing(points: np.ndarray, normals: np.ndarray, place: np.ndarray) -> np.ndarray:
-    """The cosine between each normal and the way to `place`."""
-    ways = place - points
-    return dots(normals, ways) / (np.linalg.norm(ways, axis=1) + 1e-6)
 
 
 _ANGLES = np.radians([45, 60, 72, 90, 120, 144, 180, -45, -60, -72, -90, -120, -144])

@@ -8,12 +8,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import eigh
 from scipy.sparse.linalg import spsolve
 from scipy.spatial.transform import Rotation
 
-from foveal.clouds.geometry import compose
+from foveal.clouds.geometry import compose, dots
 
-_SLIDING_SHARE = 0.01
+_SLIDING_SHARE = 0.002
 """A slide along the shared surfaces costs this share of a lift off them, so that no edge leaves a direction open."""
 
 
@@ -32,11 +33,17 @@ class Constraint:
         return replace(self, source=source, target=target)
 
 
-def information_of(points: np.ndarray, normals: np.ndarray) -> np.ndarray:
-    """The information [6, 6] of the points [N, 3] of the target that the source lies on."""
-    lifts = np.hstack([np.cross(points, normals), normals])
+def information_of(points: np.ndarray, normals: np.ndarray, their_normals: np.ndarray) -> np.ndarray:
+    """The information [6, 6] of the points [N, 3] of the target that the source lies on, with both scans' normals.
+
+    It takes one's normals times the other's, or their noise would seem to hold a floor in place.
+    """
+    their_normals = their_normals * np.sign(dots(normals, their_normals))[:, None]
+    own, theirs = (np.hstack([np.cross(points, each), each]) for each in (normals, their_normals))
     slides = np.concatenate([-_cross_matrices(points), np.broadcast_to(np.eye(3), (len(points), 3, 3))], axis=2)
-    return (lifts.T @ lifts + _SLIDING_SHARE * np.einsum("nij,nik->jk", slides, slides)) / len(points)
+    squares = np.einsum("nij,nik->jk", slides, slides) + 1e-6 * np.eye(6)
+    shares, axes = eigh((own.T @ theirs + theirs.T @ own) / 2, squares)
+    return (squares @ axes * (shares.clip(min=0) + _SLIDING_SHARE)) @ (squares @ axes).T / len(points)
 
 
 def optimised(

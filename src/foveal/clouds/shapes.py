@@ -4,7 +4,7 @@ Units are cells. Arrays of vectors are [3, poses, points], since so few channels
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -39,20 +39,16 @@ class Shape:
     """From where the point was seen, as far as that can be guessed."""
 
     @classmethod
-    def of(cls, points: np.ndarray, normals: np.ndarray, facing: np.ndarray, spreads: np.ndarray) -> "Shape":
-        viewpoint = geometry.viewpoint(points[::4], normals[::4])
-        return cls(points, normals, facing, spreads, np.broadcast_to(viewpoint, points.shape))
-
-    @classmethod
     def union(cls, parts: Sequence["Shape"], poses: Sequence[np.ndarray]) -> "Shape":
         """The parts in one frame, where each cell keeps the point of the first part that has one in it."""
-        moved = [
-            (geometry.moved(own.points, pose), own.normals @ pose[:3, :3].T, own.facing, own.spreads, geometry.moved(own.viewpoints, pose))
-            for own, pose in zip(parts, poses, strict=True)
-        ]
+        moved = (vars(part._moved_by(pose)).values() for part, pose in zip(parts, poses, strict=True))
         columns = [np.concatenate(each, dtype=np.float32) for each in zip(*moved, strict=True)]
         kept = np.unique(geometry.cell_keys(columns[0], 1.0), return_index=True)[1]
         return cls(*(each[kept] for each in columns))
+
+    def _moved_by(self, pose: np.ndarray) -> "Shape":
+        points, viewpoints = geometry.moved(self.points, pose), geometry.moved(self.viewpoints, pose)
+        return replace(self, points=points, normals=self.normals @ pose[:3, :3].T, viewpoints=viewpoints)
 
     @cached_property
     def surface(self) -> icp.Surface:

@@ -40,7 +40,7 @@ from foveal.workflows.align_page import survey_page
 from foveal.workflows.config import AlignConfig
 from foveal.workflows.model import predictor_of_run
 
-LEARNING_SHARE = 0.55
+LEARNING_SHARE = 0.45
 """The share of the time between reading and writing that goes to learning, if no run is given."""
 # Without --minutes, there is this long between reading and writing: five minutes for 60 scans.
 _BASE_SECONDS, _SECONDS_FOR_A_SCAN = 120, 3
@@ -65,7 +65,7 @@ def align(names: Sequence[Path], config: AlignConfig, clock: Clock) -> dict[str,
             predictor = _predictor(run, config) if config.run or run.finished() else None
             cells = predictor.architecture.cells if predictor else CELLS
             voxel_size = predictor.options.voxel_size if predictor else config.voxel_size
-            reader = ScanReader(run.path / SCAN_LIST, cells, voxel_size or None, config.fields)
+            reader = ScanReader(run.path / SCAN_LIST, cells, voxel_size or None, config.fields, keeps_detail=True)
             given = read_clouds(paths, reader, reporter)
             folder.take_for([each.digest for each in given.members])
             seconds_left = _budget(config, given, clock, reporter)

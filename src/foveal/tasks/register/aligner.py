@@ -12,7 +12,7 @@ from foveal.tasks.register import consensus, matching
 from foveal.tasks.register.confidence import Overlap, confidence_of
 from foveal.tasks.register.config import RegisterOptions
 from foveal.tasks.register.consensus import Matches
-from foveal.tasks.register.levels import Level, levels_of, shape_of
+from foveal.tasks.register.levels import Level, levels_of, shapes_of
 from foveal.tasks.register.matching import DescribedCloud
 from foveal.tasks.register.network import OverlapNetwork, PointOutputs
 from foveal.tasks.register.polish import Detail, polished
@@ -55,12 +55,12 @@ class Alignment(NamedTuple):
 def align(network: OverlapNetwork, source: Scan, target: Scan, options: RegisterOptions) -> Alignment:
     cell = common_cell([source, target])
     levels = levels_of(*(geometry.voxel_means(scan.points / cell, 1.0) for scan in (source, target)))
-    pair = shape_of(levels[0], slice(levels[0].sources)), shape_of(levels[0], slice(levels[0].sources, None))
+    pair = shapes_of(levels[0])
     levels = Hardware(device_of(network)).place(levels)
     outputs = network(levels)
     clouds = matching.described(pair, outputs)
     pose = estimate(clouds[0], clouds[1], options)
-    transform = polished(Detail(source.points / cell), Detail(target.points / cell), pose.transform)
+    transform = polished(Detail(source.detail / cell), Detail(target.detail / cell), pose.transform)
     return Alignment(in_files(transform, source, target, cell), cell, pose, clouds, levels, outputs)
 
 

@@ -4,7 +4,6 @@ Units are cells.
 The constants were fitted on training pairs of indoor scans and of lidar sweeps, and on generated rooms.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np

@@ -114,10 +114,6 @@ def polished(matches: Matches, transforms: np.ndarray, tolerance: float, count: 
 
 def distinct(transforms: np.ndarray, points: np.ndarray, gap: float, count: int) -> np.ndarray:
     """The first `count` transforms that each move `points` by more than `gap` from where all earlier ones do."""
-    return transforms[distinct_rows(transforms, points, gap, count)]
-
-
-def distinct_rows(transforms: np.ndarray, points: np.ndarray, gap: float, count: int) -> list[int]:
     probes = points[:: max(1, len(points) // 16)]
     places = moved(probes, transforms).reshape(len(transforms), -1)
     squares = np.square(places).sum(axis=1)
@@ -126,4 +122,4 @@ def distinct_rows(transforms: np.ndarray, points: np.ndarray, gap: float, count:
     while is_open.any() and len(kept) < count:
         kept.append(at := int(is_open.argmax()))
         is_open &= squares + squares[at] - 2 * (places @ places[at]) > gap**2 * len(probes)
-    return kept
+    return transforms[kept]

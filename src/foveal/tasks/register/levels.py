@@ -11,6 +11,7 @@ from torch import Tensor
 from foveal.base.errors import UsageError
 from foveal.clouds import geometry
 from foveal.clouds.shapes import Shape
+from foveal.clouds.viewpoint import facing, soft_sign, viewpoint
 
 LEVELS = 4
 RADIUS = 2.5
@@ -39,6 +40,8 @@ class Level:
     normals: Tensor
     features: Tensor
     """Each row has how surely the normal faces the scanner, from -1 to 1; three spreads; and how full `around` is."""
+    viewpoints: Tensor
+    """A row for each cloud, with a guess at where it was scanned from."""
     sources: int
     """The number of points that are the source's."""
     around: Links
@@ -67,6 +70,7 @@ def paired(sources: list[Level], targets: list[Level]) -> list[Level]:
             torch.cat([own.points, other.points]),
             torch.cat([own.normals, other.normals]),
             torch.cat([own.features, other.features]),
+            torch.cat([own.viewpoints, other.viewpoints]),
             own.sources,
             around=joined(own.around, other.around, at),
             finer=own.finer and other.finer and joined(own.finer, other.finer, at - 1),
@@ -94,19 +98,24 @@ def pyramid_of(finest: np.ndarray) -> list[Level]:
         patch = geometry.neighbours(trees[below], own, _NEIGHBOURS, RADIUS * 2**below) if at else around
         normals, spreads = geometry.surfaces(points[below], patch)
         if at == 0:
-            viewpoint = geometry.viewpoint(own[::4], normals[::4])
-        soft_sign = np.tanh(5 * geometry.facing(own, normals, viewpoint))
-        features = np.column_stack([soft_sign, spreads / 2**below, around.within.mean(axis=1)])
+            place = viewpoint(own, normals)
+        signs = soft_sign(facing(own, normals, place))
+        features = np.column_stack([signs, spreads / 2**below, around.within.mean(axis=1)])
         finer = _links(*patch) if at else None
         coarser = _interpolation(own, points[at + 1], trees[at + 1], 2**at) if at + 1 < LEVELS else None
-        tensors = _floats(own), _floats(normals), _floats(features)
+        tensors = _floats(own), _floats(normals), _floats(features), _floats(place[None])
         levels.append(Level(*tensors, len(own), _links(*around), finer, coarser))
     return levels
 
 
-def shape_of(finest: Level, rows: slice = slice(None)) -> Shape:
-    points, normals, features = (each[rows].numpy() for each in (finest.points, finest.normals, finest.features))
-    return Shape.of(points, normals, facing=features[:, 0], spreads=features[:, 1:4])
+def shapes_of(finest: Level) -> list[Shape]:
+    """The shape of each cloud of a level that is still on the CPU."""
+    parts = (each.tensor_split([finest.sources]) for each in (finest.points, finest.normals, finest.features))
+    shapes = []
+    for place, points, normals, features in zip(finest.viewpoints, *parts, strict=False):
+        columns = points, normals, features[:, 0], features[:, 1:4], place.expand_as(points)
+        shapes.append(Shape(*(each.numpy() for each in columns)))
+    return shapes
 
 
 def _interpolation(points: np.ndarray, coarser: np.ndarray, tree: KDTree, cell: int) -> Links:

@@ -1,5 +1,6 @@
 """From the descriptors of two clouds to matches, and to the merit of each pose that the matches suggest."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,7 +33,7 @@ class DescribedCloud:
     """The log of the point's mean affinity to the other cloud, which is what a match scores by chance."""
 
 
-def described(pair: tuple[Shape, Shape], outputs: tuple[PointOutputs, PointOutputs]) -> list[DescribedCloud]:
+def described(pair: Sequence[Shape], outputs: tuple[PointOutputs, PointOutputs]) -> list[DescribedCloud]:
     clouds = []
     for shape, own, other in zip(pair, outputs, outputs[::-1], strict=True):
         baseline = _baseline(own.descriptors, other.descriptors)
@@ -60,7 +61,9 @@ def matched(source: DescribedCloud, target: DescribedCloud, points: int, by_scor
         rows = drawn(scores[own], points)
         # A point that is like everything would be everyone's nearest.
         bias = torch.from_numpy(np.log(scores[other] + 1e-6) - clouds[other].baseline) / 2
-        nearest = torch.addmm(bias, descriptors[own][rows], descriptors[other].T, alpha=SHARPNESS).numpy().argmax(axis=1)
+        nearest = (
+            torch.addmm(bias, descriptors[own][rows], descriptors[other].T, alpha=SHARPNESS).numpy().argmax(axis=1)
+        )
         pairs.append(np.column_stack([nearest, rows] if own else [rows, nearest]))
     i, j = np.unique(np.concatenate(pairs), axis=0).T
     return Matches(source.shape.points[i], target.shape.points[j], source.shape.normals[i], target.shape.normals[j])

@@ -39,6 +39,7 @@ class Scan:
     """The file's coordinates less `centre`, so that they are small even where the file's are millions."""
     centre: np.ndarray
     cell: float
+    kept_detail: np.ndarray | None = None
 
     @classmethod
     def of(cls, points: np.ndarray, cells: int, voxel_size: float | None) -> Self:
@@ -48,11 +49,17 @@ class Scan:
         points = points - centre
         return cls(points, centre, voxel_size or _cell_for(points, cells))
 
-    def lighter(self) -> "Scan":
-        """The scan with no more detail than training can use."""
+    @property
+    def detail(self) -> np.ndarray:
+        """The finest points that there are, for the last ICP."""
+        return self.points if self.kept_detail is None else self.kept_detail.astype(float)
+
+    def lighter(self, keeps_detail: bool = False) -> "Scan":
+        """The scan with no more points than training can use. It may keep more beside them, as its `detail`."""
         if len(self.points) < 4 * CELLS:
             return self
-        return Scan(geometry.voxel_means(self.points, self.cell / 2), self.centre, self.cell)
+        detail = geometry.at_most(self.points, KEPT_POINTS // 2).astype(np.float32) if keeps_detail else None
+        return Scan(geometry.voxel_means(self.points, self.cell / 2), self.centre, self.cell, detail)
 
     @property
     def nbytes(self) -> int:
@@ -136,6 +143,7 @@ class ScanReader:
     cells: int
     voxel_size: float | None
     fields: str | None = None
+    keeps_detail: bool = False
     cache: ArrayCache[Scan] = field(default_factory=lambda: ArrayCache(2048))
     facts: dict[Path, ScanFacts] = field(default_factory=dict)
 
@@ -144,7 +152,7 @@ class ScanReader:
 
     def add(self, path: Path, cloud: Cloud) -> Scan:
         """Take in the cloud that was read from `path`."""
-        self.cache.put(path, scan := Scan.of(cloud.points, self.cells, self.voxel_size).lighter())
+        self.cache.put(path, scan := Scan.of(cloud.points, self.cells, self.voxel_size).lighter(self.keeps_detail))
         digest = short_digest(cloud.points.tobytes())
         self.facts[path] = ScanFacts(len(cloud.points), cloud.dropped, scan.cell, digest)
         return scan

@@ -1,24 +1,35 @@
 """Many scans into one frame: which pairs the network tries, and the poses that all links together give."""
 
-from collections.abc import Callable, MutableMapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
+import torch
 
 from foveal.clouds import geometry
 from foveal.tasks.register import aligner
-from foveal.tasks.register.confidence import TRUSTED, odds_not_crossing
+from foveal.tasks.register.confidence import OTHER_POSE, TRUSTED, odds_not_crossing
 from foveal.tasks.register.predict import RegisterPredictor
 from foveal.tasks.register.scenes import Scan
-from foveal.tasks.register.survey_groups import SAME_POSE, Assembler, Estimate, Group, confirming, linked, meeting
-from foveal.tasks.register.survey_pairs import Link, Pairs, similarities
+from foveal.tasks.register.survey_groups import Group, laid_together
+from foveal.tasks.register.survey_merges import Assembler, Assembly, Estimate
+from foveal.tasks.register.survey_pairs import Link, Pair, Pairs, similarities
 
+T = TypeVar("T")
+R = TypeVar("R")
+
+_MOST_THREADS = 6
+"""More would wait for the interpreter."""
 _FIRST_PARTNERS = 2
 """Each scan is first tried with so many of the most alike, and with the one before it."""
-_PAIRS_IN_A_ROUND = 30
+_PAIRS_IN_A_ROUND = 40
+_FOLLOWED_MERGES, _FOLLOW_UPS, _WORTH_FOLLOWING = 5, 4, 0.005
 _MOST_PARTNERS = 40
 """A scan that fits none of so many is given up, so that the time grows no faster than the number of scans."""
-_CLOSING_SHARE = 0.25
+_CLOSING_SHARE = 0.2
 """The share of the time that is kept for closing loops and polishing."""
 _LOOP_TOLERANCES = (30.0, 30.0, 10.0, 10.0, 3.0, 1.5, 1.0)
 _LOOP_DEGREES = 20
@@ -66,7 +77,7 @@ class Survey:
 def join(
     predictor: RegisterPredictor,
     scans: Sequence[Scan],
-    attempts: MutableMapping[tuple[int, int], Attempt],
+    attempts: MutableMapping[Pair, Attempt],
     seconds_left: Callable[[], float],
     progress: Callable[[int], None],
 ) -> Survey:
@@ -93,48 +104,67 @@ def join(
 class _Search:
     """Tries pairs with the network, the most promising first."""
 
-    def __init__(self, pairs: Pairs, attempts: MutableMapping[tuple[int, int], Attempt]) -> None:
+    def __init__(self, pairs: Pairs, attempts: MutableMapping[Pair, Attempt]) -> None:
         self.pairs = pairs
         self._attempts = attempts
-        self.estimates = {pair: self._in_cells(pair, attempts[pair]) for pair in attempts}
+        self.estimates: dict[Pair, Estimate] = {}
+        for pair, attempt in attempts.items():
+            self._note(pair, attempt)
         self._is_cut_short = False
 
-    def _in_cells(self, pair: tuple[int, int], attempt: Attempt) -> Estimate:
+    def _note(self, pair: Pair, attempt: Attempt) -> None:
+        """Keep the attempt in cells, with the later scan as its source."""
         source, target = (self.pairs.scans[at].to_cells(self.pairs.cell) for at in pair)
-        return Estimate(target @ attempt.transform @ np.linalg.inv(source), attempt.confidence)
+        estimate = Estimate(*pair, target @ attempt.transform @ np.linalg.inv(source), attempt.confidence)
+        self.estimates[max(pair), min(pair)] = estimate if pair[0] > pair[1] else estimate.reversed()
 
     def is_tried(self, a: int, b: int) -> bool:
-        return (a, b) in self.estimates or (b, a) in self.estimates
+        return (max(a, b), min(a, b)) in self.estimates
 
-    def attempt(self, a: int, b: int) -> None:
-        if not self.is_tried(a, b):
-            source, target = pair = max(a, b), min(a, b)
-            transform, confidence = self.pairs.estimate(source, target)
-            scans = self.pairs.scans
-            attempt = Attempt(aligner.in_files(transform, scans[source], scans[target], self.pairs.cell), confidence)
-            self._attempts[pair], self.estimates[pair] = attempt, self._in_cells(pair, attempt)
+    def attempt(self, due: Iterable[Pair], has_time: Callable[[], bool]) -> None:
+        """Estimate those of the pairs that are new, in their order, for as long as there is time."""
+        new = [pair for pair in dict.fromkeys((max(each), min(each)) for each in due) if not self.is_tried(*pair)]
+        found = _on_each_core(lambda pair: self.pairs.estimate(*pair), new, has_time)
+        for pair, (transform, confidence) in found:
+            source, target = (self.pairs.scans[at] for at in pair)
+            attempt = Attempt(aligner.in_files(transform, source, target, self.pairs.cell), confidence)
+            self._attempts[pair] = attempt
+            self._note(pair, attempt)
 
-    def groups(self, has_time: Callable[[], bool], may_judge: Callable[[], bool], progress: Callable[[int], None]) -> list[Group]:
+    def groups(
+        self, has_time: Callable[[], bool], may_judge: Callable[[], bool], progress: Callable[[int], None]
+    ) -> list[Group]:
         """Try pairs in rounds, until the scans are one group or those outside the largest have no partner left."""
         count = len(self.pairs.scans)
-        descriptors = [self.pairs.key_descriptors(at) for at in range(count) if has_time()]
+        descriptors = [each for _, each in _on_each_core(self.pairs.key_descriptors, range(count), has_time)]
         table = similarities(descriptors) if len(descriptors) == count else np.zeros((count, count))
-        ranks = [[int(other) for other in np.argsort(-row, kind="stable") if other != at] for at, row in enumerate(table)]
+        ranks = [
+            [int(other) for other in np.argsort(-row, kind="stable") if other != at] for at, row in enumerate(table)
+        ]
         due = [(at, at - 1) for at in range(1, count)]
         due += [(at, ranks[at][rank]) for rank in range(min(_FIRST_PARTNERS, count - 1)) for at in range(count)]
         assembler = Assembler(self.pairs)
         while True:
-            for pair in due:
-                if has_time():
-                    self.attempt(*pair)
-            groups = assembler.groups(self.estimates, may_judge)
-            progress(len(groups[0].poses))
-            due = self._next_round(groups, ranks)
+            self.attempt(due, has_time)
+            assembly = assembler.assemble(self.estimates, may_judge)
+            progress(len(assembly.groups[0].poses))
+            due = list(dict.fromkeys(self._follow_ups(assembly) + self._most_alike(assembly.groups, ranks)))
+            due = due[: max(_PAIRS_IN_A_ROUND, count // 2)]
             self._is_cut_short = bool(due) and not has_time()
             if self._is_cut_short or not due:
-                return groups
+                return assembly.groups
 
-    def _next_round(self, groups: list[Group], ranks: list[list[int]]) -> list[tuple[int, int]]:
+    def _follow_ups(self, assembly: Assembly) -> list[Pair]:
+        """The pairs that would overlap if the likeliest of the refused merges were right, and so can bear them out."""
+        groups = {at: group for group in assembly.groups for at in group.poses}
+        due = []
+        for source, target, transform, confidence in assembly.refused[:_FOLLOWED_MERGES]:
+            if confidence > _WORTH_FOLLOWING:
+                _, meeting = laid_together(self.pairs, groups[source], groups[target], (source, target), transform)
+                due += [pair for pair in meeting if not self.is_tried(*pair)][:_FOLLOW_UPS]
+        return due
+
+    def _most_alike(self, groups: list[Group], ranks: list[list[int]]) -> list[Pair]:
         """The scans outside the largest group, each with its most alike in other groups that it has not met."""
         open_pairs = []
         for group in groups[1:]:
@@ -142,8 +172,7 @@ class _Search:
                 partners = [other for other in ranks[at] if other not in group.poses][:_MOST_PARTNERS]
                 if not self.pairs.degeneracy(at):
                     open_pairs += [(rank, at, other) for rank, other in enumerate(partners)]
-        untried = [(at, other) for _, at, other in sorted(open_pairs) if not self.is_tried(at, other)]
-        return untried[: max(_PAIRS_IN_A_ROUND, len(ranks) // 2)]
+        return [(max(pair), min(pair)) for _, *pair in sorted(open_pairs) if not self.is_tried(*pair)]
 
     def why_not(self, at: int, group: Group) -> str:
         """Why a scan that is not in the largest group is left out."""
@@ -163,21 +192,23 @@ def _closed(group: Group, search: _Search, has_time: Callable[[], bool]) -> list
     pairs = search.pairs
     members = list(group.poses)
     # Where a loop has drifted past ICP's reach, its ends are near each other and do not fit. The network joins them.
-    near = [pair for pair in meeting(pairs, group, members, members) if pair not in group.links]
-    fitting = confirming(pairs, group, linked(pairs, group, (pair for pair in near if has_time())))
-    for pair in [pair for pair in near if pair not in fitting][: len(members) // 2]:
-        if has_time():
-            search.attempt(*pair)
+    near = [pair for pair in group.meeting(pairs, members, members) if pair not in group.links]
+    fitting = group.fitting(pairs, (pair for pair in near if has_time()))
+    search.attempt([pair for pair in near if pair not in fitting][: len(members) // 2], has_time)
     estimated = {
         pair: link
         for pair, each in search.estimates.items()
         if each.confidence > TRUSTED and set(pair) <= group.poses.keys() and (link := pairs.link(*pair, each.transform))
     }
-    group.links = fitting | group.links | {
-        pair: link
-        for pair, link in estimated.items()
-        if geometry.degrees_between(link.constraint.transform, group.between(*pair)) < _LOOP_DEGREES
-    }
+    group.links = (
+        fitting
+        | group.links
+        | {
+            pair: link
+            for pair, link in estimated.items()
+            if geometry.degrees_between(link.constraint.transform, group.between(*pair)) < _LOOP_DEGREES
+        }
+    )
     lifts = group.optimise(_LOOP_TOLERANCES)
     # In this order, the scans that are held in detail are used again.
     for pair in sorted(group.links):
@@ -185,11 +216,23 @@ def _closed(group: Group, search: _Search, has_time: Callable[[], bool]) -> list
             group.links[pair] = pairs.polished(group.links[pair])
     lifts = group.optimise(_LAST_TOLERANCES)
 
-    def edge(pair: tuple[int, int], link: Link) -> Edge:
+    def edge(pair: Pair, link: Link) -> Edge:
         error = link.distance_to(group.between(*pair))
-        is_used = lifts.get(pair, np.inf) < _MOST_LIFT and error < SAME_POSE * pairs.zoom(*pair)
+        is_used = lifts.get(pair, np.inf) < _MOST_LIFT and error < OTHER_POSE * pairs.zoom(*pair)
         odds = odds_not_crossing(link.clash.crossing)
         confidence = search.estimates[pair].confidence if pair in estimated else odds / (1 + odds)
         return Edge(*pair, confidence, link.overlap, error * pairs.cell, is_used)
 
     return [edge(pair, link) for pair, link in sorted((estimated | group.links).items())]
+
+
+def _on_each_core(work: Callable[[T], R], items: Sequence[T], has_time: Callable[[], bool]) -> Iterator[tuple[T, R]]:
+    """Each item with its result, in order, until the time is up. A core for each item beats all cores for one."""
+    threads = torch.get_num_threads()
+    pool = ThreadPoolExecutor(min(threads, _MOST_THREADS), initializer=torch.set_num_threads, initargs=[1])
+    try:
+        results = pool.map(lambda item: [(item, work(item))] if has_time() else [], items)
+        yield from itertools.chain.from_iterable(results)
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)

@@ -20,7 +20,7 @@ from foveal.clouds.shapes import TOUCHING, Shape
 from foveal.engine.hardware import Hardware, device_of
 from foveal.tasks.register import aligner, matching
 from foveal.tasks.register.config import RegisterOptions
-from foveal.tasks.register.levels import Level, paired, pyramid_of, shape_of
+from foveal.tasks.register.levels import Level, paired, pyramid_of, shapes_of
 from foveal.tasks.register.network import OverlapNetwork, PointOutputs
 from foveal.tasks.register.polish import Detail, polished
 from foveal.tasks.register.scenes import Scan, common_cell
@@ -36,6 +36,10 @@ _FINE_RADII, _FINE_PROBES = (1.5, 1.0, 1.0), 1500
 _SAME_GUESS = 1.5
 """ICP ends at the same pose from guesses that are this near."""
 _FEWEST_LYING = 30
+
+
+Pair = tuple[int, int]
+"""The numbers of a source and a target."""
 
 
 class Thinned(NamedTuple):
@@ -65,8 +69,8 @@ class Pairs:
         self.scans = scans
         self.cell = float(np.median([scan.cell for scan in scans]))
         self._thinned = functools.lru_cache(_KEPT_THINNED)(self._thin)
-        self._detailed = functools.lru_cache(_KEPT_DETAILED)(lambda at, zoom: Detail(self._in_cells(at, zoom)))
-        self._links: dict[tuple[int, int], list[tuple[np.ndarray, Link | None]]] = defaultdict(list)
+        self._detailed = functools.lru_cache(_KEPT_DETAILED)(self._detail)
+        self._links: dict[Pair, list[tuple[np.ndarray, Link | None]]] = defaultdict(list)
         # A sketch is drawn from the cells, so that it stands for the surface, not for where the points are dense.
         cells = (geometry.voxel_means(scan.points, scan.cell) / self.cell for scan in scans)
         self.sketches = [geometry.at_most(each, _SKETCH_POINTS) for each in cells]
@@ -76,12 +80,12 @@ class Pairs:
         cell = common_cell([self.scans[at] for at in members])
         return float(2 ** (np.round(2 * np.log2(cell / self.cell)) / 2))
 
-    def _in_cells(self, at: int, zoom: float) -> np.ndarray:
-        return self.scans[at].points / (self.cell * zoom)
+    def _detail(self, at: int, zoom: float) -> Detail:
+        return Detail(self.scans[at].detail / (self.cell * zoom))
 
     def _thin(self, at: int, zoom: float) -> Thinned:
-        levels = pyramid_of(geometry.voxel_means(self._in_cells(at, zoom), 1.0))
-        return Thinned(levels, shape_of(levels[0]))
+        levels = pyramid_of(geometry.voxel_means(self.scans[at].points / (self.cell * zoom), 1.0))
+        return Thinned(levels, shapes_of(levels[0])[0])
 
     @torch.no_grad()
     def _outputs(self, source: Thinned, target: Thinned) -> tuple[PointOutputs, PointOutputs]:
@@ -93,6 +97,8 @@ class Pairs:
     def union(self, poses: Mapping[int, np.ndarray], zoom: float) -> Shape:
         """The scans as one cloud under their poses, in cells of the size `zoom`."""
         parts = [self._thinned(at, zoom).shape for at in poses]
+        if len(parts) == 1 and np.allclose(*poses.values(), np.eye(4)):
+            return parts[0]
         return Shape.union(parts, [scaled(pose, 1 / zoom) for pose in poses.values()])
 
     def key_descriptors(self, at: int) -> torch.Tensor:
@@ -137,7 +143,8 @@ class Pairs:
         near, partners = other.surface.partners(moved(own.points[::stride], transform), TOUCHING)
         if (lying := stride * len(partners)) < _FEWEST_LYING:
             return None
-        information = information_of(zoom * other.points[partners].astype(float), other.surface.normals[partners])
+        normals = other.surface.normals[partners], own.normals[::stride][near] @ transform[:3, :3].T
+        information = information_of(zoom * other.points[partners].astype(float), *normals)
         return Link(
             Constraint(source, target, scaled(transform, zoom), information / zoom**2, lying),
             probes=zoom * geometry.at_most(own.points[::stride][near], _SKETCH_POINTS),
@@ -148,7 +155,8 @@ class Pairs:
     def fixed_link(self, source: int, target: int, transform: np.ndarray) -> Link:
         """A link that holds two scans as they are, where their groups fit though no two of their scans do."""
         points = moved(self.sketches[source], transform)
-        information = information_of(points.repeat(3, axis=0), np.tile(np.eye(3), (len(points), 1)))
+        axes = np.tile(np.eye(3), (len(points), 1))
+        information = information_of(points.repeat(3, axis=0), axes, axes)
         constraint = Constraint(source, target, transform, information, _FEWEST_LYING)
         return Link(constraint, self.sketches[source], self.nearness(source, target, transform), icp.Clash(0, 0))
 
@@ -163,7 +171,7 @@ class Pairs:
 
 def scaled(transform: np.ndarray, factor: float) -> np.ndarray:
     """The same motion, for coordinates that are `factor` times as large."""
-    return geometry.compose(transform[:3, :3], factor * transform[:3, 3])
+    return geometry.compose(transform[..., :3, :3], factor * transform[..., :3, 3])
 
 
 def similarities(descriptors: Sequence[torch.Tensor]) -> np.ndarray:
