@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from foveal.base.errors import UsageError, nearest, some
 from foveal.nn import depthwise, dinov2, int8
-from foveal.nn.initialise import keep_weights
+from foveal.nn.initialise import keep_weights, start_blocks_as_identities
 from foveal.nn.pretrained import find_weights
 
 TOKEN_STRIDE = 16
@@ -33,13 +33,15 @@ class Rung(NamedTuple):
 
 
 class Rates(NamedTuple):
-    """How fast pretrained layers may learn. A decay is each layer's rate over the next one's."""
+    """How fast a backbone's layers may learn. A decay is each pretrained layer's rate over the next one's."""
 
     lr: float
     decay: float
     share_of_decoder_lr: float
     """Below a new decoder, the last layer learns at this share of the decoder's rate."""
     decay_below_decoder: float
+    scratch_lr: float
+    """Muon's rate for the backbone and a decoder, when both start from random weights."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Backbone(ABC):
     """The channels of a tap's token and of a pooled vector. They plan a cache, so for timm they are typical values."""
     passes: int = 1
     """How often it runs on an image, which is once for every three channels. That plans the time."""
-    rates: Rates = Rates(lr=1e-3, decay=0.9, share_of_decoder_lr=0.25, decay_below_decoder=1.0)
+    rates: Rates = Rates(lr=1e-3, decay=0.9, share_of_decoder_lr=0.25, decay_below_decoder=1.0, scratch_lr=1e-2)
 
     has_strong_features: ClassVar[bool]
     """Whether its frozen features are so good that a short budget is better spent on pixels than on tuning."""
@@ -153,7 +155,7 @@ class Backbone(ABC):
         return None
 
 
-_TRANSFORMER_RATES = Rates(lr=5e-5, decay=0.85, share_of_decoder_lr=0.01, decay_below_decoder=0.85)
+_TRANSFORMER_RATES = Rates(lr=5e-5, decay=0.85, share_of_decoder_lr=0.01, decay_below_decoder=0.85, scratch_lr=4e-3)
 
 
 def backbone_named(name: str) -> Backbone:
@@ -310,10 +312,13 @@ class TimmBackbone(Backbone):
         elif self.is_fixed:
             options = {"dynamic_img_size": True, "dynamic_img_pad": True}
         try:
-            return self._build(weights, features_only=True, **options)
+            module = self._build(weights, features_only=True, **options)
         except (RuntimeError, TypeError, AssertionError) as error:
             problem = f"--model {self.name} gives no feature maps at any image size ({error})."
             raise UsageError(f"{problem} Try resnet18.") from error
+        if weights is None and self.name.startswith("hrnet"):  # timm does this itself for a ResNet
+            start_blocks_as_identities(module)
+        return module
 
     def maps(self, module: Any, images: Tensor, taps: int) -> list[Tensor]:
         is_channels_last = getattr(module, "output_fmt", "NCHW") == "NHWC"

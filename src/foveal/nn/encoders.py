@@ -5,9 +5,10 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foveal.base.errors import UsageError
@@ -257,4 +258,18 @@ class HrnetHead(nn.Module):
         self.widths = (shapes[2][0], shapes[1][0], joined)
 
     def forward(self, images: Tensor, maps: list[Tensor]) -> list[Tensor]:
+        if self.training and maps[0].is_cpu:
+            return [maps[2], maps[1], self._fused_branch_by_branch(maps)]
         return [maps[2], maps[1], self.fuse(torch.cat([resized(each, maps[0].shape[-2:]) for each in maps], dim=1))]
+
+    def _fused_branch_by_branch(self, maps: list[Tensor]) -> Tensor:
+        """The same map, with gradients that a CPU finds in about half the time. An export needs the convolution whole.
+
+        A 1×1 convolution commutes with bilinear resizing, so each branch takes its part of it at its own stride.
+        """
+        layer, norm, activation = self.fuse
+        kernels = cast(Tensor, layer.weight).split([each.shape[1] for each in maps], dim=1)
+        joined, *coarser = map(F.conv2d, maps, kernels)
+        for each in coarser:
+            joined += resized(each, joined.shape[-2:])
+        return activation(norm(joined))

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+from timm.models.resnet import BasicBlock, Bottleneck
 from torch import Tensor, nn
 
 _SCHEMES: dict[str, Callable[[Tensor], object]] = {
@@ -16,6 +17,13 @@ _SCHEMES: dict[str, Callable[[Tensor], object]] = {
 def keep_weights(module: nn.Module) -> None:
     """Mark a pretrained module, which `initialise` then leaves alone."""
     module.__dict__["_keeps_weights"] = True
+
+
+def start_blocks_as_identities(model: nn.Module) -> None:
+    """Zero the last norm of each of timm's residual blocks, so that a deep network starts as a shallow one."""
+    for block in model.modules():
+        if isinstance(block, BasicBlock | Bottleneck):
+            block.zero_init_last()
 
 
 def initialise(module: nn.Module, scheme: str) -> None:

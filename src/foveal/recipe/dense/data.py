@@ -27,7 +27,7 @@ from foveal.predict.tiles import Box, tiles_of
 from foveal.recipe.config import DenseConfig
 
 _FOCUS = 0.5
-"""The share of the crops that are cut around a thin class. Few of the others show any."""
+"""The share of the crops that are cut around a thin or rare class. Few of the others show any."""
 
 
 class Canvas(NamedTuple):
@@ -166,8 +166,8 @@ class Crops(Dataset[Crop]):
     tokens: Sequence[Tensor] = ()
     hints: Sequence[Tensor] = ()
     """The teacher's features of the first tiles."""
-    ground: int | None = None
-    """The commonest class, if some crops are to be cut around pixels of the others."""
+    focus: np.ndarray | None = None
+    """For each class, the whole-number odds that a crop is cut around one of its pixels, if some crops are to be."""
     turns: bool = False
     """Whether crops are also turned sideways and upside down. Cached tokens then only approximate the true ones."""
     left_out: Collection[int] = ()
@@ -221,10 +221,12 @@ class Crops(Dataset[Crop]):
         return min(2, self.tiles.architecture.cell)
 
     def _corner(self, canvas: Canvas, view: View, step: int) -> tuple[int, int]:
-        if self.ground is not None and np.random.random() < _FOCUS:
+        if self.focus is not None and np.random.random() < _FOCUS:
             classes = canvas.labels[::2, ::2, 0]
-            if len(places := np.flatnonzero((classes != self.ground) & (classes != VOID))):
-                y, x = np.divide(np.unravel_index(np.random.choice(places), classes.shape), classes.shape)
+            odds = np.cumsum(self.focus[classes] * (classes != VOID))
+            if odds[-1]:
+                place = odds.searchsorted(np.random.randint(odds[-1]), side="right")
+                y, x = np.divide(np.unravel_index(place, classes.shape), classes.shape)
                 centre = np.multiply((1 - x if view.is_mirrored else x, y), view.size)
                 return corner_around(centre, view.size, np.full(2, self.side), step)
         return random_corner(view.size, (self.side, self.side), step)
@@ -235,7 +237,7 @@ class Crops(Dataset[Crop]):
     def unvaried(self) -> "Crops":
         """Crops of the tiles as prediction would see them."""
         config = replace(self.config, zoom=1, flip=False, mosaic=0)
-        return replace(self, config=config, tokens=self.tokens[: len(self.tiles)], ground=None, turns=False)
+        return replace(self, config=config, tokens=self.tokens[: len(self.tiles)], focus=None, turns=False)
 
 
 def _turned(square: Tensor, turn: int) -> Tensor:

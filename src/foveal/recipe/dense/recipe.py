@@ -1,6 +1,6 @@
 """What the tasks that see whole images, in tiles, tell the planner."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -73,13 +73,21 @@ def recipe(config: DenseConfig, backbone: Backbone, hardware: Hardware, data: Sc
         views=2 if can_cache and config.views != 0 else 0,  # each image as it is, and mirrored
         # Validation has no 8-bit layers, and runs the decoder too.
         validation=Validation(untimed=200, share=0.05, least=4, passes=1.7, overhead=0.05),
-        optimizer="muon" if config.pretrained else "adamw",  # Muon is measured only for a decoder on trained features
+        optimizer="muon" if config.pretrained else "adamw",
         batch_size=batch_size,
         lr=0.01 if config.uses_sgd else 4e-3,  # SGD's rate and penalty are HRNet's published ones
         l2_penalty=5e-4,
         layer_decay=backbone.rates.decay_below_decoder,
         own_settings=own_settings,
     )
+
+
+def pixel_recipe(config: DenseConfig, backbone: Backbone, hardware: Hardware, data: Scales) -> Recipe:
+    """The recipe for a network with a semantic head. From random weights, all of it learns by Muon at a high rate."""
+    usual = recipe(config, backbone, hardware, data)
+    if config.starts_trained or config.optimizer not in (None, "muon"):
+        return usual
+    return replace(usual, optimizer="muon", lr=backbone.rates.scratch_lr)
 
 
 def _sizes(config: DenseConfig, data: Scales, hardware: Hardware) -> list[int]:

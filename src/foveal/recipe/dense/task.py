@@ -29,7 +29,7 @@ from foveal.recipe.config import DenseConfig
 from foveal.recipe.dense.data import Crop, Crops, Tiles, Views
 from foveal.recipe.dense.network import DenseNetwork, labelled_pixels
 from foveal.recipe.dense.pseudo_labels import Labeller, PseudoLabels
-from foveal.recipe.dense.recipe import Scales, recipe
+from foveal.recipe.dense.recipe import Scales, pixel_recipe
 from foveal.recipe.dense.regions import region_thumbnails
 from foveal.recipe.features import megabytes_for_images
 from foveal.recipe.mirroring import may_mirror
@@ -209,7 +209,7 @@ class PixelTask(DenseTask):
     scratch_backbone = "hrnet_w18_small"
 
     def recipe(self) -> Recipe:
-        return recipe(self.config, self.backbone, self.context.hardware, self.scales)
+        return pixel_recipe(self.config, self.backbone, self.context.hardware, self.scales)
 
     def set_up(self) -> None:
         super().set_up()

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +31,8 @@ _LOGITS_OF_A_CROP = 1 << 14
 _ROUNDS = 10
 # A class that the network has not learnt stays small, since its area could only be made up of errors.
 _MOST_CORRECTION = 2.0
+_MOST_ODDS = 1000
+"""No pixel is sought out more than this many times as often as another, or a few stray ones would draw every crop."""
 
 
 class SegmentTask(PixelTask):
@@ -61,10 +64,17 @@ class SegmentTask(PixelTask):
         )
 
     def crops_of(self, tiles: Tiles) -> Crops:
-        ground = int(self.pixels.sum(0).argmax()) if self.config.thin else None
-        return dataclasses.replace(
-            super().crops_of(tiles), ground=ground, turns=bool(self.config.turn and self.config.flip)
-        )
+        turns = bool(self.config.turn and self.config.flip)
+        return dataclasses.replace(super().crops_of(tiles), focus=self._focus(), turns=turns)
+
+    def _focus(self) -> np.ndarray | None:
+        """Crops seek out thin classes. From random weights they seek out rare ones, which are the last to be learnt."""
+        areas = self.pixels.sum(0)
+        if self.config.thin:
+            return np.arange(len(areas)) != areas.argmax()
+        if self.config.starts_trained:
+            return None
+        return np.minimum(areas.max() / areas.clip(min=1), _MOST_ODDS).round().astype(int)
 
     def loss(self, model: DenseNetwork, batch: Crop) -> Losses:
         levels = model.levels(batch.image, batch.tokens)
