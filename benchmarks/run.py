@@ -2,7 +2,7 @@
 
 python benchmarks/run.py DATA --out DIR [NAME...]       DATA holds the data sets of docs/benchmarks.md
 
-All take about ten hours on two cores, which must be otherwise idle. Those that DIR has results for are passed over.
+All take about fifteen hours on two cores, which must be otherwise idle. Those that DIR has results for are passed over.
 """
 
 import argparse
@@ -30,6 +30,7 @@ BENCHMARKS = {
         "detect_growth.py",
     ],
     "segment": ["segment.py segment {data}/camvid --minutes 5 --keep {runs}"],
+    "hrnet": ["hrnet.py {data}/camvid --out {runs}/hrnet --minutes 30"],
     "thin": ["segment.py segment {data}/road-cracks --minutes 3 --peer U-Net --keep {runs}"],
     "depths": ["depths.py {data}/eurosat"],
     "instances": [

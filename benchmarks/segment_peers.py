@@ -1,4 +1,4 @@
-"""The peers of `segment.py`, each on a pretrained ResNet-18, with AdamW, warm-up and a cosine schedule.
+"""The peers of `segment.py` and `hrnet.py`, each on a ResNet-18, with AdamW, warm-up and a cosine schedule.
 
 Their clocks cover only training: imports, reading the data and the final validation are free. They read labels
 through foveal, and are scored by scikit-learn and pycocotools at the images' own size.
@@ -19,10 +19,12 @@ import torch.nn.functional as F
 from classify_peers import autocast
 from torchvision.transforms import v2
 
+from foveal.base.process import keep_freed_memory
 from foveal.datasets import Need
 from foveal.datasets.formats.coco_writer import annotation_of
 from foveal.datasets.reader import read_labelled
 from foveal.labels import masks
+from foveal.recipe.task import class_weights
 
 BACKBONE = "resnet18.a1_in1k"
 
@@ -46,11 +48,17 @@ def fit(model: torch.nn.Module, next_loss, lr: float, seconds: float) -> dict:
         optimiser.step()
         steps += 1
     model.eval().requires_grad_(False)
-    return {"seconds": time.monotonic() - start, "how": f"{steps} steps"}
+    return {"seconds": time.monotonic() - start, "steps": steps, "how": f"{steps} steps"}
 
 
 def fpn(data: Path, seconds: float) -> dict:
     return semantic("FPN", data, seconds, crop_side=224, zoom=1.3)
+
+
+def fpn_from_random_weights(data: Path, seconds: float) -> dict:
+    """With foveal's crop size, zoom and setting of the allocator. The rate is between the two that were tried."""
+    keep_freed_memory()
+    return semantic("FPN", data, seconds, crop_side=224, zoom=1.4, lr=2e-3, pretrained=False)
 
 
 def unet(data: Path, seconds: float) -> dict:
@@ -58,16 +66,24 @@ def unet(data: Path, seconds: float) -> dict:
     return semantic("Unet", data, seconds, crop_side=128, zoom=1)
 
 
-def semantic(kind: str, data: Path, seconds: float, crop_side: int, zoom: float) -> dict:
-    """Cross-entropy and Dice on batches of eight crops, with flips, in bf16 where that is native."""
+def semantic(
+    kind: str, data: Path, seconds: float, crop_side: int, zoom: float, lr: float = 1e-3, pretrained: bool = True
+) -> dict:
+    """Cross-entropy and Dice on batches of eight crops, with flips, in bf16 where that is native.
+
+    From random weights, colours vary too, and class weights take the place of Dice, which gained nothing beside them.
+    """
     import segmentation_models_pytorch as smp
     from sklearn.metrics import jaccard_score
 
     train, val, classes = read(data)
-    model = getattr(smp, kind)(f"tu-{BACKBONE}", encoder_weights=True, classes=classes)
+    model = getattr(smp, kind)(f"tu-{BACKBONE}", encoder_weights=pretrained or None, classes=classes)
     model.to(memory_format=torch.channels_last)
     normalise = v2.Normalize(timm.data.IMAGENET_DEFAULT_MEAN, timm.data.IMAGENET_DEFAULT_STD)
     dice = smp.losses.DiceLoss("multiclass", ignore_index=-1)
+    recolour = v2.Identity() if pretrained else v2.ColorJitter(brightness=0.2, contrast=0.2, saturation=0.2)
+    areas = sum(np.bincount(labels.class_map[labels.class_map >= 0], minlength=classes) for _, labels in train)
+    weights = class_weights(torch.from_numpy(areas), "sqrt")
 
     def crop():
         image, labels = random.choice(train)
@@ -78,16 +94,18 @@ def semantic(kind: str, data: Path, seconds: float, crop_side: int, zoom: float)
         target = F.interpolate(
             torch.from_numpy(labels.class_map)[window][None, None].float(), crop_side, mode="nearest-exact"
         )
-        pair = normalise(pixels), target[0, 0].long()
+        pair = normalise(recolour(pixels)), target[0, 0].long()
         return [each.flip(-1) for each in pair] if random.random() < 0.5 else pair
 
     def next_loss():
         images, targets = map(torch.stack, zip(*(crop() for _ in range(8)), strict=True))
         with autocast():
             logits = model(images.contiguous(memory_format=torch.channels_last)).float()
-        return F.cross_entropy(logits, targets, ignore_index=-1) + dice(logits, targets)
+        if pretrained:
+            return F.cross_entropy(logits, targets, ignore_index=-1) + dice(logits, targets)
+        return F.cross_entropy(logits, targets, weights, ignore_index=-1)
 
-    result = fit(model, next_loss, 1e-3, seconds)
+    result = fit(model, next_loss, lr, seconds)
     truths, predictions = [], []
     for image, labels in val:
         height, width = image.shape[1:]
@@ -174,7 +192,9 @@ def coco_ap(images: list, classes: int, truths: list, predictions: list, kind: s
 
 
 if __name__ == "__main__":
-    torch.manual_seed(0)
-    random.seed(0)
-    run = {"FPN": fpn, "U-Net": unet, "Mask R-CNN": mask_rcnn}[sys.argv[1]]
+    seed = int(sys.argv[4]) if len(sys.argv) > 4 else 0
+    torch.manual_seed(seed)
+    random.seed(seed)
+    peers = {"FPN": fpn, "FPN from random weights": fpn_from_random_weights, "U-Net": unet, "Mask R-CNN": mask_rcnn}
+    run = peers[sys.argv[1]]
     print(json.dumps(run(Path(sys.argv[2]), float(sys.argv[3]) * 60)))
