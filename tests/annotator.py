@@ -4,12 +4,14 @@ import dataclasses
 import http.client
 import json
 import re
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 from urllib.parse import urlencode
+
+import forked
+import psutil
 
 from foveal.annotate.config import AnnotateConfig
 from foveal.annotate.opening import open_project, places
@@ -60,14 +62,18 @@ def label(project, name, objects):
 
 
 class Server:
-    def __init__(self, images, *flags, port=0, env=None, full_priority=False):
-        """`full_priority` is for a test that waits for learning, which other busy tests would otherwise starve."""
+    def __init__(self, images, *flags, port=0, env=None, full_priority=False, slow_jobs=False):
+        """`full_priority` is for a test that waits for learning, which other busy tests would otherwise starve.
+
+        Its jobs then start at once, unless the test has `slow_jobs`, to act in the seconds that their imports take.
+        """
         self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
         program = ["-c", WITHOUT_PRIORITIES] if full_priority else ["-m", "foveal"]
         flags = flags if "--sam" in flags else (*flags, "--no-sam")
         flags = flags if "--order" in flags else (*flags, "--order", "name")
         command = [sys.executable, *program, "annotate", images, "--port", port, "--no-browser", *flags]
-        self.process = subprocess.Popen(list(map(str, command)), stderr=self._log, env=env)
+        with_children = full_priority and not slow_jobs
+        self.process = forked.Popen(list(map(str, command)), stderr=self._log, env=env, with_children=with_children)
         until(lambda: "Open http" in self.said or self.process.poll() is not None)
         assert self.process.poll() is None, self.said
         self.port = int(re.search(r"http://\S+:(\d+)/", self.said)[1])
@@ -84,6 +90,10 @@ class Server:
         self.process.terminate()
         self.process.wait(120)
         assert "Traceback" not in self.said, self.said
+
+    def jobs(self):
+        """The processes that the server has started."""
+        return [each for each in psutil.Process(self.process.pid).children() if each.name() != forked.TEMPLATE_NAME]
 
     def kill(self):
         self.process.kill()

@@ -156,10 +156,15 @@ def torchrun(processes, *flags, port=None):
     return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}", *address, *flags]
 
 
-def launch(arguments, expect=0):
-    result = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, timeout=300)
-    assert result.returncode == expect, result.stderr
-    return result
+def launch(arguments, expect=0, start=subprocess.Popen):
+    """Run a program to its end, in a process that `start` makes."""
+    with start(list(map(str, arguments)), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            out, said = process.communicate(timeout=300)
+        finally:
+            process.kill()
+    assert process.returncode == expect, said
+    return subprocess.CompletedProcess(arguments, process.returncode, out, said)
 
 
 def last_bytes(run):

@@ -3,7 +3,6 @@
 import shutil
 
 import numpy as np
-import psutil
 import pytest
 from annotator import Server, until
 from browsers import firefox, needs_firefox
@@ -70,7 +69,7 @@ class Window:
 
 def test_polygons_from_a_box_and_by_hand(driver, photos, outline_run):
     with Server(photos, "--run", outline_run) as server:
-        psutil.Process(server.process.pid).children()[0].kill()  # learning has no part in this
+        server.jobs()[0].kill()  # learning has no part in this
         window = Window(driver, server)
         window.drag((60, 60), (90, 90), (110, 120))
         window.press(Keys.RETURN)

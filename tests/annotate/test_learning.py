@@ -7,7 +7,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 import shapely
 from annotator import Server, square, until
@@ -22,10 +21,6 @@ from foveal.nn import sam
 from foveal.nn.pretrained import REVISIONS
 
 pytestmark = [needs_chromium, pytest.mark.skipif(os.name != "posix", reason="needs SIGSTOP")]
-
-
-def children(server):
-    return psutil.Process(server.process.pid).children()
 
 
 def settled(server):
@@ -55,15 +50,15 @@ def accept_with_one_vertex_dragged(server, shapes, count):
 def server(shapes, outline_run, tmp_path_factory):
     """Its learner is held up as it starts."""
     images = shutil.copytree(shapes / "images/train", tmp_path_factory.mktemp("learning") / "photos")
-    with Server(images, "--run", outline_run, full_priority=True) as running:
-        children(running)[0].suspend()
+    with Server(images, "--run", outline_run, full_priority=True, slow_jobs=True) as running:
+        running.jobs()[0].suspend()
         yield running
-        for child in children(running):
+        for child in running.jobs():
             child.resume()
 
 
 def test_the_page_tells_only_what_the_learner_has_done(server, shapes, open_tab):
-    [learner] = children(server)
+    [learner] = server.jobs()
     page = open_tab(server, "train-0000.png").page
     state, toasts, versions = map(page.locator, ("#proposer", "#toasts", "#versions"))
     expect(state).to_have_text("Your model proposes the polygons. Learning is starting…")
@@ -146,10 +141,10 @@ def only_sam(tmp_path):
 def test_sam_proposes_until_the_model_takes_over_and_again_after_a_rollback(only_sam, tmp_path, open_tab):
     outlines = iter(2 * discs(tmp_path / "photos/discs.png"))
     with Server(tmp_path / "photos", "--sam", env=only_sam, full_priority=True) as server:
-        assert not children(server), "nothing is loaded before the task is chosen"
+        assert not server.jobs(), "nothing is loaded before the task is chosen"
         for task, processes in (("detect", 0), ("instances", 1), ("segment", 0), ("instances", 1)):
             server.ask("PUT", "task", task=task)
-            assert len(children(server)) == processes
+            assert len(server.jobs()) == processes
         tab = open_tab(server, "discs.png")
         state, toasts = map(tab.page.locator, ("#proposer", "#toasts"))
         until(lambda: settled(server)["sam"] != "loading")

@@ -34,7 +34,7 @@ def test_the_queue_from_first_image_to_last(tmp_path):
     (images / "broken.png").write_bytes(b"")
 
     flags = "--task", "classify", "--order", "model", *train_config(tmp_path)
-    with Server(images, *flags, full_priority=True) as server:
+    with Server(images, *flags, full_priority=True, slow_jobs=True) as server:
         add_colours(server)
         early = server.ask("GET", "queue", count=20)
         assert not early["ready"] and len({truth[name] for name in early["names"] if name in truth}) > 1

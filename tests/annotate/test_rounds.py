@@ -118,7 +118,7 @@ def test_a_killed_round_resumes_and_boxes_are_suggested_at_its_threshold(shapes,
 
     with Server(images, *flags, full_priority=True) as server:  # as a service manager ends it, with its children
         until(lambda: server.ask("GET", "training")["running"]["progress"])
-        children = psutil.Process(server.process.pid).children()
+        children = server.jobs()
         for child in children:
             child.terminate()
         psutil.wait_procs(children, 60)
@@ -126,13 +126,13 @@ def test_a_killed_round_resumes_and_boxes_are_suggested_at_its_threshold(shapes,
 
     with contextlib.ExitStack() as still_saving:
         still_saving.enter_context(RunFolder(run).locked())
-        with Server(images, *flags, full_priority=True) as server:
+        with Server(images, *flags, full_priority=True, slow_jobs=True) as server:
             until(lambda: server.ask("GET", "training")["running"]["progress"])
             time.sleep(2)
             assert not server.ask("GET", "training")["error"], "it waits for the process of the killed server"
             still_saving.close()
             until(lambda: server.ask("GET", "training")["rounds"])
-    with Server(images, *flags, full_priority=True) as server:
+    with Server(images, *flags, full_priority=True, slow_jobs=True) as server:
         assert server.ask("GET", "training")["suggesting"]["left"] == 31
         assert settled(server)["rounds"][0]["metric"] == "box_ap"
         suggested = {image["file_name"]: server.objects(image["file_name"]) for image in coco["images"][10:]}

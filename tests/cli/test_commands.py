@@ -3,6 +3,7 @@ import subprocess
 import sys
 import time
 
+import forked
 import pytest
 from photos import TINY_FLAGS, cli, write_photos
 from toy import last_bytes, launch, records
@@ -102,7 +103,7 @@ def test_seeded_kills_of_the_real_command_lose_nothing(data, tmp_path):
     launch(command(tmp_path / "whole"))
     moments = random.Random(0)
     for step in (4, 14, 24):
-        process = subprocess.Popen(command(tmp_path / "run"), stderr=subprocess.DEVNULL)
+        process = forked.Popen(command(tmp_path / "run"), stderr=subprocess.DEVNULL)
         log = tmp_path / "run/metrics.jsonl"
         while not log.exists() or log.read_text().count("\n") < step:
             assert process.poll() is None
@@ -110,6 +111,6 @@ def test_seeded_kills_of_the_real_command_lose_nothing(data, tmp_path):
         time.sleep(moments.uniform(0, 0.03))
         process.kill()
         process.wait()
-    launch([sys.executable, "-m", "foveal", "resume", tmp_path / "run"])
+    launch([sys.executable, "-m", "foveal", "resume", tmp_path / "run"], start=forked.Popen)
     assert last_bytes(tmp_path / "run") == last_bytes(tmp_path / "whole")
     assert [record["step"] for record in records(tmp_path / "run")] == list(range(1, 41))

@@ -4,10 +4,10 @@ import io
 import os
 import re
 import signal
-import subprocess
 import sys
 import time
 
+import forked
 import numpy as np
 import pytest
 import torch
@@ -101,7 +101,7 @@ def test_a_full_disk_ends_the_run_and_leaves_it_whole(tmp_path, unfinished, monk
 
 def test_a_second_process_is_refused_and_a_killed_one_leaves_no_lock(tmp_path):
     task = {"signal_at": [5, signal.SIGSTOP, 0, tmp_path / "stopped"]}
-    holder = subprocess.Popen([sys.executable, *command(job(tmp_path / "run", task, **SETTINGS))])
+    holder = forked.Popen([sys.executable, *command(job(tmp_path / "run", task, **SETTINGS))])
     try:
         while not (tmp_path / "stopped").exists():
             assert holder.poll() is None

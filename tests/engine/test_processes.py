@@ -1,7 +1,7 @@
 import json
 import signal
-import subprocess
 
+import forked
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -68,7 +68,8 @@ def test_processes_end_a_timed_run_together(two):
 
 def test_torchrun_brings_a_run_back_when_a_rank_dies(two, tmp_path):
     task = {"hazards": True, "signal_at": [13, signal.SIGKILL, 1, tmp_path / "fired"]}
-    result = launch([*torchrun(2, "--max-restarts=2"), *command(job(tmp_path / "run", task, **HAZARDS))])
+    arguments = [*torchrun(2, "--max-restarts=2"), *command(job(tmp_path / "run", task, **HAZARDS))]
+    result = launch(arguments, start=forked.launcher)
     assert "Resuming from step" in result.stderr
     assert last_bytes(tmp_path / "run") == last_bytes(two / "hazards")
 
@@ -81,7 +82,7 @@ def test_two_nodes_stop_together_and_resume(two, tmp_path):
         # The second node sees another, empty disk: only the first touches the run folder.
         outs = [tmp_path / "run", tmp_path / "elsewhere"]
         nodes = [
-            subprocess.Popen(
+            forked.launcher(
                 [*torchrun(1, "--nnodes=2", f"--node-rank={node}", port=port), *command(job(out, task, **HAZARDS))]
             )
             for node, out in enumerate(outs)

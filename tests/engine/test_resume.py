@@ -2,9 +2,9 @@ import dataclasses
 import os
 import random
 import signal
-import subprocess
 import sys
 
+import forked
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from toy import Crash, Crashing, Points, Toy, command, fit, job, last_bytes, launch, records
@@ -80,7 +80,7 @@ def test_the_seed_changes_the_weights(tmp_path):
 def test_a_real_signal_loses_nothing(tmp_path, number):
     task = {"hazards": True, "signal_at": [17, number, 0, tmp_path / "fired"]}
     arguments = [sys.executable, *command(job(tmp_path / "run", task, workers=2, **SETTINGS))]
-    stopped = launch(arguments, expect=-number if number == signal.SIGKILL else 128 + number)
+    stopped = launch(arguments, expect=-number if number == signal.SIGKILL else 128 + number, start=forked.Popen)
     if number != signal.SIGKILL:
         assert "Stopped and saved at step 17. To go on, run the same program again." in stopped.stderr
         assert "Traceback" not in stopped.stderr
@@ -121,7 +121,7 @@ def test_a_run_whose_terminal_closes_is_saved(tmp_path):
     task = {"signal_at": [17, signal.SIGSTOP, 0, tmp_path / "fired"]}
     window, terminal = os.openpty()
     arguments = [sys.executable, *command(job(tmp_path / "run", task, workers=0, **SETTINGS | {"val_every": 100}))]
-    with subprocess.Popen(arguments, stdout=terminal, stderr=terminal) as process:
+    with forked.Popen(arguments, stdout=terminal, stderr=terminal) as process:
         os.close(terminal)
         os.waitpid(process.pid, os.WUNTRACED)
         os.close(window)  # from now on, every write to the terminal fails

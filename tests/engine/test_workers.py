@@ -11,6 +11,7 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+import forked
 import pytest
 import torch
 from toy import Points, Toy, fit, last_bytes, launch
@@ -164,7 +165,7 @@ def test_workers_outlive_a_signal_to_stop_from_their_start_on(tmp_path, monkeypa
 
 
 def test_busy_workers_end_with_a_killed_trainer():
-    with subprocess.Popen([sys.executable, "-c", STUCK], stdout=subprocess.PIPE, start_new_session=True) as trainer:
+    with forked.Popen([sys.executable, "-c", STUCK], stdout=subprocess.PIPE, start_new_session=True) as trainer:
         try:
             assert trainer.stdout.readline()
             trainer.kill()

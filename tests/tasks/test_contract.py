@@ -10,6 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import forked
 import pytest
 import torch
 from photos import write_tagged
@@ -208,7 +209,7 @@ def test_its_metrics_are_the_same_for_any_batch_size_and_process_count(data, tra
     expected = pytest.approx(flat(model.evaluate(data, "all", batch_size=1)), abs=1e-5)
     assert flat(model.evaluate(data, "all", batch_size=7)) == expected
     command = [*torchrun(2), "-m", "foveal", "eval", trained[0].folder, data, "--split", "all", "--json"]
-    assert flat(json.loads(launch(command).stdout)) == expected
+    assert flat(json.loads(launch(command, start=forked.launcher).stdout)) == expected
 
 
 def test_two_files_alone_predict_as_the_trained_network_did(data, trained, tmp_path):

@@ -9,15 +9,16 @@ import re
 import shutil
 import signal
 import stat
-import subprocess
 import sys
 from pathlib import Path
 
+import forked
 import numpy as np
 import pytest
 from photos import cli, cli_result
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from toy import launch
 from untrained import TINY
 
 import foveal
@@ -223,11 +224,11 @@ def test_a_second_process_is_refused_while_the_first_writes(runs):
     results = []
 
     def start_another():
-        results.append(subprocess.run([*second, "--out", "out"], capture_output=True, text=True))
+        results.append(launch([*second, "--out", "out"], expect=2, start=forked.Popen))
 
     with before_the_second_result("classify", foveal.load(runs["classify"]), start_another):
         assert cli("predict", runs["classify"], *write_inputs("classify", "day1"), "--out", "out") == 0
-    assert results[0].returncode == 2 and "in use by another foveal process" in results[0].stderr
+    assert "in use by another foveal process" in results[0].stderr
     assert predicted("classify") == ["day1/0", "day1/1", "day1/2"]
 
 
@@ -487,7 +488,7 @@ def test_ranks_work_at_once_and_one_that_is_killed_loses_only_its_last_moments(r
     command = "predict", runs["segment"], "day1", "--draw", "--out"
     assert cli(*command, "whole") == 0
     ranks = [
-        subprocess.Popen(
+        forked.Popen(
             [sys.executable, "-c", KILLED_AT_ITS_TENTH, *command, "out"],
             env=os.environ | {"RANK": rank, "WORLD_SIZE": "2"},
         )
