@@ -177,12 +177,13 @@ def _noisy(view: np.ndarray, generator: np.random.Generator) -> np.ndarray:
 
 def _contrast(view: np.ndarray) -> np.ndarray:
     """The range of levels [H, W] around each pixel."""
-    return cv2.morphologyEx(view, cv2.MORPH_GRADIENT, _NEIGHBOURHOOD).max(2)
+    return np.max(cv2.split(cv2.morphologyEx(view, cv2.MORPH_GRADIENT, _NEIGHBOURHOOD)), 0)
 
 
 def _is_blank(view: np.ndarray) -> np.ndarray:
     """Whether each pixel [H, W] is black or white, as a map is where it has no data."""
-    return (view.max(2) <= _BLANK_LEVELS) | (view.min(2) >= 255 - _BLANK_LEVELS)
+    planes = np.stack(cv2.split(view))  # NumPy is slow to reduce a short last axis
+    return (planes.max(0) <= _BLANK_LEVELS) | (planes.min(0) >= 255 - _BLANK_LEVELS)
 
 
 def _textures_of(view: np.ndarray, flat: float, skips_blank: bool, window: float = math.inf) -> np.ndarray:

@@ -27,6 +27,8 @@ _FILTERS = 64
 _FILTER_SIDE = 5
 _FLAT = 10
 """A patch that varies by fewer grey levels is mostly noise, and matches nothing well."""
+_BATCH = 8
+"""The matches of this many thumbnails, at half a megabyte each, stay in the processor's cache."""
 _FOLDS = 8
 _RIDGE = 0.3
 # A region's place counts for less than its appearance, so it decides only between classes that look alike.
@@ -89,7 +91,8 @@ def _held_out_scores(thumbnails: Sequence[Thumbnail], members: Tensor) -> Tensor
     pixels = torch.from_numpy(np.stack([each.pixels for each in thumbnails])).permute(0, 3, 1, 2).float()
     filters = _filters(pixels)
     places = torch.tensor([[each.place] for each in thumbnails])
-    appearance = torch.stack([_features(each, filters) for each in (pixels, pixels.flip(-1))])
+    batches = torch.cat([pixels, pixels.flip(-1)]).split(_BATCH)
+    appearance = torch.cat([_features(each, filters) for each in batches]).unflatten(0, (2, -1))
     spread = appearance.std((0, 1))
     appearance = (appearance - appearance[0].mean(0)) / (spread + 0.1 * spread.mean() + 1e-8) / len(spread) ** 0.5
     places = _PLACE_WEIGHT * places / (places.square().mean().sqrt() + 1e-8)

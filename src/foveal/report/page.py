@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import functools
 import math
 import textwrap
 from collections.abc import Mapping, Sequence
@@ -147,6 +148,11 @@ def _messages(title: str, texts: Sequence[str], findings: Findings, style: str =
 
 
 def _rendered(title: str, sections: Sequence[_Section]) -> str:
+    return _template().render(title=title, sections=map(_as_shown, sections))
+
+
+@functools.cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("foveal.report", "."),
         autoescape=True,
@@ -160,7 +166,7 @@ def _rendered(title: str, sections: Sequence[_Section]) -> str:
     environment.tests["instance"] = isinstance
     kinds = (Verdict, Scores, _Charts, _Messages, Table, Confusion, Gallery, Graph)
     environment.globals.update({kind.__name__.lstrip("_"): kind for kind in kinds}, MOST_LISTED=MOST_LISTED)
-    return environment.get_template("page.html.jinja").render(title=title, sections=map(_as_shown, sections))
+    return environment.get_template("page.html.jinja")
 
 
 def _as_shown(section: _Section) -> _Section:
