@@ -8,7 +8,8 @@ import pytest
 from marionette_driver.marionette import Marionette
 from playwright.sync_api import expect, sync_playwright
 
-NAMES = ("chromium", "chromium-browser", "google-chrome", "chrome")
+NAMES = ("chromium-headless-shell", "chromium", "chromium-browser", "google-chrome", "chrome")
+"""The shell comes first: it has the same engine, and opens a page in about half the time."""
 CHROMIUM = os.environ.get("FOVEAL_CHROMIUM") or next(filter(None, map(shutil.which, NAMES)), None)
 FIREFOX = os.environ.get("FOVEAL_FIREFOX") or shutil.which("firefox-esr") or shutil.which("firefox")
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]

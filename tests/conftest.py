@@ -10,11 +10,31 @@ from hypothesis import settings
 from foveal.base.process import set_up_own_process
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+LONGEST_FILES = [
+    "tasks/test_contract.py",
+    "workflows/test_export.py",
+    "annotate/",
+    "tasks/",
+    "workflows/",
+    "engine/test_processes.py",
+    "report/test_upload.py",
+    "cli/",
+]
+"""These run first, in this order, so that no worker is left with a long file when the others have finished."""
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 set_up_own_process()
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # some tests import onnxruntime themselves
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    def turn(item):
+        starts = (item.nodeid.startswith(f"tests/{each}") for each in LONGEST_FILES)
+        return [*starts, True].index(True)
+
+    items.sort(key=turn)
 
 
 @pytest.fixture(scope="session")
@@ -54,6 +74,12 @@ def crash_at(monkeypatch):
             yield
 
     return crashing
+
+
+@pytest.fixture
+def brief_timing(monkeypatch):
+    """A teacher and its student are each timed for a moment, and not for a second."""
+    monkeypatch.setattr("foveal.recipe.side_by_side._TIMING_SHARE", 1e-3)
 
 
 @pytest.fixture(scope="session")

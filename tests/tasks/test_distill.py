@@ -26,6 +26,8 @@ from foveal.workflows import latency
 TINY = {"model": "test_resnet", "pretrained": False, "precision": "fp32", "device": "cpu", "flip": True}
 SIDE = 64
 
+pytestmark = pytest.mark.usefixtures("brief_timing")
+
 
 def scenes(count, side=SIDE):
     generator = np.random.default_rng(side)

@@ -6,7 +6,7 @@ import pytest
 from safetensors.torch import load_file
 
 import foveal
-from foveal.datasets.generated import write_class_folders
+from foveal.datasets.generated import write_class_folders, write_scenes
 from foveal.engine.hardware import Hardware
 from foveal.nn.backbones import Backbone
 from foveal.tasks import TASKS
@@ -22,6 +22,12 @@ def photos(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def scenes(tmp_path_factory):
+    write_scenes(folder := tmp_path_factory.mktemp("scenes"), images=8, side=128)
+    return folder
+
+
 @pytest.mark.parametrize(
     ("task", "small", "large"),
     [
@@ -32,7 +38,7 @@ def photos(tmp_path_factory):
         ("outline", 144, 224),
     ],
 )
-def test_the_default_model_grows_with_the_gpu(task, small, large, photos, shapes, tmp_path, monkeypatch):
+def test_the_default_model_grows_with_the_gpu(task, small, large, photos, scenes, tmp_path, monkeypatch):
     def planned(gigabytes, **settings):
         def build_model(self):
             raise Planned(self.architecture.backbone, self.architecture.size)
@@ -41,7 +47,7 @@ def test_the_default_model_grows_with_the_gpu(task, small, large, photos, shapes
         monkeypatch.setattr(Backbone, "weights", lambda *_: None)
         monkeypatch.setattr(TASKS[task].task.load(), "build_model", build_model)
         with pytest.raises(Planned) as plan:
-            foveal.train(task, photos if task == "classify" else shapes, out=tmp_path / "run", device="cpu", **settings)
+            foveal.train(task, photos if task == "classify" else scenes, out=tmp_path / "run", device="cpu", **settings)
         return plan.value.args
 
     assert planned(8) == ("facebook/dinov2-small", small)

@@ -284,27 +284,33 @@ def test_the_example_reads_a_detector_s_final_boxes(exported):
     assert numbers[:, 1:] == pytest.approx(np.array([each.xyxy for each in wanted]), abs=0.1)
 
 
-def with_shifted(file, name, by):
-    """The file's graph, with `by` added to the weights whose name ends in `name`."""
+def with_shifted(file, *names, by):
+    """The file's graph, with `by` added to the weights whose names end in `names`."""
     graph = onnx.load(file)
-    bias = next(each for each in graph.graph.initializer if each.name.endswith(name))
-    bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) + np.float32(by), bias.name))
+    for name in names:
+        bias = next(each for each in graph.graph.initializer if each.name.endswith(name))
+        bias.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) + np.float32(by), bias.name))
     return graph
 
 
 def test_a_detector_whose_boxes_differ_from_pytorch_s_is_not_written(exported, tmp_path, monkeypatch):
     run, _, file = exported("detect")
-    graph = with_shifted(file, "refiner.edges.bias", 0.5)
+    graph = with_shifted(file, "refiner.edges.bias", by=0.5)
     monkeypatch.setattr(export, "traced", lambda *_: graph)
     with pytest.raises(foveal.RunFailed, match="differ from PyTorch's"):
         foveal.export(run, tmp_path / "wrong.onnx")
 
 
-def test_the_check_of_a_detector_that_finds_nothing_says_that_it_compared_nothing(exported, tmp_path, capsys):
-    run = exported("detect")[0]
+def test_the_check_of_a_detector_that_finds_nothing_says_that_it_compared_nothing(
+    exported, tmp_path, capsys, monkeypatch
+):
+    run, _, file = exported("detect")
     predictor = foveal.load(run, "cpu").predictor
-    for layer in predictor.network.module.proposer.classes:
-        layer.bias.fill_(-50)
+    layers = predictor.network.module.proposer.classes
+    for layer in layers:
+        layer.bias.sub_(50)
+    graph = with_shifted(file, *(f"proposer.classes.{at}.bias" for at in range(len(layers))), by=-50)
+    monkeypatch.setattr(export, "traced", lambda *_: graph)
     assert export.export(predictor, run, tmp_path / "blind.onnx", data=None, int8=False)["difference"] is None
     assert "No object was compared" in capsys.readouterr().err
 
@@ -370,7 +376,7 @@ def test_layers_that_int8_would_ruin_stay_in_float(exported, tmp_path, monkeypat
 
 def test_a_graph_that_differs_from_pytorch_is_not_written(exported, tmp_path, monkeypatch):
     run, _, file = exported("classify")
-    graph = with_shifted(file, "linear.bias", 0.01)
+    graph = with_shifted(file, "linear.bias", by=0.01)
     monkeypatch.setattr(export, "traced", lambda *_: graph)
     with pytest.raises(foveal.RunFailed, match=r"differ from PyTorch's by 0\.01"):
         foveal.export(run, tmp_path / "wrong.onnx")

@@ -126,7 +126,7 @@ def test_awkward_batches_train_with_every_augmentation(tmp_path, images, batch_s
 
 
 @pytest.mark.parametrize(("model", "distill"), [("test_resnet", "soft"), ("deit_tiny_distilled_patch16_224", "hard")])
-def test_a_student_learns_from_its_teacher(run, data, tmp_path, model, distill):
+def test_a_student_learns_from_its_teacher(run, data, tmp_path, model, distill, brief_timing):
     subset = write_photos(tmp_path / "data", {"e": 15, "a b": 15})  # other indices than the teacher's
     settings = TINY | {
         "model": model,

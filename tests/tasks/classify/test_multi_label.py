@@ -107,7 +107,7 @@ def test_the_closed_form_head_learns_them_and_goes_on_from_an_earlier_one(data, 
 
 
 @pytest.mark.parametrize("distill", ["soft", "hard"])
-def test_a_student_learns_them_from_its_teacher_alone(run, data, tmp_path, distill):
+def test_a_student_learns_them_from_its_teacher_alone(run, data, tmp_path, distill, brief_timing):
     unlabelled = write_photos(tmp_path / "more", {"a": 4, "b": 4})
     settings = TINY | {"steps": 40, "val_every": 40, "lr": 0.01, "hint_weight": 0, "distill_weight": 1}
     student = foveal.distill(run, out=tmp_path / "run", unlabelled=unlabelled, distill=distill, **settings)
