@@ -1,6 +1,7 @@
 """Poses that agree best with many measured transforms, of which some are wrong (Choi, Zhou and Koltun, 2015).
 
-A motion is six numbers, a rotation vector and a shift, about the origin of the frame that it is in.
+A motion is a twist: a rotation vector and a velocity at the frame's origin. A turn about any one axis is then a
+straight line, so that scans which can turn about a round table can do so by any angle.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from scipy.spatial.transform import Rotation
 
 from foveal.clouds.geometry import compose, dots
 
-_SLIDING_SHARE = 0.002
+_SLIDING_SHARE = 0.01
 """A slide along the shared surfaces costs this share of a lift off them, so that no edge leaves a direction open."""
 
 
@@ -62,7 +63,7 @@ def optimised(
     def misfits(poses: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each constraint's motion [E, 6] from where it wants the source to where that is, and its squared lift."""
         errors = np.linalg.inv(poses[targets]) @ poses[sources] @ np.linalg.inv(transforms)
-        motions = np.hstack([Rotation.from_matrix(errors[:, :3, :3]).as_rotvec(), errors[:, :3, 3]])
+        motions = _motions_of(errors)
         return motions, np.einsum("ei,eij,ej->e", motions, information, motions)
 
     ends = np.stack([sources, targets], axis=1)
@@ -77,8 +78,21 @@ def optimised(
         hessian = sparse.csc_array(((pulls @ jacobians).ravel(), places), shape=(6 * len(poses),) * 2)
         gradient = np.bincount(columns.ravel(), (pulls @ motions[..., None]).ravel(), 6 * len(poses))
         steps = np.concatenate([np.zeros(6), spsolve(hessian[6:, 6:], -gradient[6:])]).reshape(-1, 6)
-        poses = poses @ compose(Rotation.from_rotvec(steps[:, :3]).as_matrix(), steps[:, 3:])
+        poses = poses @ _transforms_of(steps)
     return poses, np.sqrt(misfits(poses)[1].clip(min=0))
+
+
+def _motions_of(transforms: np.ndarray) -> np.ndarray:
+    """The logarithms [T, 6], by a series that is good to 60°."""
+    turns, shifts = Rotation.from_matrix(transforms[:, :3, :3]).as_rotvec(), transforms[:, :3, 3]
+    across = np.cross(turns, shifts)
+    return np.hstack([turns, shifts - across / 2 + np.cross(turns, across) / 12])
+
+
+def _transforms_of(motions: np.ndarray) -> np.ndarray:
+    turns, shifts = motions[:, :3], motions[:, 3:]
+    across = np.cross(turns, shifts)
+    return compose(Rotation.from_rotvec(turns).as_matrix(), shifts + across / 2 + np.cross(turns, across) / 6)
 
 
 def _adjoints(transforms: np.ndarray) -> np.ndarray:

@@ -15,12 +15,14 @@ from foveal.tasks.register.confidence import OTHER_POSE, TRUSTED, odds_not_cross
 from foveal.tasks.register.predict import RegisterPredictor
 from foveal.tasks.register.scenes import Scan
 from foveal.tasks.register.survey_groups import Group, laid_together
-from foveal.tasks.register.survey_merges import Assembler, Assembly, Estimate
-from foveal.tasks.register.survey_pairs import Link, Pair, Pairs, similarities
+from foveal.tasks.register.survey_merges import Assembler, Assembly
+from foveal.tasks.register.survey_pairs import Estimate, Link, Pair, Pairs, similarities
+from foveal.tasks.register.survey_seams import Seams
 
 T = TypeVar("T")
 R = TypeVar("R")
 
+_LOOSE = "the surfaces that join it to the first scan can turn or slide a little, as a bare floor can"
 _MOST_THREADS = 6
 """More would wait for the interpreter."""
 _FIRST_PARTNERS = 2
@@ -31,11 +33,11 @@ _MOST_PARTNERS = 40
 """A scan that fits none of so many is given up, so that the time grows no faster than the number of scans."""
 _CLOSING_SHARE = 0.2
 """The share of the time that is kept for closing loops and polishing."""
-_LOOP_TOLERANCES = (30.0, 30.0, 10.0, 10.0, 3.0, 1.5, 1.0)
-_LOOP_DEGREES = 20
-"""An estimate that differs by more from the poses is wrong, and no loop that has drifted."""
-_LAST_TOLERANCES = (1.0, 0.5, 0.3, 0.3)
-_MOST_LIFT = 1.0
+_LOOP_TOLERANCES = (20.0, 10.0, 5.0, 3.0, 2.0)
+_LOOP_DEGREES, _LEAST_DRIFT, _DRIFT_SHARE = 25, 20.0, 0.15
+"""The ends of a loop may be apart by this angle, and by so many cells or this share of the survey's extent."""
+_LAST_TOLERANCES = (1.5, 1.5, 1.5)
+_MOST_LIFT = 1.5
 """A link whose surfaces the poses leave farther apart than this was rejected."""
 
 
@@ -64,7 +66,7 @@ class Placement:
     """From the file's coordinates into those of the first scan that is placed."""
     confidence: float
     warning: str | None
-    """Why the scan is left out, if it is."""
+    """Why the scan is left out, or why its confidence is low."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +99,8 @@ def join(
         first = min(main.poses)
         for at, confidence in main.confidences(first).items():
             transform = aligner.in_files(main.between(at, first), scans[at], scans[first], pairs.cell)
-            placements[at] = Placement(np.eye(4) if at == first else transform, confidence, None)
+            warning = None if confidence > TRUSTED else _LOOSE
+            placements[at] = Placement(np.eye(4) if at == first else transform, confidence, warning)
     return Survey([placements[at] for at in range(len(scans))], edges, pairs.cell)
 
 
@@ -106,6 +109,7 @@ class _Search:
 
     def __init__(self, pairs: Pairs, attempts: MutableMapping[Pair, Attempt]) -> None:
         self.pairs = pairs
+        self.seams = Seams(pairs)
         self._attempts = attempts
         self.estimates: dict[Pair, Estimate] = {}
         for pair, attempt in attempts.items():
@@ -143,7 +147,7 @@ class _Search:
         ]
         due = [(at, at - 1) for at in range(1, count)]
         due += [(at, ranks[at][rank]) for rank in range(min(_FIRST_PARTNERS, count - 1)) for at in range(count)]
-        assembler = Assembler(self.pairs)
+        assembler = Assembler(self.pairs, self.seams)
         while True:
             self.attempt(due, has_time)
             assembly = assembler.assemble(self.estimates, may_judge)
@@ -158,9 +162,9 @@ class _Search:
         """The pairs that would overlap if the likeliest of the refused merges were right, and so can bear them out."""
         groups = {at: group for group in assembly.groups for at in group.poses}
         due = []
-        for source, target, transform, confidence in assembly.refused[:_FOLLOWED_MERGES]:
-            if confidence > _WORTH_FOLLOWING:
-                _, meeting = laid_together(self.pairs, groups[source], groups[target], (source, target), transform)
+        for merge in assembly.refused[:_FOLLOWED_MERGES]:
+            if merge.confidence > _WORTH_FOLLOWING:
+                _, meeting = laid_together(self.pairs, groups[merge.source], groups[merge.target], merge)
                 due += [pair for pair in meeting if not self.is_tried(*pair)][:_FOLLOW_UPS]
         return due
 
@@ -192,24 +196,20 @@ def _closed(group: Group, search: _Search, has_time: Callable[[], bool]) -> list
     pairs = search.pairs
     members = list(group.poses)
     # Where a loop has drifted past ICP's reach, its ends are near each other and do not fit. The network joins them.
-    near = [pair for pair in group.meeting(pairs, members, members) if pair not in group.links]
+    near = group.meeting(pairs, members, members)
     fitting = group.fitting(pairs, (pair for pair in near if has_time()))
     search.attempt([pair for pair in near if pair not in fitting][: len(members) // 2], has_time)
-    estimated = {
-        pair: link
-        for pair, each in search.estimates.items()
-        if each.confidence > TRUSTED and set(pair) <= group.poses.keys() and (link := pairs.link(*pair, each.transform))
-    }
-    group.links = (
-        fitting
-        | group.links
-        | {
-            pair: link
-            for pair, link in estimated.items()
-            if geometry.degrees_between(link.constraint.transform, group.between(*pair)) < _LOOP_DEGREES
-        }
-    )
-    lifts = group.optimise(_LOOP_TOLERANCES)
+    inside = {pair: each for pair, each in search.estimates.items() if set(pair) <= group.poses.keys()}
+    trusted = _links_of(pairs, (each for each in inside.values() if each.confidence > TRUSTED))
+    extent = np.linalg.norm(np.ptp([pose[:3, 3] for pose in group.poses.values()], axis=0))
+    drift = max(_LEAST_DRIFT, _DRIFT_SHARE * float(extent))
+    loops = (each for each in inside.values() if _may_close_a_loop(pairs, group, each, drift))
+    closing = _links_of(pairs, (each for each in loops if search.seams.alone(each).is_firm))
+    closing = {pair: link for pair, link in closing.items() if link.is_clean}
+    group.links = closing | group.links | fitting | {pair: closing[pair] for pair in closing if pair in trusted}
+    group.optimise(_LOOP_TOLERANCES)
+    group.links |= group.fitting(pairs, (pair for pair in group.meeting(pairs, members, members) if has_time()))
+    lifts = group.optimise(_LAST_TOLERANCES)
     # In this order, the scans that are held in detail are used again.
     for pair in sorted(group.links):
         if lifts[pair] < _MOST_LIFT and has_time():
@@ -220,16 +220,28 @@ def _closed(group: Group, search: _Search, has_time: Callable[[], bool]) -> list
         error = link.distance_to(group.between(*pair))
         is_used = lifts.get(pair, np.inf) < _MOST_LIFT and error < OTHER_POSE * pairs.zoom(*pair)
         odds = odds_not_crossing(link.clash.crossing)
-        confidence = search.estimates[pair].confidence if pair in estimated else odds / (1 + odds)
+        confidence = search.estimates[pair].confidence if pair in trusted else odds / (1 + odds)
         return Edge(*pair, confidence, link.overlap, error * pairs.cell, is_used)
 
-    return [edge(pair, link) for pair, link in sorted((estimated | group.links).items())]
+    return [edge(pair, link) for pair, link in sorted((trusted | group.links).items())]
+
+
+def _links_of(pairs: Pairs, estimates: Iterable[Estimate]) -> dict[Pair, Link]:
+    return {(source, target): link for source, target, way, _ in estimates if (link := pairs.link(source, target, way))}
+
+
+def _may_close_a_loop(pairs: Pairs, group: Group, estimate: Estimate, drift: float) -> bool:
+    """Whether drift explains how far the estimate is from the poses. A doubtful one is hardly so near by chance."""
+    source, target, transform, _ = estimate
+    posed = group.between(source, target)
+    distance = geometry.distance_between(transform, posed, pairs.sketches[source])
+    return geometry.degrees_between(transform, posed) < _LOOP_DEGREES and distance < drift
 
 
 def _on_each_core(work: Callable[[T], R], items: Sequence[T], has_time: Callable[[], bool]) -> Iterator[tuple[T, R]]:
     """Each item with its result, in order, until the time is up. A core for each item beats all cores for one."""
     threads = torch.get_num_threads()
-    pool = ThreadPoolExecutor(min(threads, _MOST_THREADS), initializer=torch.set_num_threads, initargs=[1])
+    pool = ThreadPoolExecutor(min(threads, _MOST_THREADS), initializer=torch.set_num_threads, initargs=(1,))
     try:
         results = pool.map(lambda item: [(item, work(item))] if has_time() else [], items)
         yield from itertools.chain.from_iterable(results)

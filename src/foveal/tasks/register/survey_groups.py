@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from foveal.clouds import geometry, pose_graph
-from foveal.tasks.register.confidence import odds_not_crossing
-from foveal.tasks.register.survey_pairs import Link, Pair, Pairs
+from foveal.tasks.register.survey_pairs import Estimate, Link, Pair, Pairs
 
 _NEIGHBOURS, _NEAREST = 6, 16
 """A scan is linked with up to so many others at a time, which are picked from those whose middles are nearest."""
@@ -15,7 +14,7 @@ _LEAST_NEARNESS = 0.12
 _MOST_LINKS_IN_A_MERGE = 24
 _LONGEST_SLIDE = 4.0
 """A link that ICP took farther than this from its guess is another pose, and does not confirm the guess."""
-_TOLERANCES = (3.0, 1.5, 1.0)
+_TOLERANCES = (3.0, 1.5, 1.5)
 _SCANS_AROUND = 3
 
 
@@ -23,8 +22,8 @@ _SCANS_AROUND = 3
 class Group:
     poses: dict[int, np.ndarray]
     links: dict[Pair, Link] = field(default_factory=dict)
-    bridges: list[tuple[int, int, float]] = field(default_factory=list)
-    """The pair along which each merge was made, and the confidence in it. They are a spanning tree."""
+    bridges: list[Estimate] = field(default_factory=list)
+    """The estimates along which the merges were made, each with the merge's confidence. They are a spanning tree."""
 
     @classmethod
     def of(cls, scan: int) -> "Group":
@@ -51,7 +50,7 @@ class Group:
         """For each scan, the weakest merge between it and the root."""
         found = {root: 1.0}
         while len(found) < len(self.poses):
-            for a, b, confidence in self.bridges:
+            for a, b, _, confidence in self.bridges:
                 if (a in found) != (b in found):
                     known, new = (a, b) if a in found else (b, a)
                     found[new] = min(found[known], confidence)
@@ -77,29 +76,25 @@ class Group:
             pair: link
             for pair, guess in guesses
             if (link := pairs.link(*pair, guess))
-            and odds_not_crossing(link.clash.crossing) > 1
+            and link.is_clean
             and link.distance_to(guess) < _LONGEST_SLIDE * pairs.zoom(*pair)
         }
 
 
-def laid_together(
-    pairs: Pairs, own: Group, other: Group, bridge: Pair, transform: np.ndarray
-) -> tuple[Group, list[Pair]]:
-    """Two groups in one frame, by the transform from a scan of `own` to one of `other`, and the pairs that meet."""
-    source, target = bridge
-    motion = other.poses[target] @ transform @ np.linalg.inv(own.poses[source])
+def laid_together(pairs: Pairs, own: Group, other: Group, bridge: Estimate) -> tuple[Group, list[Pair]]:
+    """Two groups in one frame, by an estimate from a scan of `own` to one of `other`, and the pairs that meet."""
+    motion = other.poses[bridge.target] @ bridge.transform @ np.linalg.inv(own.poses[bridge.source])
     poses = other.poses | {at: motion @ pose for at, pose in own.poses.items()}
-    group = Group(poses, other.links | own.links, other.bridges + own.bridges)
+    group = Group(poses, other.links | own.links, [*other.bridges, *own.bridges, bridge])
     smaller, larger = sorted((own, other), key=lambda each: len(each.poses))
     return group, group.meeting(pairs, smaller.poses, list(larger.poses))
 
 
-def merged(pairs: Pairs, own: Group, other: Group, bridge: Pair, transform: np.ndarray, confidence: float) -> Group:
+def merged(pairs: Pairs, own: Group, other: Group, bridge: Estimate) -> Group:
     """Two groups as one, with links between the scans that meet."""
-    group, meeting = laid_together(pairs, own, other, bridge, transform)
-    pair = max(bridge), min(bridge)
+    group, meeting = laid_together(pairs, own, other, bridge)
+    pair = max(bridge.source, bridge.target), min(bridge.source, bridge.target)
     links = group.fitting(pairs, [*meeting[:_MOST_LINKS_IN_A_MERGE], pair])
     group.links |= links or {pair: pairs.fixed_link(*pair, group.between(*pair))}
-    group.bridges.append((*bridge, confidence))
     group.optimise(_TOLERANCES)
     return group

@@ -19,6 +19,7 @@ from foveal.clouds.pose_graph import Constraint, information_of
 from foveal.clouds.shapes import TOUCHING, Shape
 from foveal.engine.hardware import Hardware, device_of
 from foveal.tasks.register import aligner, matching
+from foveal.tasks.register.confidence import odds_not_crossing
 from foveal.tasks.register.config import RegisterOptions
 from foveal.tasks.register.levels import Level, paired, pyramid_of, shapes_of
 from foveal.tasks.register.network import OverlapNetwork, PointOutputs
@@ -36,10 +37,27 @@ _FINE_RADII, _FINE_PROBES = (1.5, 1.0, 1.0), 1500
 _SAME_GUESS = 1.5
 """ICP ends at the same pose from guesses that are this near."""
 _FEWEST_LYING = 30
+_MOST_HOVERING = 0.16
 
 
 Pair = tuple[int, int]
 """The numbers of a source and a target."""
+
+
+class Estimate(NamedTuple):
+    """A transform from the source of a pair to its target."""
+
+    source: int
+    target: int
+    transform: np.ndarray
+    confidence: float
+
+    @property
+    def is_consecutive(self) -> bool:
+        return abs(self.source - self.target) == 1
+
+    def reversed(self) -> "Estimate":
+        return Estimate(self.target, self.source, np.linalg.inv(self.transform), self.confidence)
 
 
 class Thinned(NamedTuple):
@@ -57,6 +75,10 @@ class Link:
     overlap: float
     """The share of the smaller scan that lies on the other."""
     clash: icp.Clash
+
+    @property
+    def is_clean(self) -> bool:
+        return odds_not_crossing(self.clash.crossing) > 1 and self.clash.hovering < _MOST_HOVERING
 
     def distance_to(self, transform: np.ndarray) -> float:
         return geometry.distance_between(self.constraint.transform, transform, self.probes)
@@ -95,9 +117,9 @@ class Pairs:
         return aligner.degeneracy("scan", self._thinned(at, self.zoom(at)).shape)
 
     def union(self, poses: Mapping[int, np.ndarray], zoom: float) -> Shape:
-        """The scans as one cloud under their poses, in cells of the size `zoom`."""
+        """The scans as one cloud in cells of the size `zoom`, under poses that lead into the first one's frame."""
         parts = [self._thinned(at, zoom).shape for at in poses]
-        if len(parts) == 1 and np.allclose(*poses.values(), np.eye(4)):
+        if len(parts) == 1:
             return parts[0]
         return Shape.union(parts, [scaled(pose, 1 / zoom) for pose in poses.values()])
 
