@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from photos import cli_result
+from places import TINY, box, furnished, turned
 from scipy.spatial.transform import Rotation
 from toy import last_bytes, records
 
@@ -13,27 +14,8 @@ import foveal
 from foveal.clouds import geometry, icp
 from foveal.clouds.files import read_cloud, write_ply
 from foveal.tasks.register.confidence import Fit, confidence_of
-from foveal.tasks.register.demo import write_data
 from foveal.tasks.register.levels import levels_of
 from foveal.tasks.register.predict import read_pair_list
-
-TINY = {"cells": 1200, "width": 12, "device": "cpu", "val_samples": 2}
-
-
-@pytest.fixture(scope="module")
-def rooms(tmp_path_factory):
-    write_data(folder := tmp_path_factory.mktemp("rooms"), rooms=4, scans=4, points=8000)
-    return folder
-
-
-@pytest.fixture(scope="module")
-def run(rooms, tmp_path_factory):
-    return foveal.train("register", rooms, out=tmp_path_factory.mktemp("run"), steps=150, val_every=50, **TINY).folder
-
-
-@pytest.fixture(scope="module")
-def model(run):
-    return foveal.load(run)
 
 
 def poses_of(scene):
@@ -116,21 +98,6 @@ def test_neither_a_lead_nor_a_clean_fit_is_trusted_alone(merit, lead, stability,
     assert (confidence < 0.5 and doubt in warning) if doubt else (confidence > 0.5 and warning is None)
 
 
-def box(generator, sides, corner=(0, 0, 0), without=()):
-    """Points on the faces, which are numbered -x, +x, -y, +y, floor, ceiling."""
-    faces = []
-    for face in sorted(set(range(6)) - set(without)):
-        points = generator.random((int(150 * np.prod(sides) / sides[face // 2]), 3))
-        points[:, face // 2] = face % 2
-        faces.append(points * sides + corner)
-    return np.vstack(faces)
-
-
-def furnished(generator, sides, seed):
-    places = np.random.default_rng(seed).random((4, 3)) * (sides[0] - 1, sides[1] - 1, 0)
-    return np.vstack([box(generator, sides, without=[5]), *(box(generator, (1, 0.8, 1.1), at, [4]) for at in places)])
-
-
 def hexagon(generator):
     wall = box(generator, (2.5 * np.sqrt(0.75), 2.5, 2.5), (0, -1.25, 0), without=[0, 2, 3, 5])
     sixth = wall[np.abs(wall[:, 1]) <= wall[:, 0] / np.sqrt(3)]
@@ -150,10 +117,6 @@ AMBIGUOUS = {
     "a colonnade": colonnade,
     "a rough corridor": lambda generator: generator.normal(box(generator, (9, 2.5, 2), without=[0, 1, 2, 5]), 0.04),
 }
-
-
-def turned(points, generator):
-    return points @ geometry.random_rotation(generator) + generator.normal(size=3)
 
 
 @pytest.mark.parametrize("place", AMBIGUOUS)

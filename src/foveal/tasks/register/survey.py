@@ -36,7 +36,8 @@ _CLOSING_SHARE = 0.2
 _LOOP_TOLERANCES = (20.0, 10.0, 5.0, 3.0, 2.0)
 _LOOP_DEGREES, _LEAST_DRIFT, _DRIFT_SHARE = 25, 20.0, 0.15
 """The ends of a loop may be apart by this angle, and by so many cells or this share of the survey's extent."""
-_LAST_TOLERANCES = (1.5, 1.5, 1.5)
+_LAST_STEPS, _TYPICAL_LIFTS = 7, 10
+"""In the last steps, the tolerance falls to so many times the median lift."""
 _MOST_LIFT = 1.5
 """A link whose surfaces the poses leave farther apart than this was rejected."""
 
@@ -209,12 +210,16 @@ def _closed(group: Group, search: _Search, has_time: Callable[[], bool]) -> list
     group.links = closing | group.links | fitting | {pair: closing[pair] for pair in closing if pair in trusted}
     group.optimise(_LOOP_TOLERANCES)
     group.links |= group.fitting(pairs, (pair for pair in group.meeting(pairs, members, members) if has_time()))
-    lifts = group.optimise(_LAST_TOLERANCES)
+    lifts = group.optimise([_MOST_LIFT] * 2)
     # In this order, the scans that are held in detail are used again.
     for pair in sorted(group.links):
         if lifts[pair] < _MOST_LIFT and has_time():
             group.links[pair] = pairs.polished(group.links[pair])
-    lifts = group.optimise(_LAST_TOLERANCES)
+    # Exact scans show their exactness in the typical link, and then one that is a tenth of a cell off is wrong.
+    tolerance = _MOST_LIFT
+    for _ in range(_LAST_STEPS):
+        lifts = group.optimise([tolerance])
+        tolerance = np.clip(_TYPICAL_LIFTS * np.median(list(lifts.values())), tolerance / 3, _MOST_LIFT)
 
     def edge(pair: Pair, link: Link) -> Edge:
         error = link.distance_to(group.between(*pair))

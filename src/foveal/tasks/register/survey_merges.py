@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, logit
 
 from foveal.base.grouping import grouped
 from foveal.clouds import geometry
@@ -129,7 +129,9 @@ class Assembler:
             # Other estimates speak against a symmetric pose only by half, as they too prefer the larger overlap.
             others = (votes[best] - _votes(np.sqrt(estimates[best].confidence))) / 2
             rival = self._seams.rival(*ends[best], estimates[best])
-            lead = min(lead, seams[best].evidence + others - rival - _CLEAR_LEAD)
+            unrivalled = seams[best].evidence + others - rival - _CLEAR_LEAD
+            # The pair's own confidence has had a test for rivals too, and either test will do.
+            lead = min(lead, max(unrivalled, logit(estimates[best].confidence)))
         return Verdict.of(estimates[best], seams[best], lead)
 
     def _agreement(self, own: Group, other: Group, estimates: list[Estimate]) -> np.ndarray:

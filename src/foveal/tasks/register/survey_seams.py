@@ -81,7 +81,7 @@ def _key(ends: tuple[dict[int, np.ndarray], ...]) -> Hashable:
 
 def _contact(source: Shape, target: Shape, motion: np.ndarray) -> Contact:
     ways = (source, target, motion[None]), (target, source, np.linalg.inv(motion)[None])
-    return Contact(*np.mean([shapes.contact(*way, _PROBES)[0] for way in ways], axis=0)[:, 0])
+    return Contact(*np.mean([shapes.contact(a, b, way, _PROBES)[0] for a, b, way in ways], axis=0)[:, 0])
 
 
 def _evidence(source: Shape, target: Shape, motion: np.ndarray, contact: Contact) -> float:
