@@ -49,6 +49,7 @@ BENCHMARKS = {
         "outline.py {data}/coco-mini {runs}/first {runs}/adapted --no-sam",
         "outline.py {data}/rooftops {runs}/first {runs}/adapted {runs}/recurrent",
     ],
+    "self-critical": ["self_critical.py {data}/pennfudan {data}/rooftops --out {runs}/self-critical --unbroken"],
     "register": [
         "foveal train register {data}/indoor-scans --out {runs}/scans --minutes 5",
         "foveal train register {data}/campus-scans --out {runs}/sweeps --minutes 5",

@@ -83,7 +83,8 @@ def read_recipe(path: Path) -> Recipe:
     data = Path(run["data"]) if "data" in run else None
     chosen = run.get("chosen", [])
     if run["format"] == 1:  # these had fixed defaults
-        chosen += [name for name, value in {"flip": True, "optimizer": "adamw"}.items() if settings.get(name) == value]
+        fixed = {"flip": True, "optimizer": "adamw", "vertex_temperature": 0.2, "offset_temperature": 0.5}
+        chosen += [name for name, value in fixed.items() if settings.get(name) == value]
     return Recipe(run.get("task", ""), data, settings, chosen)
 
 

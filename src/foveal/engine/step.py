@@ -238,6 +238,9 @@ class Stepper:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        """A stage that had another number of objectives when it was stored goes on with new optimisers."""
+        if len(state["optimisers"]) != len(self.updates):
+            return
         for update, optimiser, scale in zip(self.updates, state["optimisers"], state["scales"], strict=True):
             update.optimiser.load_state_dict(optimiser)
             if self.hardware.precision == "fp16" == state["precision"]:

@@ -124,6 +124,15 @@ def iou(rles: Sequence[Rle], other: Rle) -> np.ndarray:
     return np.asarray(coco.iou(list(rles), [other], [0])).reshape(len(rles))
 
 
+def polygon_ious(polygons: Sequence[np.ndarray], other: Rle) -> np.ndarray:
+    """The IoU [N] of each of `polygons` with `other`. One of under three vertices has none of it."""
+    filled = [at for at, polygon in enumerate(polygons) if len(polygon) >= 3]
+    ious = np.zeros(len(polygons))
+    if filled:
+        ious[filled] = iou(coco.frPyObjects([polygons[at].ravel().tolist() for at in filled], *other["size"]), other)
+    return ious
+
+
 def paint(rles: Sequence[Rle], values: Sequence[int], size: Size, background: int = 0) -> np.ndarray:
     """A map [H, W] of int32 with each mask's value on its pixels; later masks cover earlier ones."""
     width, height = size

@@ -107,10 +107,13 @@ def simplified(polygon: np.ndarray, most: int, smallest: float = 0.0) -> np.ndar
 
 
 def nearest_on_edges(polygon: np.ndarray, point: np.ndarray) -> np.ndarray:
-    """For each edge, which starts at the vertex of its number, the place [N, 2] on it that is nearest to `point`."""
+    """For each edge, which starts at the vertex of its number, the place [N, 2] on it that is nearest to `point`.
+
+    Several points [K, 1, 2] give places [K, N, 2].
+    """
     along = np.roll(polygon, -1, axis=0) - polygon
-    shares = ((point - polygon) * along).sum(axis=1) / np.maximum(np.square(along).sum(axis=1), 1e-24)
-    return polygon + shares.clip(0, 1)[:, None] * along
+    shares = ((point - polygon) * along).sum(axis=-1) / np.maximum(np.square(along).sum(axis=1), 1e-24)
+    return polygon + shares.clip(0, 1)[..., None] * along
 
 
 def nearest_edge(polygon: np.ndarray, point: np.ndarray) -> int:

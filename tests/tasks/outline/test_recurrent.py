@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import numpy as np
@@ -8,9 +9,12 @@ from safetensors.torch import load_file
 from toy import last_bytes, records
 
 import foveal
+from foveal.labels import masks
 from foveal.predict.network import OutlineArchitecture
 from foveal.tasks.outline import recurrent, recurrent_loss
 from foveal.tasks.outline.recurrent import RecurrentNetwork, VertexDecoder
+from foveal.tasks.outline.self_critical import VERTEX_PRICE, Greedy, policy_loss
+from foveal.tasks.outline.task import OutlineTask
 
 TINY = {"model": "recurrent", "encoder": "test_resnet", "pretrained": False, "size": 64, "precision": "fp32"}
 TINY |= {"device": "cpu", "val_samples": 8, "val_every": 1000, "replay": 8}
@@ -26,11 +30,11 @@ def changed(before, after):
     return {name.partition(".")[0] for name in old if not old[name].equal(new[name])}
 
 
-@pytest.mark.parametrize("stage", ["joint", "self-critical"])
-def test_a_later_stage_runs_alone_and_leaves_the_encoder_as_it_was(stage, taught, shapes, tmp_path):
-    settings = TINY | {"model": None, "encoder": None, "size": None, "vertex_temperature": 1, "offset_temperature": 1}
+@pytest.mark.parametrize(("stage", "encoder"), [("joint", set()), ("self-critical", {"pyramid", "neck", "first"})])
+def test_a_later_stage_runs_alone_and_trains_its_own_parts(stage, encoder, taught, shapes, tmp_path):
+    settings = TINY | {"model": None, "encoder": None, "size": None}
     foveal.train("outline", shapes, out=tmp_path, steps=3, stages=stage, init=taught.folder, **settings)
-    assert changed(taught.folder, tmp_path) == {"decoder", "offsets"}
+    assert changed(taught.folder, tmp_path) == {"decoder", "offsets"} | encoder
     assert {record["stage"] for record in records(tmp_path)} == {stage}
 
 
@@ -41,26 +45,72 @@ def test_the_three_stages_resume_bit_identically(shapes, tmp_path, crash_at):
         foveal.train("outline", shapes, out=tmp_path / "broken", **settings)
     assert last_bytes(foveal.resume(tmp_path / "broken").folder) == last_bytes(whole)
     assert [record["stage"] for record in records(whole) if "val" in record] == ["teacher", "joint", "self-critical"]
-    assert {"vertices/sampled_iou", "offsets/greedy_iou"} <= records(whole)[-1]["terms"].keys()
+    assert {"cell_policy", "shift_policy", "greedy_iou"} <= records(whole)[-1]["terms"].keys()
 
 
-def test_the_self_critical_gradient_finds_a_known_square():
-    """The only signal is the IoU with a square, and the best shift of each of four vertices is known."""
+def test_the_policy_gradient_is_that_of_the_expected_reward():
     torch.manual_seed(0)
-    network = RecurrentNetwork(OutlineArchitecture("test_resnet", 32, preset="small"))
-    drawn = recurrent.Drawn(torch.tensor([[5, 6, 10, 9]]), torch.tensor([4]), torch.zeros(1))
-    mask = torch.zeros(1, 32, 32)
-    mask[:, 4:28, 4:28] = 255
-    logits = network.offsets.prior.detach().repeat(1, 4, 1).requires_grad_()
-    optimiser, greedy = torch.optim.Adam([logits], 0.2), []
-    for _ in range(250):
-        shifts, log_probability = recurrent.choose(logits.expand(32, -1, -1, -1), 1.0)
-        sampled = torch.stack([recurrent_loss.iou(network, drawn, each, mask) for each in shifts])
-        greedy.append(recurrent_loss.iou(network, drawn, logits.argmax(dim=2), mask))
-        optimiser.zero_grad()
-        recurrent_loss.self_critical(sampled, greedy[-1], log_probability.sum(dim=2))["loss"].backward()
-        optimiser.step()
-    assert greedy[0] < 0.2 and greedy[-1] > 0.7
+    logits, table, repeats = torch.randn(3, 5, requires_grad=True), torch.rand(3, 5), 20000
+    policy = torch.distributions.Categorical(logits=logits)
+    (exact,) = torch.autograd.grad(-(policy.probs * table).sum() - 0.1 * policy.entropy().sum(), logits)
+    loss = policy_loss(logits.repeat(repeats, 1), lambda steps, choices: table.numpy()[steps % 3, choices], 0.1)
+    assert torch.autograd.grad(loss / repeats, logits)[0].numpy() == pytest.approx(exact.numpy(), abs=0.002)
+
+
+def test_each_choice_is_rewarded_by_the_polygon_that_it_leads_to():
+    """The model drew a square through the centres of four cells, and the mask is its upper left half."""
+    network = RecurrentNetwork(OutlineArchitecture("test_resnet", 256, preset="small"))
+    truth = shapely.Polygon([(36, 36), (228, 36), (36, 228)])
+    mask = masks.from_polygons([np.array(truth.exterior.coords)], (256, 256))
+
+    def cells(*points):
+        return np.array([y // 8 * 32 + x // 8 for x, y in points])
+
+    def reward(*points):
+        polygon = shapely.Polygon(points)
+        return polygon.intersection(truth).area / polygon.union(truth).area - VERTEX_PRICE * len(points)
+
+    a, b, c, d = (36, 36), (228, 36), (228, 228), (36, 228)
+    greedy = Greedy(network, torch.from_numpy(cells(a, b, c, d)), torch.full((4,), 15 * 15 // 2), mask)
+    inward, ahead, back, end = (188, 180), (44, 228), (84, 36), 32 * 32
+    found = greedy.with_cells(np.array([1, 1, 1, 2, 3]), np.array([*cells(inward, ahead, back), end, end]))
+    wanted = [reward(a, b, inward, d), reward(a, b, ahead), 0.5 - 6 * VERTEX_PRICE, reward(a, b, c), reward(a, b, c, d)]
+    assert found == pytest.approx(wanted, abs=0.005)
+    assert found[2] < found[4], "a step back draws the same square, with more vertices"
+    assert greedy.with_cells(np.array([0]), cells(ahead)) < 0, "two vertices cover nothing"
+    found = greedy.with_shifts(np.array([2, 0]), np.array([0, 15 * 15 - 1]))
+    assert found == pytest.approx([reward(a, b, (214, 214), d), reward((50, 50), b, c, d)], abs=0.005)
+
+
+def test_samples_differ_from_the_greedy_choice_unless_they_are_cold(taught, shapes, tmp_path, monkeypatch):
+    tried = []
+
+    def with_cells(self, steps, cells, rewards=Greedy.with_cells):
+        tried.append(len(steps) / len(set(steps)))
+        return rewards(self, steps, cells)
+
+    monkeypatch.setattr(Greedy, "with_cells", with_cells)
+    settings = TINY | {"steps": 1, "batch_size": 2, "val_samples": 1, "stages": "self-critical", "init": taught.folder}
+    foveal.train("outline", shapes, out=tmp_path / "usual", **settings)
+    foveal.train("outline", shapes, out=tmp_path / "cold", vertex_temperature=1e-6, **settings)
+    assert min(tried[:2]) > 2 and tried[2:] == [1, 1]
+
+
+def test_a_run_of_format_1_resumes_in_the_self_critical_stage(taught, shapes, tmp_path, crash_at, monkeypatch):
+    """That stage had an optimiser for each decoder, and other default temperatures."""
+
+    def with_two_objectives(self, model, stages=OutlineTask.stages):
+        return [dataclasses.replace(each, objectives=2 * each.objectives) for each in stages(self, model)]
+
+    settings = TINY | {"steps": 3, "batch_size": 2, "val_samples": 1, "checkpoint_every": 1, "out": tmp_path}
+    settings |= {"stages": "self-critical", "init": taught.folder}
+    with monkeypatch.context() as patch, crash_at(2):
+        patch.setattr(OutlineTask, "stages", with_two_objectives)
+        foveal.train("outline", shapes, vertex_temperature=0.2, offset_temperature=0.5, **settings)
+    config = tmp_path / "config.toml"
+    config.write_text(config.read_text().replace("format = 2", "format = 1"))
+    assert foveal.train("outline", shapes, **settings).steps == 3
+    assert "Resuming from step" in (tmp_path / "train.log").read_text()
 
 
 def test_targets_are_smoothed_and_offsets_lead_back_to_the_vertices():
@@ -102,11 +152,15 @@ def test_it_learns_and_keeps_fixed_vertices_greedily_and_with_a_beam(taught, sha
         assert set(fixed) <= set(vertices) and shapely.Polygon(vertices).is_valid
 
 
-@pytest.mark.parametrize(("reward", "terms"), [(True, "vertices/sampled_iou"), (False, "cells")])
-def test_it_adapts_by_reward_or_from_polygons(reward, terms, taught, shapes, tmp_path):
-    foveal.adapt(taught.folder, shapes, out=tmp_path, objects=4, reward=reward)
-    assert terms in records(tmp_path)[0]["terms"]
-    assert reward is False or changed(taught.folder, tmp_path) <= {"decoder", "offsets"}
+def test_it_adapts_from_polygons(taught, shapes, tmp_path):
+    foveal.adapt(taught.folder, shapes, out=tmp_path, objects=4)
+    assert "cells" in records(tmp_path)[0]["terms"]
+
+
+def test_the_reward_alone_raises_the_iou(taught, shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(recurrent_loss, "targets", lambda *_: ())  # no polygon reaches the loss
+    run = foveal.adapt(taught.folder, shapes, out=tmp_path, objects=30, round=15, reward=True)
+    assert run.metrics["iou"] > foveal.load(taught.folder).evaluate(shapes)["iou"] + 0.07
 
 
 def test_the_published_size_takes_a_step(shapes, tmp_path):

@@ -11,6 +11,8 @@ from foveal.recipe.config import LabelledConfig
 
 RECURRENT = "recurrent"
 STAGES = ("teacher", "joint", "self-critical")
+TEMPERATURE = 1.0
+"""By default, the self-critical stage samples from the model as it is."""
 SMALLEST_AREA = 100
 """Objects of fewer pixels are neither trained on nor scored."""
 
@@ -27,8 +29,8 @@ class OutlineConfig(LabelledConfig):
     preset: Literal["small", "published"] | None = setting(None, "recurrent: its size; small on a CPU.")
     encoder: str | None = setting(None, "recurrent: the timm model in place of the preset's ResNet.")
     stages: tuple[str, ...] = setting(STAGES, "recurrent: the stages to run.")
-    vertex_temperature: float = setting(0.2, "recurrent: for sampling cells when self-critical.", above=0)
-    offset_temperature: float = setting(0.5, "recurrent: for sampling shifts when self-critical.", above=0)
+    vertex_temperature: float | None = setting(None, "recurrent: for sampling cells when self-critical.", above=0)
+    offset_temperature: float | None = setting(None, "recurrent: for sampling shifts when self-critical.", above=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -27,6 +27,7 @@ from foveal.tasks.outline.config import AdaptConfig, OutlineConfig
 from foveal.tasks.outline.data import Augmentation, image_of, training_sample
 from foveal.tasks.outline.network import MaskNetwork, Network, mask_loss
 from foveal.tasks.outline.outliner import outliner
+from foveal.tasks.outline.self_critical import rewarded
 
 _HOLD_OUT_EVERY = 5
 _MOST_HELD_OUT = 16
@@ -112,8 +113,9 @@ class Learner:
             rates |= {} if self._caches else dict.fromkeys(student.backbone.parameters(), _BACKBONE_RATE)
             objectives = [Objective(mask_loss, rates, lr=config.lr or 2e-3)]
         elif config.reward:
-            temperatures = OutlineConfig.vertex_temperature, OutlineConfig.offset_temperature
-            objectives = recurrent_loss.rewards(student, temperatures, config.lr or 1e-4)
+            rates = dict.fromkeys(student.parameters(), 1.0)
+            rates |= dict.fromkeys(student.pyramid.backbone.parameters(), _BACKBONE_RATE)
+            objectives = [Objective(rewarded, rates, lr=config.lr or 1e-3, weight_decay=0)]
         else:
             objectives = [Objective(recurrent_loss.supervised, lr=config.lr or 2e-4)]
         self._batch_size = config.batch_size or (16 if isinstance(student, MaskNetwork) else 4)

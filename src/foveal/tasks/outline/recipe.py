@@ -10,7 +10,7 @@ from foveal.nn.backbones import Rung, backbone_named
 from foveal.predict.network import GRID, OutlineArchitecture
 from foveal.recipe.plan import Plan, Recipe, Validation
 from foveal.recipe.task import default_backbone
-from foveal.tasks.outline.config import RECURRENT, STAGES, OutlineConfig
+from foveal.tasks.outline.config import RECURRENT, STAGES, TEMPERATURE, OutlineConfig
 from foveal.tasks.outline.network import TAPS
 from foveal.tasks.outline.recurrent import PRESETS
 
@@ -58,6 +58,8 @@ def recipe(config: OutlineConfig, architecture: OutlineArchitecture, hardware: H
             "model": RECURRENT if is_recurrent else backbone.name,
             "encoder": backbone.name if is_recurrent else None,
             "preset": architecture.preset,
+            "vertex_temperature": TEMPERATURE if is_recurrent else None,
+            "offset_temperature": TEMPERATURE if is_recurrent else None,
             "views": plan.views,
             "val_samples": plan.val_samples,
         }

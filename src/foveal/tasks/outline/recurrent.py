@@ -239,8 +239,8 @@ class Drawn(NamedTuple):
     cells: Tensor
     """[B, T], padded with the end token."""
     lengths: Tensor
-    log_probability: Tensor
-    """[B], of all choices after the first vertex."""
+    logits: Tensor
+    """[B, T - 1, G·G + 1], of what follows each vertex."""
 
 
 def forced_logits(decoder: VertexDecoder, features: Tensor, cells: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
@@ -257,26 +257,19 @@ def forced_logits(decoder: VertexDecoder, features: Tensor, cells: Tensor, lengt
     return torch.cat(logits), torch.stack([order[rank], when], dim=1)
 
 
-def draw(decoder: VertexDecoder, state: DecoderState, first: Tensor, temperature: float = 0.0) -> Drawn:
-    """Greedily, or by sampling if `temperature` is above 0."""
-    cells, total = first[:, None], torch.zeros(len(first), device=first.device)
+def draw(decoder: VertexDecoder, features: Tensor, first: Tensor) -> Drawn:
+    """The greedy polygons of a batch of crops, from the cells `first` [B]."""
+    state, cells, every = decoder.begin(features), first[:, None], []
     active = torch.arange(len(first), device=first.device)
     while len(active) and cells.shape[1] < MOST_VERTICES:
         logits, state = decoder(state, cells[active])
-        choices, log_probability = choose(_allowed(logits, cells[active]), temperature)
+        logits = _allowed(logits, cells[active])
+        choices = logits.argmax(dim=1)
         cells = torch.cat([cells, torch.full_like(first, decoder.end).index_put((active,), choices)[:, None]], dim=1)
-        total = total.index_add(0, active, log_probability)
+        every.append(logits.new_zeros(len(first), logits.shape[1]).index_put((active,), logits))
         if not (goes_on := choices != decoder.end).all():
             active, state = active[goes_on], state.rows(goes_on)
-    return Drawn(cells, (cells != decoder.end).sum(dim=1), total)
-
-
-def choose(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """A choice along the last axis, and its log-probability under the distribution that it was drawn from."""
-    scores = F.log_softmax(logits / (temperature or 1), dim=-1)
-    noise = -torch.empty_like(scores).exponential_().log() if temperature else 0
-    choices = (scores.detach() + noise).argmax(dim=-1)
-    return choices, scores.gather(-1, choices[..., None])[..., 0]
+    return Drawn(cells, (cells != decoder.end).sum(dim=1), torch.stack(every, dim=1))
 
 
 def _allowed(logits: Tensor, drawn: Tensor) -> Tensor:
@@ -311,12 +304,6 @@ def _snapped(decoder: VertexDecoder, choices: Tensor, drawn: Tensor, fixed: Tens
     distances[(drawn[:, :, None] == fixed).any(dim=1)] = torch.inf
     distance, nearest = distances.min(dim=1)
     return torch.where(distance <= _SNAP, fixed[nearest], choices)
-
-
-def shifted(network: RecurrentNetwork, drawn: Drawn, shifts: Tensor) -> list[np.ndarray]:
-    """Each polygon in unit coordinates."""
-    rows = zip(drawn.cells, shifts, drawn.lengths.tolist(), strict=True)
-    return [network.points(cells[:length], own[:length]) for cells, own, length in rows]
 
 
 def outline(network: RecurrentNetwork, encoded: Encoded, fixed: np.ndarray, beam: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,7 +1,4 @@
-"""What the recurrent model learns by: smoothed cross-entropy, and then its own IoU."""
-
-import functools
-import itertools
+"""What the recurrent model learns from labelled polygons by: smoothed cross-entropy."""
 
 import cv2
 import numpy as np
@@ -9,26 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from foveal.engine.task import Objective
-from foveal.predict.crops import filled_iou
 from foveal.tasks.outline.network import Batch, Targets
-from foveal.tasks.outline.recurrent import (
-    FINE,
-    REACH,
-    SHIFTS,
-    Drawn,
-    Encoded,
-    RecurrentNetwork,
-    as_xy,
-    choose,
-    draw,
-    forced_logits,
-    shifted,
-)
+from foveal.tasks.outline.recurrent import FINE, REACH, SHIFTS, Encoded, RecurrentNetwork, as_xy, forced_logits
 
 _OFFSET_WEIGHT = 0.5
-_SAMPLES = 3
-"""The number of polygons drawn for each object in the self-critical stage, from one pass of the encoder."""
 
 
 def targets(polygon: np.ndarray, grid: int, length: int, generator: np.random.Generator) -> Targets:
@@ -63,7 +44,7 @@ def smoothed(indices: Tensor, side: int) -> Tensor:
 def teacher_forcing(network: RecurrentNetwork, batch: Batch) -> dict[str, Tensor]:
     assert batch.targets
     encoded = network(batch.image)
-    return {"cells": _cells_loss(network, encoded, batch.targets), **_map_losses(encoded, batch.targets)}
+    return {"cells": _cells_loss(network, encoded, batch.targets), **map_losses(encoded, batch.targets)}
 
 
 def joint(network: RecurrentNetwork, batch: Batch) -> dict[str, Tensor]:
@@ -75,14 +56,14 @@ def supervised(network: RecurrentNetwork, batch: Batch) -> dict[str, Tensor]:
     """The losses of every part at once, for a model that has been through the stages."""
     assert batch.targets
     encoded = network(batch.image)
-    return _decoder_losses(network, encoded, batch.targets) | _map_losses(encoded, batch.targets)
+    return _decoder_losses(network, encoded, batch.targets) | map_losses(encoded, batch.targets)
 
 
 def _decoder_losses(network: RecurrentNetwork, encoded: Encoded, truth: Targets) -> dict[str, Tensor]:
     return {"cells": _cells_loss(network, encoded, truth), "offsets": _offsets_loss(network, encoded, truth)}
 
 
-def _map_losses(encoded: Encoded, truth: Targets) -> dict[str, Tensor]:
+def map_losses(encoded: Encoded, truth: Targets) -> dict[str, Tensor]:
     return {
         "edges": 4 * F.binary_cross_entropy_with_logits(encoded.edges, truth.edges),
         "vertices": 10 * F.binary_cross_entropy_with_logits(encoded.vertices, truth.vertices),
@@ -107,59 +88,3 @@ def _cells_loss(network: RecurrentNetwork, encoded: Encoded, truth: Targets) -> 
     is_end = (following == end)[:, None]
     wanted = torch.cat([smoothed(following, network.grid) * ~is_end, is_end], dim=1)
     return (F.cross_entropy(logits, wanted, reduction="none") / lengths[places[:, 0]]).sum() / len(lengths)
-
-
-def self_critical(sampled: Tensor, greedy: Tensor, log_probability: Tensor) -> dict[str, Tensor]:
-    """Makes a sample likelier by as much as its reward passes the greedy choice's."""
-    loss = -((sampled - greedy) * log_probability).mean()
-    return {"loss": loss, "_sampled_iou": sampled.mean(), "_greedy_iou": greedy.mean()}
-
-
-def rewards(network: RecurrentNetwork, temperatures: tuple[float, float], lr: float) -> list[Objective]:
-    """The self-critical objectives: the two decoders take turns, each with an optimiser of its own."""
-    shifters = [*network.offsets.lstm.parameters(), *network.offsets.output.parameters(), network.offsets.prior]
-    turns = (("vertices", reward_vertices, list(network.decoder.parameters())), ("offsets", reward_offsets, shifters))
-    return [
-        Objective(functools.partial(loss, temperature=temperature), parameters, name, lr=lr, weight_decay=0)
-        for (name, loss, parameters), temperature in zip(turns, temperatures, strict=True)
-    ]
-
-
-def reward_vertices(network: RecurrentNetwork, batch: Batch, temperature: float) -> dict[str, Tensor]:
-    """The vertex decoder's turn. The offsets stay greedy, so that the reward speaks of the cells alone."""
-    with torch.no_grad():
-        encoded = network(batch.image)
-        fine = network.offsets.encode(encoded)
-        first = encoded.vertices.flatten(1).argmax(dim=1)
-    state = network.decoder.begin(encoded.features)
-    again = torch.arange(len(first), device=first.device).repeat(_SAMPLES)
-    sampled = draw(network.decoder, state.rows(again), first[again], temperature)
-    with torch.no_grad():
-        greedy = draw(network.decoder, state, first)
-        rewards = [
-            iou(network, drawn, network.offsets(maps, drawn.cells, drawn.lengths).argmax(dim=2), batch.mask)
-            for drawn, maps in ((sampled, fine[again]), (greedy, fine))
-        ]
-    return self_critical(rewards[0], rewards[1][again], sampled.log_probability)
-
-
-def reward_offsets(network: RecurrentNetwork, batch: Batch, temperature: float) -> dict[str, Tensor]:
-    """The offset decoder's turn, on greedy cells."""
-    with torch.no_grad():
-        encoded = network(batch.image)
-        fine = network.offsets.encode(encoded)
-        drawn = draw(
-            network.decoder, network.decoder.begin(encoded.features), encoded.vertices.flatten(1).argmax(dim=1)
-        )
-    logits = network.offsets(fine, drawn.cells, drawn.lengths)
-    live = drawn.cells != network.decoder.end
-    shifts, log_probability = choose(logits.expand(4 * _SAMPLES, -1, -1, -1), temperature)
-    sampled = torch.stack([iou(network, drawn, each, batch.mask) for each in shifts])
-    greedy = iou(network, drawn, logits.argmax(dim=2), batch.mask)
-    return self_critical(sampled, greedy, (log_probability * live).sum(dim=2))
-
-
-def iou(network: RecurrentNetwork, drawn: Drawn, shifts: Tensor, masks: Tensor) -> Tensor:
-    """Each polygon's IoU with its mask, in the crop. More polygons than `masks` [B, S, S] take them in turn again."""
-    truths, polygons = masks.cpu().numpy() > 127, shifted(network, drawn, shifts)
-    return torch.tensor(list(map(filled_iou, polygons, itertools.cycle(truths))), device=masks.device)

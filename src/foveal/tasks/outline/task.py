@@ -13,13 +13,14 @@ from foveal.recipe.features import megabytes_for_images
 from foveal.recipe.plan import Facts, Recipe
 from foveal.recipe.task import ImageTask
 from foveal.tasks.outline import recurrent_loss, replay
-from foveal.tasks.outline.config import SMALLEST_AREA, STAGES, OutlineConfig
+from foveal.tasks.outline.config import SMALLEST_AREA, STAGES, TEMPERATURE, OutlineConfig
 from foveal.tasks.outline.data import Augmentation, Cases, Samples, Views
 from foveal.tasks.outline.network import Batch, MaskNetwork, Network, mask_loss
 from foveal.tasks.outline.outliner import describe
 from foveal.tasks.outline.recipe import architecture_of, recipe
 from foveal.tasks.outline.recurrent import RecurrentNetwork
 from foveal.tasks.outline.scoring import OutlineScoring
+from foveal.tasks.outline.self_critical import rewarded
 
 _CROPS_IN_A_PASS = 16
 """The frozen backbone takes this many crops at a time, and is calibrated on as many."""
@@ -96,11 +97,13 @@ class OutlineTask(ImageTask[OutlineConfig]):
         offsets = set(model.offsets.parameters())
         rates = {each: rate for each, rate in self.layer_rates(model, model.pyramid).items() if each not in offsets}
         decoders = dict.fromkeys(model.decoder.parameters(), 0.2) | dict.fromkeys(model.offsets.parameters(), 2.0)
-        temperatures = config.vertex_temperature, config.offset_temperature
+        temperatures = config.vertex_temperature or TEMPERATURE, config.offset_temperature or TEMPERATURE
+        reward = functools.partial(rewarded, temperatures=temperatures, with_maps=True)
+        gentle = {each: 0.2 * rate for each, rate in rates.items()} | dict.fromkeys(model.offsets.parameters(), 0.5)
         return [
-            Stage(STAGES[0], [Objective(self.loss, rates)], share=0.65),
-            Stage(STAGES[1], [Objective(recurrent_loss.joint, decoders)], share=0.17),
-            Stage(STAGES[2], recurrent_loss.rewards(model, temperatures, 0.03 * (config.lr or 0)), share=0.18),
+            Stage(STAGES[0], [Objective(self.loss, rates)], share=0.6),
+            Stage(STAGES[1], [Objective(recurrent_loss.joint, decoders)], share=0.15),
+            Stage(STAGES[2], [Objective(reward, gentle, weight_decay=0)], share=0.25),
         ]
 
     def _data_with_tokens(self, model: MaskNetwork) -> tuple[Samples, Cases]:
