@@ -23,7 +23,7 @@ REWARD_SHARE = 0.25
 """The self-critical stage's share of a run's steps."""
 SUPERVISED = ("teacher", "joint")
 CONTROL_LR = 6e-4
-"""The control of training warms up to this rate and decays again. It is lower than a new run's, as the base is trained."""
+"""The control of training warms up to this rate and decays again. It is low, as the base is trained."""
 PLAIN_LR = 6e-4
 """The control of adapting has three times the default rate, which does better on so different a domain."""
 # The first guesses of how many supervised steps take as long as one by the reward.
