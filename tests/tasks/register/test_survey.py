@@ -7,6 +7,8 @@ from scipy.spatial.transform import Rotation
 
 import foveal
 from foveal.clouds import geometry
+from foveal.tasks.register.scenes import Scan
+from foveal.tasks.register.survey_pairs import Pairs
 
 
 def aligned(clouds, run, folder):
@@ -65,3 +67,24 @@ def test_scans_that_several_poses_fit_are_not_trusted(without, run, tmp_path):
     rooms = [box(generator, (8, 3, 2.5), without=without) for _ in range(4)]
     clouds = [turned(room[abs(room[:, 0] - 2.5 - at) < 2.6], generator) for at, room in enumerate(rooms)]
     assert sum(each["confidence"] > 0.5 for each in aligned(clouds, run, tmp_path)) <= 1
+
+
+def parts_of_a_room(generator, count):
+    rooms = [furnished(generator, (6, 4, 2.5), 0) for _ in range(count)]
+    return [room[abs(room[:, 0] - 2.5 - at / 2) < 2.6] for at, room in enumerate(rooms)]
+
+
+def test_specks_lines_and_scans_in_other_units_are_left_out(run, tmp_path):
+    generator = np.random.default_rng(0)
+    first, second = parts_of_a_room(generator, 2)
+    strays = [1000 * second, np.outer(generator.random(500), [1, 2, 3]), *generator.random((2, 30, 3))]
+    poses = aligned([first, second, *strays], run, tmp_path)
+    assert [each["transform"] is not None for each in poses] == [True] * 2 + [False] * 4
+    assert "check its units" in poses[2]["warning"] and "single line" in poses[3]["warning"]
+
+
+def test_a_seam_between_small_scans_leaves_out_a_far_larger_neighbour():
+    room = parts_of_a_room(np.random.default_rng(0), 1)[0]
+    pairs = Pairs(None, [Scan.of(size * room, 1200, None) for size in (1, 1, 50)], None)
+    seam = pairs.union({0: np.eye(4), 2: np.eye(4)}, pairs.zoom(0, 1))
+    assert np.ptp(seam.points, axis=0).max() * pairs.cell < 6

@@ -31,6 +31,8 @@ _PAIRS_IN_A_ROUND = 40
 _FOLLOWED_MERGES, _FOLLOW_UPS, _WORTH_FOLLOWING = 5, 4, 0.005
 _MOST_PARTNERS = 40
 """A scan that fits none of so many is given up, so that the time grows no faster than the number of scans."""
+_ODD_SCALE = 30
+"""A scan whose cells differ from the survey's by this factor may be in other units."""
 _CLOSING_SHARE = 0.2
 """The share of the time that is kept for closing loops and polishing."""
 _LOOP_TOLERANCES = (20.0, 10.0, 5.0, 3.0, 2.0)
@@ -189,6 +191,8 @@ class _Search:
             return f"it is one of {len(group.poses)} scans that fit each other, but not the rest"
         if any(at in pair and each.confidence > TRUSTED for pair, each in self.estimates.items()):
             return "it fits another scan, but there it clashes with the rest or has a rival pose"
+        if not 1 / _ODD_SCALE < (zoom := self.pairs.zoom(at)) < _ODD_SCALE:
+            return f"it fits no other scan and is far {'larger' if zoom > 1 else 'smaller'} than most, so check its units"
         return "it fits no other scan with a confidence above 0.5"
 
 

@@ -60,7 +60,7 @@ class Assembler:
     def __init__(self, pairs: Pairs, seams: Seams) -> None:
         self._pairs = pairs
         self._seams = seams
-        self._verdicts: dict[Hashable, Verdict] = {}
+        self._verdicts: dict[Hashable, Verdict | None] = {}
         self._order_weight = 0.0
 
     def assemble(self, estimates: Mapping[Pair, Estimate], has_time: Callable[[], bool]) -> Assembly:
@@ -102,7 +102,10 @@ class Assembler:
         own, other = groups[estimates[0].source], groups[estimates[0].target]
         key = frozenset(frozenset(group.poses) for group in (own, other)), len(estimates)
         if key not in self._verdicts and has_time():
-            self._verdicts[key] = self._by_all(own, other, estimates)
+            usable = [
+                each for each in estimates if each.confidence > TRUSTED or self._pairs.can_be_judged(each.source, each.target)
+            ]
+            self._verdicts[key] = self._by_all(own, other, usable) if usable else None
         return self._verdicts.get(key)
 
     def _by_all(self, own: Group, other: Group, estimates: list[Estimate]) -> Verdict:

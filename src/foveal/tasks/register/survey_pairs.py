@@ -38,6 +38,10 @@ _SAME_GUESS = 1.5
 """ICP ends at the same pose from guesses that are this near."""
 _FEWEST_LYING = 30
 _MOST_HOVERING = 0.16
+_FEWEST_CELLS_TO_JUDGE = 100
+"""A smaller scan has too few points to clash with anything, so it seems to fit anywhere."""
+_MOST_ZOOM_IN = 4
+"""In cells that are finer than its own by more than this, a scan falls apart into single points."""
 
 
 Pair = tuple[int, int]
@@ -116,8 +120,14 @@ class Pairs:
     def degeneracy(self, at: int) -> str | None:
         return aligner.degeneracy("scan", self._thinned(at, self.zoom(at)).shape)
 
+    def can_be_judged(self, source: int, target: int) -> bool:
+        """Whether both scans have a shape that can show a pose to be wrong, in the cells of this pair."""
+        both = (self._thinned(at, self.zoom(source, target)).shape for at in (source, target))
+        return all(len(each.points) >= _FEWEST_CELLS_TO_JUDGE and not aligner.degeneracy("scan", each) for each in both)
+
     def union(self, poses: Mapping[int, np.ndarray], zoom: float) -> Shape:
         """The scans as one cloud in cells of the size `zoom`, under poses that lead into the first one's frame."""
+        poses = {at: pose for at, pose in poses.items() if self.zoom(at) <= _MOST_ZOOM_IN * zoom}
         parts = [self._thinned(at, zoom).shape for at in poses]
         if len(parts) == 1:
             return parts[0]
