@@ -88,3 +88,10 @@ def test_a_seam_between_small_scans_leaves_out_a_far_larger_neighbour():
     pairs = Pairs(None, [Scan.of(size * room, 1200, None) for size in (1, 1, 50)], None)
     seam = pairs.union({0: np.eye(4), 2: np.eye(4)}, pairs.zoom(0, 1))
     assert np.ptp(seam.points, axis=0).max() * pairs.cell < 6
+
+
+def test_a_stray_point_far_away_changes_nothing(model):
+    source, target = (each + np.array([6e5, 5e6, 40]) for each in parts_of_a_room(np.random.default_rng(0), 2))
+    result = model.register(np.vstack([source, [0, 0, 0]]), np.vstack([target, [0, 0, 0], [1e12, 0, 0]]))
+    assert result.confidence > 0.5
+    assert np.abs(geometry.moved(source, np.array(result.transform)) - source).max() < 0.05

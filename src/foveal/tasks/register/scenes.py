@@ -29,6 +29,8 @@ KEPT_POINTS = 300_000
 CELLS = 5000
 _SPACINGS_IN_A_CELL = 1.7
 """With smaller cells, a surface would have holes between its points."""
+_FARTHEST_STRAY = 100
+"""A point so many times as far out as most, such as 0 0 0 among map coordinates, would decide every mean."""
 _FULL = 0.75
 _LEAST_SHARE_OF_CELLS = 0.5
 
@@ -47,6 +49,8 @@ class Scan:
         points = points[np.sort(np.unique(points, axis=0, return_index=True)[1])]
         centre = np.median(points, axis=0)
         points = points - centre
+        ranges = np.abs(points).max(axis=1)
+        points = points[ranges <= _FARTHEST_STRAY * np.quantile(ranges, 0.95)]
         return cls(points, centre, voxel_size or _cell_for(points, cells))
 
     @property
