@@ -76,7 +76,7 @@ def align(names: Sequence[Path], config: AlignConfig, clock: Clock) -> dict[str,
             predictor = _predictor(run, config)
         with Reporter() as reporter:
             survey = _join(predictor, run, given, folder, seconds_left, reporter)
-            outcome = Outcome(given, survey, is_out_of_time=seconds_left() <= 0)
+            outcome = Outcome(given, survey)
             for warning in outcome.warnings():
                 reporter.warn(warning)
             merged = _write(outcome, folder, config.fields, reporter)

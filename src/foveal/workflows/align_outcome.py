@@ -14,7 +14,6 @@ from foveal.workflows.align_inputs import Given, Member
 class Outcome:
     given: Given
     survey: Survey
-    is_out_of_time: bool
 
     @functools.cached_property
     def transforms(self) -> dict[Member, np.ndarray]:
@@ -67,8 +66,10 @@ class Outcome:
             for each in self.poses
             if each["warning"]
         ]
+        if self.survey.is_cut_short:
+            found.append("The time ran out, so more scans may fit. The same command goes on from the pairs it tried.")
         if not (frame := self.frame):
-            return [*found, "No two scans fit each other, so there is no merged cloud."]
+            return [*found, "No two scans were joined, so there is no merged cloud."]
         if frame.number != 1:
             found.append(f"The first cloud is left out, so all poses lead into the frame of {frame.path}.")
         located = next((each for each in self.transforms if each.summary.coordinate_system), None)
@@ -77,6 +78,4 @@ class Outcome:
                 f"The merged cloud has no coordinate system, since {frame.path} states none. "
                 f"To have that of {located.path}, name that cloud first."
             )
-        if self.is_out_of_time and len(self.transforms) < len(self.given.members):
-            found.append("The time ran out, so more scans may fit. The same command goes on from the pairs it tried.")
         return found

@@ -95,3 +95,13 @@ def test_a_stray_point_far_away_changes_nothing(model):
     result = model.register(np.vstack([source, [0, 0, 0]]), np.vstack([target, [0, 0, 0], [1e12, 0, 0]]))
     assert result.confidence > 0.5
     assert np.abs(geometry.moved(source, np.array(result.transform)) - source).max() < 0.05
+
+
+@pytest.mark.parametrize("left", [-1, 15], ids=["no time at all", "only the time for closing"])
+def test_a_search_that_is_cut_short_says_so_and_thins_no_scan(left, run, tmp_path, monkeypatch):
+    seconds = iter([100])
+    monkeypatch.setattr("foveal.workflows.align._budget", lambda *_: lambda: next(seconds, left))
+    monkeypatch.delattr("foveal.tasks.register.survey_pairs.pyramid_of")
+    poses = aligned(parts_of_a_room(np.random.default_rng(0), 3), run, tmp_path)
+    assert all("time ran out" in each["warning"] for each in poses)
+    assert "The same command goes on" in (tmp_path / "out/report.html").read_text()

@@ -77,6 +77,8 @@ class Survey:
     placements: list[Placement]
     edges: list[Edge]
     cell: float
+    is_cut_short: bool
+    """Whether the time ran out while scans were still to be joined."""
 
 
 def join(
@@ -104,7 +106,7 @@ def join(
             transform = aligner.in_files(main.between(at, first), scans[at], scans[first], pairs.cell)
             warning = None if confidence > TRUSTED else _LOOSE
             placements[at] = Placement(np.eye(4) if at == first else transform, confidence, warning)
-    return Survey([placements[at] for at in range(len(scans))], edges, pairs.cell)
+    return Survey([placements[at] for at in range(len(scans))], edges, pairs.cell, search.is_cut_short)
 
 
 class _Search:
@@ -117,7 +119,7 @@ class _Search:
         self.estimates: dict[Pair, Estimate] = {}
         for pair, attempt in attempts.items():
             self._note(pair, attempt)
-        self._is_cut_short = False
+        self.is_cut_short = False
 
     def _note(self, pair: Pair, attempt: Attempt) -> None:
         """Keep the attempt in cells, with the later scan as its source."""
@@ -151,15 +153,23 @@ class _Search:
         due = [(at, at - 1) for at in range(1, count)]
         due += [(at, ranks[at][rank]) for rank in range(min(_FIRST_PARTNERS, count - 1)) for at in range(count)]
         assembler = Assembler(self.pairs, self.seams)
+        earlier: list[Group] = []
         while True:
             self.attempt(due, has_time)
             assembly = assembler.assemble(self.estimates, may_judge)
-            progress(len(assembly.groups[0].poses))
-            due = list(dict.fromkeys(self._follow_ups(assembly) + self._most_alike(assembly.groups, ranks)))
+            groups = assembly.groups
+            # An assembly that ran out of time has skipped merges, which the one before it may have made.
+            if earlier and not may_judge() and len(earlier[0].poses) > len(groups[0].poses):
+                groups = earlier
+            progress(len(groups[0].poses))
+            if not has_time():
+                self.is_cut_short = len(groups) > 1
+                return groups
+            due = list(dict.fromkeys(self._follow_ups(assembly) + self._most_alike(groups, ranks)))
             due = due[: max(_PAIRS_IN_A_ROUND, count // 2)]
-            self._is_cut_short = bool(due) and not has_time()
-            if self._is_cut_short or not due:
-                return assembly.groups
+            if not due:
+                return groups
+            earlier = groups
 
     def _follow_ups(self, assembly: Assembly) -> list[Pair]:
         """The pairs that would overlap if the likeliest of the refused merges were right, and so can bear them out."""
@@ -183,10 +193,10 @@ class _Search:
 
     def why_not(self, at: int, group: Group) -> str:
         """Why a scan that is not in the largest group is left out."""
+        if self.is_cut_short:
+            return "the time ran out before it was joined to the rest"
         if degeneracy := self.pairs.degeneracy(at):
             return degeneracy
-        if self._is_cut_short:
-            return "the time ran out before it was joined to the rest"
         if len(group.poses) > 1:
             return f"it is one of {len(group.poses)} scans that fit each other, but not the rest"
         if any(at in pair and each.confidence > TRUSTED for pair, each in self.estimates.items()):
