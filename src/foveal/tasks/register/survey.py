@@ -97,7 +97,7 @@ def join(
     closing = _CLOSING_SHARE * seconds_left()
     groups = search.groups(lambda: seconds_left() > closing, lambda: seconds_left() > closing / 2, progress)
     main = groups[0] if len(groups[0].poses) > 1 else Group({})
-    edges = _closed(main, search, lambda: seconds_left() > 0) if main.poses else []
+    edges = _finish(main, search, lambda: seconds_left() > 0) if main.poses else []
 
     placements = {at: Placement(None, 0.0, search.why_not(at, group)) for group in groups for at in group.poses}
     if main.poses:
@@ -206,8 +206,23 @@ class _Search:
         return "it fits no other scan with a confidence above 0.5"
 
 
-def _closed(group: Group, search: _Search, has_time: Callable[[], bool]) -> list[Edge]:
-    """Close the group's loops, link each scan with its neighbours, and settle the poses. Returns all edges."""
+def _finish(group: Group, search: _Search, has_time: Callable[[], bool]) -> list[Edge]:
+    """Give the group its final poses, and return all edges between its scans."""
+    trusted = _close_loops(group, search, has_time)
+    lifts = _refine(group, search.pairs, has_time)
+
+    def edge(pair: Pair, link: Link) -> Edge:
+        error = link.distance_to(group.between(*pair))
+        is_used = lifts.get(pair, np.inf) < _MOST_LIFT and error < OTHER_POSE * search.pairs.zoom(*pair)
+        odds = odds_not_crossing(link.clash.crossing)
+        confidence = search.estimates[pair].confidence if pair in trusted else odds / (1 + odds)
+        return Edge(*pair, confidence, link.overlap, error * search.pairs.cell, is_used)
+
+    return [edge(pair, link) for pair, link in sorted((trusted | group.links).items())]
+
+
+def _close_loops(group: Group, search: _Search, has_time: Callable[[], bool]) -> dict[Pair, Link]:
+    """Link the ends of loops, and move the poses to suit. Returns the links of all trusted estimates in the group."""
     pairs = search.pairs
     members = list(group.poses)
     # Where a loop has drifted past ICP's reach, its ends are near each other and do not fit. The network joins them.
@@ -223,6 +238,12 @@ def _closed(group: Group, search: _Search, has_time: Callable[[], bool]) -> list
     closing = {pair: link for pair, link in closing.items() if link.is_clean}
     group.links = closing | group.links | fitting | {pair: closing[pair] for pair in closing if pair in trusted}
     group.optimise(_LOOP_TOLERANCES)
+    return trusted
+
+
+def _refine(group: Group, pairs: Pairs, has_time: Callable[[], bool]) -> dict[Pair, float]:
+    """Link each scan with its neighbours, polish the links, and settle the poses. Returns each link's lift."""
+    members = list(group.poses)
     group.links |= group.fitting(pairs, (pair for pair in group.meeting(pairs, members, members) if has_time()))
     lifts = group.optimise([_MOST_LIFT] * 2)
     # In this order, the scans that are held in detail are used again.
@@ -234,15 +255,7 @@ def _closed(group: Group, search: _Search, has_time: Callable[[], bool]) -> list
     for _ in range(_LAST_STEPS):
         lifts = group.optimise([tolerance])
         tolerance = np.clip(_TYPICAL_LIFTS * np.median(list(lifts.values())), tolerance / 3, _MOST_LIFT)
-
-    def edge(pair: Pair, link: Link) -> Edge:
-        error = link.distance_to(group.between(*pair))
-        is_used = lifts.get(pair, np.inf) < _MOST_LIFT and error < OTHER_POSE * pairs.zoom(*pair)
-        odds = odds_not_crossing(link.clash.crossing)
-        confidence = search.estimates[pair].confidence if pair in trusted else odds / (1 + odds)
-        return Edge(*pair, confidence, link.overlap, error * pairs.cell, is_used)
-
-    return [edge(pair, link) for pair, link in sorted((trusted | group.links).items())]
+    return lifts
 
 
 def _links_of(pairs: Pairs, estimates: Iterable[Estimate]) -> dict[Pair, Link]:
