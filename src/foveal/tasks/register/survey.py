@@ -202,7 +202,9 @@ class _Search:
         if any(at in pair and each.confidence > TRUSTED for pair, each in self.estimates.items()):
             return "it fits another scan, but there it clashes with the rest or has a rival pose"
         if not 1 / _ODD_SCALE < (zoom := self.pairs.zoom(at)) < _ODD_SCALE:
-            return f"it fits no other scan and is far {'larger' if zoom > 1 else 'smaller'} than most, so check its units"
+            return (
+                f"it fits no other scan and is far {'larger' if zoom > 1 else 'smaller'} than most, so check its units"
+            )
         return "it fits no other scan with a confidence above 0.5"
 
 

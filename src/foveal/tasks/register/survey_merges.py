@@ -103,7 +103,9 @@ class Assembler:
         key = frozenset(frozenset(group.poses) for group in (own, other)), len(estimates)
         if key not in self._verdicts and has_time():
             usable = [
-                each for each in estimates if each.confidence > TRUSTED or self._pairs.can_be_judged(each.source, each.target)
+                each
+                for each in estimates
+                if each.confidence > TRUSTED or self._pairs.can_be_judged(each.source, each.target)
             ]
             self._verdicts[key] = self._by_all(own, other, usable) if usable else None
         return self._verdicts.get(key)
