@@ -20,6 +20,8 @@ from foveal.tasks.register.survey_pairs import Estimate, Pairs, scaled
 
 _RADII = (2.5, 1.5, 1.5)
 _PROBES = 2000
+_FEWEST_LYING = 60
+"""Scans that hardly touch have nothing to clash with, which is no evidence for them."""
 _FIRM = 6.0
 """A seam is loose unless this many cells resist its easiest motion. A floor with a round table fits well, but turns."""
 
@@ -85,6 +87,8 @@ def _contact(source: Shape, target: Shape, motion: np.ndarray) -> Contact:
 
 
 def _evidence(source: Shape, target: Shape, motion: np.ndarray, contact: Contact) -> float:
+    if contact.lying < _FEWEST_LYING:
+        return -np.inf
     hovering = icp.clash(source.surface, target.surface, motion, TOUCHING, _PROBES).hovering
     speaks_for = 2.25 * np.log(contact.holding + FEW_POINTS) + 2.0 * _log_share(contact.facing, contact, 0.05)
     return float(speaks_for - 3.3 * np.log(hovering + 0.02))
