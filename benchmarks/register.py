@@ -20,7 +20,6 @@ from foveal.tasks.register.check import check_scenes
 from foveal.tasks.register.data import Case, Cases
 from foveal.tasks.register.scenes import CELLS, ScanReader, find_scenes
 
-HIGH_OVERLAP = 0.3
 METRES, DEGREES = 2, 5
 """The usual bounds of a success outdoors."""
 
@@ -59,7 +58,7 @@ def tried(method: Method, cases: list[Case], outdoors: bool) -> tuple[np.ndarray
 
 def compare(methods: dict[str, Method], own: int, cases: list[Case], outdoors: bool) -> None:
     """The first `own` methods are foveal's, which have a confidence."""
-    is_high = np.array([case.pair.overlap >= HIGH_OVERLAP for case in cases])
+    is_high = np.array([case.pair.overlap >= scoring.HIGH_OVERLAP for case in cases])
     following = itertools.pairwise(cases)
     strangers = [clouds_of(a, b) for a, b in following if a.pair.source.parent != b.pair.target.parent]
     launch.header("", "high overlap", "low overlap", "failures", "seconds a pair", "confidence above 0.5")
@@ -73,7 +72,7 @@ def compare(methods: dict[str, Method], own: int, cases: list[Case], outdoors: b
 
 
 def compare_sampling(runs: list[Path], points: list[int], cases: list[Case], outdoors: bool) -> None:
-    cases = [case for case in cases if case.pair.overlap < HIGH_OVERLAP]
+    cases = [case for case in cases if case.pair.overlap < scoring.HIGH_OVERLAP]
     launch.header("`--points`", "`--sampling`", "low overlap", "each run", "seconds a pair")
     for count in points:
         for sampling in ("scores", "random"):

@@ -11,7 +11,7 @@ from scipy.spatial.transform import Rotation
 from foveal.clouds.geometry import compose, dots, moved
 
 _FEWEST_PAIRS = 12
-_DAMPING = 0.004
+DAMPING = 0.004
 """It keeps a direction that the surfaces leave open as the starting pose has it."""
 _CROSSING_COSINE = 0.5
 """Surfaces cross where the cosine between their normals is under this."""
@@ -43,7 +43,7 @@ def refine(
         cosines = dots(source.normals[::stride][near] @ transform[:3, :3].T, normals)
         weights = weights_of(gaps, cosines, radius)
         centre, reach, rows = _motions(points, normals)
-        damping = (_DAMPING * weights.sum() + 1e-9) * np.eye(6)
+        damping = (DAMPING * weights.sum() + 1e-9) * np.eye(6)
         step = np.linalg.solve((rows.T * weights) @ rows + damping, rows.T @ (weights * gaps))
         rotation = Rotation.from_rotvec(step[:3] / reach).as_matrix()
         transform = compose(rotation, centre - rotation @ centre + step[3:]) @ transform

@@ -18,8 +18,8 @@ TOUCHING = 1.5
 """A point this near to the other surface lies on it."""
 _WIDE_CELL = 2.5
 _FREE_REACH = 24
-_DAMPING, _LEAST_DAMPING = 0.004, 0.3
-"""They keep a direction that the surfaces leave open, or a pose that few points hold, as it was at the start."""
+_LEAST_DAMPING = 0.3
+"""It keeps a pose that few points hold as it was at the start."""
 _FARTHEST_HOVER = 7.0
 _LINE_SPREAD = 0.6
 """Points that spread less than this across their line, as on a lidar's ring, give no normal."""
@@ -125,7 +125,7 @@ def settled(
         (x, y, z), (u, v, w) = points / reaches, met.normals
         system = np.stack([y * w - z * v, z * u - x * w, x * v - y * u, u, v, w, met.gaps], axis=1)
         products = (system * weights[:, None]) @ system.mT
-        damping = (_DAMPING * totals + _LEAST_DAMPING)[:, None, None] * np.eye(6)
+        damping = (icp.DAMPING * totals + _LEAST_DAMPING)[:, None, None] * np.eye(6)
         steps = np.linalg.solve(products[:, :6, :6] + damping, products[:, :6, 6:])[..., 0]
         rotations = Rotation.from_rotvec(steps[:, :3] / reaches).as_matrix()
         shifts = centres.T - np.einsum("tij,jt->ti", rotations, centres) + steps[:, 3:]

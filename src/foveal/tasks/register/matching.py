@@ -78,10 +78,10 @@ def merits(source: DescribedCloud, target: DescribedCloud, transforms: np.ndarra
     """
     ways = _way(source, target, transforms, probes), _way(target, source, np.linalg.inv(transforms), probes)
     agreement, *counts = np.mean(ways, axis=0)
-    return 0.07 * np.sign(agreement) * np.sqrt(np.abs(agreement)) + merit_of(Contact(*counts))
+    return 0.07 * np.sign(agreement) * np.sqrt(np.abs(agreement)) + _merit_of(Contact(*counts))
 
 
-def merit_of(contact: Contact) -> np.ndarray:
+def _merit_of(contact: Contact) -> np.ndarray:
     """The part of a pose's merit that its shapes alone give."""
     logs = Contact(*np.log(np.add(contact, FEW_POINTS)))
     speaks_for = 3.0 * logs.holding + 1.6 * logs.facing

@@ -26,7 +26,7 @@ from foveal.tasks.register.seen import scenes_to_score
 _RIGHT_RMSE = 4.0
 _INLIER_DISTANCE = 2.0
 _ENOUGH_INLIERS = 0.05
-_HIGH_OVERLAP = 0.3
+HIGH_OVERLAP = 0.3
 
 _PARTNER_DISTANCE = 1.5
 _OVERLAP_BANDS = (0, 10, 20, 30, 50, 70, 101)
@@ -183,8 +183,8 @@ def score(results: list[Result]) -> Scores:
     return {
         "recall": len(right) / len(results),
         **({"recall_without_copies": mean(unseen)} if 0 < len(unseen) < len(results) else {}),
-        "recall_high_overlap": mean([each.is_right for each in results if each.overlap >= _HIGH_OVERLAP]),
-        "recall_low_overlap": mean([each.is_right for each in results if each.overlap < _HIGH_OVERLAP]),
+        "recall_high_overlap": mean([each.is_right for each in results if each.overlap >= HIGH_OVERLAP]),
+        "recall_low_overlap": mean([each.is_right for each in results if each.overlap < HIGH_OVERLAP]),
         **({"recall_official": mean(official)} if official else {}),
         "inlier_ratio": mean([each.inlier_ratio for each in results]),
         "feature_match_recall": mean([each.inlier_ratio > _ENOUGH_INLIERS for each in results]),

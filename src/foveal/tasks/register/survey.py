@@ -16,7 +16,7 @@ from foveal.tasks.register.predict import RegisterPredictor
 from foveal.tasks.register.scenes import Scan
 from foveal.tasks.register.survey_groups import Group, laid_together
 from foveal.tasks.register.survey_merges import Assembler, Assembly
-from foveal.tasks.register.survey_pairs import Estimate, Link, Pair, Pairs, similarities
+from foveal.tasks.register.survey_pairs import Estimate, Link, Pair, Pairs, ordered, similarities
 from foveal.tasks.register.survey_seams import Seams
 
 T = TypeVar("T")
@@ -125,14 +125,14 @@ class _Search:
         """Keep the attempt in cells, with the later scan as its source."""
         source, target = (self.pairs.scans[at].to_cells(self.pairs.cell) for at in pair)
         estimate = Estimate(*pair, target @ attempt.transform @ np.linalg.inv(source), attempt.confidence)
-        self.estimates[max(pair), min(pair)] = estimate if pair[0] > pair[1] else estimate.reversed()
+        self.estimates[ordered(*pair)] = estimate if pair[0] > pair[1] else estimate.reversed()
 
     def is_tried(self, a: int, b: int) -> bool:
-        return (max(a, b), min(a, b)) in self.estimates
+        return ordered(a, b) in self.estimates
 
     def attempt(self, due: Iterable[Pair], has_time: Callable[[], bool]) -> None:
         """Estimate those of the pairs that are new, in their order, for as long as there is time."""
-        new = [pair for pair in dict.fromkeys((max(each), min(each)) for each in due) if not self.is_tried(*pair)]
+        new = [pair for pair in dict.fromkeys(ordered(*each) for each in due) if not self.is_tried(*pair)]
         found = _on_each_core(lambda pair: self.pairs.estimate(*pair), new, has_time)
         for pair, (transform, confidence) in found:
             source, target = (self.pairs.scans[at] for at in pair)
@@ -189,7 +189,7 @@ class _Search:
                 partners = [other for other in ranks[at] if other not in group.poses][:_MOST_PARTNERS]
                 if not self.pairs.degeneracy(at):
                     open_pairs += [(rank, at, other) for rank, other in enumerate(partners)]
-        return [(max(pair), min(pair)) for _, *pair in sorted(open_pairs) if not self.is_tried(*pair)]
+        return [ordered(*pair) for _, *pair in sorted(open_pairs) if not self.is_tried(*pair)]
 
     def why_not(self, at: int, group: Group) -> str:
         """Why a scan that is not in the largest group is left out."""

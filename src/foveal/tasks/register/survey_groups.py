@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from foveal.clouds import geometry, pose_graph
-from foveal.tasks.register.survey_pairs import Estimate, Link, Pair, Pairs
+from foveal.tasks.register.survey_pairs import Estimate, Link, Pair, Pairs, ordered
 
 _NEIGHBOURS, _NEAREST = 6, 16
 """A scan is linked with up to so many others at a time, which are picked from those whose middles are nearest."""
@@ -31,6 +31,10 @@ class Group:
 
     def between(self, source: int, target: int) -> np.ndarray:
         return np.linalg.inv(self.poses[target]) @ self.poses[source]
+
+    def motion_onto(self, other: "Group", estimate: Estimate) -> np.ndarray:
+        """The transform into the other group's frame, by an estimate from a scan of this one to one of that."""
+        return other.poses[estimate.target] @ estimate.transform @ np.linalg.inv(self.poses[estimate.source])
 
     def around(self, scan: int, place: np.ndarray) -> dict[int, np.ndarray]:
         """The poses, in a scan's own frame, of itself and of the few whose middles are nearest to a place in it."""
@@ -66,7 +70,7 @@ class Group:
             shares = {other: pairs.nearness(scan, other, self.between(scan, other)) for other in partners}
             for other in sorted(partners, key=lambda at: -shares[at])[:_NEIGHBOURS]:
                 if shares[other] >= _LEAST_NEARNESS:
-                    nearness[max(scan, other), min(scan, other)] = shares[other]
+                    nearness[ordered(scan, other)] = shares[other]
         return sorted(nearness, key=lambda pair: -nearness[pair])
 
     def fitting(self, pairs: Pairs, which: Iterable[Pair]) -> dict[Pair, Link]:
@@ -83,7 +87,7 @@ class Group:
 
 def laid_together(pairs: Pairs, own: Group, other: Group, bridge: Estimate) -> tuple[Group, list[Pair]]:
     """Two groups in one frame, by an estimate from a scan of `own` to one of `other`, and the pairs that meet."""
-    motion = other.poses[bridge.target] @ bridge.transform @ np.linalg.inv(own.poses[bridge.source])
+    motion = own.motion_onto(other, bridge)
     poses = other.poses | {at: motion @ pose for at, pose in own.poses.items()}
     group = Group(poses, other.links | own.links, [*other.bridges, *own.bridges, bridge])
     smaller, larger = sorted((own, other), key=lambda each: len(each.poses))
@@ -93,7 +97,7 @@ def laid_together(pairs: Pairs, own: Group, other: Group, bridge: Estimate) -> t
 def merged(pairs: Pairs, own: Group, other: Group, bridge: Estimate) -> Group:
     """Two groups as one, with links between the scans that meet."""
     group, meeting = laid_together(pairs, own, other, bridge)
-    pair = max(bridge.source, bridge.target), min(bridge.source, bridge.target)
+    pair = ordered(bridge.source, bridge.target)
     links = group.fitting(pairs, [*meeting[:_MOST_LINKS_IN_A_MERGE], pair])
     group.links |= links or {pair: pairs.fixed_link(*pair, group.between(*pair))}
     group.optimise(_TOLERANCES)

@@ -142,7 +142,7 @@ class Assembler:
     def _agreement(self, own: Group, other: Group, estimates: list[Estimate]) -> np.ndarray:
         """Whether each estimate (a column) would put the scan of each (a row) where that one does."""
         estimates = [each if each.source in own.poses else each.reversed() for each in estimates]
-        motions = np.array([other.poses[t] @ way @ np.linalg.inv(own.poses[s]) for s, t, way, _ in estimates])
+        motions = np.array([own.motion_onto(other, each) for each in estimates])
         rows = []
         for (source, target, _, _), motion in zip(estimates, motions, strict=True):
             sketch = geometry.moved(self._pairs.sketches[source][::8], own.poses[source])

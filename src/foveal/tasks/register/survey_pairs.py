@@ -48,6 +48,11 @@ Pair = tuple[int, int]
 """The numbers of a source and a target."""
 
 
+def ordered(a: int, b: int) -> Pair:
+    """The pair as estimates and links are kept: the later scan is the source."""
+    return max(a, b), min(a, b)
+
+
 class Estimate(NamedTuple):
     """A transform from the source of a pair to its target."""
 
