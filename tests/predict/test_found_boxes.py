@@ -10,7 +10,7 @@ from PIL import Image
 from foveal.labels import boxes
 from foveal.predict.boxes import find_boxes
 from foveal.predict.tiles import tiles_of
-from foveal.tasks.detect.suppression import MOST_CANDIDATES, final_boxes
+from foveal.recipe.boxes.suppression import MOST_CANDIDATES, final_boxes
 
 
 def suppressed(scores, shares):

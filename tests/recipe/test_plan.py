@@ -9,12 +9,12 @@ import torch
 
 from foveal.engine.hardware import Hardware
 from foveal.nn.backbones import backbone_named
+from foveal.recipe.boxes import recipe as detect
 from foveal.recipe.config import ALL_LAYERS
 from foveal.recipe.dense import recipe as dense
 from foveal.recipe.plan import Facts, Timing, plan
 from foveal.tasks import TASKS
 from foveal.tasks.classify import recipe as classify
-from foveal.tasks.detect import recipe as detect
 from foveal.tasks.outline import recipe as outline
 
 CPU = Hardware(torch.device("cpu"))

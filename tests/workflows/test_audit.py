@@ -15,8 +15,8 @@ from foveal.datasets.formats.coco_writer import write_coco
 from foveal.labels import masks
 from foveal.labels.labels import VOID, Labels, Object, Objects
 from foveal.metrics.suspects import mask_suspects, object_suspects
+from foveal.recipe.boxes.data import BoxCrops
 from foveal.recipe.dense.data import Crops
-from foveal.tasks.detect.data import BoxCrops
 
 DENSE = TINY | {"size": 64}
 

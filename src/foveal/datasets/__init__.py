@@ -26,6 +26,12 @@ class Need(Enum):
     """Objects, each with a mask."""
     BOXES = auto()
     """Objects, each with a box."""
+    KEYPOINTS = auto()
+    """Objects, each with a box and the keypoints of its class."""
+
+
+BOXED = (Need.BOXES, Need.KEYPOINTS)
+"""The needs under which every object counts by its box, and no mask is filled."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from foveal.base.errors import Findings, UsageError
 from foveal.base.images import decode, opened, upright_size
 from foveal.base.pictures import Blankness
 from foveal.base.reading import read_each
-from foveal.datasets import BandOptions, Need
+from foveal.datasets import BOXED, BandOptions, Need
 from foveal.datasets.bands import contrast_of
 from foveal.datasets.boxed import Boxed, Screening, screen
 from foveal.datasets.dataset import ImageCache, LabelledImage, LabelledSet, decoded_side
@@ -97,7 +97,7 @@ class CheckedSet:
     @property
     def classes(self) -> list[str]:
         """The classes that a model learns. A classifier has only those of the train split, and a detector no ground."""
-        if self.need is Need.BOXES:
+        if self.need in BOXED:
             return [self.data.classes[at] for at in sorted(self.data.category_ids)]
         return list(+self.count("images", "train")) if self.need is Need.CLASSES else self.data.classes
 
@@ -192,7 +192,7 @@ def check_labelled(
     if need is Need.CLASSES:
         summarise = functools.partial(_summarise_whole, cache or ImageCache(decoded_side(None)))
     else:
-        summarise = functools.partial(_summarise_boxes if need is Need.BOXES else _summarise_regions, len(data.classes))
+        summarise = functools.partial(_summarise_boxes if need in BOXED else _summarise_regions, len(data.classes))
     results = _read_sample(wanted, summarise, limit, time_limit)
     if limit and len(results) < len(wanted):
         findings.notes.append(f"To save time, a sample of {len(results):,} of the {len(wanted):,} images is used.")

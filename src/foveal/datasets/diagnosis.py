@@ -9,7 +9,7 @@ from foveal.base.errors import Findings, UsageError, counted, nearest, some
 from foveal.base.grouping import grouped
 from foveal.base.images import UnreadableImage
 from foveal.base.pictures import FLAT_LEVELS
-from foveal.datasets import Need, box_diagnosis
+from foveal.datasets import BOXED, Need, box_diagnosis
 from foveal.datasets.dataset import LabelledImage, SizeMismatch, UnknownValue
 from foveal.labels.labels import is_background
 
@@ -34,7 +34,7 @@ def diagnose(checked: "CheckedSet", by_class: bool) -> None:
     _report_failures(checked)
     _report_flat_images(checked)
     _report_duplicates(checked)
-    if checked.need is Need.BOXES:
+    if checked.need in BOXED:
         _report_boxes(checked)
     if by_class:
         _report_missing_classes(checked)
@@ -75,7 +75,7 @@ def _facts_of_split(checked: "CheckedSet", split: str) -> dict[str, Any]:
     pixels = checked.count("pixels", split)
     objects = checked.count("objects", split)
     totals = {"images": len(summaries), "objects": objects.total(), "crowds": sum(each.crowds for each in summaries)}
-    if checked.need is Need.BOXES:
+    if checked.need in BOXED:
         showing = Counter(checked.data.classes[at] for summary in summaries for at in dict(summary.objects))
         return totals | {
             "background_images": sum(not (summary.objects or summary.crowds) for summary in summaries),
@@ -297,7 +297,7 @@ def _report_trained_classes(checked: "CheckedSet") -> None:
         findings.facts["imbalance"] = most / ranked[-1][1]
     ratio = _MULTI_LABEL_IMBALANCE if checked.data.multi_label else _IMBALANCE[unit]
     if rare := [f"{name} has {count:,}" for name, count in reversed(ranked) if count * ratio <= most]:
-        weighting = "" if checked.need is Need.BOXES else " or pass --class-weights balanced"
+        weighting = "" if checked.need in BOXED else " or pass --class-weights balanced"
         findings.warnings.append(
             f"The classes are imbalanced: {commonest} has {most:,} {unit} in train, and {findings.some(rare)}. "
             f"If rare classes matter as much as common ones, label more of them{weighting}."
@@ -319,7 +319,7 @@ def _why_unusable(checked: "CheckedSet") -> str | None:
                 "least two: name the folder that holds a subfolder for each."
             )
         return None
-    if checked.need is Need.BOXES:
+    if checked.need in BOXED:
         return _why_boxes_unusable(checked)
     if checked.need is Need.MASKS and not data.category_ids:
         return (

@@ -10,7 +10,7 @@ from foveal.base.errors import UsageError, counted
 from foveal.base.folders import walk
 from foveal.base.image_kinds import UNREAD_SUFFIXES, unread_files
 from foveal.base.text import not_utf8
-from foveal.datasets import LabelOptions, Need
+from foveal.datasets import BOXED, LabelOptions, Need
 from foveal.datasets.boxed import as_boxes
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.formats import (
@@ -76,7 +76,7 @@ def read_labelled(
         raise
     if unread := unread_files(_unread_paths(data), labelled.findings.some):
         labelled.findings.warnings.append(unread)
-    return as_boxes(labelled) if need is Need.BOXES else labelled
+    return as_boxes(labelled) if need in BOXED else labelled
 
 
 def _unread_paths(data: Path) -> Iterable[Path]:
@@ -122,10 +122,10 @@ def _formats_in(source: Source) -> dict[ModuleType, list[Path]]:
     if found.keys() & _PARTICULAR:
         found.pop(masks, None)
     # Pascal VOC has boxes for many more images than it has masks for.
-    if (source.need is Need.BOXES or not found) and (paths := voc_xml.find(source)):
+    if (source.need in BOXED or not found) and (paths := voc_xml.find(source)):
         return {voc_xml: paths, **found}
     # Tables lie beside labels of any kind, so one is looked into only if no format has drawn objects.
-    lacks_boxes = source.need is Need.BOXES and not found.keys() & _IN_ONE_FILE
+    lacks_boxes = source.need in BOXED and not found.keys() & _IN_ONE_FILE
     if (lacks_boxes or not found) and (paths := box_table.find(source)):
         return {box_table: paths, **found}
     return found
@@ -139,7 +139,7 @@ def _read_best(source: Source, found: dict[ModuleType, list[Path]]) -> tuple[Mod
             continue
         reading = dataclasses.replace(source)  # each format has findings of its own
         labelled: LabelledSet = module.read(reading, paths)
-        if labelled.category_ids if source.need is Need.BOXES else labelled.has_masks:
+        if labelled.category_ids if source.need in BOXED else labelled.has_masks:
             return module, reading.require_images(labelled)
         lacking.append((module, reading, labelled))
     module, reading, labelled = lacking[0]
@@ -168,7 +168,7 @@ def locate(data: Path) -> tuple[Path, Path | None]:
 def _nothing_found(source: Source) -> UsageError:
     if empty := [path for path in source.label_files({".json", ".xml"}) if not mentions(path, r"\S")]:
         return UsageError(f"{empty[0]} is empty. Export the labels again.")
-    if (tables := source.label_files(box_table.SUFFIXES)) and (source.chosen or source.need is Need.BOXES):
+    if (tables := source.label_files(box_table.SUFFIXES)) and (source.chosen or source.need in BOXED):
         return NoLabels(
             f"{tables[0]} is not a table of boxes. Give it a header with `path` and `label`, and either "
             "`xmin,ymin,xmax,ymax` or `x,y,width,height`, where x and y are the top left corner."
@@ -187,7 +187,7 @@ def _nothing_found(source: Source) -> UsageError:
         )
     other_way = (
         "List the boxes in a CSV file with the header `path,label,xmin,ymin,xmax,ymax`"
-        if source.need is Need.BOXES
+        if source.need in BOXED
         else "Put photos in `images` and masks of the same names in `masks` or `instances`"
     )
     return NoLabels(

@@ -10,12 +10,15 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from foveal.labels import masks
 from foveal.labels.masks import Rle, Size
 
 VOID = -1
 """The class of a pixel that no one labelled."""
+UNLABELLED, HIDDEN, VISIBLE = range(3)
+"""COCO's visibility of a keypoint."""
 BACKGROUND = "background"
 LEAST_FAMILIARITY = 0.5
 """A classifier marks an image as unfamiliar below it."""
@@ -57,6 +60,8 @@ class Skeleton:
     names: tuple[str, ...]
     edges: tuple[tuple[int, int], ...] = ()
     """The pairs of keypoints that a line joins, as indices into `names`."""
+    mirrored: tuple[int, ...] | None = None
+    """For each keypoint, the one that it becomes in a mirror, if the label file says so."""
 
     @classmethod
     def numbered(cls, count: int) -> Self:
@@ -78,6 +83,7 @@ class Object:
     track_id: int | None = None
     entries: tuple[int, ...] = ()
     layer: int = 0
+    keypoint_score: np.ndarray | None = None
 
     @classmethod
     def of_region(cls, class_id: int, region: Region, **others: Any) -> Self:
@@ -108,7 +114,7 @@ class Objects:
     xyxy: np.ndarray
     """[N, 4] of left, top, right and bottom."""
     corners: np.ndarray | None = None
-    """[N, 4, 2] of a rotated box."""
+    """[N, 4, 2] of a rotated box, in order around it. `xyxy` is then the upright box around them."""
     regions: Sequence[Region | None] | None = None
     keypoints: np.ndarray | None = None
     """[N, K, 3] of x, y and COCO's visibility: 0 for not labelled, 1 for hidden and 2 for visible.
@@ -125,6 +131,8 @@ class Objects:
     """For each object, the positions that it was read from among the label file's entries for the image."""
     layer: np.ndarray | None = None
     """[N]. Where masks overlap, the higher layer shows, and within a layer the smaller object."""
+    keypoint_score: np.ndarray | None = None
+    """[N, K] from 0 to 1: how sure a prediction is that each keypoint shows, and at that place."""
 
     @classmethod
     def of(cls, rows: Iterable[Object]) -> Self:
@@ -144,6 +152,7 @@ class Objects:
             track_id=_column([each.track_id for each in rows], -1),
             entries=entries if any(entries) else None,
             layer=layer if layer.any() else None,
+            keypoint_score=_column([each.keypoint_score for each in rows], np.nan),
         )
 
     def __len__(self) -> int:
@@ -165,6 +174,7 @@ class Objects:
             track_id=None if self.track_id is None or self.track_id[at] < 0 else int(self.track_id[at]),
             entries=self.entries[at] if self.entries else (),
             layer=0 if self.layer is None else int(self.layer[at]),
+            keypoint_score=_cell(self.keypoint_score, at),
         )
 
     def taken(self, rows: np.ndarray) -> "Objects":
@@ -175,6 +185,15 @@ class Objects:
             return column[indices] if isinstance(column, np.ndarray) else column and [column[at] for at in indices]
 
         return Objects(*(picked(getattr(self, each.name)) for each in fields(self)))
+
+    def moved(self, scale: ArrayLike = 1, shift: ArrayLike = 0) -> "Objects":
+        """The objects with every x, y at `position * scale + shift`, and without regions. A negative scale mirrors."""
+        xyxy = np.sort(self.xyxy.reshape(-1, 2, 2) * scale + shift, axis=1).reshape(-1, 4)
+        corners = None if self.corners is None else self.corners * scale + shift
+        keypoints = self.keypoints
+        if keypoints is not None:
+            keypoints = np.dstack([keypoints[..., :2] * scale + shift, keypoints[..., 2]])
+        return replace(self, xyxy=xyxy, corners=corners, keypoints=keypoints, regions=None)
 
     def without_crowds(self) -> "Objects":
         return self if self.crowd is None else replace(self.taken(~self.crowd), crowd=None)

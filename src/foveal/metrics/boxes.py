@@ -4,6 +4,7 @@ Each image is matched once, on only the pairs of boxes that touch. COCO's own co
 for thousands of objects in an image takes gigabytes. The tests compare the two.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from foveal.metrics.metric import Scores, Tally
 UNMATCHED = -1
 RECALLS = np.linspace(0, 1, 101)
 """AP is the mean of the precision at these recalls."""
-_IOUS = np.linspace(0.5, 0.95, 10)
+IOUS = np.linspace(0.5, 0.95, 10)
 _SIZES = {"all": (0, np.inf), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}
 """COCO's ranges of area, in pixels of the image at its own size."""
 _LEAST_AREAS, _MOST_AREAS = np.array(list(_SIZES.values())).T[..., None]
@@ -42,7 +43,7 @@ class BoxCounts(Tally):
     images: list[MatchedImage]
 
 
-class _Ranking(NamedTuple):
+class Ranking(NamedTuple):
     """The predictions of many images, best first, as the columns of `MatchedImage`."""
 
     class_id: np.ndarray
@@ -52,7 +53,7 @@ class _Ranking(NamedTuple):
     wanted: np.ndarray
 
     @classmethod
-    def of(cls, counts: BoxCounts) -> "_Ranking":
+    def of(cls, counts: BoxCounts) -> "Ranking":
         _, predictions, is_hit, is_false, wanted = zip(*counts.images, strict=True)
         columns = [each.class_id for each in predictions], map(_scores, predictions), is_hit, is_false
         joined = [np.concatenate(list(column), axis=-1) for column in columns]
@@ -61,7 +62,7 @@ class _Ranking(NamedTuple):
 
     def precisions(self) -> np.ndarray:
         """[classes, sizes, IoUs, recalls] of the best precision at each recall or beyond, or NaN with no objects."""
-        table = np.full((self.wanted.shape[1], len(_SIZES), len(_IOUS), len(RECALLS)), np.nan)
+        table = np.full((*self.wanted.shape[::-1], len(IOUS), len(RECALLS)), np.nan)
         counts = np.bincount(self.class_id, minlength=len(table))
         of_class = np.split(np.argsort(self.class_id, kind="stable"), counts.cumsum())
         for size, class_id in np.argwhere(self.wanted):
@@ -89,7 +90,7 @@ class BoxMetric:
         truths = truth.objects
         predictions = predicted.objects.taken(np.argsort(-_scores(predicted.objects), kind="stable"))
         is_ignored = _is_of_other_size(truths) | _crowds(truths)
-        matches = matched(predictions, truths, _IOUS, is_ignored)
+        matches = matched(predictions, truths, IOUS, is_ignored)
         is_wanted = np.pad(~is_ignored, ((0, 0), (0, 1)))  # `UNMATCHED` indexes the last
         is_hit = np.take_along_axis(is_wanted[:, None], matches, axis=2)
         is_false = (matches == UNMATCHED) & ~_is_of_other_size(predictions)[:, None]
@@ -101,7 +102,7 @@ class BoxMetric:
         return BoxCounts([MatchedImage(truths, predictions, is_hit, is_false, wanted)]), float(f1)
 
     def score(self, counts: BoxCounts) -> Scores:
-        ranking = _Ranking.of(counts)
+        ranking = Ranking.of(counts)
         table = ranking.precisions().mean(3)
         is_kept = ranking.score >= self.threshold(counts)
         hits, errors = (
@@ -130,16 +131,35 @@ class BoxMetric:
         return overall | by_size | {"per_class": per_class}
 
     def threshold(self, counts: BoxCounts) -> float:
-        return _Ranking.of(counts).break_even() if self.min_score is None else self.min_score
+        return Ranking.of(counts).break_even() if self.min_score is None else self.min_score
 
     def curves(self, counts: BoxCounts) -> dict[str, np.ndarray]:
         """For each class that has objects, its precision at each of `RECALLS`, at an IoU of 0.5."""
-        rows = zip(self.names, _Ranking.of(counts).precisions()[:, 0, 0], strict=True)
+        rows = zip(self.names, Ranking.of(counts).precisions()[:, 0, 0], strict=True)
         return {name: row for name, row in rows if not np.isnan(row).any()}
 
 
+class Overlaps(NamedTuple):
+    """The pairs [P] of a prediction and a truth that overlap at all, and how far, from 0 to 1."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
+
+
+def box_overlaps(predictions: Objects, truths: Objects) -> Overlaps:
+    rows, columns = boxes.touching(predictions.xyxy, truths.xyxy)
+    values = boxes.paired_iou(predictions.xyxy[rows], truths.xyxy[columns], _crowds(truths)[columns])
+    return Overlaps(rows, columns, values)
+
+
 def matched(
-    predictions: Objects, truths: Objects, ious: np.ndarray, is_ignored: np.ndarray, by_class: bool = True
+    predictions: Objects,
+    truths: Objects,
+    ious: np.ndarray,
+    is_ignored: np.ndarray,
+    by_class: bool = True,
+    overlaps_of: Callable[[Objects, Objects], Overlaps] = box_overlaps,
 ) -> np.ndarray:
     """The truth [cases, ious, predictions] that each prediction takes by COCO's rule, or `UNMATCHED`.
 
@@ -147,8 +167,7 @@ def matched(
     They take one that the case ignores, by `is_ignored` [cases, truths], only for want of another. Crowds stay free.
     """
     is_crowd = _crowds(truths)
-    rows, columns = boxes.touching(predictions.xyxy, truths.xyxy)
-    overlaps = boxes.paired_iou(predictions.xyxy[rows], truths.xyxy[columns], is_crowd[columns])
+    rows, columns, overlaps = overlaps_of(predictions, truths)
     is_possible = (overlaps >= ious.min()) & (not by_class or predictions.class_id[rows] == truths.class_id[columns])
     pairs = np.flatnonzero(is_possible)
     pairs = pairs[np.lexsort((-columns[pairs], rows[pairs]))]  # the later truth wins a tie
@@ -178,14 +197,14 @@ class Outcomes(NamedTuple):
     @classmethod
     def of(cls, image: MatchedImage, min_score: float) -> "Outcomes":
         truths, predictions = image.truths, image.predictions.scoring_at_least(min_score)
-        ((found,),) = matched(predictions, truths, _IOUS[:1], _crowds(truths)[None])
+        ((found,),) = matched(predictions, truths, IOUS[:1], _crowds(truths)[None])
         is_found = np.isin(range(len(truths)), found)
         missed = np.flatnonzero(~is_found & ~_crowds(truths))
         false = np.flatnonzero(found == UNMATCHED)
 
         # What is left of both is matched again whatever its class, which finds the confusions.
         none_ignored = np.zeros((1, len(missed)), bool)
-        ((taken,),) = matched(predictions.taken(false), truths.taken(missed), _IOUS[:1], none_ignored, by_class=False)
+        ((taken,),) = matched(predictions.taken(false), truths.taken(missed), IOUS[:1], none_ignored, by_class=False)
         hits = truths.class_id[is_found & ~_crowds(truths)]
         unseen = np.delete(truths.class_id[missed], taken[taken != UNMATCHED])
         true = hits, np.append(truths.class_id[missed], UNMATCHED)[taken], unseen

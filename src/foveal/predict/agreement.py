@@ -16,15 +16,20 @@ Outputs = Sequence[np.ndarray]
 
 def difference(names: Sequence[str], pairs: Iterable[tuple[Outputs, Outputs]]) -> float:
     """The largest difference, absolute up to 1 and relative above, within `pairs` of the outputs `names` of a batch."""
-    if tuple(names) == BOX_OUTPUTS:
+    if are_objects(names):
         gaps = np.concatenate([object_gaps(*pair) for pair in pairs])
         return float(np.quantile(gaps, 1 - _MOST_SWAPPED)) if len(gaps) else 0.0
     return float(np.max([_largest_gap(*each) for pair in pairs for each in zip(*pair, strict=True)]))
 
 
+def are_objects(names: Sequence[str]) -> bool:
+    """Whether these are the names of a detector's outputs."""
+    return tuple(names[: len(BOX_OUTPUTS)]) == BOX_OUTPUTS
+
+
 def is_telling(names: Sequence[str], outputs: Outputs) -> bool:
     """Whether it means anything to agree on these outputs. A broken detector finds no object either."""
-    return tuple(names) != BOX_OUTPUTS or bool(outputs[BOX_OUTPUTS.index("scores")].any())
+    return not are_objects(names) or bool(outputs[BOX_OUTPUTS.index("scores")].any())
 
 
 def are_finite(outputs: Outputs) -> bool:
@@ -50,7 +55,8 @@ def object_gaps(found: Outputs, wanted: Outputs) -> np.ndarray:
 
 
 def _objects(outputs: Outputs) -> list[np.ndarray]:
-    """For each image, rows [N, 7] of score, box, class and threshold."""
-    xyxy, score, class_id, min_score = outputs
-    rows = np.dstack([score, xyxy, class_id, np.broadcast_to(min_score[:, None], score.shape)])
+    """For each image, a row for each object: its score, box, class, threshold, and any corners or keypoints."""
+    xyxy, score, class_id, min_score, *others = outputs
+    points = (each.reshape(*score.shape, -1) for each in others)
+    rows = np.dstack([score, xyxy, class_id, np.broadcast_to(min_score[:, None], score.shape), *points])
     return [each[each[:, 0] != 0] for each in rows]

@@ -1,6 +1,8 @@
 """From the boxes that a detector gives for each tile to an image's objects: join what the tiles saw."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +15,7 @@ from foveal.predict.stitch import across_tiles
 from foveal.predict.tiles import Tile, tile_outputs
 
 BOX_OUTPUTS = ("boxes", "scores", "class_ids", "min_score")
-"""The names of a detector's outputs."""
+"""The names of a detector's first outputs. Any others have a row for each box."""
 LEAST_SCORE = 0.01
 """The lowest score that is kept. Average precision is taken over all that is kept."""
 SCORE_STEPS = 10_000
@@ -26,29 +28,47 @@ _SURE_SHARE = 0.25
 """A piece has no say in its object's box if it scores under this share of the best piece."""
 
 
-def find_boxes(network: Network, image: Resizable, working: Size) -> Objects:
+def plain_boxes(outputs: Sequence[np.ndarray]) -> Objects:
+    """What a detector's outputs say of one tile, in shares of its sides. Rows that score 0 are padding."""
+    xyxy, score, class_id, *_ = outputs
+    return Objects(class_id, xyxy, score=score)
+
+
+def find_boxes(
+    network: Network, image: Resizable, working: Size, read: Callable[[Sequence[np.ndarray]], Objects] = plain_boxes
+) -> Objects:
     """The objects of an image that is seen at the `working` size, best first, in the image's own pixels."""
     tiles, found = [], []
-    for tile, (shares, score, class_id, _) in tile_outputs(network, image, working):
+    for tile, outputs in tile_outputs(network, image, working):
         corner, opposite = np.reshape(tile.box, (2, 2))
         tiles.append(tile)
-        xyxy = shares * np.tile(opposite - corner, 2) + np.tile(corner, 2)
-        found.append((class_id[score > 0], xyxy[score > 0], score[score > 0]))
-    class_id, xyxy, score = found[0] if len(tiles) == 1 else _joined(found, tiles, working)
-    own_xyxy = (xyxy * np.tile(np.divide(image.size, working), 2)).round(2)
-    order = np.argsort(-score, kind="stable")
-    objects = Objects(class_id, own_xyxy, score=(score.astype(float) * SCORE_STEPS).round() / SCORE_STEPS)
-    return objects.taken(order[boxes.areas(own_xyxy)[order] > 0])
+        found.append(read(outputs).taken(outputs[1] > 0).moved(opposite - corner, corner))
+    objects = (found[0] if len(tiles) == 1 else _joined(found, tiles, working)).moved(np.divide(image.size, working))
+    assert objects.score is not None
+    order = np.argsort(-objects.score, kind="stable")
+    objects = _rounded(objects)
+    return objects.taken(order[boxes.areas(objects.xyxy)[order] > 0])
 
 
-Found = tuple[np.ndarray, np.ndarray, np.ndarray]
-"""The classes [N], boxes [N, 4] and scores [N] of objects, in working pixels of the whole image."""
+def _rounded(objects: Objects) -> Objects:
+    """Positions in hundredths of a pixel, and scores in `SCORE_STEPS`."""
+    columns = {name: column for name, column in vars(objects).items() if column is not None}
+    places = {name: columns[name].round(2) for name in columns.keys() & {"xyxy", "corners", "keypoints"}}
+    scores = {
+        name: (columns[name].astype(float) * SCORE_STEPS).round() / SCORE_STEPS
+        for name in columns.keys() & {"score", "keypoint_score"}
+    }
+    return replace(objects, **places, **scores)
 
 
-def _joined(found: Sequence[Found], tiles: Sequence[Tile], working: Size) -> Found:
-    """Each object once. It has the box of the best tile that shows it whole, or else the box around its pieces."""
-    class_id, xyxy, score = map(np.concatenate, zip(*found, strict=True))
-    tile_of = np.repeat(range(len(tiles)), [len(each[0]) for each in found])
+def _joined(found: Sequence[Objects], tiles: Sequence[Tile], working: Size) -> Objects:
+    """Each object once. It is as the best tile that shows it whole saw it, or else it is put together from pieces."""
+    names = [name for name, column in vars(found[0]).items() if column is not None]
+    columns: dict[str, Any] = {name: np.concatenate([getattr(each, name) for each in found]) for name in names}
+    objects = Objects(**columns)
+    class_id, xyxy, score = objects.class_id, objects.xyxy, objects.score
+    assert score is not None
+    tile_of = np.repeat(range(len(tiles)), list(map(len, found)))
     windows, cores = np.array([(tile.box, tile.core) for tile in tiles])[tile_of].swapaxes(0, 1)
     is_at_edge = ((np.abs(xyxy - windows) < _CUT_MARGIN) & (windows != (0, 0, *working))).any(1)
 
@@ -77,8 +97,12 @@ def _joined(found: Sequence[Found], tiles: Sequence[Tile], working: Size) -> Fou
             score[leader] = score[in_core[0]]
         else:
             score[leader], xyxy[leader] = np.average(score[group], weights=boxes.areas(xyxy[group])), around
+            if objects.keypoints is not None and objects.keypoint_score is not None:
+                surest = sure[objects.keypoint_score[sure].argmax(0)], np.arange(objects.keypoints.shape[1])
+                for column in (objects.keypoints, objects.keypoint_score):
+                    column[leader] = column[surest]
         leaders.append(leader)
-    return class_id[leaders], xyxy[leaders], score[leaders]
+    return objects.taken(np.array(leaders, int))
 
 
 def _within(xyxy: np.ndarray, windows: np.ndarray) -> np.ndarray:

@@ -7,11 +7,12 @@ from typing import Literal
 from foveal.base.errors import UsageError
 from foveal.base.settings import Settings, setting
 from foveal.datasets import BandOptions, LabelOptions
-from foveal.engine.config import TrainConfig
+from foveal.engine.config import ScheduleName, TrainConfig
 
 ALL_LAYERS = 1000
 STUDENTS = ("mobilenetv4_conv_small.e2400_r224_in1k", "resnet18", "resnet50")
 """The backbones that a student may get, smallest first. The first is the default."""
+MOST_PROPOSALS = 200
 CHECK_SHARE = 0.25
 """The largest share of a budget in minutes that checking the data may take."""
 
@@ -133,3 +134,18 @@ class SegmentConfig(DenseConfig):
 @dataclass(frozen=True, kw_only=True)
 class InstancesConfig(DenseConfig):
     mosaic: float = setting(0.5, "The chance that a training crop is two, joined at a seam.", at_least=0, at_most=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class BoxConfig(InstancesConfig):
+    """The settings of the tasks that find boxes."""
+
+    # The plan chooses these two, which other tasks leave at fixed defaults.
+    schedule: ScheduleName | None = setting(None, "How the rate falls after the warm-up.")  # type: ignore[assignment]
+    ema: float | None = setting(  # type: ignore[assignment]
+        None, "Decay of an average of the weights; 0 keeps none.", at_least=0, at_most=1
+    )
+    visible: float | None = setting(None, "The least share of an object that a crop must show.", above=0, at_most=1)
+    width: int | None = setting(None, "The channels of the heads.", at_least=24, at_most=768)
+    proposals: int | None = setting(None, "Boxes to refine for every 100 tokens.", at_least=1, at_most=MOST_PROPOSALS)
+    looks: int | None = setting(None, "How often each of those boxes is refined.", at_least=1, at_most=2)

@@ -1,6 +1,6 @@
 """Labels and predictions drawn over images."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import cv2
 import numpy as np
@@ -8,7 +8,7 @@ from PIL import Image, ImageColor, ImageDraw, ImageFilter, ImageOps
 
 from foveal.base.pictures import Picture, shown
 from foveal.labels import masks
-from foveal.labels.labels import BACKGROUND, VOID
+from foveal.labels.labels import BACKGROUND, VISIBLE, VOID, Objects, Skeleton
 from foveal.labels.palette import palette
 from foveal.report.text_rendering import render_text
 
@@ -19,6 +19,8 @@ LARGEST = 2048
 VOID_ENTRY = ("unlabelled", "black")
 """The entry of a legend for the pixels that `overlay` darkens."""
 _WHITE = (255, 255, 255)
+_FRACTION_BITS = 4
+_FARTHEST = 1e6
 _MOST_PAINTED = 50_000_000
 """The masks of an image with more pixels are not painted at its own size, which takes eight bytes a pixel."""
 
@@ -76,16 +78,67 @@ def objects(
     return picture
 
 
-def boxes(image: Image.Image, xyxy: np.ndarray, colours: np.ndarray, captions: Sequence[str] = ()) -> Image.Image:
-    """Draw boxes [N, 4] that are given in the image's pixels, in `colours` [N, 3]. The first lies on top."""
-    picture = image.copy()
-    draw = ImageDraw.Draw(picture)
-    thickness = 1 + (max(image.size) + 400) // 900
-    for box, colour in zip(xyxy[::-1].tolist(), colours[::-1].tolist(), strict=True):
-        draw.rectangle(box, outline=tuple(colour), width=thickness)
-    for (x, y, _, _), caption in reversed(list(zip(xyxy, captions, strict=False))):
+def boxes(
+    image: Image.Image,
+    xyxy: np.ndarray,
+    colours: np.ndarray,
+    captions: Sequence[str] = (),
+    corners: np.ndarray | None = None,
+) -> Image.Image:
+    """Draw boxes [N, 4] that are given in the image's pixels, in `colours` [N, 3]. The first lies on top.
+
+    One that has `corners` [N, 4, 2] other than NaN is drawn by those, with its caption at the highest.
+    """
+    pixels, thickness = np.array(image), _thickness(image)
+    is_rotated = np.zeros(len(xyxy), bool) if corners is None else np.isfinite(corners).all((1, 2))
+    anchors = xyxy[:, :2].copy()
+    for at in np.flatnonzero(is_rotated)[::-1]:
+        assert corners is not None
+        cv2.polylines(pixels, [_fixed(corners[at])], True, colours[at].tolist(), thickness, cv2.LINE_AA, _FRACTION_BITS)
+        anchors[at] = corners[at, corners[at, :, 1].argmin()]
+    draw = ImageDraw.Draw(picture := Image.fromarray(pixels))
+    for at in np.flatnonzero(~is_rotated)[::-1]:
+        draw.rectangle(xyxy[at].tolist(), outline=tuple(colours[at].tolist()), width=thickness)
+    for (x, y), caption in reversed(list(zip(anchors, captions, strict=False))):
         write_on(picture, caption, x, y)
     return picture
+
+
+def keypoints(image: Image.Image, objects: Objects, skeletons: Mapping[int, Skeleton]) -> Image.Image:
+    """Draw the keypoints of objects in the image's pixels, each in its own colour. A hidden one is a ring."""
+    pixels, thickness = np.array(image), _thickness(image)
+    for each in objects:
+        if each.keypoints is None:
+            continue
+        places, visibility = _fixed(np.nan_to_num(each.keypoints[:, :2])).tolist(), each.keypoints[:, 2]
+        for one, other in skeletons[each.class_id].edges if each.class_id in skeletons else ():
+            if visibility[one] > 0 and visibility[other] > 0:
+                cv2.line(pixels, places[one], places[other], _WHITE, (thickness + 1) // 2, cv2.LINE_AA, _FRACTION_BITS)
+        radius = (thickness + 1) << _FRACTION_BITS
+        for at, colour in enumerate(keypoint_colours(len(places)).tolist()):
+            if visibility[at] > 0:
+                width = cv2.FILLED if visibility[at] == VISIBLE else 1
+                cv2.circle(pixels, places[at], radius, colour, width, cv2.LINE_AA, _FRACTION_BITS)
+    return Image.fromarray(pixels)
+
+
+def keypoint_colours(count: int) -> np.ndarray:
+    """[count, 3] by a keypoint's place in its skeleton. The first colour of the palette is left to the box."""
+    return palette(count + 1)[1:]
+
+
+def keypoint_legend(skeletons: Iterable[Skeleton]) -> list[tuple[str, str]]:
+    pairs = (zip(each.names, keypoint_colours(len(each.names)), strict=True) for each in skeletons)
+    return list(dict.fromkeys((name, f"#{bytes(colour).hex()}") for own in pairs for name, colour in own))
+
+
+def _thickness(image: Image.Image) -> int:
+    return 1 + (max(image.size) + 400) // 900
+
+
+def _fixed(points: np.ndarray) -> np.ndarray:
+    """Points [N, 2] as OpenCV draws them: from pixels' centres, and in fixed point."""
+    return np.round((points.clip(-_FARTHEST, _FARTHEST) - 0.5) * (1 << _FRACTION_BITS)).astype(np.int32)
 
 
 def write_on(picture: Image.Image, caption: str, x: float, y: float, colour: tuple[int, ...] = _WHITE) -> None:
@@ -101,12 +154,13 @@ def polygons(image: Image.Image, rings: Sequence[np.ndarray], colours: Sequence[
     """Draw polygons that are given in the image's pixels, with a dot on each vertex."""
     pixels = np.array(image)
     thickness = 1 + max(image.size) // 1200
+    radius = (2 * thickness) << _FRACTION_BITS
     rgb = [ImageColor.getrgb(each) for each in colours] or palette(len(rings)).tolist()
     for ring, colour in zip(rings, rgb, strict=True):
-        points = np.round((ring - 0.5) * 16).astype(np.int32)  # in sixteenths of a pixel
-        cv2.polylines(pixels, [points], True, colour, thickness, cv2.LINE_AA, shift=4)
+        points = _fixed(ring)
+        cv2.polylines(pixels, [points], True, colour, thickness, cv2.LINE_AA, _FRACTION_BITS)
         for point in points.tolist():
-            cv2.circle(pixels, point, 32 * thickness, colour, cv2.FILLED, cv2.LINE_AA, shift=4)
+            cv2.circle(pixels, point, radius, colour, cv2.FILLED, cv2.LINE_AA, _FRACTION_BITS)
     return Image.fromarray(pixels)
 
 

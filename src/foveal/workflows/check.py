@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from foveal.base.errors import Findings
-from foveal.datasets import Need
+from foveal.datasets import BOXED, Need
 from foveal.datasets.boxed import Screening
 from foveal.datasets.check import CheckedSet, Fitting, check_labelled
 from foveal.datasets.dataset import LabelledImage
@@ -37,7 +37,7 @@ def check(data: Path, need: Need, config: ImageConfig, by_class: bool = True) ->
     checked = check_labelled(labelled, need, by_class=by_class, contrast=Fitting(config.band_options))
     if need is Need.CLASSES:
         return checked.findings, [_counts(checked, ["images"]), _as_read(checked)]
-    if need is Need.BOXES:
+    if need in BOXED:
         panels: list[Panel] = [_counts(checked, ["objects"]), _box_sizes(checked), _box_overlays(checked)]
         return checked.findings, panels + _faulty_overlays(checked)
     units = ["pixels", "objects"] if checked.data.category_ids else ["pixels"]
@@ -47,7 +47,7 @@ def check(data: Path, need: Need, config: ImageConfig, by_class: bool = True) ->
 def _counts(checked: CheckedSet, units: list[str]) -> Table:
     splits = [split for split, images in checked.splits.items() if images]
     columns = {f"{split} {unit}": checked.count(unit, split) for split in splits for unit in units}
-    classes = checked.classes if checked.need is Need.BOXES else checked.data.classes
+    classes = checked.classes if checked.need in BOXED else checked.data.classes
     rows: list[list[Any]] = [[name, *(counts[name] for counts in columns.values())] for name in classes]
     rows.sort(key=lambda row: row[1:])
     totals = [counts.total() for counts in columns.values()]

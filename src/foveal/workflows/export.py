@@ -20,7 +20,6 @@ from foveal.engine.world import World
 from foveal.metrics.metric import Scores
 from foveal.nn.inference import TorchNetwork
 from foveal.predict import agreement
-from foveal.predict.boxes import BOX_OUTPUTS
 from foveal.predict.network import Network, as_floats
 from foveal.predict.onnx import OnnxFile, OnnxNetwork, as_metadata
 from foveal.predict.predictor import Predictor
@@ -204,7 +203,7 @@ def _ever_fewer(quantiser: Quantiser, in_float: Network, batch: Batch, names: tu
 
     def harm(group: Group) -> float:
         found = OnnxNetwork(quantiser.quantised([group]).SerializeToString())(*batch)
-        if names == BOX_OUTPUTS:
+        if agreement.are_objects(names):
             return float(np.linalg.norm(agreement.object_gaps(found, wanted)))
         return float(np.linalg.norm(np.concatenate(found, axis=None) - np.concatenate(wanted, axis=None)))
 

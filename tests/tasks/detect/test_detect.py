@@ -20,8 +20,8 @@ from toy import last_bytes
 import foveal
 from foveal.datasets.generated import write_scenes
 from foveal.labels import boxes
+from foveal.recipe.boxes.data import IGNORED
 from foveal.tasks import TASKS
-from foveal.tasks.detect.data import IGNORED
 
 TINY = {"model": "test_resnet", "pretrained": False, "device": "cpu", "precision": "fp32", "val_every": 10**6}
 FROZEN = TINY | {"model": "dinov2-small", "blocks": 1, "views": 2, "width": 24}

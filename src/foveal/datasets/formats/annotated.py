@@ -12,7 +12,7 @@ import numpy as np
 
 from foveal.base.checksums import short_digest
 from foveal.base.errors import UsageError, counted, some
-from foveal.datasets import LabelOptions, Need
+from foveal.datasets import BOXED, LabelOptions, Need
 from foveal.datasets.classified import Item, classified_set
 from foveal.datasets.dataset import LabelledImage, LabelledSet, require_size
 from foveal.datasets.export import Original
@@ -61,7 +61,7 @@ class _Sheet(NamedTuple):
 def read(store: Store, only_done: bool = True, to: str | None = None, need: Need | None = None) -> LabelledSet:
     """Read the store. For an export in the format `to`, labels imported from that format bring their originals."""
     _require_suited(store, need)
-    source = Source(store.images, [], LabelOptions(), need=need if need is Need.BOXES else KINDS[store.task].need)
+    source = Source(store.images, [], LabelOptions(), need=need if need in BOXED else KINDS[store.task].need)
     sheets = _sheets(store, source, only_done, to)
     if store.task == "classify":
         return source.require_images(_classified(store, source, sheets, to is not None))

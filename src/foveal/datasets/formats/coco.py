@@ -12,7 +12,7 @@ import numpy as np
 from foveal.base.errors import UsageError
 from foveal.base.grouping import grouped
 from foveal.base.text import heading_key, read_table
-from foveal.datasets import Need
+from foveal.datasets import BOXED
 from foveal.datasets.conventions import Convention, Layout
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.export import Entry, Header, Original
@@ -130,7 +130,7 @@ def _read_file(source: Source, path: Path, skeletons: dict[str, Skeleton]) -> _F
             is_drawn = (annotation.get("segmentation") or [[]]) != [[]]
             if _is_brush_mask(annotation):
                 source.note("CVAT marks every brush mask as a crowd, so each is read as one object.")
-            if source.need is Need.BOXES:
+            if source.need in BOXED:
                 shapes[image].append(shape)
                 _read_class(shape, annotation, names)
                 if is_drawn:

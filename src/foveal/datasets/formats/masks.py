@@ -13,7 +13,7 @@ from foveal.base.errors import counted
 from foveal.base.files import replacing, write_text
 from foveal.base.grouping import grouped
 from foveal.base.images import pages_of
-from foveal.datasets import Need
+from foveal.datasets import BOXED
 from foveal.datasets.dataset import LabelledImage, LabelledSet
 from foveal.datasets.export import Export, Item
 from foveal.datasets.formats import split_masks
@@ -148,7 +148,7 @@ def read_files(source: Source, format: str, files: MaskFiles, table: ClassTable 
     images = []
     for photo in photos:
         own = semantic.get(photo), instances.get(photo)
-        reader = functools.partial(_read_labels, *own, legend, void_ids, source.need is not Need.BOXES)
+        reader = functools.partial(_read_labels, *own, legend, void_ids, source.need not in BOXED)
         images.append(LabelledImage(source.name(photo), splits[photo], (photo, *filter(None, own)), reader))
     labelled = source.finish(format, classes, things, images, unpaired)
     return replace(labelled, mask_values=legend.values if legend else {})

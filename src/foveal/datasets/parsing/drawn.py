@@ -16,7 +16,7 @@ import shapely
 
 from foveal.base.errors import UsageError, some
 from foveal.base.folders import natural_key
-from foveal.datasets import Need
+from foveal.datasets import BOXED
 from foveal.datasets.conventions import PIXEL_CORNERS, Convention
 from foveal.datasets.dataset import LabelledImage, LabelledSet, require_size
 from foveal.datasets.export import Original
@@ -99,7 +99,7 @@ def reading_box(source: Source, where: str, concern: str = _MALFORMED_BOXES) -> 
 
 def reading_shape(source: Source, path: Path, part: str) -> contextlib.AbstractContextManager[None]:
     """A block in which a malformed value refuses the file, or where only boxes are needed, costs just its shape."""
-    return reading_box(source, f"{source.name(path)}: {part}") if source.need is Need.BOXES else expecting(path, part)
+    return reading_box(source, f"{source.name(path)}: {part}") if source.need in BOXED else expecting(path, part)
 
 
 def points(coordinates: Any) -> np.ndarray:

@@ -14,7 +14,7 @@ from torch.utils.data import Dataset
 
 from foveal.base.pictures import picture_of
 from foveal.base.reading import ArrayCache
-from foveal.datasets import Need
+from foveal.datasets import BOXED, Need
 from foveal.datasets.dataset import LabelledImage
 from foveal.labels import masks
 from foveal.labels.labels import VOID, back_to_front
@@ -116,7 +116,7 @@ class Tiles:
         return Canvas(image, labels).cut(box)
 
     def _read(self, number: int) -> Canvas:
-        if self.need is Need.BOXES:
+        if self.need in BOXED:
             image = self.images[number].read_image()
             pixels = np.asarray(image.resize(self.working[number], Image.Resampling.BILINEAR))
             return Canvas(pixels, pixels[..., :0])

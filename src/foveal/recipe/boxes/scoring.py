@@ -39,7 +39,7 @@ class _Mistake(NamedTuple):
     predictions: Objects
 
 
-class DetectScoring(ImageScoring):
+class BoxScoring(ImageScoring):
     metric = "box_ap"
     has_pixels = False
     min_score: float | None = None

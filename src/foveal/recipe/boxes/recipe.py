@@ -11,9 +11,9 @@ from foveal.datasets.check import Summary
 from foveal.engine.hardware import Hardware
 from foveal.nn.backbones import TOKEN_STRIDE, Backbone
 from foveal.predict.network import BoxArchitecture, on_grid
+from foveal.recipe.config import MOST_PROPOSALS, BoxConfig
 from foveal.recipe.dense import recipe as dense
 from foveal.recipe.plan import Plan, Recipe, Validation
-from foveal.tasks.detect.config import MOST_PROPOSALS, DetectConfig
 
 _TYPICAL_OBJECT = 64
 _SMALL_OBJECT = 28
@@ -55,12 +55,12 @@ class BoxFacts(NamedTuple):
         return cls(math.sqrt(small), float(crowding))
 
 
-def recipe(config: DetectConfig, backbone: Backbone, hardware: Hardware, data: dense.Scales, facts: BoxFacts) -> Recipe:
+def recipe(config: BoxConfig, backbone: Backbone, hardware: Hardware, data: dense.Scales, facts: BoxFacts) -> Recipe:
     shared = dense.recipe(config, backbone, hardware, data)
     crop_size, batch_size, width = (288, 6, 96) if hardware.is_light else (512, 16, 192)
     width = config.width or width
 
-    def own_settings(config: DetectConfig, plan: Plan) -> dict[str, Any]:
+    def own_settings(config: BoxConfig, plan: Plan) -> dict[str, Any]:
         proposals = round(_crowd(data, facts, plan) * _PROPOSALS_OF_AN_OBJECT)
         restraint = _FOR_MANY_EPOCHS if plan.views and plan.cached_epochs >= _MANY_EPOCHS else _FOR_FEW_EPOCHS
         return {
@@ -94,7 +94,7 @@ def recipe(config: DetectConfig, backbone: Backbone, hardware: Hardware, data: d
 def refining_little(recipe: Recipe, data: dense.Scales, facts: BoxFacts) -> Recipe:
     """A student takes one look at about one box for each object. More would take longer than its backbone does."""
 
-    def own_settings(config: DetectConfig, plan: Plan) -> dict[str, Any]:
+    def own_settings(config: BoxConfig, plan: Plan) -> dict[str, Any]:
         proposals = min(math.ceil(_crowd(data, facts, plan)) or 1, MOST_PROPOSALS)
         return recipe.own_settings(config, plan) | {"looks": 1, "proposals": proposals}
 
@@ -106,7 +106,7 @@ def _crowd(data: dense.Scales, facts: BoxFacts, plan: Plan) -> float:
     return 100 * (TOKEN_STRIDE * data.side / plan.rung.size) ** 2 * facts.crowding
 
 
-def _sizes(config: DetectConfig, data: dense.Scales, typical: float, small: float) -> list[int]:
+def _sizes(config: BoxConfig, data: dense.Scales, typical: float, small: float) -> list[int]:
     """Mean sides for the typical image, best first. The image's own is among them, where it is in their range."""
     most = min(_MOST_ZOOM_FOR_TINY, max(_MOST_ZOOM, _TINY_OBJECT / typical))
     largest = data.side * min(most, max(_TYPICAL_OBJECT / typical, _SMALL_OBJECT / small))

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from foveal.tasks.detect.data import IGNORED
-from foveal.tasks.detect.network import STRIDES, Cells
-from foveal.tasks.detect.overlaps import area, distance_iou, intersection, iou
-from foveal.tasks.detect.refiner import reaches
+from foveal.recipe.boxes.data import IGNORED
+from foveal.recipe.boxes.network import STRIDES, Cells
+from foveal.recipe.boxes.overlaps import area, distance_iou, intersection, iou
+from foveal.recipe.boxes.refiner import reaches
 
 _REACH = 2
 """An object's candidates lie within this many cells of its centre on each level, so the work is linear in objects."""

@@ -17,8 +17,8 @@ from foveal.labels.masks import Size
 from foveal.nn.augment import GREY, colour_matrix
 from foveal.nn.backbones import TOKEN_STRIDE
 from foveal.nn.encoders import NO_TOKENS
+from foveal.recipe.config import BoxConfig
 from foveal.recipe.dense.data import Canvas, Tiles, View, Views, corner_around, hint_window, random_corner, window_of
-from foveal.tasks.detect.config import DetectConfig
 
 IGNORED = -1
 """The class of a box that is neither to be found nor background: a crowd, or the sliver that a crop cut off."""
@@ -39,6 +39,8 @@ class BoxCrop(NamedTuple):
     xyxy: Tensor
     class_id: Tensor
     """The boxes [N, 4] and their classes [N], with those that are `IGNORED` last."""
+    points: Tensor
+    """[N, P, 3] of what else each object has, as `BoxCrops.points_of` gives it."""
     tokens: Tensor
     """The frozen backbone's cached tokens [H/16, W/16, C], or none."""
     hint: Tensor
@@ -50,13 +52,12 @@ def tile_objects(tiles: Tiles, numbers: np.ndarray) -> list[Objects]:
     by_image = []
     for image, size, working in zip(tiles.images, tiles.sizes, tiles.working, strict=True):
         objects = image.labels_for(size).objects
-        factors = np.tile(np.divide(working, size), 2)
         class_id = np.where(False if objects.crowd is None else objects.crowd, IGNORED, numbers[objects.class_id])
-        by_image.append(Objects(class_id, objects.xyxy * factors))
+        by_image.append(replace(objects, class_id=class_id).moved(np.divide(working, size)))
     found = []
     for number, box in tiles.boxes:
         own = by_image[number].taken(boxes.areas(boxes.clipped(by_image[number].xyxy, box)) > 0)
-        found.append(replace(own, xyxy=own.xyxy - np.tile(box[:2], 2)))
+        found.append(own.moved(shift=np.negative(box[:2])))
     return found
 
 
@@ -77,7 +78,7 @@ class BoxCrops(Dataset[BoxCrop]):
     objects: Sequence[Objects]
     class_weights: np.ndarray
     """How much likelier each class's objects are to have a crop cut around them."""
-    config: DetectConfig
+    config: BoxConfig
     side: int
     tokens: Sequence[Tensor] = ()
     hints: Sequence[Tensor] = ()
@@ -110,6 +111,10 @@ class BoxCrops(Dataset[BoxCrop]):
     def name_of(self, index: int) -> str:
         return self.tiles.name_of(self._tile_of[index])
 
+    def points_of(self, objects: Objects, size: Size, is_mirrored: bool) -> np.ndarray:
+        """[N, P, 3] of x, y and a flag, for objects in the pixels of a crop of `size`. Plain boxes have no points."""
+        return np.zeros((len(objects), 0, 3))
+
     def _weights_of(self, objects: Objects) -> np.ndarray:
         return self.class_weights[objects.class_id] * (objects.class_id != IGNORED)
 
@@ -135,9 +140,10 @@ class BoxCrops(Dataset[BoxCrop]):
 
         to_crop = np.column_stack([np.diag(scale), shift + (scale - 1) / 2])  # OpenCV counts from pixels' centres
         image = cv2.warpAffine(canvas.image, to_crop, size, borderValue=(GREY,) * 4)
-        xyxy = np.sort(objects.xyxy.reshape(-1, 2, 2) * scale + shift, axis=1).reshape(-1, 4)
+        objects = objects.moved(scale, shift)
+        points = self.points_of(objects, size, is_mirrored=scale[0] < 0)
         tokens = _resampled(self.tokens[number], corner, shown, size, is_mirrored) if self.tokens else NO_TOKENS
-        visible = _visible(xyxy, objects.class_id, size, config.visible or _LEAST_FILLED)
+        visible = _visible(objects, points, size, config.visible or _LEAST_FILLED)
         hint = hint_window(self.hints, tile, (np.array([(0, 0), size]) - shift) / scale / canvas.size, size)
         return BoxCrop(torch.from_numpy(image).permute(2, 0, 1), colour_matrix(config.colour), *visible, tokens, hint)
 
@@ -161,24 +167,29 @@ def _resampled(tokens: Tensor, corner: np.ndarray, shown: np.ndarray, size: Size
     return part.flip(1) if is_mirrored else part
 
 
-def _visible(xyxy: np.ndarray, class_id: np.ndarray, size: Size, least_visible: float) -> tuple[Tensor, Tensor]:
-    """The parts of the boxes that lie in a crop, and their classes."""
-    inside = boxes.clipped(xyxy, (0, 0, *size))
+def _visible(objects: Objects, points: np.ndarray, size: Size, least_visible: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The parts of the boxes that lie in a crop, their classes and their points."""
+    inside = boxes.clipped(objects.xyxy, (0, 0, *size))
     areas = boxes.areas(inside)
-    is_sliver = areas < np.minimum(least_visible * boxes.areas(xyxy), _LEAST_FILLED * size[0] * size[1])
-    class_id = np.where(is_sliver, IGNORED, class_id)
-    return _ignored_last(torch.from_numpy(inside[areas > 0]).float(), torch.from_numpy(class_id[areas > 0]).long())
+    is_sliver = areas < np.minimum(least_visible * boxes.areas(objects.xyxy), _LEAST_FILLED * size[0] * size[1])
+    class_id = np.where(is_sliver, IGNORED, objects.class_id)
+    columns = inside.astype(np.float32), class_id.astype(np.int64), points.astype(np.float32)
+    return _ignored_last(*(torch.from_numpy(each[areas > 0]) for each in columns))
 
 
-def _ignored_last(xyxy: Tensor, class_id: Tensor) -> tuple[Tensor, Tensor]:
+def _ignored_last(xyxy: Tensor, class_id: Tensor, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     order = (class_id == IGNORED).argsort(stable=True)
-    return xyxy[order], class_id[order]
+    return xyxy[order], class_id[order], points[order]
 
 
 def _joined(one: BoxCrop, other: BoxCrop, axis: int, seam: int) -> BoxCrop:
     """Two crops side by side along x or y. The first is `seam` pixels long."""
-    shift = seam * torch.eye(2)[axis].repeat(2)
-    objects = _ignored_last(torch.cat([one.xyxy, other.xyxy + shift]), torch.cat([one.class_id, other.class_id]))
+    shift = seam * torch.eye(3)[axis]
+    objects = _ignored_last(
+        torch.cat([one.xyxy, other.xyxy + shift[:2].repeat(2)]),
+        torch.cat([one.class_id, other.class_id]),
+        torch.cat([one.points, other.points + shift]),
+    )
     pairs = (one.tokens, other.tokens), (one.hint, other.hint)
     maps = (torch.cat(pair, dim=1 - axis) if pair[0].numel() else NO_TOKENS for pair in pairs)
     return BoxCrop(torch.cat([one.image, other.image], dim=2 - axis), one.colour, *objects, *maps)
@@ -191,6 +202,7 @@ def padded(crops: Sequence[BoxCrop]) -> list[BoxCrop]:
         each._replace(
             xyxy=F.pad(each.xyxy, (0, 0, 0, most - len(each.xyxy))),
             class_id=F.pad(each.class_id, (0, most - len(each.xyxy)), value=IGNORED),
+            points=F.pad(each.points, (0, 0, 0, 0, 0, most - len(each.xyxy))),
         )
         for each in crops
     ]

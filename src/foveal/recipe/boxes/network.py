@@ -17,9 +17,9 @@ from foveal.nn.encoders import NO_TOKENS, ReducedEncoder, TokenEncoder, conv, le
 from foveal.predict.boxes import LEAST_SCORE, SCORE_STEPS
 from foveal.predict.network import BoxArchitecture
 from foveal.predict.options import SURE_SCORE
-from foveal.tasks.detect.overlaps import iou
-from foveal.tasks.detect.refiner import Refiner
-from foveal.tasks.detect.suppression import final_boxes
+from foveal.recipe.boxes.overlaps import iou
+from foveal.recipe.boxes.refiner import Refiner
+from foveal.recipe.boxes.suppression import final_boxes
 
 STRIDES = (8, 16, 32)
 """The strides of the cells."""
@@ -102,11 +102,14 @@ class BoxNetwork(nn.Module):
         return self.proposer(*self.features(images)).middle
 
     def infer(self, images: Tensor, cached: Tensor = NO_TOKENS) -> tuple[Tensor, ...]:
+        return self.boxes(images, self.features(images, cached))
+
+    def boxes(self, images: Tensor, read: Features) -> tuple[Tensor, ...]:
         """The boxes, scores and classes that `final_boxes` gives, and `min_score` [B].
 
         A peak that the refiner has no room for keeps its rough box.
         """
-        features, detail = self.features(images, cached)
+        features, detail = read
         cells = self.proposer(features, detail)
         best, is_peak = cells.peaks()
         count = features.shape[2] * features.shape[3] * self._proposals // 100 + _SPARE_PROPOSALS

@@ -1,0 +1,1 @@
+"""What the tasks that find boxes share: the detector, its crops, its losses and its plan."""
