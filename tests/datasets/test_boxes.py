@@ -176,7 +176,8 @@ def test_keypoints_and_their_names(tmp_path, files, last):
     data = read(tmp_path, files)
     assert data.skeletons == {1: Skeleton(("nose", "ear", "tail"))}
     assert objects(data).keypoints.tolist() == [[[3, 2, 2], [0, 0, 0], [9, 7, last]]]
-    assert objects(data).xyxy.tolist() == [XYXY]
+    margin = 0.15 * np.hypot(6, 5) * ("labels.xml" in files)  # a skeleton of CVAT has no box
+    assert np.allclose(objects(data).xyxy, [[3 - margin, 2 - margin, 9 + margin, min(7 + margin, HEIGHT)]])
     with pytest.raises(UsageError, match="boxes and no masks"):
         read_labelled(tmp_path, need=Need.MASKS)
 

@@ -48,6 +48,8 @@ class LabelOptions:
     """Whether an image may have any number of classes. By default the table shows it."""
     label_separator: str | None = None
     """What joins the labels in a cell, as a bar always does. By default the table shows it."""
+    rotated: bool | None = None
+    """Whether every box is a rotated one, or none is. By default all are if the labels have any that is turned."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -36,7 +36,7 @@ from foveal.datasets.splits import (
     interleave,
     rarest_classes,
 )
-from foveal.labels import boxes, masks
+from foveal.labels import masks
 from foveal.labels.masks import Size
 
 _FEWEST_OF_A_STRATUM = 2
@@ -306,16 +306,16 @@ def look_at(image: LabelledImage) -> tuple[bytes, Size, ImageDescriptor, Blankne
 
 
 def _summarise_boxes(classes: int, image: LabelledImage) -> Summary:
-    """Summarise an image of which only the boxes count."""
+    """Summarise an image of which only the boxes and any keypoints count."""
     assert isinstance(image.labels_for, Boxed), "the data was read with the same need"
     content, size, descriptor, blankness = look_at(image)
     with opened(image.files[0], content) as stored:
         is_turned = stored.size != size
     labels = image.labels_for.as_written(size)
     found = screen(labels.objects, size, image.labels_for)
-    rows = np.column_stack([found.class_id, found.crowd, found.inside])[found.usable]
+    rows = found.rows[found.usable]
     single = found.usable & ~found.crowd
-    areas = boxes.areas(found.inside[single]).round().clip(min=1).astype(int)
+    areas = found.areas[single].round().clip(min=1).astype(int)
     return Summary(
         size,
         descriptor,

@@ -148,6 +148,8 @@ class LabelledSet:
     """Whether an image has any number of classes, even none, and not just one."""
     separator: str = JOINER
     """What joined the labels in the cells of a multi-label table."""
+    rotated: bool = False
+    """Whether the boxes are rotated ones. Read for `Need.BOXES`, every object then has `corners`, and else none."""
 
     @property
     def object_ids(self) -> dict[int, int]:
@@ -155,7 +157,8 @@ class LabelledSet:
         return self.category_ids or {at: at for at, name in enumerate(self.classes) if not is_background(name)}
 
     def settled(self, options: LabelOptions) -> LabelOptions:
-        """The `options` that the set was read with, and what its table showed, so that other data is read alike."""
+        """The `options` that the set was read with, and what its labels showed, so that other data is read alike."""
+        options = replace(options, rotated=True) if self.rotated else options
         return replace(options, multi_label=True, label_separator=self.separator) if self.multi_label else options
 
     def by_page(self, contrast: Contrast = PHOTOS) -> "LabelledSet":

@@ -16,7 +16,7 @@ from foveal.labels.labels import is_background
 if TYPE_CHECKING:
     from foveal.datasets.check import CheckedSet
 
-_UNITS = {Need.CLASSES: "images", Need.PIXELS: "pixels", Need.MASKS: "objects", Need.BOXES: "objects"}
+_UNITS = {Need.CLASSES: "images", Need.PIXELS: "pixels"} | dict.fromkeys((Need.MASKS, *BOXED), "objects")
 _IMBALANCE = {"images": 3, "pixels": 100, "objects": 100}
 """The ratio of two classes that is worth a warning. In scenes, some things are always far larger or commoner."""
 _MULTI_LABEL_IMBALANCE = 20

@@ -11,7 +11,7 @@ from foveal.base.folders import walk
 from foveal.base.image_kinds import UNREAD_SUFFIXES, unread_files
 from foveal.base.text import not_utf8
 from foveal.datasets import BOXED, LabelOptions, Need
-from foveal.datasets.boxed import as_boxes
+from foveal.datasets.boxed import as_boxes, as_keypoints
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.formats import (
     ade20k,
@@ -47,6 +47,10 @@ _UNREAD = {
     ("_seg.npy",): "It is a pickle, which could run code. In Cellpose, save the masks as PNG or TIFF.",
 }
 """The endings of label files that are not read, and what to do with them."""
+_GIVE_KEYPOINTS = (
+    "Label them with `foveal annotate --task keypoints`, or export them as COCO keypoints, YOLO pose, CVAT skeletons, "
+    "LabelMe points or DeepLabCut's table."
+)
 _NO_OPTIONS = LabelOptions()
 
 
@@ -76,7 +80,17 @@ def read_labelled(
         raise
     if unread := unread_files(_unread_paths(data), labelled.findings.some):
         labelled.findings.warnings.append(unread)
-    return as_boxes(labelled) if need in BOXED else labelled
+    if need is Need.KEYPOINTS:
+        if not labelled.skeletons:
+            raise _no_keypoints(data, labelled)
+        return as_keypoints(labelled)
+    return as_boxes(labelled, options.rotated) if need is Need.BOXES else labelled
+
+
+def _no_keypoints(data: Path, labelled: LabelledSet) -> UsageError:
+    summary = f"{data} has {labelled.format} labels with no keypoints."
+    fix = f"{_GIVE_KEYPOINTS} To learn just the boxes, run `foveal train detect`."
+    return UsageError("\n".join([summary, *labelled.findings.warnings, fix]))
 
 
 def _unread_paths(data: Path) -> Iterable[Path]:
@@ -132,14 +146,15 @@ def _formats_in(source: Source) -> dict[ModuleType, list[Path]]:
 
 
 def _read_best(source: Source, found: dict[ModuleType, list[Path]]) -> tuple[ModuleType, LabelledSet]:
-    """Read the first format that has what is needed: objects for `Need.BOXES`, and otherwise masks."""
+    """Read the first format that has what is needed: keypoints, objects for boxes, and otherwise masks."""
     lacking = []
     for module, paths in found.items():
         if module is geojson and masks in found:
             continue
         reading = dataclasses.replace(source)  # each format has findings of its own
         labelled: LabelledSet = module.read(reading, paths)
-        if labelled.category_ids if source.need in BOXED else labelled.has_masks:
+        has: dict[Need | None, object] = {Need.KEYPOINTS: labelled.skeletons, Need.BOXES: labelled.category_ids}
+        if has.get(source.need, labelled.has_masks):
             return module, reading.require_images(labelled)
         lacking.append((module, reading, labelled))
     module, reading, labelled = lacking[0]

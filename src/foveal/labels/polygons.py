@@ -3,8 +3,14 @@
 import itertools
 from collections.abc import Iterable
 
+import cv2
 import numpy as np
 import shapely
+
+_ROUNDING = 1e-9
+"""What arithmetic leaves of no difference at all, as a share of a length."""
+_LEAST_TURN = 1e-4
+"""An edge that is within this many radians of an axis lies along it, but for the rounding of its file."""
 
 
 def rectangle(corner: np.ndarray, opposite: np.ndarray) -> np.ndarray:
@@ -21,6 +27,45 @@ def turned(points: np.ndarray, radians: float) -> np.ndarray:
     """Points [N, 2] turned clockwise on the screen, about the origin."""
     moved = (points[:, 0] + 1j * points[:, 1]) * np.exp(1j * radians)
     return np.column_stack([moved.real, moved.imag])
+
+
+def smallest_rectangle(points: np.ndarray) -> np.ndarray:
+    """The corners [4, 2] of the rectangle of least area around `points` [N, 2], at any angle.
+
+    They run clockwise on the screen, from the one nearest to the first point. A rectangle comes back as it is.
+    """
+    if len(points) == 4 and are_rectangles(points):
+        return points.astype(float)
+    places = points[:, 0] + 1j * points[:, 1]
+    hull = places[cv2.convexHull((points - points[0]).astype(np.float32), returnPoints=False).ravel()]
+    # One side of it lies along an edge of the hull.
+    directions = np.exp(1j * np.angle(np.roll(hull, -1) - hull))
+    aligned = hull / directions[:, None]
+    best = (np.ptp(aligned.real, axis=1) * np.ptp(aligned.imag, axis=1)).argmin()
+    upright = rectangle(*extent(np.column_stack([aligned[best].real, aligned[best].imag])))
+    corners = turned(upright, np.angle(directions[best]))
+    return np.roll(corners, -np.square(corners - points[0]).sum(axis=1).argmin(), axis=0)
+
+
+def are_rectangles(corners: np.ndarray) -> np.ndarray:
+    """Whether each quadrilateral [..., 4, 2] is a rectangle, whose corners are equally far from its centre."""
+    spokes = corners - corners.mean(axis=-2, keepdims=True)
+    lengths = np.linalg.norm(spokes, axis=-1)
+    misses = np.linalg.norm(spokes[..., 0, :] + spokes[..., 2, :], axis=-1) + np.ptp(lengths, axis=-1)
+    return misses <= _ROUNDING * lengths.max(axis=-1)
+
+
+def are_turned(corners: np.ndarray) -> np.ndarray:
+    """Whether each quadrilateral [..., 4, 2] has an edge that is neither level nor plumb."""
+    edges = np.abs(np.roll(corners, -1, axis=-2) - corners)
+    return (edges.min(axis=-1) > _LEAST_TURN * edges.max(axis=-1)).any(axis=-1)
+
+
+def rectangle_around(mask: np.ndarray) -> np.ndarray:
+    """The `smallest_rectangle` [4, 2] that holds the whole of each pixel of `mask` [H, W], which has some."""
+    rows = np.flatnonzero(mask.any(axis=1))
+    ends = mask[rows].argmax(axis=1), mask.shape[1] - mask[rows, ::-1].argmax(axis=1)
+    return smallest_rectangle(np.concatenate([np.column_stack([x, y]) for x in ends for y in (rows, rows + 1)]))
 
 
 def ellipse(centre: np.ndarray, radius_x: float, radius_y: float, radians: float = 0.0) -> np.ndarray:

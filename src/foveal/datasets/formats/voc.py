@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from foveal.datasets import Need
+from foveal.datasets import BOXED, Need
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.formats.masks import MaskFiles, read_files
 from foveal.datasets.parsing.class_table import ClassTable, find_table
@@ -29,7 +29,7 @@ def read(source: Source, _: list[Path]) -> LabelledSet:
     files = MaskFiles(photos, _inside(source, _CLASS_FOLDERS), _inside(source, _OBJECT_FOLDERS))
     own = {path.stem for path in files.semantic}
     more = [path for path in _inside(source, _MORE_CLASS_FOLDERS) if path.stem not in own]
-    if more and not (own and files.instances and source.need in (Need.MASKS, Need.BOXES)):
+    if more and not (own and files.instances and source.need in (Need.MASKS, *BOXED)):
         if own:
             source.note(
                 f"Images with no mask of Pascal's own have that in {more[0].parent.name}. Objects are not read."

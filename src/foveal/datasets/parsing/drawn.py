@@ -21,17 +21,16 @@ from foveal.datasets.conventions import PIXEL_CORNERS, Convention
 from foveal.datasets.dataset import LabelledImage, LabelledSet, require_size
 from foveal.datasets.export import Original
 from foveal.datasets.parsing.documents import MALFORMED, cause_of, expecting
+from foveal.datasets.parsing.keypoints import FARTHEST, box_around
 from foveal.datasets.parsing.pairing import ImageFinder
 from foveal.datasets.parsing.source import Source
 from foveal.labels import masks
 from foveal.labels.labels import BACKGROUND, Labels, Object, Objects, Region, Skeleton, is_background
 from foveal.labels.masks import Rle, Size
-from foveal.labels.polygons import extent, rectangle, turned
+from foveal.labels.polygons import are_turned, extent, rectangle, turned
 
 IGNORE = "__ignore__"
 """LabelMe's name for a region that is left unlabelled."""
-# Filling a polygon takes memory in proportion to its length, even where that lies outside the image.
-_FARTHEST = 1e6
 _MALFORMED_BOXES = "Boxes and keypoints that are malformed are skipped"
 
 
@@ -107,7 +106,7 @@ def points(coordinates: Any) -> np.ndarray:
     values = np.array(coordinates, float)
     if values.ndim not in (1, 2) or values.size % 2 or values.shape[1:] not in ((), (2,)):
         raise ValueError("its coordinates are not pairs of x and y")
-    if not (np.abs(values) < _FARTHEST).all():
+    if not (np.abs(values) < FARTHEST).all():
         raise ValueError("a coordinate is missing or far outside any image")
     return values.reshape(-1, 2)
 
@@ -245,7 +244,7 @@ class Drawing:
             xyxy = extent(np.concatenate(region.polygons)).clip(0, size).ravel()
         else:
             assert shape.keypoints is not None, "a shape with no place is left out"
-            xyxy = extent(shape.keypoints[shape.keypoints[:, 2] > 0, :2]).ravel()
+            xyxy = box_around(shape.keypoints, size)
         keypoints = shape.keypoints
         if keypoints is not None:
             keypoints = np.pad(keypoints, [(0, self.keypoint_count - len(keypoints)), (0, 0)])
@@ -379,10 +378,13 @@ def labelled_set(
     by_class = {class_ids[name]: each for name, each in (skeletons or {}).items() if name in class_ids}
     keypoint_count = max((len(each.names) for each in by_class.values()), default=0)
     images = []
+    corners = []
     for photo, drawing in pairs:
+        corners += [shape.corners for shape in drawing.shapes if shape.corners is not None]
         split = drawing.split or (splits or {}).get(photo) or source.split(photo)
         labels_for = replace(drawing, class_ids=class_ids, keypoint_count=keypoint_count, fills=source.needs_masks)
         files, extract = ((photo,), drawing.extract) if photo == drawing.path else ((photo, drawing.path), None)
         images.append(LabelledImage(source.name(photo), split, files, labels_for, extract))
     category_ids = {index: ids[name] for name, index in class_ids.items()}
-    return source.finish(format, [BACKGROUND, *class_ids], category_ids, images, skeletons=by_class)
+    labelled = source.finish(format, [BACKGROUND, *class_ids], category_ids, images, skeletons=by_class)
+    return replace(labelled, rotated=not source.needs_masks and bool(are_turned(np.reshape(corners, (-1, 4, 2))).any()))
