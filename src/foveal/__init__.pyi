@@ -25,6 +25,9 @@ from .predict.results import Detection as Detection
 from .predict.results import Detections as Detections
 from .predict.results import Instance as Instance
 from .predict.results import Instances as Instances
+from .predict.results import Keypoint as Keypoint
+from .predict.results import Pose as Pose
+from .predict.results import Poses as Poses
 from .predict.results import Result as Result
 from .predict.results import Segmentation as Segmentation
 from .tasks.register.predict import Registration as Registration

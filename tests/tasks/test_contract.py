@@ -54,6 +54,13 @@ TINY = {
         overfitted=0.7,
         hazards={"zoom": 1.5, "colour": 0.3, "mosaic": 0.5},
     ),
+    "keypoints": Tiny(
+        data={"images": 5, "side": 64},
+        settings={"model": "test_resnet", "zoom": 1, "colour": 0, "rotate": 0, "width": 48, "batch_size": 3},
+        steps_to_overfit=100,
+        overfitted=0.7,
+        hazards={"zoom": 1.5, "colour": 0.3, "mosaic": 0.5, "rotate": 90},
+    ),
     "segment": Tiny(
         data={"images": 6, "side": 64},
         settings={"model": "hrnet_w18_small", "zoom": 1, "colour": 0, "lr": 0.01},
@@ -121,10 +128,11 @@ def trained(task, tiny, data, tmp_path_factory):
 
 
 def flat(metrics):
-    per_class = {
-        (name, key): value for name, scores in metrics.get("per_class", {}).items() for key, value in scores.items()
+    tables = {key: table for key, table in metrics.items() if key in ("per_class", "per_point")}
+    cells = {
+        (name, key): value for table in tables.values() for name, row in table.items() for key, value in row.items()
     }
-    return {key: value for key, value in metrics.items() if key != "per_class"} | per_class
+    return {key: value for key, value in metrics.items() if key not in tables} | cells
 
 
 def test_it_overfits_a_tiny_set(task, tiny, data, trained):

@@ -18,7 +18,7 @@ from foveal.base.files import as_json
 from foveal.base.process import cores_shared
 from foveal.engine.folder import Run, RunFolder, read_recipe, shown
 from foveal.report.comparison import comparison_table
-from foveal.report.panels import Panel, Table, cell_text, interval_text, per_class_table
+from foveal.report.panels import Panel, Table, cell_text, interval_text, per_class_table, per_point_table
 from foveal.report.reporter import tolerating_hangup
 from foveal.report.verdict import Verdict
 from foveal.tasks import TASKS, task_named
@@ -313,6 +313,9 @@ def _headline(metrics: dict[str, Any]) -> str:
 
 
 def _print_metrics(metrics: dict[str, Any]) -> None:
+    if "per_point" in metrics:
+        _print_table(per_point_table(metrics["per_point"]))
+        _say("")
     if "per_class" in metrics:
         _print_table(per_class_table(metrics["per_class"]))
         _say("")

@@ -202,6 +202,8 @@ def _around_regions(class_map: np.ndarray, classes: frozenset[int], rotated: boo
         corners, sides = stats[1:, :2], stats[1:, 2:4]
         rows.append(np.column_stack([np.full(len(corners), class_id), corners, corners + sides]))
         for number, (x, y, width, height) in enumerate(stats[1:, :4] if rotated else (), 1):
-            rectangles.append(polygons.rectangle_around(ids[y : y + height, x : x + width] == number) + np.array([x, y]))
+            rectangles.append(
+                polygons.rectangle_around(ids[y : y + height, x : x + width] == number) + np.array([x, y])
+            )
     table = np.concatenate(rows)
     return Objects(table[:, 0].astype(int), table[:, 1:], np.array(rectangles) if rectangles else None)

@@ -115,9 +115,9 @@ class BoxMetric:
             right, objects = int(hits[classes].sum()), int(ranking.wanted[0, classes].sum())
             predicted = right + int(errors[classes].sum())
             return {
-                "box_ap": _mean(by_iou),
-                "box_ap50": _mean(by_iou[:, 0]),
-                "box_ap75": _mean(by_iou[:, 5]),
+                "box_ap": mean_of_known(by_iou),
+                "box_ap50": mean_of_known(by_iou[:, 0]),
+                "box_ap75": mean_of_known(by_iou[:, 5]),
                 "precision": right / predicted if predicted else None,
                 "recall": right / objects if objects else None,
                 "objects": objects,
@@ -126,7 +126,7 @@ class BoxMetric:
 
         overall = scores_of(slice(None))
         overall |= {name: overall[name] or 0.0 for name in ("box_ap", "box_ap50", "box_ap75")}
-        by_size = {f"box_ap_{name}": _mean(table[:, at]) for at, name in enumerate(_SIZES) if at}
+        by_size = {f"box_ap_{name}": mean_of_known(table[:, at]) for at, name in enumerate(_SIZES) if at}
         per_class = {name: scores_of(slice(at, at + 1)) for at, name in enumerate(self.names)}
         return overall | by_size | {"per_class": per_class}
 
@@ -226,6 +226,6 @@ def _is_of_other_size(objects: Objects) -> np.ndarray:
     return (areas < _LEAST_AREAS) | (areas > _MOST_AREAS)
 
 
-def _mean(values: np.ndarray) -> float | None:
+def mean_of_known(values: np.ndarray) -> float | None:
     """The mean over the classes that have objects."""
     return None if np.isnan(values).all() else float(np.nanmean(values))

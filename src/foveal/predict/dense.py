@@ -25,7 +25,7 @@ from foveal.predict.network import GRID, BoxArchitecture, DenseArchitecture, Net
 from foveal.predict.options import MOST_SCALE, SURE_SCORE, DenseOptions, ObjectOptions, SegmentOptions
 from foveal.predict.predictor import Description, ImagePredictor
 from foveal.predict.pyramids import find_objects
-from foveal.predict.results import Detection, Detections, Instance, Instances, Segmentation
+from foveal.predict.results import Detections, Instance, Instances, Segmentation
 from foveal.predict.scale import Resizer
 from foveal.predict.strips import streamed, strips_of
 from foveal.predict.tiles import OVERLAP, TILE, class_map, image_logits
@@ -196,7 +196,7 @@ class DetectPredictor(ObjectPredictor):
     @classmethod
     def of(cls, network: Network, description: Description[DenseArchitecture]) -> Self:
         """Its `min_score` is the one that was chosen on val, which the network gives with any image."""
-        *_, min_score = network(np.zeros((1, description.architecture.channels, GRID, GRID), np.uint8))
+        min_score = network(np.zeros((1, description.architecture.channels, GRID, GRID), np.uint8))[3]
         return cls(network, description, ObjectOptions(min_score=round(min_score.item() * SCORE_STEPS) / SCORE_STEPS))
 
     def labels_at(self, image: Resizable, working: Size) -> Labels:
@@ -204,11 +204,4 @@ class DetectPredictor(ObjectPredictor):
         return Labels(image.size, objects=objects.scoring_at_least(self.options.min_score))
 
     def result(self, labels: Labels) -> Detections:
-        classes, ids = self.description.classes, dict(self.description.category_ids)
-        found = [
-            Detection(
-                classes[each.class_id], ids[each.class_id], each.score or 0, tuple(each.xyxy.tolist()), each.track_id
-            )
-            for each in labels.objects
-        ]
-        return Detections(found, labels.size)
+        return Detections.of_labels(labels, self.description.classes, dict(self.description.category_ids))

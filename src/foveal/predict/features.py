@@ -70,7 +70,7 @@ def regions_in(strips: Iterable[np.ndarray], classes: Collection[int]) -> Iterat
 def shape_of(item: Object) -> shapely.Geometry:
     """The outline of an object's mask, or else its box."""
     if not item.region:
-        return shapely.box(*item.xyxy)
+        return shapely.box(*item.xyxy) if item.corners is None else shapely.Polygon(item.corners)
     patch, left, top = masks.patch(item.rle)
     parts = [polygon for polygon, _ in _polygons(patch.astype(np.uint8), patch.astype(bool), left, top)]
     return parts[0] if len(parts) == 1 else shapely.MultiPolygon(parts)

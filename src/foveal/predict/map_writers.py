@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import shapely
 
 from foveal.base.contrast import Contrast
 from foveal.base.maps import Place
-from foveal.labels.labels import BACKGROUND, Labels, is_background
+from foveal.labels.labels import BACKGROUND, VISIBLE, Labels, is_background
 from foveal.labels.masks import Size
 from foveal.labels.palette import with_palette
-from foveal.predict.features import regions_in, shape_of, write_features
+from foveal.predict.features import Feature, regions_in, shape_of, write_features
 from foveal.predict.output_folder import Input, Layout, OutputFolder
 from foveal.predict.strips import ROWS, StreamedLabels, Strip, strips_of
 from foveal.predict.windows import Windows, gdal
@@ -96,12 +97,20 @@ class MapObjectWriter(ObjectWriter):
         row, files = super().outputs(image, labels, folder)
         if image.video or not (place := self.maps.get(image.paths[0])):
             return row, files
-        features = (
-            (shape_of(each), {"label": self.classes[each.class_id], "score": each.score}) for each in labels.objects
-        )
         with (scratch := folder.scratch()).open("wb") as file:
-            write_features(file, place, features)
+            write_features(file, place, self._features(labels))
         return row, {_FEATURES: scratch}
+
+    def _features(self, labels: Labels) -> Iterator[Feature]:
+        """Each object's shape, and after it a point for each of its visible keypoints."""
+        for number, each in enumerate(labels.objects, start=1):
+            shared = {"label": self.classes[each.class_id]} | ({"object": number} if self.skeletons else {})
+            yield shape_of(each), shared | {"score": each.score}
+            if each.keypoints is not None and each.keypoint_score is not None:
+                points = zip(self.skeletons[each.class_id].names, each.keypoints, each.keypoint_score, strict=False)
+                for name, (x, y, visibility), score in points:
+                    if visibility == VISIBLE:
+                        yield shapely.Point(x, y), shared | {"keypoint": name, "score": float(score)}
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ MENDED_IOU = 0.8
 class DenseOptions(Settings):
     scale: float | None = setting(
         None,
-        "detect, segment, instances: resize images by this factor; 0 fits each to the trained size [from the image].",
+        "Tasks with tiles: resize images by this factor; 0 fits each to the trained size [from the image].",
         at_least=0,
         at_most=MOST_SCALE,
     )
@@ -33,7 +33,7 @@ class SegmentOptions(DenseOptions):
 class ObjectOptions(DenseOptions):
     min_score: float = setting(
         SURE_SCORE,
-        "detect, instances: drop objects below it. For detect the default is chosen on val.",
+        "detect, keypoints, instances: drop objects below it. For the first two, the default is chosen on val.",
         at_least=0,
         at_most=1,
     )
@@ -41,7 +41,7 @@ class ObjectOptions(DenseOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ObjectPredictFlags(ObjectOptions):
-    track: bool = setting(False, "detect, instances: follow a video's objects, give each an id, and count them.")
+    track: bool = setting(False, "detect, keypoints, instances: give a video's objects ids, and count them.")
 
 
 @dataclass(frozen=True, kw_only=True)

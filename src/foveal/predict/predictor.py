@@ -156,7 +156,7 @@ class ImagePredictor(Predictor[A, Options]):
         return {}
 
     def tracker(self) -> Tracker:
-        raise UsageError("Tracking follows objects, so it needs a model of detect or instances.")
+        raise UsageError("Tracking follows objects, so it needs a model of detect, keypoints or instances.")
 
     def stream(
         self, images: Iterable[tuple[Key, Resizable]], batch_size: int | None = None

@@ -3,19 +3,19 @@
 import io
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 from PIL import Image
 
 from foveal.base.errors import UsageError, import_extra, some
-from foveal.labels import masks
-from foveal.labels.labels import JOINER, Labels, Object, Objects, Region, is_background
+from foveal.labels import masks, polygons
+from foveal.labels.labels import HIDDEN, JOINER, UNLABELLED, VISIBLE, Labels, Object, Objects, Skeleton, is_background
 from foveal.labels.masks import Size
-from foveal.predict.object_table import HEADER
+from foveal.predict.object_table import CORNER_COLUMNS, HEADER, KEYPOINT_HEADER
 from foveal.predict.origin import Origin
 from foveal.predict.writers import ObjectWriter, areas_in, with_class
 from foveal.report import drawing
@@ -59,7 +59,7 @@ class Result(ABC):
         return pandas.DataFrame([(*place, *row) for row in rows], columns=["path", "frame", *columns])
 
     def to_supervision(self) -> Any:
-        """The `Detections` of the library supervision, or its `Classifications`."""
+        """The `Detections` of the library supervision, or its `Classifications` or `KeyPoints`."""
         return self._as_supervision(import_extra("supervision", "supervision", "to_supervision"))
 
     def __repr__(self) -> str:
@@ -190,6 +190,9 @@ class Instance:
     def area(self) -> int:
         return masks.area(self.rle)
 
+    def as_object(self, class_id: int) -> Object:
+        return Object.of_rle(class_id, self.rle, score=self.score, track_id=self.track_id)
+
 
 @dataclass(frozen=True)
 class Detection:
@@ -200,6 +203,17 @@ class Detection:
     xyxy: tuple[float, float, float, float]
     """Its left, top, right and bottom, in pixels of the image."""
     track_id: int | None = None
+    corners: tuple[tuple[float, float], ...] | None = None
+    """The x, y of a rotated box's four corners, clockwise. `xyxy` is then the upright box around them."""
+
+    @classmethod
+    def of_object(cls, found: Object, label: str, category_id: int, **others: Any) -> Self:
+        corners: Any = None if found.corners is None else tuple(map(tuple, found.corners.tolist()))
+        return cls(label, category_id, found.score or 0, tuple(found.xyxy.tolist()), found.track_id, corners, **others)
+
+    def as_object(self, class_id: int) -> Object:
+        corners = None if self.corners is None else np.array(self.corners)
+        return Object(class_id, np.array(self.xyxy), corners, score=self.score, track_id=self.track_id)
 
     @property
     def box_xywh(self) -> tuple[float, float, float, float]:
@@ -209,7 +223,29 @@ class Detection:
     @property
     def area(self) -> float:
         _, _, width, height = self.box_xywh
-        return round(width * height, 4)
+        return round(abs(polygons.signed_area(np.array(self.corners))) if self.corners else width * height, 4)
+
+
+class Keypoint(NamedTuple):
+    x: float
+    y: float
+    score: float
+    """How sure the model is that the point shows, and at this place."""
+    visible: bool
+    """Whether the score is 0.5 or more. The place of any other point is a guess."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pose(Detection):
+    keypoints: dict[str, Keypoint]
+    """The points of its class by their names, in the order of the training data."""
+    skeleton: Skeleton = field(repr=False)
+
+    def as_object(self, class_id: int, count: int = 0) -> Object:
+        """Its keypoints are padded to `count`."""
+        rows = [(each.x, each.y, VISIBLE if each.visible else HIDDEN) for each in self.keypoints.values()]
+        rows += [(0, 0, UNLABELLED)] * (count - len(rows))
+        return replace(super().as_object(class_id), keypoints=np.reshape(rows, (-1, 3)))
 
 
 def _row_of(found: Instance | Detection) -> tuple[Any, ...]:
@@ -217,7 +253,7 @@ def _row_of(found: Instance | Detection) -> tuple[Any, ...]:
     return found.track_id, found.label, found.score, *found.box_xywh, found.area
 
 
-Found = TypeVar("Found", Instance, Detection)
+Found = TypeVar("Found", bound=Instance | Detection)
 
 
 @dataclass(frozen=True, repr=False)
@@ -248,11 +284,7 @@ class _ObjectResult(Result, Generic[Found]):
 
     def _columns(self) -> Objects:
         index = {name: at for at, name in enumerate(self._classes_for(self.labels))}
-        regions = [Region.of_rle(each.rle) if isinstance(each, Instance) else None for each in self.objects]
-        return Objects.of(
-            Object(index[each.label], xyxy, region=region, score=each.score, track_id=each.track_id)
-            for each, xyxy, region in zip(self, self.xyxy, regions, strict=True)
-        )
+        return Objects.of(each.as_object(index[each.label]) for each in self.objects)
 
     def _summary(self) -> str:
         return some((f"{count} {name}" for name, count in Counter(self.labels).most_common()), 3) or "no objects"
@@ -269,8 +301,9 @@ class _ObjectResult(Result, Generic[Found]):
         mask = np.stack([*map(masks.decode, objects.rles)]) if objects.regions else None
         # supervision's annotators of tracks want the ids of a frame without objects too.
         track_id = objects.track_id if len(objects) else np.zeros(0, int)
-        names = np.array(self.labels, str)
-        return sv.Detections(objects.xyxy, mask, self.scores, objects.class_id, track_id, {"class_name": names})
+        data = {"class_name": np.array(self.labels, str)}
+        data |= {} if objects.corners is None else {"xyxyxyxy": objects.corners}
+        return sv.Detections(objects.xyxy, mask, self.scores, objects.class_id, track_id, data)
 
 
 class Instances(_ObjectResult[Instance]):
@@ -279,3 +312,70 @@ class Instances(_ObjectResult[Instance]):
 
 class Detections(_ObjectResult[Detection]):
     """The objects of an image, each with its box."""
+
+    @classmethod
+    def of_labels(cls, labels: Labels, classes: list[str], ids: Mapping[int, int]) -> Self:
+        found = [Detection.of_object(each, classes[each.class_id], ids[each.class_id]) for each in labels.objects]
+        return cls(found, labels.size)
+
+    @property
+    def corners(self) -> np.ndarray:
+        """[N, 4, 2] of the corners of each box, be it rotated or upright."""
+        boxes = [each.corners or polygons.rectangle(*np.reshape(each.xyxy, (2, 2))) for each in self.objects]
+        return np.array(boxes, float).reshape(-1, 4, 2)
+
+    def _table(self) -> tuple[tuple[str, ...], list[tuple[Any, ...]]]:
+        columns, rows = super()._table()
+        if not any(each.corners for each in self.objects):
+            return columns, rows
+        return (*columns, *CORNER_COLUMNS), [(*row, *own.ravel()) for row, own in zip(rows, self.corners, strict=True)]
+
+
+class Poses(_ObjectResult[Pose]):
+    """The objects of an image, each with its box and its keypoints."""
+
+    @classmethod
+    def of_labels(
+        cls, labels: Labels, classes: list[str], ids: Mapping[int, int], skeletons: Mapping[int, Skeleton]
+    ) -> Self:
+        def pose(found: Object) -> Pose:
+            assert found.keypoints is not None and found.keypoint_score is not None
+            skeleton = skeletons[found.class_id]
+            rows = zip(skeleton.names, found.keypoints.tolist(), found.keypoint_score.tolist(), strict=False)
+            points = {name: Keypoint(x, y, score, seen == VISIBLE) for name, (x, y, seen), score in rows}
+            label, own_id = classes[found.class_id], ids[found.class_id]
+            return Pose.of_object(found, label, own_id, keypoints=points, skeleton=skeleton)
+
+        return cls(list(map(pose, labels.objects)), labels.size)
+
+    @property
+    def keypoints(self) -> np.ndarray:
+        """[N, K, 3] of each point's x, y and score. An object with a shorter skeleton than another ends in zeros."""
+        table = np.zeros((len(self), max((len(each.keypoints) for each in self), default=0), 3))
+        for rows, each in zip(table, self, strict=True):
+            rows[: len(each.keypoints)] = np.reshape([point[:3] for point in each.keypoints.values()], (-1, 3))
+        return table
+
+    def _columns(self) -> Objects:
+        classes, count = self._classes_for(self.labels), self.keypoints.shape[1]
+        return Objects.of(each.as_object(classes.index(each.label), count) for each in self.objects)
+
+    def _drawn(self, image: Image.Image) -> Image.Image:
+        classes = self._classes_for(self.labels)
+        writer = ObjectWriter(classes, {}, skeletons={classes.index(each.label): each.skeleton for each in self})
+        return writer.overlay(image, Labels(self.size, objects=self._columns()))
+
+    def _table(self) -> tuple[tuple[str, ...], list[tuple[Any, ...]]]:
+        """The rows of `keypoints.csv`."""
+        rows = [
+            (each.track_id, number, each.label, name, *point)
+            for number, each in enumerate(self, start=1)
+            for name, point in each.keypoints.items()
+        ]
+        return KEYPOINT_HEADER[2:], [*rows]
+
+    def _as_supervision(self, sv: Any) -> Any:
+        if not self.objects:
+            return sv.KeyPoints.empty()
+        points = self.keypoints.astype(np.float32)
+        return sv.KeyPoints(points[..., :2], self._columns().class_id, points[..., 2])

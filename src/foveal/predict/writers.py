@@ -2,8 +2,8 @@
 
 import io
 import itertools
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
@@ -13,11 +13,19 @@ from PIL import Image
 
 from foveal.base.files import encoded
 from foveal.base.text import write_table
-from foveal.datasets.formats.coco_writer import annotation_of, write_coco
+from foveal.datasets.formats.coco_writer import annotation_of, skeleton_fields, write_coco
 from foveal.datasets.parsing.class_table import as_lines
-from foveal.labels.labels import BACKGROUND, Labels, joined
+from foveal.labels.labels import BACKGROUND, VISIBLE, Labels, Skeleton, joined
 from foveal.labels.palette import palette, with_palette
-from foveal.predict.object_table import OBJECTS, ObjectRow, write_objects
+from foveal.predict.object_table import (
+    CORNER_HEADER,
+    CORNERS,
+    KEYPOINT_HEADER,
+    KEYPOINTS,
+    OBJECTS,
+    ObjectRow,
+    write_objects,
+)
 from foveal.predict.output_folder import Input, Layout, OutputFolder, Rows, write_list
 from foveal.predict.strips import ROWS, StreamedLabels, Strip
 from foveal.report import drawing
@@ -186,15 +194,19 @@ class MaskWriter:
 
 @dataclass(frozen=True)
 class ObjectWriter:
-    """Writes objects that have masks, or that have only boxes."""
+    """Writes objects that have masks, or that have boxes and perhaps keypoints."""
 
     classes: list[str]
     category_ids: dict[int, int]
     """The id to write for the index of each class that has objects."""
+    rotated: bool = False
+    skeletons: Mapping[int, Skeleton] = field(default_factory=dict)
 
     def layout(self) -> Layout:
         # The record keeps the rows under the first name, which is all that earlier versions wrote.
         tables = {"annotations.json": self._write_coco, OBJECTS: self._write_csv}
+        tables |= {CORNERS: self._write_corners} if self.rotated else {}
+        tables |= {KEYPOINTS: self._write_keypoints} if self.skeletons else {}
         return Layout(tables=tables, legend=self._categories)
 
     def outputs(self, image: Input, labels: Labels, folder: OutputFolder) -> Outputs:
@@ -204,7 +216,10 @@ class ObjectWriter:
             "width": width,
             "height": height,
         }
-        annotations = [annotation_of(each, self.category_ids[each.class_id]) for each in labels.objects]
+        annotations = [
+            annotation_of(each, self.category_ids[each.class_id], self.skeletons.get(each.class_id))
+            for each in labels.objects
+        ]
         for annotation, each in zip(annotations, labels.objects, strict=True) if image.video else ():
             annotation.pop("segmentation", None)  # a video's masks have a file of their own
             annotation["track"] = each.track_id
@@ -225,11 +240,14 @@ class ObjectWriter:
             captions = [f"#{own}{name}" for own, name in zip(objects.track_id, names, strict=True)]
         if objects.regions:
             return drawing.objects(image, objects.rles, captions, None if objects.track_id is None else colours)
-        return drawing.boxes(image, objects.xyxy * image.width / labels.size[0], colours, captions)
+        objects = objects.moved(image.width / labels.size[0])
+        picture = drawing.boxes(image, objects.xyxy, colours, captions, objects.corners)
+        return drawing.keypoints(picture, objects, self.skeletons) if self.skeletons else picture
 
     @property
     def _categories(self) -> list[dict[str, Any]]:
-        return [{"id": own, "name": self.classes[index]} for index, own in self.category_ids.items()]
+        points = {index: skeleton_fields(each) for index, each in self.skeletons.items()}
+        return [{"id": own, "name": self.classes[at], **points.get(at, {})} for at, own in self.category_ids.items()]
 
     def _write_coco(self, file: BinaryIO, rows: Rows) -> None:
         """Frames are left out, since COCO names an image by its file."""
@@ -237,18 +255,32 @@ class ObjectWriter:
         write_coco(file, self._categories, images)
 
     def _write_csv(self, file: BinaryIO, rows: Rows) -> None:
-        names = {each["id"]: each["name"] for each in self._categories}
         objects = (
-            ObjectRow(
-                row["image"]["file_name"],
-                names[each["category_id"]],
-                each["score"],
-                each["bbox"],
-                each["area"],
-                row.get("frame"),
-                each.get("track"),
-            )
-            for row in rows()
-            for each in row["annotations"]
+            ObjectRow(path, label, each["score"], each["bbox"], each["area"], frame, track)
+            for (path, frame, track), _, label, each in self._objects_in(rows)
         )
         write_objects(file, objects)
+
+    def _write_corners(self, file: BinaryIO, rows: Rows) -> None:
+        cells = ((*place, label, each["score"], *each["corners"]) for place, _, label, each in self._objects_in(rows))
+        write_table(file, CORNER_HEADER, cells)
+
+    def _write_keypoints(self, file: BinaryIO, rows: Rows) -> None:
+        names = {each["id"]: each["keypoints"] for each in self._categories}
+
+        def cells_of(each: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
+            x, y, visibility = (each["keypoints"][at::3] for at in range(3))
+            visible = ("true" if own == VISIBLE else "false" for own in visibility)
+            return zip(names[each["category_id"]], x, y, each["keypoint_scores"], visible, strict=True)
+
+        objects = self._objects_in(rows)
+        cells = ((*place, number, label, *point) for place, number, label, each in objects for point in cells_of(each))
+        write_table(file, KEYPOINT_HEADER, cells)
+
+    def _objects_in(self, rows: Rows) -> Iterator[tuple[tuple[Any, ...], int, str, dict[str, Any]]]:
+        """For each object: its path, frame and track, its number in its image, its label, and its annotation."""
+        names = {each["id"]: each["name"] for each in self._categories}
+        for row in rows():
+            for number, each in enumerate(row["annotations"], start=1):
+                place = row["image"]["file_name"], row.get("frame"), each.get("track")
+                yield place, number, names[each["category_id"]], each

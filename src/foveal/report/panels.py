@@ -146,6 +146,12 @@ def per_class_table(
     return Table(title, ["class", *columns], rows)
 
 
+def per_point_table(per_point: Mapping[str, Mapping[str, Any]]) -> Table:
+    """A row for each keypoint, worst first."""
+    table = per_class_table(per_point)
+    return Table("Keypoints, worst first", ["keypoint", *table.header[1:]], table.rows)
+
+
 def tally_text(names: Iterable[str]) -> str:
     """How often each name occurs, as in "3 fish, 1 shark"."""
     return ", ".join(f"{count:,} {name}" for name, count in Counter(names).most_common())

@@ -64,7 +64,8 @@ def judge(run: Measured) -> Verdict:
 
 
 def _meaning(run: Measured) -> Meaning | None:
-    return next((each for each in run.subject.meanings if run.scores.metrics.get(each.metric) is not None), None)
+    known = {name for name, value in run.scores.metrics.items() if value is not None}
+    return next((each for each in run.subject.meanings if known >= {each.metric, *each.needs}), None)
 
 
 def _quality(run: Measured) -> Verdict:

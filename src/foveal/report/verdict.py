@@ -47,6 +47,8 @@ class Meaning:
     """How good a model is, as a format string over all its metrics."""
     style: str = ".2f"
     """The format of the score, as the sentence has it."""
+    needs: tuple[str, ...] = ()
+    """Other scores without which the sentence would be false. Any other that is undefined is taken as 0."""
 
 
 @dataclass(frozen=True)

@@ -105,6 +105,17 @@ class Detection(Body):
     """The same box as COCO has it: left, top, width and height."""
     area: float
     """The number of pixels of its mask, or the area of its box if it has no mask."""
+    corners: list[float] = []
+    """Only for a rotated box: the x and y of its four corners, clockwise. `xyxy` is the upright box around them."""
+
+
+class Pose(Detection):
+    keypoint_names: list[str]
+    keypoints: list[float]
+    """As in COCO, each point's x and y, and then 2 if it scores 0.5 or more, and otherwise 1."""
+    num_keypoints: int
+    keypoint_scores: list[float]
+    """How sure the model is that each point shows, and at that place."""
 
 
 class Instance(Detection):
@@ -118,8 +129,13 @@ class Detections(_Located):
     @classmethod
     def of(cls, labels: Labels, description: Description[Any]) -> Self:
         ids = dict(description.category_ids)
-        objects = [_fields_of(each, description.classes[each.class_id], ids[each.class_id]) for each in labels.objects]
+        objects = [_fields_of(each, description, ids[each.class_id]) for each in labels.objects]
         return cls.model_validate({"objects": objects} | _size_of(labels))
+
+
+class Poses(Detections):
+    objects: list[Pose]  # type: ignore[assignment]
+    """The objects, best first."""
 
 
 class Instances(Detections):
@@ -147,6 +163,7 @@ class Outlines(_Located):
 ANSWERS: dict[str, type[Answer]] = {
     "classify": Classification,
     "detect": Detections,
+    "keypoints": Poses,
     "segment": Segmentation,
     "instances": Instances,
     "outline": Outlines,
@@ -158,8 +175,9 @@ def _size_of(labels: Labels) -> dict[str, Any]:
     return {"width": labels.size[0], "height": labels.size[1]}
 
 
-def _fields_of(item: Object, label: str, category_id: int) -> dict[str, Any]:
+def _fields_of(item: Object, description: Description[Any], category_id: int) -> dict[str, Any]:
     """The object as `foveal predict` writes it into `annotations.json`, with its class's name and its corners."""
-    annotation = annotation_of(item, category_id)
+    skeleton = None if item.keypoints is None else description.architecture.skeletons[item.class_id]
+    annotation = annotation_of(item, category_id, skeleton) | ({"keypoint_names": skeleton.names} if skeleton else {})
     del annotation["iscrowd"]
-    return annotation | {"label": label, "xyxy": item.xyxy.tolist()}
+    return annotation | {"label": description.classes[item.class_id], "xyxy": item.xyxy.tolist()}

@@ -14,6 +14,7 @@ from foveal.recipe.spec import Lazy, TaskSpec
 from foveal.report.verdict import Meaning
 from foveal.tasks.classify.config import ClassifyConfig
 from foveal.tasks.detect.config import DetectConfig, DetectEvalFlags
+from foveal.tasks.keypoints.config import KeypointsConfig, KeypointsEvalFlags
 from foveal.tasks.outline.config import OutlineConfig
 from foveal.tasks.register.config import RegisterConfig, RegisterEvalFlags, RegisterPredictFlags
 
@@ -26,6 +27,16 @@ _BOX_AP = Meaning(
     "box_ap",
     "box AP",
     "It finds {recall:.0%} of the objects, and {precision:.0%} of its boxes are right. Its box AP is {box_ap:.2f}.",
+)
+_KEYPOINT_AP = Meaning(
+    "keypoint_ap",
+    "keypoint AP",
+    "It finds {recall:.0%} of the objects, and half of their points within {median_error_px:.1f} px. "
+    "Its keypoint AP is {keypoint_ap:.2f}.",
+    needs=("median_error_px",),
+)
+_FEW_KEYPOINTS = Meaning(
+    "keypoint_ap", "keypoint AP", "It finds {recall:.0%} of the objects. Its keypoint AP is {keypoint_ap:.2f}."
 )
 _MIOU = Meaning(
     "miou", "mean IoU", "It gives the right class for {pixel_accuracy:.1%} of pixels. Its mean IoU is {miou:.2f}."
@@ -69,6 +80,21 @@ _SPECS = (
         predict_flags=ObjectPredictFlags,
         meanings=(_BOX_AP,),
         is_auditable=True,
+    ),
+    TaskSpec(
+        name="keypoints",
+        summary="image to a box, class and named points for each object",
+        config=KeypointsConfig,
+        need=Need.KEYPOINTS,
+        network=Lazy("foveal.tasks.keypoints.network:KeypointNetwork"),
+        task=Lazy("foveal.tasks.keypoints.task:KeypointsTask"),
+        predictor=Lazy("foveal.predict.keypoints:KeypointPredictor"),
+        scoring=Lazy("foveal.tasks.keypoints.scoring:KeypointScoring"),
+        demo_data=Lazy("foveal.tasks.keypoints.demo:write_beetles"),
+        demo_settings=_QUICK_DEMO | {"model": "resnet10t"},
+        eval_flags=KeypointsEvalFlags,
+        predict_flags=ObjectPredictFlags,
+        meanings=(_KEYPOINT_AP, _FEW_KEYPOINTS),
     ),
     TaskSpec(
         name="segment",

@@ -13,7 +13,7 @@ from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.export import Entry, Export, Header, Item, covered, same_polygons
 from foveal.datasets.formats import coco
 from foveal.datasets.parsing.documents import whole
-from foveal.labels import masks
+from foveal.labels import masks, polygons
 from foveal.labels.labels import VOID, Object, Skeleton
 
 _DIGITS = 6
@@ -28,6 +28,8 @@ def annotation_of(item: Object, category_id: int, skeleton: Skeleton | None = No
     annotation = {"category_id": category_id, **_geometry(item)}
     if item.corners is not None:
         annotation["corners"] = item.corners.ravel().round(_DIGITS).tolist()
+        if not item.region:
+            annotation["area"] = round(abs(polygons.signed_area(item.corners)), _DIGITS)
     if item.layer:
         annotation[coco.LAYER_KEY] = item.layer
     if item.score is not None:
@@ -36,6 +38,8 @@ def annotation_of(item: Object, category_id: int, skeleton: Skeleton | None = No
         rows = item.keypoints[: len(skeleton.names) if skeleton else None].round(_DIGITS).tolist()
         annotation["keypoints"] = [value for x, y, seen in rows for value in (x, y, int(seen))]
         annotation["num_keypoints"] = int((item.keypoints[:, 2] > 0).sum())
+        if item.keypoint_score is not None:
+            annotation["keypoint_scores"] = item.keypoint_score[: len(rows)].tolist()
     return annotation
 
 
@@ -43,9 +47,13 @@ def categories_of(data: LabelledSet) -> list[Entry]:
     """The classes of a data set's objects as COCO categories, each with any skeleton."""
     rows: dict[int, Entry] = {at: {"id": number, "name": data.classes[at]} for at, number in data.object_ids.items()}
     for at, skeleton in data.skeletons.items():
-        edges = [[first + 1, second + 1] for first, second in skeleton.edges]
-        rows[at] |= {"keypoints": list(skeleton.names), "skeleton": edges}
+        rows[at] |= skeleton_fields(skeleton)
     return list(rows.values())
+
+
+def skeleton_fields(skeleton: Skeleton) -> Entry:
+    """What a category says of its keypoints. COCO counts them from 1."""
+    return {"keypoints": list(skeleton.names), "skeleton": [[one + 1, other + 1] for one, other in skeleton.edges]}
 
 
 def write_coco(

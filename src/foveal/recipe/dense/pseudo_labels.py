@@ -11,7 +11,7 @@ import numpy as np
 from foveal.base.pictures import Picture
 from foveal.base.text import as_typed
 from foveal.labels import masks
-from foveal.labels.labels import VOID, Labels, Objects, Region
+from foveal.labels.labels import VISIBLE, VOID, Labels, Objects, Region
 from foveal.labels.masks import Size
 from foveal.predict.network import scaled_size
 from foveal.predict.options import ObjectOptions
@@ -45,7 +45,8 @@ class PseudoLabels:
     def __call__(self, size: Size) -> Labels:
         arrays = self._arrays
         regions = [Region.of_rle({"size": [size[1], size[0]], "counts": each}) for each in arrays["masks"].tolist()]
-        objects = Objects(arrays["class_id"], arrays["xyxy"], regions=regions or None, crowd=arrays["crowd"])
+        columns = {name: arrays.get(name) for name in ("class_id", "xyxy", "corners", "keypoints", "crowd")}
+        objects = Objects(**columns, regions=regions or None)
         return Labels(size, objects=objects, pixels=arrays.get("pixels"))
 
 
@@ -77,6 +78,10 @@ class Labeller:
             "crowd": class_id == VOID,
             "masks": np.array([each["counts"] for each in rles], str),
         }
+        if objects.corners is not None:
+            arrays["corners"] = objects.corners
+        if objects.keypoints is not None:  # a point that the teacher only guesses is not labelled
+            arrays["keypoints"] = objects.keypoints * (objects.keypoints[..., 2:] == VISIBLE)
         if labels.logits is not None:
             if isinstance(teacher.options, ObjectOptions):  # such a pixel has its object's class, or is in doubt
                 numbers[[at for at, _ in teacher.description.category_ids]] = VOID

@@ -1,0 +1,1 @@
+"""`keypoints`: a detector finds each object, and a head marks its points."""
