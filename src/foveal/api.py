@@ -243,15 +243,18 @@ def convert(
     return write(Path(data), to, Path(out), LabelOptions(tuple(mask_values), ignore))
 
 
-def demo(task: str = "classify", out: str | Path | None = None) -> Run:
-    """Train on generated data, which is written beside the run."""
+def demo(task: str = "classify", out: str | Path | None = None, *, rotated: bool = False) -> Run:
+    """Train on generated data, which is written beside the run. For `detect`, its boxes may be `rotated`."""
     require_full_foveal("foveal demo")
     clock, spec = Clock(), task_named(task)
-    run = Path(out or f"runs/demo-{task}").absolute()
-    data = run.with_name(f"{run.name}-data")
+    if not (writer := spec.rotated_demo_data if rotated else spec.demo_data):
+        raise UsageError(f"{task} has no rotated boxes. Run foveal demo detect --rotated.")
+    suffix = "-rotated" * rotated
+    run = Path(out or f"runs/demo-{task}{suffix}").absolute()
+    data = run.with_name(f"{run.name.removesuffix(suffix)}{suffix}-data")
     if not data.exists():
         with tempfile.TemporaryDirectory(dir=_made(run.parent), prefix=".foveal-") as scratch:
-            spec.demo_data.load()(Path(scratch) / "data")
+            writer.load()(Path(scratch) / "data")
             (Path(scratch) / "data").rename(data)
     return _fit(spec, data, spec.config(out=run, **spec.demo_settings), clock)
 

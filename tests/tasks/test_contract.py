@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from toy import last_bytes, launch, records, torchrun
 
 import foveal
+from foveal.datasets.generated import write_harbours
 from foveal.engine.loading import Loader, Request
 from foveal.engine.step import Stepper
 from foveal.nn.inference import TorchNetwork
@@ -94,6 +95,7 @@ for name in TINY.keys() - {"register"}:
     TINY[name].settings |= {"pretrained": False, "flip": False}
     TINY[name].hazards |= {"flip": True}
 TINY["classify-multi-label"] = dataclasses.replace(TINY["classify"], write=write_tagged, metric="map", overfitted=0.99)
+TINY["detect-rotated"] = dataclasses.replace(TINY["detect"], write=write_harbours, overfitted=0.6)
 
 
 @pytest.fixture(scope="module", params=dict.fromkeys([*TASKS, *TINY]))

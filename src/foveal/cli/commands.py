@@ -37,12 +37,15 @@ _Format = Annotated[
 _MOST_CLASSES_IN_A_SUMMARY = 20
 
 
-def demo(task: Annotated[str, Parameter(choices=TASKS)] = "classify", /, *, out: str | None = None) -> None:
+def demo(
+    task: Annotated[str, Parameter(choices=TASKS)] = "classify", /, *, out: str | None = None, rotated: bool = False
+) -> None:
     """Train on generated data, with no download.
 
     :param out: The run folder [runs/demo-TASK].
+    :param rotated: For detect: learn rotated boxes.
     """
-    _sum_up(api.demo(task, out))
+    _sum_up(api.demo(task, out, rotated=rotated))
 
 
 def check(task: str, data: _Data, /, *, json: _Json = False, out: str | None = None, **settings: Any) -> None:

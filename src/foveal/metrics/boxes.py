@@ -2,6 +2,8 @@
 
 Each image is matched once, on only the pairs of boxes that touch. COCO's own code keeps the IoU of all pairs, which
 for thousands of objects in an image takes gigabytes. The tests compare the two.
+
+Rotated boxes are matched by the exact IoU of their polygons, and sized by their own areas.
 """
 
 from collections.abc import Callable
@@ -10,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foveal.labels import boxes
+from foveal.labels import boxes, rectangles
 from foveal.labels.labels import Labels, Objects
 from foveal.metrics.metric import Scores, Tally
 
@@ -149,7 +151,7 @@ class Overlaps(NamedTuple):
 
 def box_overlaps(predictions: Objects, truths: Objects) -> Overlaps:
     rows, columns = boxes.touching(predictions.xyxy, truths.xyxy)
-    values = boxes.paired_iou(predictions.xyxy[rows], truths.xyxy[columns], _crowds(truths)[columns])
+    values = rectangles.paired_iou(predictions.taken(rows), truths.taken(columns), _crowds(truths)[columns])
     return Overlaps(rows, columns, values)
 
 
@@ -222,7 +224,7 @@ def _crowds(objects: Objects) -> np.ndarray:
 
 def _is_of_other_size(objects: Objects) -> np.ndarray:
     """[sizes, N] of whether each object lies outside each range of area."""
-    areas = boxes.areas(objects.xyxy)
+    areas = rectangles.areas(objects)
     return (areas < _LEAST_AREAS) | (areas > _MOST_AREAS)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from foveal.labels import boxes, masks
+from foveal.labels import boxes, masks, rectangles
 from foveal.labels.labels import VOID, Labels, Objects, joined
 
 Box = tuple[float, float, float, float]
@@ -124,7 +124,9 @@ def object_suspects(
 def _missing(strays: Objects, scores: np.ndarray, names: Sequence[str]) -> list[Suspect]:
     """One suspect for each place. An object may be predicted as several classes."""
     order = np.argsort(-scores, kind="stable")
-    is_twice = (np.tril(boxes.iou(strays.xyxy[order], strays.xyxy[order]), -1) >= _SAME_OBJECT).any(1)
+    ones, others = boxes.touching(strays.xyxy[order], strays.xyxy[order])
+    overlaps = rectangles.paired_iou(strays.taken(order[ones]), strays.taken(order[others]))
+    is_twice = np.isin(range(len(order)), ones[(others < ones) & (overlaps >= _SAME_OBJECT)])
     return [
         Suspect(Reason.MISSING, scores[at], "", names[strays.class_id[at]], _box(strays.xyxy[at]))
         for at in order[~is_twice]
@@ -136,7 +138,7 @@ def _overlaps(labelled: Objects, of_label: np.ndarray, predicted: Objects, of_pr
     if labelled.regions and predicted.regions:
         pairs = zip(labelled.taken(of_label).rles, predicted.taken(of_prediction).rles, strict=True)
         return np.array([masks.iou([one], other)[0] for one, other in pairs])
-    return boxes.paired_iou(labelled.xyxy[of_label], predicted.xyxy[of_prediction])
+    return rectangles.paired_iou(labelled.taken(of_label), predicted.taken(of_prediction))
 
 
 def _lies_on_unlabelled(truth: Labels, predicted: Objects) -> np.ndarray:

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import shapely
 
 from foveal.base.pictures import Resizable
-from foveal.labels import boxes
+from foveal.labels import boxes, polygons, rectangles
 from foveal.labels.labels import Objects
 from foveal.labels.masks import Size
 from foveal.predict.network import Network
@@ -34,6 +35,10 @@ def plain_boxes(outputs: Sequence[np.ndarray]) -> Objects:
     return Objects(class_id, xyxy, score=score)
 
 
+def rotated_boxes(outputs: Sequence[np.ndarray]) -> Objects:
+    return replace(plain_boxes(outputs), corners=outputs[len(BOX_OUTPUTS)])
+
+
 def find_boxes(
     network: Network, image: Resizable, working: Size, read: Callable[[Sequence[np.ndarray]], Objects] = plain_boxes
 ) -> Objects:
@@ -44,6 +49,10 @@ def find_boxes(
         tiles.append(tile)
         found.append(read(outputs).taken(outputs[1] > 0).moved(opposite - corner, corner))
     objects = (found[0] if len(tiles) == 1 else _joined(found, tiles, working)).moved(np.divide(image.size, working))
+    if objects.corners is not None:
+        objects = objects.taken(boxes.areas(objects.xyxy) > 0)  # so far it is clipped, and empty outside the image
+        corners = rectangles.rectified(objects.corners)
+        objects = replace(objects, corners=corners, xyxy=rectangles.around(corners))
     assert objects.score is not None
     order = np.argsort(-objects.score, kind="stable")
     objects = _rounded(objects)
@@ -75,7 +84,11 @@ def _joined(found: Sequence[Objects], tiles: Sequence[Tile], working: Size) -> O
     ones, others = boxes.touching(xyxy, xyxy)
     is_possible = (tile_of[ones] < tile_of[others]) & (class_id[ones] == class_id[others])
     ones, others = ones[is_possible], others[is_possible]
-    overlaps = boxes.paired_iou(*(_within(xyxy[a], windows[b]) for a, b in ((ones, others), (others, ones))))
+    if (corners := objects.corners) is None:
+        overlaps = boxes.paired_iou(*(_within(xyxy[a], windows[b]) for a, b in ((ones, others), (others, ones))))
+    else:
+        shared = _within(windows[ones], windows[others])
+        overlaps = rectangles.iou_of_shapes(*(rectangles.shapes(corners[each], shared) for each in (ones, others)))
     # Sure pieces are joined first, so that a doubtful duplicate never takes the place of one.
     strengths = overlaps * np.minimum(score[ones], score[others])
     matches = (each[overlaps >= _JOINING_IOU].tolist() for each in (strengths, ones, others))
@@ -97,6 +110,9 @@ def _joined(found: Sequence[Objects], tiles: Sequence[Tile], working: Size) -> O
             score[leader] = score[in_core[0]]
         else:
             score[leader], xyxy[leader] = np.average(score[group], weights=boxes.areas(xyxy[group])), around
+            if corners is not None and len(sure) > 1:
+                pieces = rectangles.shapes(corners[sure], windows[sure])
+                corners[leader] = polygons.smallest_rectangle(shapely.get_coordinates(pieces))
             if objects.keypoints is not None and objects.keypoint_score is not None:
                 surest = sure[objects.keypoint_score[sure].argmax(0)], np.arange(objects.keypoints.shape[1])
                 for column in (objects.keypoints, objects.keypoint_score):

@@ -5,7 +5,7 @@ import functools
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import ClassVar, Self, TypeVar
+from typing import ClassVar, Self, TypeVar, cast
 
 import numpy as np
 from PIL import Image
@@ -18,7 +18,7 @@ from foveal.base.video import VideoSource, glimpses
 from foveal.labels.labels import Labels
 from foveal.labels.masks import Size
 from foveal.predict import frame_files
-from foveal.predict.boxes import BOX_OUTPUTS, SCORE_STEPS, find_boxes
+from foveal.predict.boxes import BOX_OUTPUTS, SCORE_STEPS, find_boxes, plain_boxes, rotated_boxes
 from foveal.predict.frame_files import FrameFile
 from foveal.predict.map_writers import MapMaskWriter, MapObjectWriter, Maps
 from foveal.predict.network import GRID, BoxArchitecture, DenseArchitecture, Network, Signature, scaled_size
@@ -196,11 +196,19 @@ class DetectPredictor(ObjectPredictor):
     @classmethod
     def of(cls, network: Network, description: Description[DenseArchitecture]) -> Self:
         """Its `min_score` is the one that was chosen on val, which the network gives with any image."""
-        min_score = network(np.zeros((1, description.architecture.channels, GRID, GRID), np.uint8))[3]
+        outputs = network(np.zeros((1, description.architecture.channels, GRID, GRID), np.uint8))
+        min_score = outputs[BOX_OUTPUTS.index("min_score")]
         return cls(network, description, ObjectOptions(min_score=round(min_score.item() * SCORE_STEPS) / SCORE_STEPS))
 
+    @property
+    def is_rotated(self) -> bool:
+        return cast(BoxArchitecture, self.architecture).rotated
+
+    def signature(self) -> Signature:
+        return dataclasses.replace(super().signature(), outputs=(*self.outputs, *["corners"] * self.is_rotated))
+
     def labels_at(self, image: Resizable, working: Size) -> Labels:
-        objects = find_boxes(self.network, image, working)
+        objects = find_boxes(self.network, image, working, rotated_boxes if self.is_rotated else plain_boxes)
         return Labels(image.size, objects=objects.scoring_at_least(self.options.min_score))
 
     def result(self, labels: Labels) -> Detections:

@@ -65,6 +65,8 @@ class BoxArchitecture(DenseArchitecture):
     """How many boxes are refined for every 100 tokens of an image."""
     looks: int = 2
     """How often each of them is refined."""
+    rotated: bool = False
+    """Whether its boxes may lie at any angle."""
 
     def of_student(self, backbone: str) -> Self:
         return replace(super().of_student(backbone), proposals=max(1, self.proposals // 5), looks=1)

@@ -54,6 +54,7 @@ class Request:
     def checked(self, **options: Any) -> CheckedSet:
         assert self.spec.need
         labels = self.description.reading(self.description.labels)
+        labels = dataclasses.replace(labels, rotated=bool(labels.rotated))  # whatever kind of boxes this data has
         if isinstance(self.flags, TableSettings):
             labels = self.flags.applied_to(labels)
         reading = self.data, self.spec.need, labels, self.description.contrast

@@ -45,6 +45,8 @@ class TaskSpec:
     scoring: "Lazy[type[Scoring]]"
     demo_data: Lazy[Callable[..., None]]
     """Writes generated data into a folder."""
+    rotated_demo_data: Lazy[Callable[..., None]] | None = None
+    """The same with rotated boxes, if the task can learn them."""
     demo_settings: Mapping[str, Any] = field(default_factory=dict)
     has_classes: bool = True
     check: "Lazy[Callable[[Path, Any], tuple[Findings, list[Panel]]]] | None" = None

@@ -75,6 +75,7 @@ _SPECS = (
         predictor=Lazy("foveal.predict.dense:DetectPredictor"),
         scoring=Lazy("foveal.recipe.boxes.scoring:BoxScoring"),
         demo_data=Lazy("foveal.datasets.generated:write_scenes"),
+        rotated_demo_data=Lazy("foveal.datasets.generated:write_harbours"),
         demo_settings=_QUICK_DEMO | {"model": "resnet10t"},
         eval_flags=DetectEvalFlags,
         predict_flags=ObjectPredictFlags,

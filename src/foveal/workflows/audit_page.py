@@ -90,9 +90,10 @@ def _close_up(flagged: Flagged, xyxy: np.ndarray, classes: Sequence[str]) -> Ima
     around = np.hstack([boxes.centres(xyxy) - reach, boxes.centres(xyxy) + reach])
     left, top, right, bottom = window = boxes.clipped(around, (0, 0, *image.size)).round().astype(int)
     picture = drawing.fitted(shown(image).crop((left, top, right, bottom)), drawing.PANE)
+    zoom = picture.size / boxes.sides(window)
 
-    def placed(corners: np.ndarray) -> np.ndarray:
-        return (corners - np.tile(window[:2], 2)) * np.tile(picture.size / boxes.sides(window), 2)
+    def placed(edges: np.ndarray) -> np.ndarray:
+        return (edges - np.tile(window[:2], 2)) * np.tile(zoom, 2)
 
     if flagged.suspect.reason is Reason.WRONG_MASK:
         painted = drawing.overlay(picture, labels.class_map[top:bottom, left:right], classes)
@@ -102,6 +103,7 @@ def _close_up(flagged: Flagged, xyxy: np.ndarray, classes: Sequence[str]) -> Ima
         return drawing.side_by_side(list(panes))
     near = labels.objects.taken(boxes.areas(boxes.clipped(labels.objects.xyxy, window)) > 0)
     colours = np.array([_COLOURS["suspect"], *[_COLOURS["labelled"]] * len(near)])
-    return drawing.boxes(
-        picture, placed(np.vstack([xyxy, near.xyxy])), colours, ["", *(classes[at] for at in near.class_id)]
-    )
+    captions, corners = ["", *(classes[at] for at in near.class_id)], None
+    if near.corners is not None:  # the suspect keeps its upright box, as in the table
+        corners = (np.vstack([np.full((1, 4, 2), np.nan), near.corners]) - window[:2]) * zoom
+    return drawing.boxes(picture, placed(np.vstack([xyxy, near.xyxy])), colours, captions, corners)

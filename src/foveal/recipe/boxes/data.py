@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import cv2
 import numpy as np
@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from foveal.labels import boxes
+from foveal.labels import boxes, rectangles
 from foveal.labels.labels import Objects
 from foveal.labels.masks import Size
 from foveal.nn.augment import GREY, colour_matrix
 from foveal.nn.backbones import TOKEN_STRIDE
 from foveal.nn.encoders import NO_TOKENS
+from foveal.predict.network import BoxArchitecture
 from foveal.recipe.config import BoxConfig
 from foveal.recipe.dense.data import Canvas, Tiles, View, Views, corner_around, hint_window, random_corner, window_of
 
@@ -38,7 +39,7 @@ class BoxCrop(NamedTuple):
     colour: Tensor
     xyxy: Tensor
     class_id: Tensor
-    """The boxes [N, 4] and their classes [N], with those that are `IGNORED` last."""
+    """The boxes [N, 4], or turned ones [N, 5], and their classes [N], with those that are `IGNORED` last."""
     points: Tensor
     """[N, P, 3] of what else each object has, as `BoxCrops.points_of` gives it."""
     tokens: Tensor
@@ -143,7 +144,9 @@ class BoxCrops(Dataset[BoxCrop]):
         objects = objects.moved(scale, shift)
         points = self.points_of(objects, size, is_mirrored=scale[0] < 0)
         tokens = _resampled(self.tokens[number], corner, shown, size, is_mirrored) if self.tokens else NO_TOKENS
-        visible = _visible(objects, points, size, config.visible or _LEAST_FILLED)
+        is_rotated = cast(BoxArchitecture, self.tiles.architecture).rotated
+        xyxy = rectangles.as_turned(rectangles.corners_of(objects)) if is_rotated else objects.xyxy
+        visible = _visible(xyxy, objects.class_id, points, size, config.visible or _LEAST_FILLED)
         hint = hint_window(self.hints, tile, (np.array([(0, 0), size]) - shift) / scale / canvas.size, size)
         return BoxCrop(torch.from_numpy(image).permute(2, 0, 1), colour_matrix(config.colour), *visible, tokens, hint)
 
@@ -167,12 +170,14 @@ def _resampled(tokens: Tensor, corner: np.ndarray, shown: np.ndarray, size: Size
     return part.flip(1) if is_mirrored else part
 
 
-def _visible(objects: Objects, points: np.ndarray, size: Size, least_visible: float) -> tuple[Tensor, Tensor, Tensor]:
+def _visible(
+    xyxy: np.ndarray, class_id: np.ndarray, points: np.ndarray, size: Size, least_visible: float
+) -> tuple[Tensor, Tensor, Tensor]:
     """The parts of the boxes that lie in a crop, their classes and their points."""
-    inside = boxes.clipped(objects.xyxy, (0, 0, *size))
-    areas = boxes.areas(inside)
-    is_sliver = areas < np.minimum(least_visible * boxes.areas(objects.xyxy), _LEAST_FILLED * size[0] * size[1])
-    class_id = np.where(is_sliver, IGNORED, objects.class_id)
+    inside = (boxes.clipped if xyxy.shape[1] == 4 else rectangles.cut)(xyxy, (0, 0, *size))
+    areas = boxes.areas(inside[:, :4])
+    is_sliver = areas < np.minimum(least_visible * boxes.areas(xyxy[:, :4]), _LEAST_FILLED * size[0] * size[1])
+    class_id = np.where(is_sliver, IGNORED, class_id)
     columns = inside.astype(np.float32), class_id.astype(np.int64), points.astype(np.float32)
     return _ignored_last(*(torch.from_numpy(each[areas > 0]) for each in columns))
 
@@ -186,7 +191,7 @@ def _joined(one: BoxCrop, other: BoxCrop, axis: int, seam: int) -> BoxCrop:
     """Two crops side by side along x or y. The first is `seam` pixels long."""
     shift = seam * torch.eye(3)[axis]
     objects = _ignored_last(
-        torch.cat([one.xyxy, other.xyxy + shift[:2].repeat(2)]),
+        torch.cat([one.xyxy, other.xyxy + shift[[0, 1, 0, 1, 2][: other.xyxy.shape[1]]]]),
         torch.cat([one.class_id, other.class_id]),
         torch.cat([one.points, other.points + shift]),
     )

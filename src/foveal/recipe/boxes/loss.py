@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from foveal.recipe.boxes import rotation
 from foveal.recipe.boxes.data import IGNORED
 from foveal.recipe.boxes.network import STRIDES, Cells
 from foveal.recipe.boxes.overlaps import area, distance_iou, intersection, iou
@@ -17,6 +18,7 @@ _LEAST_HALF_SIDE = 6
 """A tiny box is grown to this for choosing candidates, or no cell's centre might lie in it."""
 _POSITIVES = 10
 _ROUGH_BOX_WEIGHT = 2.5
+_ROUGH_ANGLE_WEIGHT = 1.0
 
 _PROPOSALS = 24
 _OWN_PROPOSALS = 6
@@ -25,6 +27,8 @@ _JITTER = (0.04, 0.28)
 """The range of the deviation by which an edge is moved, as a share of the box's side."""
 _JITTER_PIXELS = 6
 """A box is jittered as if it were this much larger, since the cells are no more exact on a tiny one."""
+_JITTER_RADIANS = 1.2
+"""A square is turned by this many times its jitter. A long box is turned less, as its ends move the more."""
 _MOVING_IOU = 0.25
 """A proposal learns to move to an object from this IoU."""
 _SCORING_IOU = 0.1
@@ -35,7 +39,7 @@ class Truth(NamedTuple):
     """The objects of a batch. In each crop, those to be found come first, and then those that are `IGNORED`."""
 
     xyxy: Tensor
-    """[B, G, 4]. The rows that pad a crop are empty boxes."""
+    """[B, G, 4], or [B, G, 5] of rotated boxes. The rows that pad a crop are empty boxes."""
     class_id: Tensor
 
     @property
@@ -62,22 +66,29 @@ def cell_losses(cells: Cells, truth: Truth) -> dict[str, Tensor]:
     total = overlaps.sum().clamp_min(2)
     errors = F.binary_cross_entropy_with_logits(cells.logits, targets, reduction="none")
     misses = 1 - distance_iou(_rows(cells.xyxy, chosen), truth.xyxy[:, :, None])
-    return {
+    losses = {
         "cells": (errors * counts).sum() / total,
         "rough_boxes": _ROUGH_BOX_WEIGHT * (misses * overlaps).sum() / total,
     }
+    if cells.codes is not None:
+        gaps = (_rows(cells.codes, chosen) - rotation.encoded(truth.xyxy)[:, :, None])[..., 3:].square().sum(3)
+        losses["rough_angles"] = _ROUGH_ANGLE_WEIGHT * (gaps * overlaps).sum() / total
+    return losses
 
 
 def _candidates(cells: Cells, truth: Truth) -> tuple[Tensor, Tensor]:
     """The cells [B, G, K] around each object's centre, and whether each lies in the crop and in a wanted object."""
-    centres = (truth.xyxy[..., None, :2] + truth.xyxy[..., None, 2:]) / 2
-    halves = (truth.xyxy[..., None, 2:] - centres).clamp_min(_LEAST_HALF_SIDE)
+    centres = rotation.centres(truth.xyxy)[:, :, None]
+    halves = (truth.xyxy[..., None, 2:4] - centres).clamp_min(_LEAST_HALF_SIDE)
     steps = torch.arange(-_REACH, _REACH + 1, device=centres.device)
     indices, is_inside, first = [], [], 0
     for stride, (rows, columns) in zip(STRIDES, cells.shapes, strict=True):
         places = (centres / stride).long() + torch.cartesian_prod(steps, steps)
         column, row = places[..., 0].clamp(0, columns - 1), places[..., 1].clamp(0, rows - 1)
-        is_in_object = (((places + 0.5) * stride - centres).abs() < halves).all(3)
+        offsets = (places + 0.5) * stride - centres
+        if rotation.is_rotated(truth.xyxy):
+            offsets = torch.stack(rotation.turned(offsets[..., 0], offsets[..., 1], -truth.xyxy[..., 4:]), dim=3)
+        is_in_object = (offsets.abs() < halves).all(3)
         is_inside.append(is_in_object & (column == places[..., 0]) & (row == places[..., 1]))
         indices.append(first + row * columns + column)
         first += rows * columns
@@ -85,11 +96,12 @@ def _candidates(cells: Cells, truth: Truth) -> tuple[Tensor, Tensor]:
 
 
 def _ignored_cells(cells: Cells, truth: Truth) -> Tensor:
-    """Whether each cell [B, A] lies in an ignored box."""
+    """Whether each cell [B, A] lies in an ignored box, or in the upright box around a rotated one."""
+    xyxy = rotation.around(truth.xyxy)
 
     def is_within(axis: int, count: int, stride: int) -> Tensor:
         places = (torch.arange(count, device=truth.xyxy.device) + 0.5) * stride
-        is_between = (truth.xyxy[..., axis, None] < places) & (places < truth.xyxy[..., axis + 2, None])
+        is_between = (xyxy[..., axis, None] < places) & (places < xyxy[..., axis + 2, None])
         return (is_between & ~truth.is_wanted[..., None]).float()
 
     levels = zip(STRIDES, cells.shapes, strict=True)
@@ -99,17 +111,31 @@ def _ignored_cells(cells: Cells, truth: Truth) -> Tensor:
 
 @torch.no_grad()
 def proposals(cells: Cells, truth: Truth, side: int) -> Tensor:
-    """The boxes [B, R, 4] that the refiner learns on. In a crop with no object, all are the cells' own."""
+    """The boxes [B, R, 4 or 5] that the refiner learns on. In a crop with no object, all are the cells' own."""
     best, is_peak = cells.peaks()
     own = _rows(cells.xyxy, (best * is_peak).topk(min(_PROPOSALS, best.shape[1]), dim=1).indices)
     wanted = truth.is_wanted.sum(1, keepdim=True)
     objects = _rows(truth.xyxy, (torch.rand_like(own[..., 0]) * wanted).long().clamp_max(truth.xyxy.shape[1] - 1))
-    sides = (objects[..., 2:] - objects[..., :2] + _JITTER_PIXELS).repeat(1, 1, 2)
-    noise = torch.randn_like(own) + torch.randn_like(own[..., :2]).repeat(1, 1, 2) / 2  # edges often err together
-    jittered = objects + sides * noise * torch.empty_like(own[..., :1]).uniform_(*_JITTER)
     is_own = (torch.arange(own.shape[1], device=own.device) < _OWN_PROPOSALS) | (wanted == 0)
-    corner, opposite = torch.where(is_own[..., None], own, jittered).clamp(0, side).chunk(2, dim=2)
-    return torch.cat([corner, torch.maximum(opposite, corner + _LEAST_HALF_SIDE / 2)], dim=2)
+    xyxy = torch.where(is_own[..., None], own, _jittered(objects))
+    if rotation.is_rotated(xyxy):  # a window may have any of its sides on top
+        xyxy = rotation.with_quarter_turns(xyxy, torch.randint_like(xyxy[..., 4:], 4))
+    else:
+        xyxy = xyxy.clamp(0, side)
+    corner, opposite, angle = xyxy.tensor_split([2, 4], dim=2)
+    return torch.cat([corner, torch.maximum(opposite, corner + _LEAST_HALF_SIDE / 2), angle], dim=2)
+
+
+def _jittered(xyxy: Tensor) -> Tensor:
+    sides = rotation.sides(xyxy) + _JITTER_PIXELS
+    noise = torch.randn_like(xyxy[..., :4]) + torch.randn_like(sides).repeat(1, 1, 2) / 2  # edges often err together
+    strength = torch.empty_like(xyxy[..., :1]).uniform_(*_JITTER)
+    edges = xyxy[..., :4] + sides.repeat(1, 1, 2) * noise * strength
+    if not rotation.is_rotated(xyxy):
+        return edges
+    squareness = (sides.amin(2, keepdim=True) / sides.amax(2, keepdim=True)).sqrt()
+    angle = _JITTER_RADIANS * squareness * strength * torch.randn_like(strength)
+    return rotation.out_of_frame(torch.cat([edges, angle], dim=2), xyxy)
 
 
 def refiner_losses(proposed: Tensor, logits: Tensor, refined: Tensor, truth: Truth) -> dict[str, Tensor]:
@@ -128,9 +154,17 @@ def refiner_losses(proposed: Tensor, logits: Tensor, refined: Tensor, truth: Tru
         is_ignored = ~moves & ((shared * ~truth.is_wanted[:, None]).amax(2) > area(proposed) / 2)
 
     errors = F.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(2)
-    misses = ((refined - objects) / reaches(proposed).repeat(1, 1, 2)).abs().mean(2)
-    boxes = _REFINED_BOX_WEIGHT * (misses * moves).sum() / moves.sum().clamp_min(1)
+    boxes = _REFINED_BOX_WEIGHT * (_misses(refined, objects, proposed) * moves).sum() / moves.sum().clamp_min(1)
     return {"scores": (errors * ~is_ignored).mean(), "boxes": boxes}
+
+
+def _misses(refined: Tensor, objects: Tensor, proposed: Tensor) -> Tensor:
+    """How far the edges [B, R] are off, in halves of the proposal's window. A turn counts by how far it moves them."""
+    gaps, reach = rotation.in_frame(refined, proposed) - rotation.in_frame(objects, proposed), reaches(proposed)
+    misses = (gaps[..., :4] / reach.repeat(1, 1, 2)).abs().mean(2)
+    if not rotation.is_rotated(proposed):
+        return misses
+    return misses + gaps[..., 4].abs() * (rotation.sides(proposed).flip(2) / 4 / reach).mean(2)
 
 
 def _rows(table: Tensor, indices: Tensor) -> Tensor:

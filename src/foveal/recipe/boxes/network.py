@@ -17,6 +17,7 @@ from foveal.nn.encoders import NO_TOKENS, ReducedEncoder, TokenEncoder, conv, le
 from foveal.predict.boxes import LEAST_SCORE, SCORE_STEPS
 from foveal.predict.network import BoxArchitecture
 from foveal.predict.options import SURE_SCORE
+from foveal.recipe.boxes import rotation
 from foveal.recipe.boxes.overlaps import iou
 from foveal.recipe.boxes.refiner import Refiner
 from foveal.recipe.boxes.suppression import final_boxes
@@ -39,11 +40,13 @@ class Cells(NamedTuple):
     logits: Tensor
     """[B, A, classes] of the IoU that the cell's box has with an object of each class."""
     xyxy: Tensor
-    """[B, A, 4] in pixels."""
+    """[B, A, 4] in pixels, or [B, A, 5] of rotated boxes."""
     shapes: list[tuple[int, int]]
     """The rows and columns of each level."""
     middle: Tensor
     """[B, width, H/16, W/16] of the features that the middle level's cells are read from."""
+    codes: Tensor | None = None
+    """[B, A, 7] that rotated boxes were decoded from."""
 
     def objectness(self) -> Tensor:
         """[B, H/16, W/16] of the best score on the middle level, at each cell or beside it."""
@@ -83,7 +86,8 @@ class BoxNetwork(nn.Module):
         else:
             self.encoder = TokenEncoder(architecture, TAPS, weights)
             self.lateral = MapLateral(self.encoder.map_shapes(), width)
-        self.proposer = Proposer(architecture.channels, getattr(self.lateral, "detail_width", 0), width, classes)
+        detail_width = getattr(self.lateral, "detail_width", 0)
+        self.proposer = Proposer(architecture.channels, detail_width, width, classes, architecture.rotated)
         self.refiner = Refiner(architecture.channels, width, classes)
         # It counts `SCORE_STEPS`, since a moving average of the weights passes over whole numbers.
         self.register_buffer("min_score", torch.tensor(round(SURE_SCORE * SCORE_STEPS)))
@@ -105,7 +109,7 @@ class BoxNetwork(nn.Module):
         return self.boxes(images, self.features(images, cached))
 
     def boxes(self, images: Tensor, read: Features) -> tuple[Tensor, ...]:
-        """The boxes, scores and classes that `final_boxes` gives, and `min_score` [B].
+        """The boxes, scores and classes that `final_boxes` gives, `min_score` [B], and any corners [B, N, 4, 2].
 
         A peak that the refiner has no room for keeps its rough box.
         """
@@ -114,21 +118,29 @@ class BoxNetwork(nn.Module):
         best, is_peak = cells.peaks()
         count = features.shape[2] * features.shape[3] * self._proposals // 100 + _SPARE_PROPOSALS
         chosen = torch.where(is_peak, _PEAK_BONUS * best, best).topk(count, dim=1).indices[..., None]
-        of_scores, of_boxes = chosen.expand(-1, -1, cells.logits.shape[2]), chosen.expand(-1, -1, 4)
+        of_scores, of_boxes = (chosen.expand(-1, -1, each.shape[2]) for each in (cells.logits, cells.xyxy))
 
         sides = torch.stack([best.new_full((), images.shape[axis]) for axis in (3, 2, 3, 2)])
-        xyxy = cells.xyxy.gather(1, of_boxes)
-        logits, first = self.refiner(images, features, torch.minimum(xyxy.clamp_min(0), sides))
-        second = first
-        if self._looks > 1:
-            logits, second = self.refiner(images, features, torch.minimum(first.clamp_min(0), sides))
+        is_rotated = rotation.is_rotated(cells.xyxy)
+
+        def look(xyxy: Tensor) -> tuple[Tensor, Tensor]:
+            return self.refiner(images, features, xyxy if is_rotated else torch.minimum(xyxy.clamp_min(0), sides))
+
+        logits, first = look(cells.xyxy.gather(1, of_boxes))
+        logits, second = look(first) if self._looks > 1 else (logits, first)
         rough = cells.logits.sigmoid()
         # Both stages have a say in the score. A box that the second look still moves is in doubt.
         refined = (rough.gather(1, of_scores) * logits.sigmoid()).sqrt() * iou(first, second)[..., None]
         scores = (rough * is_peak[..., None]).scatter(1, of_scores, refined)
-        shares = (cells.xyxy.scatter(1, of_boxes, (first + second) / 2) / sides).clamp(0, 1)
-        is_likely = best[..., None] >= LEAST_SCORE
-        return *final_boxes(scores * is_likely, shares), (self.min_score / SCORE_STEPS).expand(images.shape[0])
+        scores = scores * (best[..., None] >= LEAST_SCORE)
+        mean = rotation.decoded((rotation.encoded(first) + rotation.encoded(second)) / 2)
+        xyxy = cells.xyxy.scatter(1, of_boxes, mean)
+        min_score = (self.min_score / SCORE_STEPS).expand(images.shape[0])
+        if not is_rotated:
+            return *final_boxes(scores, (xyxy / sides).clamp(0, 1)), min_score
+        xyxy, score, class_id = final_boxes(scores, xyxy)
+        shares = (rotation.around(xyxy) / sides).clamp(0, 1)
+        return shares, score, class_id, min_score, rotation.corners(xyxy) / sides[:2]
 
 
 class MapLateral(nn.Module):
@@ -150,9 +162,9 @@ class MapLateral(nn.Module):
 
 
 class Proposer(nn.Module):
-    """A light pyramid on the features. Every cell gives scores, and its distances to four edges."""
+    """A light pyramid on the features. Every cell gives scores, and its distances to four edges or a rotated box."""
 
-    def __init__(self, channels: int, detail_width: int, width: int, classes: int) -> None:
+    def __init__(self, channels: int, detail_width: int, width: int, classes: int, rotated: bool) -> None:
         """With a `detail_width` of 0, the detail comes from the images' `channels`."""
         super().__init__()
         narrow = width // 3
@@ -167,7 +179,8 @@ class Proposer(nn.Module):
             self.detail = nn.Sequential(*patches, nn.ReLU(inplace=True), conv(width // 4, narrow, stride=2))
         self.fine = conv(narrow, narrow)
         self.classes = nn.ModuleList(_output(each, classes) for each in (narrow, width, width))
-        self.distances = nn.ModuleList(_output(each, 4) for each in (narrow, width, width))
+        self._is_rotated, outputs = rotated, rotation.CODE_WIDTH if rotated else 4
+        self.distances = nn.ModuleList(_output(each, outputs) for each in (narrow, width, width))
 
     def forward(self, features: Tensor, detail: Tensor) -> Cells:
         coarse = self.down(features)
@@ -179,16 +192,26 @@ class Proposer(nn.Module):
         fine = self.detail(detail) + F.pixel_shuffle(self.quarters(middle), TOKEN_STRIDE // STRIDES[0])
         levels = [fine + self.fine(fine), middle, coarse]
 
-        logits, xyxy = [], []
+        logits, codes = [], []
         for level, stride, classes, distances in zip(levels, STRIDES, self.classes, self.distances, strict=True):
             logits.append(classes(level).float().flatten(2).mT + _PRIOR)
-            # An untrained box is four cells wide. A cell may lie up to half a cell outside a tiny object.
-            reaches = (2.5 * distances(level).float().flatten(2).mT.clamp_max(4).exp() - 0.5) * stride
             rows, columns = (torch.arange(count, device=level.device) for count in level.shape[2:])
             centres = (torch.stack(torch.meshgrid(columns, rows, indexing="xy"), dim=2).flatten(0, 1) + 0.5) * stride
-            xyxy.append(torch.cat([centres - reaches[..., :2], centres + reaches[..., 2:]], dim=2))
+            codes.append(self._box(distances(level).float().flatten(2).mT, centres, stride))
         shapes = [(each.shape[2], each.shape[3]) for each in levels]
-        return Cells(torch.cat(logits, dim=1), torch.cat(xyxy, dim=1), shapes, middle)
+        code = torch.cat(codes, dim=1)
+        return Cells(
+            torch.cat(logits, dim=1), rotation.decoded(code), shapes, middle, code if self._is_rotated else None
+        )
+
+    def _box(self, outputs: Tensor, centres: Tensor, stride: int) -> Tensor:
+        """Each cell's box, as `rotation.encoded` writes it. An untrained one is four cells wide."""
+        outputs = outputs.clamp_max(4)
+        if self._is_rotated:
+            offset, size, pose = outputs.split([2, 1, 4], dim=2)
+            return torch.cat([centres + offset * stride, size + math.log(4 * stride), pose.clamp_min(-4)], dim=2)
+        reaches = (2.5 * outputs.exp() - 0.5) * stride  # a cell may lie up to half a cell outside a tiny object
+        return torch.cat([centres - reaches[..., :2], centres + reaches[..., 2:]], dim=2)
 
 
 def _output(inputs: int, outputs: int) -> nn.Conv2d:

@@ -9,8 +9,8 @@ from PIL import Image, ImageDraw
 from foveal.base.errors import Findings
 from foveal.base.pictures import shown
 from foveal.engine.task import Counts
-from foveal.labels import boxes
-from foveal.labels.labels import BACKGROUND, Objects
+from foveal.labels import boxes, rectangles
+from foveal.labels.labels import BACKGROUND, Object, Objects
 from foveal.metrics.boxes import RECALLS, BoxMetric, Outcomes
 from foveal.predict.boxes import LEAST_SCORE
 from foveal.recipe.scoring import ImageScoring, Request, ScoredImage
@@ -33,7 +33,7 @@ class _Mistake(NamedTuple):
     badness: float
     image: int
     """The place of its image in the data."""
-    xyxy: np.ndarray
+    own: Object
     caption: str
     truths: Objects
     predictions: Objects
@@ -72,11 +72,11 @@ class BoxScoring(ImageScoring):
                 rows.append([self.data.images[index].name, mistakes, self._tally(missed), self._tally(false)])
             both = image.truths, image.predictions.scoring_at_least(min_score)
             misses += _worst(
-                _Mistake(boxes.areas(each.xyxy).item(), index, each.xyxy, f"missed {self.names[each.class_id]}", *both)
-                for each in missed
+                _Mistake(area, index, each, f"missed {self.names[each.class_id]}", *both)
+                for each, area in zip(missed, rectangles.areas(missed), strict=True)
             )[:_MOST_OF_AN_IMAGE]
             alarms += [
-                _Mistake(each.score, index, each.xyxy, f"false {self.names[each.class_id]} {each.score:.2f}", *both)
+                _Mistake(each.score, index, each, f"false {self.names[each.class_id]} {each.score:.2f}", *both)
                 for each in image.predictions.taken(outcomes.false[:_MOST_OF_AN_IMAGE])
             ]
         at_threshold = f"at the chosen score of {min_score:.2f} and an IoU of 0.5"
@@ -124,18 +124,18 @@ def _worst(mistakes: Iterable[_Mistake]) -> list[_Mistake]:
 
 def _close_up(image: Image.Image, mistake: _Mistake, names: list[str]) -> Image.Image:
     """The square around a mistake, with every box that lies in it. Its own is thick, and those near it are named."""
-    side = _CONTEXT * max(boxes.sides(mistake.xyxy).max(), 16)
-    corner = boxes.centres(mistake.xyxy) - side / 2
+    side = _CONTEXT * max(boxes.sides(mistake.own.xyxy).max(), 16)
+    corner = boxes.centres(mistake.own.xyxy) - side / 2
     window = boxes.clipped(np.hstack([corner, corner + side]), (0, 0, *image.size)).round()
     picture = drawing.fitted(image.crop(tuple(window)), _CLOSE_UP_SIDE)
-    zoom = np.tile(picture.size / boxes.sides(window), 2)
+    zoom = picture.size / boxes.sides(window)
     for objects, colour in zip((mistake.truths, mistake.predictions), _COLOURS.values(), strict=True):
-        xyxy = (objects.xyxy - np.tile(window[:2], 2)) * zoom
-        picture = drawing.boxes(picture, xyxy, np.tile(colour, (len(xyxy), 1)))
-        for box in xyxy[(objects.xyxy == mistake.xyxy).all(axis=1)]:
-            ImageDraw.Draw(picture).rectangle(box.tolist(), outline=colour, width=3)
-        is_rival = boxes.paired_iou(objects.xyxy, np.broadcast_to(mistake.xyxy, objects.xyxy.shape)) > _RIVAL_IOU
-        for (left, top, _, bottom), class_id in zip(xyxy[is_rival], objects.class_id[is_rival], strict=True):
+        placed = objects.moved(zoom, -window[:2] * zoom)
+        picture = drawing.boxes(picture, placed.xyxy, np.tile(colour, (len(placed), 1)), corners=placed.corners)
+        for corners in rectangles.corners_of(placed)[(objects.xyxy == mistake.own.xyxy).all(axis=1)]:
+            ImageDraw.Draw(picture).polygon(corners.ravel().tolist(), outline=colour, width=3)
+        rivals = placed.taken(rectangles.paired_iou(objects, Objects.of([mistake.own] * len(objects))) > _RIVAL_IOU)
+        for (left, top, _, bottom), class_id in zip(rivals.xyxy, rivals.class_id, strict=True):
             # A truth's name is above its box and a prediction's below, so that both show where the boxes coincide.
             y = top - _LINE_HEIGHT if objects is mistake.truths else bottom
             drawing.write_on(picture, names[class_id], left, y, colour)

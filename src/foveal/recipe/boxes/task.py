@@ -52,6 +52,10 @@ class BoxTask(DenseTask):
             self.config = self.config.filled(width=self.start.earlier.architecture.width)
         return super().choose_backbone()
 
+    @property
+    def is_rotated(self) -> bool:
+        return False
+
     @functools.cached_property
     def _box_facts(self) -> BoxFacts:
         return BoxFacts.of([self.checked.usable[image] for image in self.checked.splits["train"]])
@@ -66,7 +70,9 @@ class BoxTask(DenseTask):
         assert self.config.width and self.config.proposals, "the plan has settled both"
         shared = vars(super().architecture_at(size))
         looks = self.config.looks or BoxArchitecture.looks
-        return BoxArchitecture(**shared, width=self.config.width, proposals=self.config.proposals, looks=looks)
+        return BoxArchitecture(
+            **shared, width=self.config.width, proposals=self.config.proposals, looks=looks, rotated=self.is_rotated
+        )
 
     def category_ids(self) -> list[tuple[int, int]]:
         return list(enumerate(own for _, own in super().category_ids()))

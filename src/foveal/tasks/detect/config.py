@@ -1,7 +1,8 @@
 """The settings of `detect`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from foveal.base.settings import setting
 from foveal.datasets import LabelOptions, TableSettings
 from foveal.predict.options import DenseOptions
 from foveal.recipe.config import BoxConfig
@@ -9,9 +10,11 @@ from foveal.recipe.config import BoxConfig
 
 @dataclass(frozen=True, kw_only=True)
 class DetectConfig(TableSettings, BoxConfig):
+    rotated: bool | None = setting(None, "Find boxes at any angle [if the labels are such boxes].", reads_labels=True)
+
     @property
     def label_options(self) -> LabelOptions:
-        return self.applied_to(super().label_options)
+        return replace(self.applied_to(super().label_options), rotated=self.rotated)
 
 
 @dataclass(frozen=True, kw_only=True)
