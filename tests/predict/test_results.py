@@ -67,7 +67,7 @@ def test_outlines_take_tensors_and_opencv_s_arrays(runs):
         (TENSOR.numpy(), {}, r"shape \[3, 48, 64\]"),
         (b"no image", {}, "The image cannot be read"),
         (None, {}, "not NoneType"),
-        ("photos", {"track": True}, "detect or instances"),
+        ("photos", {"track": True}, "keypoints or instances"),
     ],
 )
 def test_what_is_ambiguous_is_refused(given, options, cause, classifier):

@@ -32,6 +32,7 @@ from foveal.workflows import model as loading
 TABLES = {
     "classify": "predictions.json",
     "detect": "annotations.json",
+    "keypoints": "annotations.json",
     "segment": "classes.txt",
     "instances": "annotations.json",
     "outline": "annotations.json",
@@ -76,7 +77,7 @@ def predicted(task, out="out"):
     if task == "classify":
         paths = [row["path"] for row in csv.DictReader((out / "predictions.csv").read_text().splitlines())]
         assert paths == [row["path"] for row in table]
-    elif task in ("detect", "instances"):
+    elif task in ("detect", "keypoints", "instances"):
         paths = [image["file_name"] for image in table["images"]]
     elif task == "outline":
         pairs = zip(table["images"], table["annotations"], strict=True)

@@ -115,7 +115,7 @@ class KeypointMetric(BoxMetric):
         """The OKS. By COCO's rule, an object with no labelled point has each anywhere near its box."""
         given, found, areas = _keypoints(truths), _keypoints(predictions)[..., :2], _areas(truths)
         is_labelled = given[..., 2] > 0
-        has_any = is_labelled.any(1, keepdims=True)[..., None]
+        has_any = (is_labelled.sum(1) > 0)[:, None, None]
         sides = boxes.sides(truths.xyxy)[:, None]
         low = np.where(has_any, given[..., :2], truths.xyxy[:, None, :2] - sides)
         high = np.where(has_any, given[..., :2], truths.xyxy[:, None, 2:] + sides)

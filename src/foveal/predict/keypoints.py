@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
 
 import numpy as np
 
@@ -26,7 +25,7 @@ class KeypointArchitecture(BoxArchitecture):
 
 
 class KeypointPredictor(DetectPredictor):
-    architecture_type: ClassVar[type] = KeypointArchitecture
+    architecture_type = KeypointArchitecture  # type: ignore[assignment]
 
     def signature(self) -> Signature:
         return replace(super().signature(), outputs=(*BOX_OUTPUTS, "keypoints"))
@@ -37,7 +36,7 @@ class KeypointPredictor(DetectPredictor):
         return dict(enumerate(self.architecture.skeletons))
 
     def labels_at(self, image: Resizable, working: Size) -> Labels:
-        objects = find_boxes(self.network, image, working, _with_keypoints).scoring_at_least(self.options.min_score)
+        objects = find_boxes(self.network, image, working, with_keypoints).scoring_at_least(self.options.min_score)
         assert objects.keypoints is not None and objects.keypoint_score is not None
         counts = np.array([len(each.names) for each in self.skeletons.values()])
         has_point = np.arange(counts.max()) < counts[objects.class_id, None]
@@ -53,5 +52,6 @@ class KeypointPredictor(DetectPredictor):
         return replace(super().writer(), skeletons=self.skeletons)
 
 
-def _with_keypoints(outputs: Sequence[np.ndarray]) -> Objects:
+def with_keypoints(outputs: Sequence[np.ndarray]) -> Objects:
+    """`plain_boxes`, each with its keypoints and their scores."""
     return replace(plain_boxes(outputs), keypoints=outputs[-1].astype(float), keypoint_score=outputs[-1][..., 2])
