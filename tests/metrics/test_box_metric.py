@@ -85,7 +85,8 @@ def test_the_chosen_threshold_gives_the_true_count_and_a_given_one_is_kept():
     truth = labels([0, 0, 1, 0], BOXES[:4], crowd=[False, False, False, True])
     found = labels([0, 0, 0, 1, 0], [BOXES[at] for at in (0, 3, 5, 2, 1)], score=[0.9, 0.8, 0.7, 0.6, 0.5])
     counts = counted(BoxMetric(NAMES), [(truth, found)])
-    assert BoxMetric(NAMES).threshold(counts) == 0.6  # the box on the crowd is not counted
+    assert BoxMetric(NAMES).threshold(counts) == 0.55  # the box on the crowd is not counted
+    assert BoxMetric(NAMES).threshold(counted(BoxMetric(NAMES), [(truth, labels([0], BOXES[:1], score=[0.9]))])) == 0.45
     for min_score, expected in ((None, (3, 2 / 3, 2 / 3)), (0.85, (1, 1, 1 / 3)), (0.95, (0, None, 0))):
         scores = BoxMetric(NAMES, min_score).score(counts)
         assert (scores["predicted"], scores["precision"], scores["recall"]) == expected

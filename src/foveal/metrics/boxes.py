@@ -23,6 +23,8 @@ IOUS = np.linspace(0.5, 0.95, 10)
 _SIZES = {"all": (0, np.inf), "small": (0, 32**2), "medium": (32**2, 96**2), "large": (96**2, np.inf)}
 """COCO's ranges of area, in pixels of the image at its own size."""
 _LEAST_AREAS, _MOST_AREAS = np.array(list(_SIZES.values())).T[..., None]
+_THRESHOLD_DIGITS = 4
+"""A model stores this many of its threshold."""
 _USUAL_MIN_SCORE = 0.3
 """It stands in for a chosen threshold where there is nothing to choose one from."""
 
@@ -76,10 +78,17 @@ class Ranking(NamedTuple):
         return table
 
     def break_even(self) -> float:
-        """The score that as many predictions reach as there are objects. Precision and recall are equal there."""
+        """The score that as many predictions reach as there are objects. Precision and recall are equal there.
+
+        It lies halfway to the next lower one, or a new object that scores just under all these would be missed.
+        """
         scores = self.score[(self.is_hit | self.is_false)[0, 0]]
         objects = self.wanted[0].sum()
-        return float(scores[:objects][-1]) if objects and len(scores) else _USUAL_MIN_SCORE
+        if not (objects and len(scores)):
+            return _USUAL_MIN_SCORE
+        last = scores[:objects][-1]
+        halfway = round(float(last + scores[scores < last].max(initial=0)) / 2, _THRESHOLD_DIGITS)
+        return halfway if (scores >= halfway).sum() == (scores >= last).sum() else float(last)
 
 
 @dataclass(frozen=True)

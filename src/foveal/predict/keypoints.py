@@ -22,6 +22,8 @@ VISIBLE_SCORE = 0.5
 class KeypointArchitecture(BoxArchitecture):
     skeletons: tuple[Skeleton, ...] = field(kw_only=True)
     """One for each class."""
+    rotate: float = field(kw_only=True)
+    """By how many degrees, either way, objects were turned in training."""
 
 
 class KeypointPredictor(DetectPredictor):

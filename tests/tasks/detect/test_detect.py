@@ -100,7 +100,7 @@ def test_by_default_val_gets_as_many_objects_as_it_has(run, data, tmp_path):
     assert metrics["predicted"] == metrics["objects"] > 20
     assert cli("predict", run, data / "images/val", "--out", tmp_path, "--draw") == 0
     rows = list(csv.DictReader((tmp_path / "objects.csv").read_text().splitlines()))
-    assert min(float(row["score"]) for row in rows) == model.min_score
+    assert min(float(row["score"]) for row in rows) >= model.min_score
     assert len(list((tmp_path / "overlays").iterdir())) == metrics["samples"]
 
     results = model.predict(sorted((data / "images/val").iterdir()))

@@ -58,10 +58,8 @@ def _drawn(is_marked: Tensor) -> tuple[Tensor, Tensor]:
 def _varied(xyxy: Tensor, degrees: float) -> Windows:
     """Windows around boxes [B, R, 4] as a detector might give them, turned by up to `degrees` either way."""
     sides = (xyxy[..., 2:] - xyxy[..., :2]).repeat(1, 1, 2)
-    centre, axes = Windows.around(xyxy + _JITTER * sides * torch.randn_like(xyxy))
-    angle = torch.empty_like(centre[..., 0]).uniform_(-1, 1) * math.radians(degrees)
-    turn = torch.stack([angle.cos(), angle.sin(), -angle.sin(), angle.cos()], dim=2).unflatten(2, (2, 2))
-    return Windows(centre, turn * axes[..., :1, :1])
+    windows = Windows.around(xyxy + _JITTER * sides * torch.randn_like(xyxy))
+    return windows.turned(torch.empty_like(xyxy[..., 0]).uniform_(-1, 1) * math.radians(degrees))
 
 
 def _mean(values: Tensor, counts: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The network of `keypoints`: a detector, and a head that marks the points in a square window around each box."""
 
+import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ CELLS = 24
 _CONTEXT = 1.3
 _MARGIN = 4
 """A window has `_CONTEXT` times its box's longer side, and this many pixels more all round."""
+_TURN_SHARE = 2 / 3
+"""Prediction also turns each window either way, by this share of the most that training did."""
 _FLAT = 16 / 255
 """A window's pixels are scaled to one contrast. Less than this is not blown up."""
 
@@ -34,6 +37,12 @@ class Windows(NamedTuple):
     def around(cls, xyxy: Tensor) -> "Windows":
         reach = (xyxy[..., 2:] - xyxy[..., :2]).amax(2) * (_CONTEXT / 2) + _MARGIN
         return cls((xyxy[..., :2] + xyxy[..., 2:]) / 2, reach[..., None, None] * torch.eye(2, device=xyxy.device))
+
+    def turned(self, radians: Tensor) -> "Windows":
+        """The windows, each turned about its centre by its own angle [B, R]."""
+        cos, sin = radians.cos()[..., None], radians.sin()[..., None]
+        across, down = self.axes.unbind(2)
+        return Windows(self.centre, torch.stack([cos * across + sin * down, cos * down - sin * across], dim=2))
 
     def in_pixels(self, places: Tensor) -> Tensor:
         """[B, R, P, 2] of places [..., P, 2]. A matrix product would be rounded to 16 bits in training."""
@@ -80,6 +89,8 @@ class KeypointNetwork(BoxNetwork):
     def __init__(self, architecture: KeypointArchitecture, classes: int, weights: Path | None = None) -> None:
         super().__init__(architecture, classes, weights)
         self.marker = Marker(architecture).to(memory_format=torch.channels_last)
+        turn = math.radians(_TURN_SHARE * architecture.rotate)
+        self._turns = (0.0, -turn, turn) if turn and architecture.looks > 1 else (0.0,)
 
     def infer(self, images: Tensor, cached: Tensor = NO_TOKENS) -> tuple[Tensor, ...]:
         """The detector's outputs, and keypoints [B, N, K, 3] of x and y in shares of the image's sides, and a score."""
@@ -87,10 +98,19 @@ class KeypointNetwork(BoxNetwork):
         shares, score, class_id, min_score = self.boxes(images, features)
         sides = torch.stack([score.new_full((), images.shape[axis]) for axis in (3, 2)])
         windows = Windows.around(shares * sides.repeat(2))
-        places, logits = self.marker(images, features.coarse, windows, class_id).peaks()
-        points = (windows.in_pixels(places.unflatten(0, score.shape)) / sides).clamp(0, 1)
-        keypoints = torch.cat([points, logits.sigmoid().unflatten(0, score.shape)[..., None]], dim=3)
+        views = [windows.turned(torch.full_like(score, turn)) for turn in self._turns]
+        peaks = [self.marker(images, features.coarse, each, class_id).peaks() for each in views]
+        points = [
+            each.in_pixels(places.unflatten(0, score.shape)) for each, (places, _) in zip(views, peaks, strict=True)
+        ]
+        sureness = torch.stack([logits.unflatten(0, score.shape) for _, logits in peaks]).sigmoid().mean(0)
+        keypoints = torch.cat([(_median(torch.stack(points)) / sides).clamp(0, 1), sureness[..., None]], dim=3)
         return shares, score, class_id, min_score, keypoints * (score > 0)[..., None, None]
+
+
+def _median(values: Tensor) -> Tensor:
+    """The median of one or of three, in operations that ONNX has."""
+    return values[0] if len(values) == 1 else values.sum(0) - values.amax(0) - values.amin(0)
 
 
 class Marker(nn.Module):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +15,7 @@ from foveal.labels.labels import Objects, Skeleton
 from foveal.labels.masks import Size
 from foveal.labels.skeletons import alignment, mirror_order, one_sided
 from foveal.predict.keypoints import KeypointArchitecture
-from foveal.recipe.boxes.data import IGNORED, BoxCrop, BoxCrops
+from foveal.recipe.boxes.data import BoxCrop, BoxCrops
 from foveal.recipe.boxes.recipe import recipe
 from foveal.recipe.boxes.task import BoxTask
 from foveal.recipe.dense.data import Tiles
@@ -69,22 +70,24 @@ class KeypointsTask(BoxTask):
         return recipe(self.config, self.backbone, self.context.hardware, scales, facts)
 
     def architecture_at(self, size: int) -> KeypointArchitecture:
-        return KeypointArchitecture(**vars(super().architecture_at(size)), skeletons=tuple(self.skeletons.values()))
+        shared, skeletons = vars(super().architecture_at(size)), tuple(self.skeletons.values())
+        return KeypointArchitecture(**shared, skeletons=skeletons, rotate=self.config.rotate or 0)
 
     def set_up(self) -> None:
-        super().set_up()
-        self._labelled = self._labelled_keypoints()
         if not self._labelled:
             raise UsageError(f"The training images of {self.data} have no labelled keypoint. Run foveal check on it.")
         alike = np.average([*map(alignment, self._labelled.values())], weights=[*map(len, self._labelled.values())])
         self.config = self.config.filled(rotate=180.0 if alike < _LEAST_ALIGNMENT else _UPRIGHT_DEGREES)
+        super().set_up()
 
-    def _labelled_keypoints(self) -> dict[str, np.ndarray]:
+    @functools.cached_property
+    def _labelled(self) -> dict[str, np.ndarray]:
         """The keypoints [N, K, 3] of the training objects that have any, for each class that has such objects."""
-        by_class: dict[str, list[np.ndarray]] = {}
-        for each in (each for objects in self.objects for each in objects):
-            if each.class_id != IGNORED and each.keypoints is not None and each.keypoints[:, 2].any():
-                by_class.setdefault(self.classes[each.class_id], []).append(each.keypoints)
+        by_class = defaultdict(list)
+        for image in self.checked.splits["train"]:
+            for each in image.labels_for(self.checked.usable[image].size).objects.without_crowds():
+                if each.keypoints is not None and each.keypoints[:, 2].any():
+                    by_class[self.checked.data.classes[each.class_id]].append(each.keypoints)
         return {name: np.array(own) for name, own in by_class.items()}
 
     def may_mirror(self) -> bool:
