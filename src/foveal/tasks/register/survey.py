@@ -236,8 +236,8 @@ def _close_loops(group: Group, search: _Search, has_time: Callable[[], bool]) ->
     extent = np.linalg.norm(np.ptp([pose[:3, 3] for pose in group.poses.values()], axis=0))
     drift = max(_LEAST_DRIFT, _DRIFT_SHARE * float(extent))
     loops = (each for each in inside.values() if _may_close_a_loop(pairs, group, each, drift))
-    closing = _links_of(pairs, (each for each in loops if search.seams.alone(each).is_firm))
-    closing = {pair: link for pair, link in closing.items() if link.is_clean}
+    # A loose link counts too, since it holds only the motions that its surfaces resist.
+    closing = {pair: link for pair, link in _links_of(pairs, loops).items() if link.is_clean}
     group.links = closing | group.links | fitting | {pair: closing[pair] for pair in closing if pair in trusted}
     group.optimise(_LOOP_TOLERANCES)
     return trusted
