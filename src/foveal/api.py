@@ -230,17 +230,28 @@ def inspect(
 
 
 def convert(
-    data: str | Path, to: str, out: str | Path, *, mask_values: Sequence[int] = (), ignore: int | None = None
+    data: str | Path,
+    to: str,
+    out: str | Path,
+    *,
+    rotated: bool = False,
+    keypoints: bool = False,
+    mask_values: Sequence[int] = (),
+    ignore: int | None = None,
 ) -> Findings:
     """Copy images and their labels into the new folder `out`, in another format.
 
-    `to` is `coco`, `labelme`, `yolo`, `voc` or `masks`; or for the classes of whole images, `folders` or `csv`.
+    `to` is `coco`, `labelme`, `yolo`, `voc`, `dota`, `deeplabcut` or `masks`; or for the classes of whole images,
+    `folders` or `csv`. With `rotated` every object is its smallest rectangle. With `keypoints` the labels are read as
+    that task reads them.
     """
     require_full_foveal("foveal convert")
     from foveal.datasets import LabelOptions
     from foveal.datasets.convert import convert as write
 
-    return write(Path(data), to, Path(out), LabelOptions(tuple(mask_values), ignore))
+    return write(
+        Path(data), to, Path(out), LabelOptions(tuple(mask_values), ignore, rotated=rotated or None), keypoints
+    )
 
 
 def demo(task: str = "classify", out: str | Path | None = None, *, rotated: bool = False) -> Run:

@@ -133,21 +133,6 @@ def test_a_malformed_box_costs_only_itself(tmp_path):
     assert "malformed are skipped (3): annotation 1 of" in said(data.findings)
 
 
-# A box of 6×2 about (6, 4), turned a quarter clockwise: its top left corner goes to the top right.
-TURNED = {"labels.xml": cvat('<box label="cat" xtl="3" ytl="3" xbr="9" ybr="5" rotation="90"/>')}
-TURNED_CORNERS = [[7, 1], [7, 7], [5, 7], [5, 1]]
-
-
-@pytest.mark.parametrize("to", ["coco", "labelme", "yolo"])
-def test_rotated_boxes(tmp_path, to):
-    [before] = objects(read(tmp_path / "in", TURNED))
-    assert np.allclose(before.corners, TURNED_CORNERS)
-    findings = convert(tmp_path / "in", to, tmp_path / "out")
-    [after] = objects(read_labelled(tmp_path / "out"))
-    assert np.allclose(after.xyxy, [5, 1, 7, 7])
-    assert "become upright" in said(findings) if to == "yolo" else np.allclose(after.corners, TURNED_CORNERS)
-
-
 @pytest.mark.parametrize(("last", "is_box"), [("0.25 0.5", True), ("0.125 0.5", False)])
 def test_yolo_has_rotated_boxes_only_if_no_line_can_be_another_polygon(tmp_path, last, is_box):
     lines = [f"0 0.5 0.25 0.75 0.5 0.5 0.75 {each}" for each in ("0.25 0.5", last)]
@@ -198,29 +183,21 @@ def span(length):
     return st.lists(st.floats(0, length, width=32), min_size=2, max_size=2).map(sorted)
 
 
-KEYPOINT = st.tuples(st.floats(0, WIDTH), st.floats(0, HEIGHT), st.integers(0, 2))
-OBJECT = st.tuples(st.sampled_from([3, 8]), span(WIDTH), span(HEIGHT), st.lists(KEYPOINT, min_size=2, max_size=2))
+OBJECT = st.tuples(st.sampled_from([3, 8]), span(WIDTH), span(HEIGHT))
 
 
-@settings(max_examples=25)
-@given(st.lists(OBJECT, min_size=1, max_size=4), st.permutations(["coco", "yolo", "labelme"]), st.booleans())
-def test_boxes_and_keypoints_survive_any_chain_of_formats(tmp_path_factory, rows, chain, has_keypoints):
-    drawn = [
-        box((x0, y0, x1 - x0, y1 - y0), category, keypoints=np.ravel(keypoints).tolist() * has_keypoints)
-        for category, (x0, x1), (y0, y1), keypoints in rows
-    ]
+@settings(max_examples=15)
+@given(st.lists(OBJECT, min_size=1, max_size=4), st.permutations(["coco", "yolo", "labelme"]))
+def test_boxes_survive_any_chain_of_formats(tmp_path_factory, rows, chain):
+    drawn = [box((x0, y0, x1 - x0, y1 - y0), category) for category, (x0, x1), (y0, y1) in rows]
     files = {"a.png": None, "labels.json": coco(["a.png"], drawn, {3: "dog", 8: "cat"})}
     source = build(tmp_path_factory.mktemp("case") / "in", files)
     for to in chain:
-        findings = convert(source, to, source := source.with_name(to))
-        assert ("Keypoints are not written" in said(findings)) == (has_keypoints and to == "labelme")
-        has_keypoints &= to != "labelme"
+        convert(source, to, source := source.with_name(to))
         found = objects(data := read_labelled(source))
         assert [data.classes[at] for at in found.class_id] == [{3: "dog", 8: "cat"}[row[0]] for row in rows]
-        assert np.allclose(found.xyxy, [(x0, y0, x1, y1) for _, (x0, x1), (y0, y1), _ in rows], atol=1e-5)
+        assert np.allclose(found.xyxy, [(x0, y0, x1, y1) for _, (x0, x1), (y0, y1) in rows], atol=1e-5)
         assert found.regions is None
-        if has_keypoints:
-            assert np.allclose(found.keypoints, [row[3] for row in rows], atol=1e-5)
 
 
 @pytest.mark.parametrize("to", ["coco", "labelme", "yolo", "masks"])

@@ -31,7 +31,7 @@ _Device = Annotated[
 ]
 _Json = Annotated[bool, Parameter(help="Print one JSON object.")]
 _Format = Annotated[
-    Literal["coco", "labelme", "yolo", "voc", "masks", "folders", "csv"],
+    Literal["coco", "labelme", "yolo", "voc", "dota", "deeplabcut", "masks", "folders", "csv"],
     Parameter(help="The new format.", metavar="NAME"),
 ]
 _MOST_CLASSES_IN_A_SUMMARY = 20
@@ -245,12 +245,16 @@ def align(*clouds: str, json: _Json = False, **settings: Any) -> None:
     _say(f"Report: {shown(Path(result['report']))}")
 
 
-def convert(data: _Data, /, *, to: _Format, out: str, **settings: Any) -> None:
+def convert(
+    data: _Data, /, *, to: _Format, out: str, rotated: bool = False, keypoints: bool = False, **settings: Any
+) -> None:
     """Write images and their labels in another format.
 
     :param out: The new folder to write to.
+    :param rotated: Write every object as its smallest rectangle.
+    :param keypoints: Read the labels as the task keypoints does, and prefer keypoints to masks.
     """
-    findings = api.convert(data, to, out, **settings)
+    findings = api.convert(data, to, out, rotated=rotated, keypoints=keypoints, **settings)
     _print_findings(findings, [])
     _say(f"Wrote {counted(findings.facts['images'], 'image')} and their labels to {out}")
 

@@ -11,9 +11,10 @@ from scipy.spatial import KDTree
 from foveal.base.errors import Findings, counted
 from foveal.base.grouping import grouped
 from foveal.datasets.boxed import Screening
-from foveal.datasets.conventions import Suspicion, suspect
+from foveal.datasets.conventions import Suspicion, misscaled, suspect
 from foveal.datasets.dataset import LabelledImage
-from foveal.labels import boxes
+from foveal.labels import rectangles
+from foveal.labels.labels import Objects
 
 Screenings = Mapping[LabelledImage, Screening]
 
@@ -66,9 +67,13 @@ def _coinciding(screening: Screening) -> np.ndarray:
     positions = np.flatnonzero(screening.usable & ~screening.crowd)
     if len(positions) > 1:
         xyxy = screening.inside[positions]
+        corners = None if screening.corners is None else screening.corners[positions]
+        # Rotated boxes that cross have one box around them, but differ in their reach along its diagonals.
+        keys = xyxy if corners is None else np.column_stack([xyxy, np.ptp(corners.sum(axis=2), axis=1)])
         # Of equal boxes, either may come first.
-        pairs = np.sort(KDTree(xyxy).query(xyxy, k=2)[1], axis=1)
-        is_close = boxes.paired_iou(xyxy[pairs[:, 0]], xyxy[pairs[:, 1]]) >= _COINCIDING_IOU
+        pairs = np.sort(KDTree(keys).query(keys, k=2)[1], axis=1)
+        objects = Objects(screening.class_id[positions], xyxy, corners)
+        is_close = rectangles.paired_iou(*map(objects.taken, pairs.T)) >= _COINCIDING_IOU
         found[positions[pairs[is_close, 1]]] = True
     return found
 
@@ -85,7 +90,8 @@ def suspicions(screenings: Screenings) -> list[Suspicion]:
         own = [screenings[image] for image in images]
         xyxy = np.concatenate([each.xyxy for each in own])
         sizes = np.repeat([each.size for each in own], [len(each.xyxy) for each in own], axis=0)
-        if suspicion := suspect(xyxy, sizes, own[0].convention):
+        test = suspect if own[0].corners is None else misscaled
+        if suspicion := test(xyxy, sizes, own[0].convention):
             named = images[0].files[-1] if len(images) == 1 else path
             found.append(suspicion._replace(text=f"The boxes in {named} {suspicion.text}"))
     return found
@@ -97,8 +103,10 @@ def why_mostly_bad(screenings: Screenings, findings: Findings) -> str | None:
     bad = {image.name: int((each.faults["empty"] | each.faults["outside"]).sum()) for image, each in screenings.items()}
     if sum(bad.values()) <= total / 2:
         return None
+    first = next(iter(screenings.values()))
+    meant = first.convention if first.corners is None else first.convention.unit.value
     return (
         f"has {counted(total, 'box', 'boxes')}, and {sum(bad.values()):,} of them are empty or outside their images, "
         f"as in {findings.some(sorted(name for name in bad if bad[name]))}. Their numbers should be "
-        f"{next(iter(screenings.values())).convention}. Mend them, or export the labels again."
+        f"{meant}. Mend them, or export the labels again."
     )

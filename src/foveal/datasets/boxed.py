@@ -13,7 +13,7 @@ from foveal.datasets.conventions import PIXEL_CORNERS, Convention, overshoots
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.parsing.drawn import Drawing
 from foveal.datasets.parsing.keypoints import box_around
-from foveal.labels import boxes, masks, polygons
+from foveal.labels import boxes, masks, polygons, rectangles
 from foveal.labels.labels import UNLABELLED, VOID, Labels, Object, Objects
 from foveal.labels.masks import Size
 
@@ -85,7 +85,7 @@ def _as_rectangles(objects: Objects) -> Objects:
     corners = np.full((len(objects), 4, 2), np.nan) if objects.corners is None else objects.corners.astype(float)
     for at in np.flatnonzero(~polygons.are_rectangles(corners)).tolist():
         corners[at] = rectangle_of(objects[at])
-    return dataclasses.replace(objects, corners=corners, xyxy=np.hstack([corners.min(axis=1), corners.max(axis=1)]))
+    return dataclasses.replace(objects, corners=corners, xyxy=rectangles.around(corners))
 
 
 def rectangle_of(item: Object) -> np.ndarray:
@@ -196,14 +196,12 @@ def _around_regions(class_map: np.ndarray, classes: frozenset[int], rotated: boo
     """A box for each connected region of each of `classes`. Pixels that meet at a corner are connected."""
     present = np.flatnonzero(np.bincount(class_map.ravel() - VOID)) + VOID
     rows = [np.zeros((0, 5))]
-    rectangles = []
+    turned = []
     for class_id in sorted(classes.intersection(present.tolist())):
         _, ids, stats, _ = cv2.connectedComponentsWithStats((class_map == class_id).view(np.uint8), connectivity=8)
         corners, sides = stats[1:, :2], stats[1:, 2:4]
         rows.append(np.column_stack([np.full(len(corners), class_id), corners, corners + sides]))
         for number, (x, y, width, height) in enumerate(stats[1:, :4] if rotated else (), 1):
-            rectangles.append(
-                polygons.rectangle_around(ids[y : y + height, x : x + width] == number) + np.array([x, y])
-            )
+            turned.append(polygons.rectangle_around(ids[y : y + height, x : x + width] == number) + np.array([x, y]))
     table = np.concatenate(rows)
-    return Objects(table[:, 0].astype(int), table[:, 1:], np.array(rectangles) if rectangles else None)
+    return Objects(table[:, 0].astype(int), table[:, 1:], np.array(turned) if turned else None)

@@ -97,7 +97,12 @@ def are_fractions(numbers: np.ndarray) -> np.ndarray:
 def suspect(xyxy: np.ndarray, sizes: np.ndarray, own: Convention) -> Suspicion | None:
     """What is amiss with the boxes [N, 4] of one source, which were read by `own` for images of `sizes` [N, 2]."""
     written_otherwise = _in_percent(xyxy, sizes, own) or _written_otherwise(xyxy, sizes, own)
-    return written_otherwise or _too_large(xyxy, sizes) or _in_one_corner(xyxy, sizes, own)
+    return written_otherwise or misscaled(xyxy, sizes, own)
+
+
+def misscaled(xyxy: np.ndarray, sizes: np.ndarray, own: Convention) -> Suspicion | None:
+    """`suspect` for the boxes around rotated ones, whose files do not hold those four numbers."""
+    return _too_large(xyxy, sizes) or _in_one_corner(xyxy, sizes, own)
 
 
 def _misfits(numbers: np.ndarray, sizes: np.ndarray, convention: Convention) -> np.ndarray:

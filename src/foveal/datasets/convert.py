@@ -21,22 +21,42 @@ from foveal.datasets import LabelOptions, Need, box_diagnosis
 from foveal.datasets.boxed import Boxed, as_boxes, screen
 from foveal.datasets.dataset import LabelledImage, LabelledSet, UnknownValue
 from foveal.datasets.export import Export, Item, Original
-from foveal.datasets.formats import annotated, class_writers, coco_writer, labelme, masks, voc_xml, yolo
+from foveal.datasets.formats import (
+    annotated,
+    class_writers,
+    coco_writer,
+    deeplabcut,
+    dota,
+    labelme,
+    masks,
+    voc_xml,
+    yolo,
+)
 from foveal.datasets.formats.annotated import WithOriginal
 from foveal.datasets.parsing.drawn import Drawing
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.store import Store, store_in
+from foveal.labels.labels import Labels, Objects
 
 WRITERS = {
     "coco": coco_writer.write,
     "labelme": labelme.write,
     "yolo": yolo.write,
     "voc": voc_xml.write,
+    "dota": dota.write,
+    "deeplabcut": deeplabcut.write,
     "masks": masks.write,
     "folders": class_writers.write_folders,
     "csv": class_writers.write_tables,
 }
-_NEEDS = {"masks": Need.PIXELS, "voc": Need.BOXES, "folders": Need.CLASSES, "csv": Need.CLASSES}
+_NEEDS = {
+    "masks": Need.PIXELS,
+    "voc": Need.BOXES,
+    "dota": Need.BOXES,
+    "deeplabcut": Need.KEYPOINTS,
+    "folders": Need.CLASSES,
+    "csv": Need.CLASSES,
+}
 """What the formats that hold one kind of label need of the data. The others take all of it."""
 _NO_OPTIONS = LabelOptions()
 _TURNS = range(2, 9)
@@ -50,28 +70,53 @@ _FAITHFUL: dict[str | None, dict[str, Any]] = {
 """How an image is saved again with no visible loss."""
 
 
-def convert(data: Path, to: str, out: Path, options: LabelOptions = _NO_OPTIONS) -> Findings:
-    """Copy the images of `data` into the new folder `out`, with their labels in the format `to`."""
+def convert(data: Path, to: str, out: Path, options: LabelOptions = _NO_OPTIONS, keypoints: bool = False) -> Findings:
+    """Copy the images of `data` into the new folder `out`, with their labels in the format `to`.
+
+    With `keypoints`, or with `options.rotated`, the labels are those that such a run would learn from.
+    """
     if to not in WRITERS:
         raise UsageError(f"--to {to} is not one of {some(WRITERS)}.{nearest(to, WRITERS)}")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists and is not an empty folder. Nothing is overwritten: choose another --out.")
-    labelled = read_labelled(data, options, need=_NEEDS.get(to))
+    asked = _asked_need(to, bool(options.rotated), keypoints)
+    options = replace(options, rotated=True) if to == "dota" else options
+    labelled = read_labelled(data, options, need=asked or _NEEDS.get(to))
     root = labelled.root if labelled.root.is_dir() else labelled.root.parent
     if out.resolve().is_relative_to(root.resolve()):
         raise UsageError(f"{out} is inside the data folder {root}, which is only read. Choose another --out.")
-    if path := store_in(data):
+    if not asked and (path := store_in(data)):
         with contextlib.closing(Store(path)) as store:
             return export_store(store, to, out)
+    if asked is Need.BOXES or (asked and to == "yolo"):  # a line of YOLO has a polygon or keypoints
+        labelled = _without_masks(labelled)
     return write_as(replace(labelled, mask_values={}), to, out)
+
+
+def _asked_need(to: str, rotated: bool, keypoints: bool) -> Need | None:
+    if rotated and keypoints:
+        raise UsageError("Objects with keypoints have upright boxes. Drop either --rotated or --keypoints.")
+    need, flag = (Need.BOXES, "--rotated") if rotated else (Need.KEYPOINTS, "--keypoints")
+    if (rotated or keypoints) and _NEEDS.get(to, need) is not need:
+        fitting = [name for name in WRITERS if _NEEDS.get(name, need) is need]
+        raise UsageError(f"--to {to} cannot hold what {flag} gives. Choose one of {', '.join(fitting)}.")
+    return need if rotated or keypoints else None
+
+
+def _without_masks(labelled: LabelledSet) -> LabelledSet:
+    """A data set that was read as boxes, for the formats that would write an object's mask in place of its box."""
+    if labelled.has_masks:
+        instead = "smallest rectangles" if labelled.rotated else "boxes and keypoints"
+        labelled.findings.warnings.append(f"Masks and polygons are not written, but their {instead}.")
+    return replace(labelled, has_masks=False)
 
 
 def export_store(store: Store, to: str, out: Path, only_done: bool = True) -> Findings:
     """Write the annotator's labels, with all that was kept of any that were imported from the format `to`."""
     need = _NEEDS.get(to, Need.BOXES if store.task == "classify" else None)  # every other format holds regions
     labelled = annotated.read(store, only_done, to, need)
-    if to == "voc" and store.task == "segment":
-        labelled = as_boxes(annotated.read(store, only_done, "masks"))
+    if need is Need.BOXES and store.task == "segment":
+        labelled = as_boxes(annotated.read(store, only_done, "masks"), rotated=to == "dota")
     return write_as(labelled, to, out)
 
 
@@ -117,7 +162,7 @@ def _items(data: LabelledSet, findings: Findings, to: str) -> Iterator[Item]:
             with opened(image.files[0], content) as stored:
                 suffix = f".{stored.format}".lower() if image.extract else image.files[0].suffix
                 suffix = ".tif" if page_named(image.files[0]) else suffix
-                labels = image.labels_for(verified_size(stored)).without_empty_masks()
+                labels = _to_write(data, image.labels_for(verified_size(stored)))
             saved_again = upright(image.files[0], content)
         except UnknownValue:
             raise
@@ -127,7 +172,7 @@ def _items(data: LabelledSet, findings: Findings, to: str) -> Iterator[Item]:
         findings.facts["images"] += 1
         if isinstance(image.labels_for, Boxed):
             screenings[image] = screen(image.labels_for.as_written(labels.size).objects, labels.size, image.labels_for)
-        elif not data.has_masks:
+        elif not data.has_masks and not data.rotated:
             screenings[image] = screen(labels.objects, labels.size, image.labels_for)
         turned += saved_again is not None
         yield Item(stem, suffix, split, saved_again or content, labels, _original_of(image), folder)
@@ -143,6 +188,19 @@ def _items(data: LabelledSet, findings: Findings, to: str) -> Iterator[Item]:
         if not findings.facts["images"]:
             raise UsageError(f"{data.root} has no usable image. {example}")
         findings.warnings.append(f"Skipped {counted(len(failures), 'image')}: {some(failures)}. {example}")
+
+
+def _to_write(data: LabelledSet, labels: Labels) -> Labels:
+    """An image's labels with no more than its data set says that it has: masks, and the keypoints of each class."""
+    objects = [
+        replace(
+            each,
+            region=each.region if data.has_masks else None,
+            keypoints=each.keypoints if each.class_id in data.skeletons else None,
+        )
+        for each in labels.objects
+    ]
+    return replace(labels, objects=Objects.of(objects)).without_empty_masks()
 
 
 def _folder_of(image: LabelledImage) -> str:

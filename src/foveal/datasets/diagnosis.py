@@ -9,7 +9,7 @@ from foveal.base.errors import Findings, UsageError, counted, nearest, some
 from foveal.base.grouping import grouped
 from foveal.base.images import UnreadableImage
 from foveal.base.pictures import FLAT_LEVELS
-from foveal.datasets import BOXED, Need, box_diagnosis
+from foveal.datasets import BOXED, Need, box_diagnosis, keypoint_diagnosis
 from foveal.datasets.dataset import LabelledImage, SizeMismatch, UnknownValue
 from foveal.labels.labels import is_background
 
@@ -36,6 +36,8 @@ def diagnose(checked: "CheckedSet", by_class: bool) -> None:
     _report_duplicates(checked)
     if checked.need in BOXED:
         _report_boxes(checked)
+    if checked.need is Need.KEYPOINTS:
+        keypoint_diagnosis.report(checked.screenings, checked.data, checked.findings, _is_for_training(checked))
     if by_class:
         _report_missing_classes(checked)
     if _is_for_training(checked):
@@ -59,6 +61,7 @@ def _facts(checked: "CheckedSet") -> dict[str, Any]:
         "format": checked.data.format,
         "classes": checked.classes,
         **({"multi_label": checked.data.multi_label} if checked.need is Need.CLASSES else {}),
+        **({"rotated": checked.data.rotated} if checked.need is Need.BOXES else {}),
         "splits": {split: _facts_of_split(checked, split) for split, images in checked.splits.items() if images},
         "sizes": {name: list(sizes[rank]) for name, rank in ranks.items()},
         "bands": [vars(band) for band in checked.contrast.bands],
@@ -149,8 +152,10 @@ def _report_boxes(checked: "CheckedSet") -> None:
     if objects and _is_for_training(checked):
         counts = [len(summary.objects) for summary in checked.usable.values()]
         background = sum(split["background_images"] for split in findings.facts["splits"].values())
+        kind = "rotated box" if checked.data.rotated else "box"
+        total = counted(len(objects), kind, f"{kind}es")
         findings.notes.append(
-            f"{counted(len(objects), 'box', 'boxes')} of {sizes['median']:.0f} px across (from {sizes['smallest']:.0f} "
+            f"{total} of {sizes['median']:.0f} px across (from {sizes['smallest']:.0f} "
             f"to {sizes['largest']:.0f}), and up to {max(counts):,} in an image."
             + (f" Kept as background, with no box: {counted(background, 'image')}." if background else "")
         )

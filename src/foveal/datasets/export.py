@@ -14,8 +14,9 @@ import numpy as np
 from foveal.base.files import write_bytes
 from foveal.datasets.dataset import LabelledSet
 from foveal.labels import masks
-from foveal.labels.labels import VOID, Labels, Object, Objects, is_background
+from foveal.labels.labels import VOID, Labels, Object, Objects, Skeleton, is_background
 from foveal.labels.masks import Size
+from foveal.labels.skeletons import mirror_order
 
 Entry = dict[str, Any]
 """A JSON object of a label file, with every key that it had."""
@@ -129,6 +130,34 @@ class Export:
 
     def lose_keypoints(self, objects: Sequence[Object]) -> None:
         self.lose("Keypoints are not written", any(each.keypoints is not None for each in objects))
+
+    def lose_edges(self, objects: Sequence[Object]) -> None:
+        self.lose("The edges of skeletons are not written", any(each.edges for each in self._skeletons_of(objects)))
+
+    def lose_mirroring(self, objects: Sequence[Object]) -> None:
+        """Count the loss of the pairs that a mirror swaps, unless the names of the points give the same."""
+        skeletons = self._skeletons_of(objects)
+        is_lost = any(mirror_order(each) != mirror_order(Skeleton(each.names)) for each in skeletons)
+        self.lose("The pairs of keypoints that a mirror swaps are not written", is_lost)
+
+    def lose_all_but_boxes(self, item: Item) -> None:
+        """Count the losses of a format that has boxes and a list of classes."""
+        ids, objects = self.data.object_ids, item.labels.objects
+        self.lose(
+            "Masks become the boxes around them", any(each.region and not self.is_rotated_box(each) for each in objects)
+        )
+        self.lose("Scores are not written", objects.score is not None)
+        self.lose("Void becomes background", item.labels.void)
+        self.lose("Category ids become the order of classes.txt", list(ids.values()) != list(range(1, len(ids) + 1)))
+
+    def _skeletons_of(self, objects: Sequence[Object]) -> set[Skeleton]:
+        return {skeleton for each in objects if (skeleton := self.data.skeletons.get(each.class_id))}
+
+    def is_rotated_box(self, item: Object) -> bool:
+        """Whether an object has corners, and no region other than theirs."""
+        if item.corners is None or not self.data.rotated:
+            return False
+        return not item.region or same_polygons(item.polygons, [item.corners])
 
     def objects(self, item: Item) -> list[Object]:
         """The labels of an image for a format that holds nothing but objects. They have layers only if those show."""

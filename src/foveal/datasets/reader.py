@@ -21,6 +21,8 @@ from foveal.datasets.formats import (
     class_folders,
     coco,
     cvat,
+    deeplabcut,
+    dota,
     geojson,
     label_studio,
     labelme,
@@ -38,7 +40,7 @@ from foveal.datasets.store import is_store, store_in
 
 # The more particular layouts come first: any of the first three would also pass for a folder of masks.
 _PARTICULAR = (cityscapes, ade20k, voc)
-_IN_ONE_FILE = (coco, labelme, cvat, via, yolo, label_studio)
+_IN_ONE_FILE = (coco, labelme, cvat, via, dota, yolo, deeplabcut, label_studio)
 # Two come after masks: Label Studio may only have sorted the images, and GeoJSON may only outline the area.
 _FORMATS = (*_PARTICULAR, *_IN_ONE_FILE[:-1], masks, label_studio, geojson)
 _DOCUMENTS = {".geojson", ".json", ".xml", ".yaml", ".yml"}
@@ -135,6 +137,8 @@ def _formats_in(source: Source) -> dict[ModuleType, list[Path]]:
     found = {module: paths for module in formats if (paths := module.find(source))}
     if found.keys() & _PARTICULAR:
         found.pop(masks, None)
+    if dota in found:  # its lines start with numbers too
+        found.pop(yolo, None)
     # Pascal VOC has boxes for many more images than it has masks for.
     if (source.need in BOXED or not found) and (paths := voc_xml.find(source)):
         return {voc_xml: paths, **found}
@@ -181,8 +185,13 @@ def locate(data: Path) -> tuple[Path, Path | None]:
 
 
 def _nothing_found(source: Source) -> UsageError:
+    kept = source.root.parent / f"{source.root.name}-labels" / STORE
     if empty := [path for path in source.label_files({".json", ".xml"}) if not mentions(path, r"\S")]:
         return UsageError(f"{empty[0]} is empty. Export the labels again.")
+    if h5 := list(filter(deeplabcut.is_h5, source.label_files({".h5"}))):
+        return NoLabels(f"{h5[0]} is not read. {deeplabcut.FROM_H5}")
+    if source.need is Need.KEYPOINTS and not is_store(kept):
+        return NoLabels(f"{source.chosen or source.root} has no keypoints in a known format. {_GIVE_KEYPOINTS}")
     if (tables := source.label_files(box_table.SUFFIXES)) and (source.chosen or source.need in BOXED):
         return NoLabels(
             f"{tables[0]} is not a table of boxes. Give it a header with `path` and `label`, and either "
@@ -196,7 +205,7 @@ def _nothing_found(source: Source) -> UsageError:
     for ending, fix in _UNREAD.items():
         if unread := [path for path in source.files if path.name.lower().endswith(ending)]:
             return NoLabels(f"{unread[0]} is not read. {fix}")
-    if is_store(kept := source.root.parent / f"{source.root.name}-labels" / STORE):
+    if is_store(kept):
         return NoLabels(
             f"{source.root} has only images. The annotator's labels of them are in {kept.parent}: pass that."
         )
@@ -207,5 +216,6 @@ def _nothing_found(source: Source) -> UsageError:
     )
     return NoLabels(
         f"{source.root} has {counted(len(source.images), 'image')} and no labels in a known format. {other_way}, "
-        "or export the labels as COCO, Pascal VOC, LabelMe, YOLO, CVAT XML, Label Studio JSON, VIA JSON or GeoJSON."
+        "or export the labels as COCO, Pascal VOC, LabelMe, YOLO, DOTA, CVAT XML, Label Studio JSON, VIA JSON or "
+        "GeoJSON."
     )

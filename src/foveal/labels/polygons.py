@@ -9,6 +9,8 @@ import shapely
 
 _ROUNDING = 1e-9
 """What arithmetic leaves of no difference at all, as a share of a length."""
+_TIE = 1e-6
+"""Areas that differ by less than this share are equal, as those of a right triangle's two rectangles are."""
 _LEAST_TURN = 1e-4
 """An edge that is within this many radians of an axis lies along it, but for the rounding of its file."""
 
@@ -33,6 +35,7 @@ def smallest_rectangle(points: np.ndarray) -> np.ndarray:
     """The corners [4, 2] of the rectangle of least area around `points` [N, 2], at any angle.
 
     They run clockwise on the screen, from the one nearest to the first point. A rectangle comes back as it is.
+    Of several with that area, it has the least perimeter.
     """
     if len(points) == 4 and are_rectangles(points):
         return points.astype(float)
@@ -41,7 +44,9 @@ def smallest_rectangle(points: np.ndarray) -> np.ndarray:
     # One side of it lies along an edge of the hull.
     directions = np.exp(1j * np.angle(np.roll(hull, -1) - hull))
     aligned = hull / directions[:, None]
-    best = (np.ptp(aligned.real, axis=1) * np.ptp(aligned.imag, axis=1)).argmin()
+    widths, heights = np.ptp(aligned.real, axis=1), np.ptp(aligned.imag, axis=1)
+    is_least = widths * heights <= (widths * heights).min() * (1 + _TIE)
+    best = np.where(is_least, widths + heights, np.inf).argmin()
     upright = rectangle(*extent(np.column_stack([aligned[best].real, aligned[best].imag])))
     corners = turned(upright, np.angle(directions[best]))
     return np.roll(corners, -np.square(corners - points[0]).sum(axis=1).argmin(), axis=0)

@@ -5,16 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from foveal.base.errors import Findings
-from foveal.datasets import BOXED, Need
+from foveal.base.errors import Findings, some
+from foveal.datasets import BOXED, Need, keypoint_diagnosis
 from foveal.datasets.boxed import Screening
 from foveal.datasets.check import CheckedSet, Fitting, check_labelled
 from foveal.datasets.dataset import LabelledImage
 from foveal.datasets.reader import read_labelled
 from foveal.datasets.splits import interleave, rarest_classes
 from foveal.labels import boxes
-from foveal.labels.labels import BACKGROUND
+from foveal.labels.labels import BACKGROUND, Objects
 from foveal.labels.palette import palette
 from foveal.recipe.config import ImageConfig
 from foveal.report import drawing
@@ -38,8 +39,11 @@ def check(data: Path, need: Need, config: ImageConfig, by_class: bool = True) ->
     if need is Need.CLASSES:
         return checked.findings, [_counts(checked, ["images"]), _as_read(checked)]
     if need in BOXED:
-        panels: list[Panel] = [_counts(checked, ["objects"]), _box_sizes(checked), _box_overlays(checked)]
-        return checked.findings, panels + _faulty_overlays(checked)
+        findings, tables = checked.findings, [_counts(checked, ["objects"]), _box_sizes(checked)]
+        if need is Need.KEYPOINTS:
+            findings.notes += keypoint_diagnosis.in_words(findings.facts["keypoints"], checked.classes, findings)
+            tables.append(_keypoint_counts(checked))
+        return findings, [*tables, _box_overlays(checked), *_faulty_overlays(checked), *_doubtful_keypoints(checked)]
     units = ["pixels", "objects"] if checked.data.category_ids else ["pixels"]
     return checked.findings, [_counts(checked, units), _overlays(checked)]
 
@@ -107,6 +111,18 @@ def _box_sizes(checked: CheckedSet) -> Table:
     )
 
 
+def _keypoint_counts(checked: CheckedSet) -> Table:
+    facts, kinds = checked.findings.facts["keypoints"], ("labelled", "hidden", "unlabelled")
+    splits = [split for split, images in checked.splits.items() if images]
+    rows: list[list[Any]] = [
+        [f"{label}: {name}" if len(facts) > 1 else name, *(counts[split][kind] for split in splits for kind in kinds)]
+        for label, own in facts.items()
+        for name, counts in own["per_point"].items()
+    ]
+    header = [heading for split in splits for heading in (f"{split} {kinds[0]}", *kinds[1:])]
+    return Table("Keypoints", ["point", *header], rows)
+
+
 def _box_overlays(checked: CheckedSet) -> Gallery:
     classes, screenings = checked.data.classes, checked.screenings
     colours = palette(len(classes))
@@ -115,9 +131,11 @@ def _box_overlays(checked: CheckedSet) -> Gallery:
     for image in sample:
         own = screenings[image]
         tints = np.where(own.crowd[:, None], _CROWD_COLOUR, colours[own.class_id])
-        pictures.append((_with_boxes(image, own, np.flatnonzero(own.usable), tints), _caption(checked, image)))
+        picture = _with_keypoints(checked, own, _with_boxes(image, own, np.flatnonzero(own.usable), tints))
+        pictures.append((jpeg(picture), _caption(checked, image)))
     has_crowds = any(own.crowd.any() for own in screenings.values())
-    return Gallery("Overlays", pictures, _legend(checked, sample) + [("crowd", _css(_CROWD_COLOUR))] * has_crowds)
+    legend = _legend(checked, sample) + [("crowd", _css(_CROWD_COLOUR))] * has_crowds
+    return Gallery("Overlays", pictures, legend + _keypoint_legend(checked))
 
 
 def _faulty_overlays(checked: CheckedSet) -> list[Panel]:
@@ -131,20 +149,45 @@ def _faulty_overlays(checked: CheckedSet) -> list[Panel]:
         tints = np.where(is_faulty, _FAULT_COLOUR, _SOUND_COLOUR)
         order = np.argsort(~is_faulty[:, 0], kind="stable")
         picture = _with_boxes(image, own, order, tints, _FAULT_MARGIN * is_faulty)
-        pictures.append((picture, f"{_caption(checked, image)}\nfaults: {', '.join(faults[image])}"))
+        pictures.append((jpeg(picture), f"{_caption(checked, image)}\nfaults: {', '.join(faults[image])}"))
     legend = [("with a fault", _css(_FAULT_COLOUR)), ("sound", _css(_SOUND_COLOUR))]
     return [Gallery("Boxes with faults", pictures, legend)] if pictures else []
 
 
+def _doubtful_keypoints(checked: CheckedSet) -> list[Panel]:
+    """A gallery of images that have a keypoint with a fault, if any has."""
+    faults: dict[str, list[str]] = {}
+    for fault, found in checked.findings.facts.get("keypoint_faults", {}).items():
+        for each in found:
+            faults.setdefault(each["path"], []).append(f"{each['point']} {fault.replace('_', ' ')}")
+    screenings, pictures = checked.screenings, []
+    for image in _sample([image for image in screenings if image.name in faults], _FAULTY_OVERLAYS):
+        own = screenings[image]
+        boxed = _with_boxes(image, own, np.flatnonzero(own.usable), np.full((len(own.xyxy), 3), _SOUND_COLOUR))
+        pictures.append((jpeg(_with_keypoints(checked, own, boxed)), f"{image.name}\n{some(faults[image.name], 3)}"))
+    return [Gallery("Keypoints in doubt", pictures, _keypoint_legend(checked))] if pictures else []
+
+
+def _keypoint_legend(checked: CheckedSet) -> list[tuple[str, str]]:
+    return drawing.keypoint_legend(checked.data.skeletons.values()) if checked.need is Need.KEYPOINTS else []
+
+
+def _with_keypoints(checked: CheckedSet, own: Screening, picture: Image.Image) -> Image.Image:
+    if own.keypoints is None:
+        return picture
+    objects = Objects(own.class_id, own.xyxy, keypoints=own.keypoints).taken(own.usable)
+    return drawing.keypoints(picture, objects.moved(np.divide(picture.size, own.size)), checked.data.skeletons)
+
+
 def _with_boxes(
     image: LabelledImage, own: Screening, shown: np.ndarray, colours: np.ndarray, margins: np.ndarray | int = 0
-) -> bytes:
-    """A JPEG of an image with its boxes at the positions `shown`. `colours` and `margins` have a row for every box."""
+) -> Image.Image:
+    """An image, shrunk, with its boxes at the positions `shown`. `colours` and `margins` have a row for every box."""
     picture = drawing.fitted(image.read_image(_OVERLAY_SIDE), _OVERLAY_SIDE)
-    corners = np.sort(own.inside.reshape(-1, 2, 2), axis=1) * np.divide(picture.size, own.size)
-    widened = corners.reshape(-1, 4) + margins * np.array([-1, -1, 1, 1])
+    shrunk = Objects(own.class_id, own.inside, own.corners).moved(np.divide(picture.size, own.size))
+    widened = shrunk.xyxy + margins * np.array([-1, -1, 1, 1])
     xyxy = boxes.clipped(widened, (0, 0, picture.width - 1, picture.height - 1))
-    return jpeg(drawing.boxes(picture, xyxy[shown], colours[shown]))
+    return drawing.boxes(picture, xyxy[shown], colours[shown], corners=shrunk.taken(shown).corners)
 
 
 def _css(colour: tuple[int, int, int]) -> str:

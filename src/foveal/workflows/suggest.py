@@ -102,7 +102,9 @@ def _predictor(run: Path, device: str) -> ImagePredictor[Any, Any]:
     predictor = load(run, device).predictor
     if not isinstance(predictor, ImagePredictor):
         problem = f"{run} holds a model for {predictor.description.task}, which has no doubts about whole images."
-        raise UsageError(f"{problem} Name a run of classify, detect, keypoints, segment or instances, or leave --run out.")
+        raise UsageError(
+            f"{problem} Name a run of classify, detect, keypoints, segment or instances, or leave --run out."
+        )
     return predictor.with_options(min_score=WEAK_SCORE) if "min_score" in predictor.options.declared() else predictor
 
 

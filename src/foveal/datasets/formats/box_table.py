@@ -68,10 +68,8 @@ _MAY_HAVE_BOXES = (
     r'(?i)x\W?_?(min|[01]\b|c)|(min|cent[er]+|\bc)\W?_?x|box|xtl|left|\bx\b|\.\w{3,4}"?[,;\t] *"?[-\d,]|\x00'
 )
 """A table without any of these near its start is about something else, and is not read."""
-_MISSING = frozenset({"", "nan", "na", "n/a", "#n/a", "null", "none", "[]"})
 _ROBOFLOW = "_annotations.csv"
 _NUMBER = re.compile(r"-?[\d.,]+([eE][-+]?\d+)?")
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _MOSTLY = 0.9
 """A table is in fractions if this share of its boxes is. The others are faults, which the check names."""
 
@@ -85,7 +83,7 @@ class _Table:
     def cell(self, row: Row, column: str) -> str:
         """The text in a column. It is empty where a data frame has written that a value is missing."""
         text = row.cell(self.columns.get(column))
-        return cells.label_in(text) if column == "label" else "" if text.casefold() in _MISSING else text
+        return cells.label_in(text) if column == "label" else cells.value_in(text)
 
     def box_cells(self, row: Row) -> list[str]:
         texts = [self.cell(row, column) for column in self.box_columns]
@@ -147,7 +145,7 @@ def _drawings(source: Source, path: Path, table: _Table) -> list[Drawing]:
             "If a column has their classes, head it `label` or name it with --label-column."
         )
     restored = cells.id_restorer(source.images)
-    number = _number_reader(table)
+    number = cells.number_reader(cell for row in table.content.rows for cell in table.box_cells(row))
     drawings = []
     for (name, split), rows in grouped(
         table.content.rows, lambda row: (restored(table.cell(row, "path")), table.cell(row, "split"))
@@ -165,24 +163,6 @@ def _drawings(source: Source, path: Path, table: _Table) -> list[Drawing]:
     convention = replace(convention, unit=Unit.FRACTIONS if is_relative else Unit.PIXELS)
     source.note(f"The boxes of a table are read as {convention}.")
     return [replace(each, relative=is_relative, convention=convention) for each in drawings]
-
-
-def _number_reader(table: _Table) -> Callable[[str], float]:
-    """How to read the numbers of a table. Either mark may be the decimal one, and the other may group thousands."""
-    with_comma = (
-        cell for row in table.content.rows for cell in table.box_cells(row) if re.fullmatch(r"-?\d+,\d+", cell)
-    )
-    grouping_mark = "," if all(map(_THOUSANDS.fullmatch, with_comma)) else "."
-
-    def number(cell: str) -> float:
-        if grouping_mark in cell and _THOUSANDS.fullmatch(cell):
-            raise ValueError(f"{cell} may be a decimal or thousands: write thousands without a mark")
-        try:
-            return float(cell.replace(",", ".").replace("−", "-"))
-        except ValueError:
-            raise ValueError(f"{cell!r} is not a number" if cell else "a number is missing") from None
-
-    return number
 
 
 def _read_row(

@@ -12,7 +12,7 @@ import numpy as np
 from foveal.base.errors import UsageError
 from foveal.base.grouping import grouped
 from foveal.base.text import heading_key, read_table
-from foveal.datasets import BOXED
+from foveal.datasets import BOXED, Need
 from foveal.datasets.conventions import Convention, Layout
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.export import Entry, Header, Original
@@ -21,6 +21,7 @@ from foveal.datasets.parsing import drawn, layout
 from foveal.datasets.parsing.class_table import class_name
 from foveal.datasets.parsing.documents import expecting, mentions, read_json, stated_size, whole
 from foveal.datasets.parsing.drawn import IGNORE, Drawing, Shape, closed, points, reading_box
+from foveal.datasets.parsing.keypoints import Skeletons, distinct, keypoints_of, mirrored_by
 from foveal.datasets.parsing.source import Source
 from foveal.datasets.splits import SPLITS, split_named
 from foveal.labels import masks
@@ -31,6 +32,8 @@ from foveal.labels.masks import Rle
 VOID_KEY = "unlabelled"
 # Nor has it layers. This key of an annotation has the name that CVAT gives them.
 LAYER_KEY = "z_order"
+# Nor does it say which keypoints a mirror swaps. This key of a category has the name that YOLO gives them.
+MIRROR_KEY = "flip_idx"
 _CONVENTION = Convention(Layout.XYWH)
 _OTHER_TASKS = {"captions", "keypoints", "panoptic", "stuff", "info"}
 _LISTED = ("image_id", "path", "split")
@@ -47,6 +50,10 @@ class _File:
     """The names that are the supercategory of another."""
     drawings: list[Drawing]
 
+    @property
+    def has_keypoints(self) -> bool:
+        return any(shape.keypoints is not None for drawing in self.drawings for shape in drawing.shapes)
+
 
 def find(source: Source) -> list[Path]:
     # The name counts too, so that an emptied or cut-off file is reported rather than passed over.
@@ -58,19 +65,26 @@ def find(source: Source) -> list[Path]:
     ]
     # Label Studio's own export has "annotations" too, and its YOLO export lists "categories" in notes.json.
     paths = [path for path in paths if path.name != "notes.json" and not label_studio.is_export(path)]
+    if source.need is Need.KEYPOINTS and (named := [path for path in paths if "keypoints" in layout.words(path.stem)]):
+        return named
     return [path for path in paths if not _OTHER_TASKS & set(layout.words(path.stem))] or paths
 
 
 def read(source: Source, paths: list[Path]) -> LabelledSet:
-    skeletons: dict[str, Skeleton] = {}
+    skeletons = Skeletons(source)
+    paths = sorted(paths, key=lambda path: SPLITS.index(source.split_of_labels(path) or "train"))
     files = [_read_file(source, path, skeletons) for path in paths]
-    files.sort(key=lambda file: SPLITS.index(file.split or "train"))
+    if source.need is Need.KEYPOINTS:
+        posed = {file.split for file in files if file.has_keypoints}
+        plain = [file.path for file in files if file.split in posed and not file.has_keypoints]
+        source.warn("Files with no keypoints beside files with keypoints are skipped", *plain)
+        files = [file for file in files if file.path not in plain]
     drawings = drawn.narrowed(source, [drawing for file in files for drawing in _as_listed(source, file)])
     used = drawn.labels_in(drawings)
     if any(map(is_background, used)):
         source.note("Annotations of the category background are not objects.")
     ids = _merged_ids(source, files, used)
-    return drawn.labelled_set(source, "coco", drawn.pair_with_images(source, drawings), ids, skeletons)
+    return drawn.labelled_set(source, "coco", drawn.pair_with_images(source, drawings), ids, skeletons.by_label)
 
 
 def _as_listed(source: Source, file: _File) -> list[Drawing]:
@@ -91,8 +105,8 @@ def _as_listed(source: Source, file: _File) -> list[Drawing]:
     return drawings
 
 
-def _read_file(source: Source, path: Path, skeletons: dict[str, Skeleton]) -> _File:
-    """`skeletons` gains those of the classes that no earlier file had."""
+def _read_file(source: Source, path: Path, skeletons: Skeletons) -> _File:
+    """`skeletons` gains those of the file."""
     content = read_json(path)
     if not isinstance(content, dict) or not {"images", "categories"} <= content.keys():
         raise UsageError(
@@ -102,11 +116,12 @@ def _read_file(source: Source, path: Path, skeletons: dict[str, Skeleton]) -> _F
     with expecting(path, "the list of categories"):
         names = category_names(content["categories"])
         parents = {row.get("supercategory") for row in content["categories"]}
-        if not source.needs_masks:
-            for row in content["categories"]:
-                own = _skeleton(row)
-                if own.names and skeletons.setdefault(names[whole(row["id"])], own).names != own.names:
-                    raise ValueError(f"the keypoints of {row['name']} are not those of another file")
+        point_names = {}
+        for row in content["categories"]:
+            if row.get("keypoints") and not source.needs_masks:
+                label, own = names[whole(row["id"])], _skeleton(source, path, row)
+                skeletons.declare(label, own, path)
+                point_names[label] = own.names
     entries = images_by_key(path, content)
     with expecting(path, "the list of annotations"):
         annotations = list(content.get("annotations", []))
@@ -136,7 +151,7 @@ def _read_file(source: Source, path: Path, skeletons: dict[str, Skeleton]) -> _F
                 if is_drawn:
                     with reading_box(source, where, "Masks that are malformed leave their objects just a box"):
                         _read_segmentation(source, shape, annotation["segmentation"], where)
-                _read_box(shape, annotation, skeletons)
+                _read_box(shape, annotation, skeletons, point_names)
                 continue
             if is_drawn:
                 _read_class(shape, annotation, names)
@@ -144,7 +159,7 @@ def _read_file(source: Source, path: Path, skeletons: dict[str, Skeleton]) -> _F
             if not source.needs_masks:  # a large file is read sooner without what no mask needs
                 with reading_box(source, where):
                     _read_class(shape, annotation, names)
-                    _read_box(shape, annotation, skeletons)
+                    _read_box(shape, annotation, skeletons, point_names)
             if shape.has_place or not is_drawn:
                 shape.where = "" if shape.has_region else where
                 shapes[image].append(shape)
@@ -209,9 +224,18 @@ def category_names(rows: list[Entry]) -> dict[int, str]:
     }
 
 
-def _skeleton(category: Entry) -> Skeleton:
-    edges = [(whole(first) - 1, whole(second) - 1) for first, second in category.get("skeleton") or []]
-    return Skeleton(tuple(map(str, category.get("keypoints") or [])), tuple(edges))
+def _skeleton(source: Source, path: Path, category: Entry) -> Skeleton:
+    """COCO's edges count the keypoints from 1. Other files count from 0, which shows if one has a 0, or use names."""
+    if not isinstance(category["keypoints"], list):
+        raise TypeError(f"the keypoints of {category['name']} should be a list of names")
+    names = distinct(map(class_name, category["keypoints"]))
+    pairs = [list(map(image_key, pair)) for pair in category.get("skeleton") or []]
+    first = 0 if any("0" in pair for pair in pairs) else 1
+    places = {name: at for at, name in enumerate(names)} | {str(at + first): at for at in range(len(names))}
+    edges = [(places[pair[0]], places[pair[1]]) for pair in pairs if len(pair) == 2 and places.keys() >= set(pair)]
+    if len(edges) < len(pairs):
+        source.warn("Edges that do not join two keypoints are skipped", f"{category['name']} in {source.name(path)}")
+    return Skeleton(names, tuple(edges), mirrored_by(source, path, category.get(MIRROR_KEY), len(names)))
 
 
 def _cvat_attributes(annotation: Entry) -> Entry:
@@ -244,8 +268,8 @@ def _read_segmentation(source: Source, shape: Shape, segmentation: Any, where: s
         raise TypeError("its segmentation is neither polygons nor RLE")
 
 
-def _read_box(shape: Shape, annotation: Entry, skeletons: dict[str, Skeleton]) -> None:
-    """Read the box, a rotated box's `corners` as foveal writes them, and the keypoints."""
+def _read_box(shape: Shape, annotation: Entry, skeletons: Skeletons, point_names: dict[str, tuple[str, ...]]) -> None:
+    """Read the box, a rotated box's `corners` as foveal writes them, and the keypoints that `point_names` names."""
     if annotation.get("bbox"):
         corner, sides = points(annotation["bbox"])
         if not shape.has_region:
@@ -254,12 +278,19 @@ def _read_box(shape: Shape, annotation: Entry, skeletons: dict[str, Skeleton]) -
             shape.box = np.array([corner, corner + sides])
     if annotation.get("corners"):
         shape.corners = points(annotation["corners"]).reshape(4, 2)
-    if listed := annotation.get("keypoints"):
-        skeleton = skeletons.setdefault(shape.label, Skeleton.numbered(len(listed) // 3))
-        values = np.array(listed, float).reshape(len(skeleton.names), 3)
-        shape.keypoints = np.where(np.isfinite(values).all(axis=1, keepdims=True), values, 0)
+    values = np.array(annotation.get("keypoints") or [], float)
+    if values.any() or (values.size and shape.label in point_names):
+        known = skeletons.by_label.get(shape.label) or Skeleton.numbered(values.size // 3)
+        names = point_names.get(shape.label, known.names)
+        shape.keypoints = skeletons.arranged(shape.label, dict(zip(names, _keypoints(values, len(names)), strict=True)))
     if not shape.has_place:
         raise ValueError("it has no box")
+
+
+def _keypoints(values: np.ndarray, count: int) -> np.ndarray:
+    if values.size not in (2 * count, 3 * count) or not count:
+        raise ValueError(f"it should have x, y and a visibility for each of {count} keypoints")
+    return keypoints_of(values.reshape(count, -1))
 
 
 def _rings(segmentation: list[Any]) -> list[np.ndarray]:

@@ -53,7 +53,9 @@ def categories_of(data: LabelledSet) -> list[Entry]:
 
 def skeleton_fields(skeleton: Skeleton) -> Entry:
     """What a category says of its keypoints. COCO counts them from 1."""
-    return {"keypoints": list(skeleton.names), "skeleton": [[one + 1, other + 1] for one, other in skeleton.edges]}
+    edges = [[one + 1, other + 1] for one, other in skeleton.edges]
+    mirror = {coco.MIRROR_KEY: list(skeleton.mirrored)} if skeleton.mirrored else {}
+    return {"keypoints": list(skeleton.names), "skeleton": edges, **mirror}
 
 
 def write_coco(

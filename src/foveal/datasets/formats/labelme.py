@@ -19,19 +19,25 @@ from foveal.base.images import opened, read_samples
 from foveal.datasets import LabelOptions
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.export import Entry, Export, Header, Item, Original, look_alike, same_polygons
-from foveal.datasets.parsing import drawn
+from foveal.datasets.parsing import drawn, loose_points
 from foveal.datasets.parsing.class_table import class_name, find_table
 from foveal.datasets.parsing.documents import expecting, mentions, read_json, stated_size
 from foveal.datasets.parsing.drawn import IGNORE, Drawing, Shape, closed, merge_groups, points
+from foveal.datasets.parsing.keypoints import Skeletons, keypoints_of
+from foveal.datasets.parsing.loose_points import Sheet, points_of
 from foveal.datasets.parsing.pairing import NO_IMAGE, ImageFinder, splits_of
 from foveal.datasets.parsing.source import Source
 from foveal.labels import masks, polygons
-from foveal.labels.labels import VOID, Object, back_to_front, is_background
+from foveal.labels.labels import HIDDEN, VISIBLE, VOID, Object, Skeleton, back_to_front, is_background
 from foveal.labels.masks import Rle, Size
 
 # LabelMe draws lines and points in these sizes when it exports masks.
 _LINE_WIDTH = 10
 _POINT_RADIUS = 5
+_POINTS = ("point", "points")
+_HIDDEN_FLAGS = ("occluded", "hidden")
+_ALL_BUT_WHOLE = 0.99
+"""A quadrilateral that fills this share of its smallest rectangle is that rectangle, but for rounding."""
 _HEADER = Header("labelme")
 
 
@@ -41,16 +47,37 @@ def find(source: Source) -> list[Path]:
 
 
 def read(source: Source, paths: list[Path]) -> LabelledSet:
-    drawings = drawn.narrowed(source, list(source.read_each(paths, _read_file).values()))
+    files = list(source.read_each(paths, _read_file).values())
+    of_points = {point.name for file in files for point in file.points}
+    table = find_table(source, used={*drawn.labels_in(file.drawing for file in files)})
+    listed = table.names if table else []
+    skeletons = Skeletons(source)
+    posed = (
+        loose_points.as_keypoints(source, list(map(_without_points, files)), listed, skeletons) if of_points else None
+    )
+    if of_points and not posed:
+        source.note(f"Points are discs of radius {_POINT_RADIUS}, as LabelMe exports them.")
+    drawings = drawn.narrowed(source, posed or [_merged(file.drawing) for file in files])
     used = drawn.labels_in(drawings)
-    table = find_table(source, used=used)
-    ids = drawn.numbered([*(table.names if table else []), *used])
+    ids = drawn.numbered([*(name for name in listed if not posed or name in used or name not in of_points), *used])
     if table:
         unlisted = [name for name in ids if name not in table.names]
         source.warn(f"Labels that {source.name(table.path)} does not list are added as classes", *unlisted)
     finder = ImageFinder(source)
     pairs = [(photo, each) for each in drawings if (photo := _find_photo(finder, each))]
-    return drawn.labelled_set(source, "labelme", pairs, ids, splits=splits_of(source, [photo for photo, _ in pairs]))
+    splits = splits_of(source, [photo for photo, _ in pairs])
+    return drawn.labelled_set(source, "labelme", pairs, ids, skeletons.by_label, splits)
+
+
+def _merged(drawing: Drawing) -> Drawing:
+    return replace(drawing, shapes=merge_groups((replace(shape), shape.group) for shape in drawing.shapes))
+
+
+def _without_points(sheet: Sheet) -> Sheet:
+    """A sheet whose shapes are merged by their groups, without the discs that stand for its points."""
+    discs = {at for point in sheet.points for at in point.entries}
+    shapes = [Shape(shape.label) if at in discs else shape for at, shape in enumerate(sheet.drawing.shapes)]
+    return Sheet(_merged(replace(sheet.drawing, shapes=shapes)), sheet.points)
 
 
 def _find_photo(finder: ImageFinder, drawing: Drawing) -> Path | None:
@@ -78,18 +105,30 @@ def _embedded_image(path: Path) -> bytes:
         return base64.b64decode(read_json(path)["imageData"])
 
 
-def _read_file(source: Source, path: Path) -> Drawing:
+def _read_file(source: Source, path: Path) -> Sheet:
+    """A shape for each entry, where points are discs, and those points again."""
     content = read_json(path)
     with expecting(path, "the LabelMe file"):
         entries = list(content["shapes"])
         size = stated_size(content.get("imageWidth"), content.get("imageHeight"))
         image_path = "/".join(path_parts(content.get("imagePath") or ""))
-    shapes = [(Shape(), None) for _ in entries]
+    shapes = [Shape() for _ in entries]
+    loose = []
     for at, entry in enumerate(entries):
         with drawn.reading_shape(source, path, f"shape {at + 1}"):
-            shapes[at] = _shape_of(source, path, entry, at), entry.get("group_id")
+            shapes[at] = shape = _shape_of(source, path, entry, at)
+            shape.group = None if (group := entry.get("group_id")) is None else str(group)
+            if entry.get("shape_type") in _POINTS:
+                loose += points_of(shape.label, _keypoints(entry), shape.group, at)
     extract = _embedded_image if content.get("imageData") else None
-    return Drawing(path, merge_groups(shapes), size, image_path, source.split(path), extract=extract, erases=True)
+    return Sheet(Drawing(path, shapes, size, image_path, source.split(path), extract=extract, erases=True), loose)
+
+
+def _keypoints(entry: Entry) -> np.ndarray:
+    """The keypoints [K, 3] of a shape of points. Scripts write null, or nothing, for one that is not labelled."""
+    is_hidden = entry.get("difficult") or any((entry.get("flags") or {}).get(flag) for flag in _HIDDEN_FLAGS)
+    places = np.array([each or [None, None] for each in entry.get("points") or [None]], float).reshape(-1, 2)
+    return keypoints_of(np.insert(places, 2, HIDDEN if is_hidden else VISIBLE, axis=1))
 
 
 def originals(path: Path) -> dict[str, Original]:
@@ -100,8 +139,11 @@ def originals(path: Path) -> dict[str, Original]:
 
 def _shape_of(source: Source, path: Path, entry: dict[str, Any], position: int) -> Shape:
     shape = Shape(class_name(entry["label"]), layer=position)  # LabelMe paints each shape over those before it
-    vertices = points(entry["points"])
     kind = entry.get("shape_type") or "polygon"
+    if kind in _POINTS:
+        shape.polygons = [polygons.ellipse(at[:2], _POINT_RADIUS, _POINT_RADIUS) for at in _keypoints(entry) if at[2]]
+        return shape
+    vertices = points(entry["points"])
     if kind == "mask":
         with opened(path, base64.b64decode(entry["mask"])) as image:
             rle = masks.encode(read_samples(image).values[..., 0])
@@ -121,9 +163,6 @@ def _shape_of(source: Source, path: Path, entry: dict[str, Any], position: int) 
     elif kind in ("line", "linestrip"):
         source.note(f"Lines are objects {_LINE_WIDTH} pixels wide, as LabelMe exports them.")
         shape.polygons = polygons.stroke(vertices, _LINE_WIDTH)
-    elif kind in ("point", "points"):
-        source.note(f"Points are discs of radius {_POINT_RADIUS}, as LabelMe exports them.")
-        shape.polygons = [polygons.ellipse(point, _POINT_RADIUS, _POINT_RADIUS) for point in vertices]
     else:
         source.warn(f"Shapes of the unknown type {kind} are skipped", path)
     return shape
@@ -131,8 +170,7 @@ def _shape_of(source: Source, path: Path, entry: dict[str, Any], position: int) 
 
 def write(export: Export) -> None:
     ids = export.data.object_ids
-    names = [IGNORE, "_background_", *(export.data.classes[index] for index in ids)]
-    write_text(export.out / "labels.txt", "".join(f"{name}\n" for name in names))
+    written = set()
     for item in export.items:
         objects = export.objects(item)
         single = export.without_crowds(objects)
@@ -140,17 +178,27 @@ def write(export: Export) -> None:
         export.lose("Category ids become the order of labels.txt", renumbered)
         is_mixed = export.data.has_masks and not all(each.region for each in objects)
         export.lose("Boxes become rectangles, which are filled like the masks beside them", is_mixed)
-        export.lose_keypoints(objects)
+        export.lose_edges(single)
+        export.lose_mirroring(single)
+        export.lose(
+            "Quadrilaterals become their smallest rectangles",
+            any(each.corners is not None and not each.region and not _is_rectangle(each) for each in single),
+        )
+        shapes = _shapes(export, item, single)
+        written |= {each["label"] for each in shapes if isinstance(each, dict) and each.get("shape_type") == "point"}
         image = item.write_image(export.out / item.split)
         content = {
             "version": "5.4.1",
             "flags": {},
             **(item.original.image if item.original else {}),
-            "shapes": _shapes(export, item, single),
+            "shapes": shapes,
             "imagePath": image.name,
             "imageData": None,
         }
         write_json(image.with_suffix(".json"), content | {"imageHeight": item.size[1], "imageWidth": item.size[0]})
+    of_points = [name for each in export.data.skeletons.values() for name in each.names if name in written]
+    names = dict.fromkeys([IGNORE, "_background_", *(export.data.classes[index] for index in ids), *of_points])
+    write_text(export.out / "labels.txt", "".join(f"{name}\n" for name in names))
 
 
 def _shapes(export: Export, item: Item, objects: list[Object]) -> list[Entry]:
@@ -175,12 +223,16 @@ def _shapes(export: Export, item: Item, objects: list[Object]) -> list[Entry]:
     for each in objects if look_alike(objects, as_listed, item.size) else back_to_front(objects):
         own = entries_of[each]
         label = export.data.classes[each.class_id]
-        kept, redrawn = _parts(each, own, parsed, item.size) if each.region else _box_parts(item, each, own)
+        is_box = not each.region or (not own and export.is_rotated_box(each) and _is_rectangle(each))
+        kept, redrawn = _box_parts(item, each, own) if is_box else _parts(each, own, parsed, item.size)
+        if not own:
+            redrawn += [(None, part) for part in _point_parts(each, export.data.skeletons.get(each.class_id))]
         fields = groups.fields(label, list(own.values()), len(kept) + len(redrawn))
         old |= {at: [own[at] | fields] for at in kept}
         for at, part in redrawn:
             place = old.setdefault(at, []) if at is not None and at > last_hole else new
-            place.append({"label": label} | part | fields)
+            name = {"label": part["label"]} if part["shape_type"] == "point" else {}
+            place.append({"label": label} | part | fields | name)
 
     ignored = [at for at, shape in enumerate(parsed) if shape.label == IGNORE and shape.has_region]
     void = item.labels.class_map == VOID
@@ -256,8 +308,26 @@ class _Groups:
 
 def _box_part(item: Object) -> Entry:
     kind = "rectangle" if item.corners is None else "oriented_rectangle"
-    corners = item.xyxy.reshape(2, 2) if item.corners is None else item.corners
+    corners = item.xyxy.reshape(2, 2) if item.corners is None else polygons.smallest_rectangle(item.corners)
     return {"points": corners.tolist(), "group_id": None, "shape_type": kind, "flags": {}}
+
+
+def _is_rectangle(item: Object) -> bool:
+    assert item.corners is not None
+    own, whole = (abs(polygons.signed_area(each)) for each in (item.corners, polygons.smallest_rectangle(item.corners)))
+    return own >= _ALL_BUT_WHOLE * whole
+
+
+def _point_parts(item: Object, skeleton: Skeleton | None) -> list[Entry]:
+    """A shape for each labelled keypoint, under its own name."""
+    if item.keypoints is None or not skeleton:
+        return []
+    flags = {VISIBLE: {}, HIDDEN: {_HIDDEN_FLAGS[0]: True}}
+    return [
+        {"label": name, "points": [[x, y]], "group_id": None, "shape_type": "point", "flags": flags[seen]}
+        for name, (x, y, seen) in zip(skeleton.names, item.keypoints.tolist(), strict=False)
+        if seen
+    ]
 
 
 def _mask_part(rle: Rle) -> Entry:

@@ -16,10 +16,11 @@ from foveal.datasets.parsing.documents import expecting, mentions, read_xml, sta
 from foveal.datasets.parsing.drawn import Drawing, Shape, points, reading_box
 from foveal.datasets.parsing.pairing import ImageFinder, splits_of
 from foveal.datasets.parsing.source import Source
-from foveal.labels import boxes
+from foveal.labels import boxes, polygons
 from foveal.labels.labels import Object
 
 _EDGES = ("xmin", "ymin", "xmax", "ymax")
+_CORNERS = ("left_top", "right_top", "right_bottom", "left_bottom")
 _DIGITS = 3
 """A thousandth of a pixel loses nothing, and leaves whole numbers whole after a way through YOLO's fractions."""
 _ROTATION = "attributes/attribute[name='rotation']/value"
@@ -28,7 +29,7 @@ _HEADER = Header("voc")
 
 def find(source: Source) -> list[Path]:
     paths = [path for path in source.label_files({".xml"}) if mentions(path, r"<annotation[\s>]")]
-    return paths if any(mentions(path, "<bndbox>") for path in paths) else []
+    return paths if any(mentions(path, "<(ro)?bndbox>") for path in paths) else []
 
 
 def read(source: Source, paths: list[Path]) -> LabelledSet:
@@ -58,11 +59,24 @@ def _read_file(source: Source, path: Path) -> Drawing:
         with reading_box(source, shape.where):
             shape.label = class_name(element.findtext("name"))
             shape.crowd = element.findtext("difficult", "").strip().lower() in ("1", "true")
-            degrees = element.findtext(_ROTATION)
-            shape.place_box(points([element.findtext(f"bndbox/{key}") for key in _EDGES]), float(degrees or 0))
+            _read_box(shape, element)
     with expecting(path, "the size of the image"):
         size = stated_size(document.findtext("size/width"), document.findtext("size/height"))
     return Drawing(path, shapes, size, document.findtext("filename") or path.stem, source.split(path))
+
+
+def _read_box(shape: Shape, element: Element) -> None:
+    """A `robndbox` has roLabelImg's centre, sides and clockwise radians, or else DIOR-R's corners."""
+    if (rotated := element.find("robndbox")) is None:
+        box = points([element.findtext(f"bndbox/{key}") for key in _EDGES])
+        shape.place_box(box, float(element.findtext(_ROTATION) or 0))
+    elif rotated.find("cx") is None:
+        shape.corners = points([rotated.findtext(f"{axis}_{corner}") for corner in _CORNERS for axis in "xy"])
+        shape.box = polygons.extent(shape.corners)
+    else:
+        centre, sides = points([rotated.findtext(key) for key in ("cx", "cy", "w", "h")])
+        degrees = np.degrees(float(rotated.findtext("angle", "0")))
+        shape.place_box(np.array([centre - sides / 2, centre + sides / 2]), degrees)
 
 
 def originals(path: Path) -> dict[str, Original]:
@@ -82,14 +96,12 @@ def write(export: Export) -> None:
     stems = defaultdict[str, list[str]](list)
     for item in export.items:
         objects = list(item.labels.objects)
-        export.lose("Masks become the boxes around them", any(each.region for each in objects))
+        export.lose_all_but_boxes(item)
         export.lose(
             "Crowds are written as difficult objects", any(each.crowd for each in objects) and not item.original
         )
-        export.lose("Rotated boxes become upright boxes around them", item.labels.objects.corners is not None)
-        export.lose("Scores are not written", item.labels.objects.score is not None)
-        export.lose("Void becomes background", item.labels.void)
-        export.lose("Category ids become the order of classes.txt", list(ids.values()) != list(range(1, len(ids) + 1)))
+        is_rotated = any(each.corners is not None for each in objects)
+        export.lose("Rotated boxes are kept as robndbox, and most tools read the upright bndbox beside it", is_rotated)
         export.lose_keypoints(objects)
         image = item.write_image(export.out / "JPEGImages")
         document = _document(item, image)
@@ -127,7 +139,18 @@ def _object_element(export: Export, item: Item, box: Object | None, entry: Entry
         _filled(_child(element, "bndbox"), **dict(zip(_EDGES, edges, strict=True)))
         for degrees in element.findall(_ROTATION):
             degrees.text = "0.0"
+        for stale in element.findall("robndbox"):
+            element.remove(stale)
+        if box.corners is not None:
+            element.append(_rotated_element(polygons.smallest_rectangle(box.corners)))
     return element
+
+
+def _rotated_element(corners: np.ndarray) -> Element:
+    (x, y), (along, across) = corners.mean(axis=0), np.diff(corners[:3], axis=0)
+    sides = {"cx": x, "cy": y, "w": np.hypot(*along), "h": np.hypot(*across)}
+    texts = {key: np.format_float_positional(value, _DIGITS, trim="-") for key, value in sides.items()}
+    return _filled(Element("robndbox"), **texts, angle=f"{np.arctan2(along[1], along[0]) % np.pi:.6f}")
 
 
 def _child(element: Element, tag: str) -> Element:

@@ -1,4 +1,4 @@
-"""YOLO: a text file for each image. A line has a class, and then a polygon, a box, or a box and its keypoints."""
+"""YOLO: a text file for each image. A line has a class and a polygon, a box, a rotated box or a box with keypoints."""
 
 import functools
 import os
@@ -12,8 +12,9 @@ import yaml
 
 from foveal.base.files import write_text
 from foveal.base.folders import FileFinder, children, find_images, path_parts, walk
+from foveal.base.grouping import grouped
 from foveal.base.text import read_text
-from foveal.datasets import LabelOptions
+from foveal.datasets import LabelOptions, Need
 from foveal.datasets.conventions import Convention, Layout, Unit
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.export import Export, Header, Item, Original
@@ -21,6 +22,7 @@ from foveal.datasets.parsing import drawn
 from foveal.datasets.parsing.class_table import class_name, find_table, is_class_file
 from foveal.datasets.parsing.documents import expecting, mentions, read_yaml, whole
 from foveal.datasets.parsing.drawn import Drawing, Shape, closed, points, reading_box
+from foveal.datasets.parsing.keypoints import distinct, keypoints_of, mirrored_by
 from foveal.datasets.parsing.layout import Role, role_of
 from foveal.datasets.parsing.pairing import ImageFinder, first_splits, pair_by_name, splits_of
 from foveal.datasets.parsing.source import Source
@@ -29,13 +31,16 @@ from foveal.datasets.splits import SPLITS, split_named
 from foveal.labels import masks, polygons
 from foveal.labels.labels import VOID, Object, Skeleton
 from foveal.labels.masks import Size
+from foveal.labels.skeletons import mirror_order
 
 _YAML = {".yaml", ".yml"}
 _CONVENTION = Convention(Layout.CENTRED, Unit.FRACTIONS)
 # Exports overshoot the image a little; coordinates in pixels overshoot it by far.
 _LARGEST_COORDINATE = 2.0
-# Exports round to about six digits, so the diagonals of a rotated box miss each other's middles by less than this.
-_ROUNDING = 1e-4
+_SKEW = 0.05
+"""The diagonals of a rotated box miss each other's middles by less than this share, even if it was drawn freehand."""
+_MOSTLY = 0.8
+"""Of rotated boxes, this share is such. The others were cut by the image's edge, or drawn around a tapering object."""
 _WRITTEN_KEYS = ("path", "names", "nc")
 """These keys of a data.yaml, and the splits, describe an export's own files and classes."""
 
@@ -85,7 +90,8 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
     negatives = source.unmentioned(p for p in photos if p not in label_files and p.parent in labelled_folders)
     source.warn("Images with no label file are taken to have no object, as YOLO takes them", *negatives)
 
-    if not config and (keypoint_shape := likely_keypoint_shape(list(label_files.values()))):
+    may_be_poses = not config or (source.need is Need.KEYPOINTS and not keypoint_shape)
+    if may_be_poses and (keypoint_shape := likely_keypoint_shape(list(label_files.values()))):
         source.note(
             f"No data.yaml describes the lines, and each is read as a box and {keypoint_shape[0]} keypoints. "
             "If they are polygons, add a data.yaml with the `names` of the classes."
@@ -99,8 +105,9 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
     if not names:
         source.note("No data.yaml or classes.txt names the classes, so they are named after their numbers.")
         names = {int(label.removeprefix("class_")): label for label in drawn.labels_in(drawings)}
-    with expecting(paths[0], "`kpt_names`"):
-        skeletons = _skeletons(content, names, keypoint_shape[0]) if keypoint_shape else {}
+    with expecting(paths[0], "`kpt_names` or `flip_idx`"):
+        skeletons = _skeletons(source, paths[0], content, names, keypoint_shape[0]) if keypoint_shape else {}
+    skeletons = _without_padding(skeletons, [shape for drawing in drawings for shape in drawing.shapes])
     by_file = {drawing.path: drawing for drawing in drawings}
     pairs = [(photo, drawing) for photo in photos if (drawing := by_file.get(label_files.get(photo, photo)))]
     ids = {name: number for number, name in names.items()}
@@ -117,11 +124,45 @@ def _keypoint_shape(content: dict[str, Any]) -> tuple[int, int] | None:
     return count, numbers
 
 
-def _skeletons(content: dict[str, Any], names: dict[int, str], count: int) -> dict[str, Skeleton]:
-    named = {whole(number): tuple(map(str, own)) for number, own in (content.get("kpt_names") or {}).items()}
-    if any(len(own) != count for own in named.values()):
+def _skeletons(
+    source: Source, config: Path, content: dict[str, Any], names: dict[int, str], count: int
+) -> dict[str, Skeleton]:
+    """`kpt_names` is one list for all classes, or has a list under the number or the name of each."""
+    listed = content.get("kpt_names") or {}
+    by_key = listed if isinstance(listed, dict) else dict.fromkeys(names.values(), listed)
+    if any(not isinstance(own, list) or len(own) != count for own in by_key.values()):
         raise ValueError(f"it should have {count} names for a class, as `kpt_shape` says")
-    return {name: Skeleton(named[at]) if at in named else Skeleton.numbered(count) for at, name in names.items()}
+    mirrored = None if source.needs_masks else mirrored_by(source, config, content.get("flip_idx"), count)
+    if mirrored == tuple(range(count)):
+        source.note("A `flip_idx` that swaps nothing is not used, since Roboflow writes it for any skeleton.")
+        mirrored = None
+    skeletons = {}
+    for number, name in names.items():
+        own = by_key.get(str(number)) or by_key.get(name) or Skeleton.numbered(count).names
+        skeletons[name] = Skeleton(distinct(map(class_name, own)), mirrored=mirrored)
+    return skeletons
+
+
+def _without_padding(skeletons: dict[str, Skeleton], shapes: list[Shape]) -> dict[str, Skeleton]:
+    """All lines have as many keypoints, so a class with fewer, or none, ends in some with no name and no label."""
+    by_label = grouped((shape for shape in shapes if shape.keypoints is not None), lambda shape: shape.label)
+    kept = {}
+    for label, skeleton in skeletons.items():
+        own = by_label.get(label, [])
+        numbers = np.array(Skeleton.numbered(len(skeleton.names)).names)
+        is_named = np.array(skeleton.names) != numbers
+        is_labelled = np.any([np.asarray(shape.keypoints)[:, 2] for shape in own], axis=0)
+        count = np.flatnonzero(is_named | is_labelled).max(initial=-1) + 1
+        if count and not is_named.any():
+            count = len(numbers)
+        for shape in own:
+            shape.keypoints = np.asarray(shape.keypoints)[:count] if count else None
+        if count:
+            mirrored = skeleton.mirrored and skeleton.mirrored[:count]
+            kept[label] = Skeleton(
+                skeleton.names[:count], mirrored=mirrored if mirrored and max(mirrored) < count else None
+            )
+    return kept
 
 
 def _class_names(source: Source, content: dict[str, Any]) -> dict[int, str]:
@@ -250,22 +291,20 @@ def _fractions(fields: list[str]) -> np.ndarray:
 
 
 def _keypoints(fields: list[str], keypoint_shape: tuple[int, int]) -> np.ndarray:
-    """Keypoints [K, 3]. Where a line gives no visibilities, a point at or before the origin is not labelled."""
     if len(fields) != np.prod(keypoint_shape):
         raise ValueError(f"it should have a box and {keypoint_shape[0]} keypoints, as `kpt_shape` says")
-    values = np.array(fields, float).reshape(keypoint_shape)
-    visibility = values[:, 2] if keypoint_shape[1] == 3 else 2 * (values > 0).any(axis=1)
-    is_confidence = (visibility > 0) & (visibility < 1)  # as in saved predictions
-    visibility = np.where(is_confidence, 2 * visibility.round(), visibility)
-    return np.column_stack([points(values[:, :2]), visibility])
+    return keypoints_of(np.reshape(fields, keypoint_shape))
 
 
 def _mark_rotated_boxes(shapes: list[Shape]) -> None:
-    """A rotated box is written as a polygon is, so only a data set of nothing but parallelograms has them."""
-    if shapes and all(shape.polygons and len(shape.polygons[0]) == 4 for shape in shapes):
-        corners = np.array([shape.polygons[0] for shape in shapes])
-        if np.allclose(corners[:, 0] + corners[:, 2], corners[:, 1] + corners[:, 3], rtol=0, atol=_ROUNDING):
-            for shape in shapes:
+    """A rotated box is written as a polygon is. Data has them if it has only quadrilaterals, mostly parallelograms."""
+    placed = [shape for shape in shapes if shape.has_place]
+    if placed and all(shape.polygons and len(shape.polygons[0]) == 4 for shape in placed):
+        corners = np.array([shape.polygons[0] for shape in placed])
+        middles, diagonals = (corners[:, :2] + corners[:, 2:]) / 2, corners[:, :2] - corners[:, 2:]
+        misses = np.linalg.norm(middles[:, 0] - middles[:, 1], axis=1)
+        if np.mean(misses <= _SKEW * np.linalg.norm(diagonals, axis=2).max(axis=1)) >= _MOSTLY:
+            for shape in placed:
                 shape.corners = shape.polygons[0]
 
 
@@ -293,6 +332,8 @@ def write(export: Export) -> None:
     # A line has a polygon or keypoints, and never both.
     skeletons = {} if export.data.has_masks else export.data.skeletons
     keypoint_count = max((len(skeleton.names) for skeleton in skeletons.values()), default=0)
+    is_rotated = export.data.rotated and not skeletons
+    flips = {_flip_idx(skeleton, keypoint_count) for skeleton in skeletons.values()}
     splits = set()
     for item in export.items:
         objects = export.objects(item)
@@ -300,15 +341,17 @@ def write(export: Export) -> None:
         export.lose("Layers are not written, so smaller objects cover larger ones", any(each.layer for each in single))
         export.lose("Void becomes background", (item.labels.class_map == VOID).any())
         export.lose("Category ids are numbered again from 0", export.data.category_ids and numbers != ids)
-        if not skeletons:
-            export.lose_keypoints(objects)
-        boxes = [each for each in single if not each.region]
-        export.lose("Boxes lie among polygons, though a trainer may take one kind", export.data.has_masks and boxes)
-        export.lose("Rotated boxes become upright boxes around them", any(each.corners is not None for each in boxes))
+        _count_losses(export, item, single, bool(skeletons))
+        if len(flips) > 1:
+            export.lose_mirroring(single)
         if export.headers:
             lines = _edited_lines(item, single, numbers, imported.get("keypoint_numbers", 0))
         else:
-            lines = [f"{numbers[each.class_id]} {_line(each, item.size, keypoint_count)}\n" for each in single]
+            lines = []
+            for each in single:
+                is_turned = is_rotated and (not each.region or export.is_rotated_box(each))
+                line = _corners(each, item.size) if is_turned else _line(each, item.size, keypoint_count)
+                lines.append(f"{numbers[each.class_id]} {line}\n")
         item.write_image(export.out / "images" / item.split)
         write_text(export.out / "labels" / item.split / f"{item.stem}.txt", "".join(lines))
         splits.add(item.split)
@@ -320,8 +363,39 @@ def write(export: Export) -> None:
         unnamed = Skeleton.numbered(keypoint_count).names
         content["kpt_shape"] = [keypoint_count, 3]
         content["kpt_names"] = {numbers[at]: [*own.names, *unnamed[len(own.names) :]] for at, own in skeletons.items()}
+        if len(flips) == 1 and (order := flips.pop()):
+            content["flip_idx"] = list(order)
     text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
     write_text(export.out / "data.yaml", text + imported.get("yaml", ""))
+
+
+def _flip_idx(skeleton: Skeleton, count: int) -> tuple[int, ...] | None:
+    order = mirror_order(skeleton)
+    return order and (*order, *range(len(order), count))
+
+
+def _count_losses(export: Export, item: Item, objects: list[Object], has_keypoints: bool) -> None:
+    """Count what is lost because all lines are of one kind."""
+    boxes = [each for each in objects if not each.region]
+    if has_keypoints:
+        export.lose_edges(objects)
+        export.lose("Rotated boxes become upright boxes around them", any(map(export.is_rotated_box, boxes)))
+        return
+    is_posed = any(each.keypoints is not None for each in objects)
+    export.lose("Keypoints are not written beside masks, unless you pass --keypoints", is_posed)
+    if export.data.rotated:
+        corners = np.reshape([each.corners for each in objects if export.is_rotated_box(each)], (-1, 2))
+        reach_out = (corners.round(1) != corners.round(1).clip(0, item.size)).any()
+        export.lose(
+            "Rotated boxes that reach past their image are written whole, which some trainers refuse", reach_out
+        )
+    is_mixed = export.data.has_masks and boxes and not export.data.rotated
+    export.lose("Boxes lie among polygons, though a trainer may take one kind", is_mixed)
+
+
+def _corners(item: Object, size: Size) -> str:
+    """What follows the class of a rotated box."""
+    return _numbers((polygons.rectangle(*item.xyxy.reshape(2, 2)) if item.corners is None else item.corners) / size)
 
 
 def _edited_lines(item: Item, boxes: list[Object], numbers: dict[int, int], keypoint_numbers: int) -> list[str]:

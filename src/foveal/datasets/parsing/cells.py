@@ -1,4 +1,4 @@
-"""Labels and ids in the cells of a table, after what spreadsheets do to text that looks like a number."""
+"""Labels, ids and numbers in the cells of a table, after what spreadsheets do to text that looks like a number."""
 
 import functools
 import re
@@ -12,6 +12,8 @@ from foveal.base.text import as_typed
 
 _MISSING = re.compile(r"NaN|nan|NA|<NA>|N/A|n/a|NULL|null|#(N/A|DIV/0!|NAME\?|NUM!|REF!|VALUE!)")
 _NUMBER = re.compile(r"\d{1,300}([.,]\d+)?([eE]\+?\d\d?)?")
+_NO_VALUE = frozenset({"nan", "na", "n/a", "#n/a", "null", "none", "[]"})
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}")
 _MONTH = "(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
 _REWRITTEN = re.compile(
     rf"\d([.,]\d+)?E[+-]\d+|[1-9]\d?\d?([ .,]\d{{3}})+"
@@ -24,6 +26,27 @@ _REWRITTEN = re.compile(
 def label_in(cell: str) -> str:
     """The label in a cell, which is empty where a value is marked as missing. `1.0` is `1`."""
     return "" if _MISSING.fullmatch(cell) else re.sub(r"^(-?\d+)[.,]0$", r"\1", as_typed(cell).strip())
+
+
+def value_in(cell: str) -> str:
+    """The text in a cell, which is empty where a data frame has written that a value is missing."""
+    return "" if cell.casefold() in _NO_VALUE else cell
+
+
+def number_reader(cells: Iterable[str]) -> Callable[[str], float]:
+    """How to read the numbers of a table. Either mark may be the decimal one, and the other may group thousands."""
+    with_comma = (cell for cell in cells if re.fullmatch(r"-?\d+,\d+", cell))
+    grouping_mark = "," if all(map(_THOUSANDS.fullmatch, with_comma)) else "."
+
+    def number(cell: str) -> float:
+        if grouping_mark in cell and _THOUSANDS.fullmatch(cell):
+            raise ValueError(f"{cell} may be a decimal or thousands: write thousands without a mark")
+        try:
+            return float(cell.replace(",", ".").replace("−", "-"))
+        except ValueError:
+            raise ValueError(f"{cell!r} is not a number" if cell else "a number is missing") from None
+
+    return number
 
 
 def report_doubts(labels: Iterable[str], findings: Findings) -> None:

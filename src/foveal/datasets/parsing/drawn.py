@@ -31,7 +31,7 @@ from foveal.labels.polygons import are_turned, extent, rectangle, turned
 
 IGNORE = "__ignore__"
 """LabelMe's name for a region that is left unlabelled."""
-_MALFORMED_BOXES = "Boxes and keypoints that are malformed are skipped"
+MALFORMED_BOXES = "Boxes and keypoints that are malformed are skipped"
 
 
 @dataclass(slots=True)
@@ -60,6 +60,8 @@ class Shape:
     """It covers the shapes of lower layers, and the larger ones of its own."""
     pieces: Sequence["Shape"] = ()
     """The shapes that it was joined from, if there were several. Its layer is the highest of theirs."""
+    group: str | None = None
+    """The id that ties it to other shapes of its image, and to points."""
 
     @property
     def has_region(self) -> bool:
@@ -85,7 +87,7 @@ def is_class(label: str) -> bool:
 
 
 @contextlib.contextmanager
-def reading_box(source: Source, where: str, concern: str = _MALFORMED_BOXES) -> Iterator[None]:
+def reading_box(source: Source, where: str, concern: str = MALFORMED_BOXES) -> Iterator[None]:
     """Inside this block, a malformed value costs one shape its box or keypoints, and does not refuse the file."""
     try:
         yield
@@ -130,7 +132,8 @@ def merge_groups(shapes: Iterable[tuple[Shape, object]]) -> list[Shape]:
     groups: dict[object, list[Shape]] = {}
     for position, (shape, group) in enumerate(shapes):
         shape.entries = (position,)
-        groups.setdefault(position if group is None else (shape.label, str(group)), []).append(shape)
+        shape.group = None if group is None else str(group)
+        groups.setdefault(position if group is None else (shape.label, shape.group), []).append(shape)
     merged = [_joined(pieces) if pieces[1:] else pieces[0] for pieces in groups.values()]
     return [shape for shape in merged if shape.has_region or not shape.label]
 
@@ -145,6 +148,7 @@ def _joined(pieces: list[Shape]) -> Shape:
         entries=tuple(at for each in pieces for at in each.entries),
         layer=max(each.layer for each in pieces),
         pieces=pieces,
+        group=pieces[0].group,
     )
 
 
@@ -283,13 +287,14 @@ def narrowed(source: Source, drawings: list[Drawing]) -> list[Drawing]:
     if not source.needs_masks:
         drawings = _without_malformed(source, drawings)
     shapes = [shape for drawing in drawings for shape in drawing.shapes]
-    has_only_rectangles = bool(shapes) and all(shape.is_rectangle for shape in shapes)
+    outlined = [shape for shape in shapes if shape.has_region or shape.keypoints is None]
+    has_only_rectangles = bool(outlined) and all(shape.is_rectangle for shape in outlined)
     if has_only_rectangles and source.needs_masks:
         source.findings.warnings.append(
             "The labels have boxes and no masks: every shape is a rectangle, and is filled as one."
         )
     elif has_only_rectangles and all(is_class(shape.label) for shape in shapes):
-        for shape in shapes:
+        for shape in outlined:
             shape.box = extent(np.concatenate(shape.polygons))
             shape.polygons = []
     masked = _files_with_masks(drawings)
@@ -323,7 +328,7 @@ def _without_malformed(source: Source, drawings: list[Drawing]) -> list[Drawing]
     """Drop the shapes that could not be read, and the images that have no others, which are no background."""
     kept = [[shape for shape in each.shapes if shape.has_place] for each in drawings]
     total = sum(len(each.shapes) for each in drawings)
-    if (lost := total - sum(map(len, kept))) > total / 2 and (causes := source.subjects_of(_MALFORMED_BOXES)):
+    if (lost := total - sum(map(len, kept))) > total / 2 and (causes := source.subjects_of(MALFORMED_BOXES)):
         raise UsageError(
             f"Most labels in {source.chosen or source.root} cannot be read ({lost:,} of {total:,}): "
             f"{some(causes, 3)}. Mend them, or export the labels again."

@@ -1,12 +1,13 @@
 """What the parsers of keypoints share: one skeleton a class across files, and a box for an object that has none."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from foveal.datasets.parsing.documents import whole
 from foveal.datasets.parsing.source import Source
 from foveal.labels.labels import HIDDEN, UNLABELLED, VISIBLE, Skeleton
 from foveal.labels.masks import Size
@@ -56,10 +57,15 @@ def distinct(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(found)
 
 
-def mirrored_by(order: Sequence[int], count: int) -> tuple[int, ...] | None:
-    """A `flip_idx` as `Skeleton.mirrored`, unless it fails to pair the points up."""
-    is_pairing = sorted(order) == list(range(count)) and all(order[other] == at for at, other in enumerate(order))
-    return tuple(order) if is_pairing else None
+def mirrored_by(source: Source, path: Path, listed: Any, count: int) -> tuple[int, ...] | None:
+    """A file's `flip_idx` as `Skeleton.mirrored`, if it has one that pairs the points up."""
+    if not listed:
+        return None
+    order = tuple(map(whole, listed))
+    if sorted(order) == list(range(count)) and all(order[other] == at for at, other in enumerate(order)):
+        return order
+    source.warn(f"A `flip_idx` that does not swap pairs among the keypoints 0 to {count - 1} is not used", path)
+    return None
 
 
 class Skeletons:

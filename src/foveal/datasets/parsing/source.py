@@ -83,7 +83,11 @@ class Source:
 
     def add(self, files: list[Path]) -> None:
         """Take in files from outside the root."""
-        self.files = list(dict.fromkeys([*self.files, *files]))
+        self.keep(list(dict.fromkeys([*self.files, *files])))
+
+    def keep(self, files: list[Path]) -> None:
+        """Go on with just these files."""
+        self.files = files
         for stale in ("images", "_roles"):
             vars(self).pop(stale, None)
 
