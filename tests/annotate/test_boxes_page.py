@@ -215,7 +215,7 @@ def test_a_new_project_gets_its_task_and_classes_and_goes_through_the_queue(tmp_
     with Server(photos(tmp_path), "--order", "random") as server:
         tab = open_tab(server, task="detect")
         assert server.ask("GET", "project")["task"] == "detect"
-        expect(tab.page.locator("#tools button")).to_have_text(["Box B", "Move V"])
+        expect(tab.page.locator("#tools button")).to_have_text(["Box B", "Rotated R", "Move V"])
         tab.page.focus("#class-name")
         tab.page.keyboard.type("glass\nmetal\n")  # whose letters are shortcuts
         expect(tab.page.locator("#classes .name")).to_have_text(["glass", "metal"])

@@ -268,7 +268,7 @@ def test_yolo_changes_only_by_its_edits(tmp_path):
     lines = ["2 0.333333 0.5 0.5 0.5 0.3 0.4 2", "0 0.5 0.5 0.25 0.25 0.5 0.5 1"]
     described = "train: images\nnames: [cat, unused, dog]\nkpt_shape: [1, 3]\nroboflow:\n  version: 2\n"
     files = {"images/a.png": None, "labels/a.txt": table(*lines), "data.yaml": described}
-    _, store = project = opened(build(tmp_path / "data", files))
+    _, store = project = opened(build(tmp_path / "data", files), task="detect")
     new = {"id": "new", "class": 2, "accepted": True, "box": [0, 0, 6, 4]}
     edit(store, "images/a.png", lambda own: [own[1].update(box=[3, 2, 6, 4]), own.append(new)])
     out = exported(project, "yolo")

@@ -30,7 +30,7 @@ def test_the_page_chooses_the_task_until_a_label_would_be_lost(tmp_path):
         assert "no name may have it" in server.ask("POST", "classes", 400, name="cat|dog")["error"]
         project = server.ask("PUT", "task", task="detect")
         assert not project["is_new"]
-        assert [each["id"] for each in project["formats"]] == ["coco", "yolo", "voc", "labelme"]
+        assert [each["id"] for each in project["formats"]] == ["coco", "yolo", "voc", "labelme", "dota"]
 
         server.ask("PUT", "labels", **saving("cat/a.png"))
         assert "cat/a.png" in server.ask("PUT", "task", 400, task="classify")["error"], "it is done, and has no class"

@@ -286,3 +286,19 @@ def test_a_folder_of_format_3_opens_whole(tmp_path):
     assert list(store.marks(since=store.version - 1)) == ["b.png"]
     first, second = read(exported(project, "coco") / "annotations/instances.json")["annotations"]
     assert (first["bbox"], first["note"], second["bbox"]) == ([1, 1, 20, 4], "over the edge", [2, 2, 3, 3])
+
+
+def test_folders_of_format_4_open_whole(tmp_path):
+    for name in ("rotated", "keypoints"):
+        build(tmp_path / name / "data", {"a.png": None})
+        (tmp_path / name / "data-labels").mkdir()
+        shutil.copy(STORED / f"4/annotator/{name}.sqlite", tmp_path / name / "data-labels/labels.sqlite")
+    (turned,) = read(exported(opened(tmp_path / "rotated/data"), "coco") / "annotations/instances.json")["annotations"]
+    assert (turned["bbox"], turned["attributes"]["rotation"]) == ([1, 2, 4, 2], 45)
+
+    store = (project := opened(tmp_path / "keypoints/data"))[1]
+    content = read(exported(project, "coco") / "annotations/instances.json")
+    (cat,), (posed,) = content["categories"], content["annotations"]
+    assert (cat["keypoints"], cat["skeleton"]) == (["tail", "snout"], [[1, 2]])
+    assert (posed["keypoints"], posed["by"]) == ([5, 6, 1, 2, 2, 2], "Ada")
+    assert store.labels("a.png").objects[0]["keypoints"][store.skeletons()[1].former["ear"]] == [3, 3, 2]

@@ -334,7 +334,7 @@ def test_a_later_format_and_a_damaged_file_are_refused(shapes, tmp_path):
     path = opened(copy_of_val(shapes, tmp_path))[1].path
     with pytest.raises(foveal.UsageError, match="photos-labels: pass that"):
         read_labelled(tmp_path / "photos")
-    sqlite3.connect(path).execute("PRAGMA user_version = 4").connection.close()
+    sqlite3.connect(path).execute("PRAGMA user_version = 5").connection.close()
     with pytest.raises(foveal.UsageError, match="Upgrade foveal"):
         read_labelled(path)
     path.write_bytes(b"not a database" * 100)

@@ -14,6 +14,7 @@ import numpy as np
 from foveal.annotate import version_index
 from foveal.annotate.background import BackgroundProcess, Message
 from foveal.annotate.config import AnnotateConfig
+from foveal.annotate.given_run import GivenRun
 from foveal.annotate.image_folder import ImageFolder
 from foveal.base.contrast import Contrast
 from foveal.base.errors import UsageError
@@ -45,7 +46,7 @@ class Assistant:
         self._steering = threading.RLock()
         self._awaits_task = store.is_new
         """Nothing is started for a new project until its task is chosen, or it is used for polygons."""
-        if config.run:
+        if config.run and GivenRun(config.run).outlines:
             from foveal.annotate.versions import Versions
 
             Versions(self.model.path).start_from(Path(config.run), reporter.note)

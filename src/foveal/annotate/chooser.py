@@ -11,7 +11,7 @@ from foveal.base.grouping import grouped
 from foveal.datasets.splits import hold_out
 from foveal.workflows.selection import Embeddings, alike_order, class_doubt, next_images
 
-VAL_SHARES = {"classify": 0.1, "detect": 0.2, "segment": 0.2, "instances": 0.2}
+VAL_SHARES = {"classify": 0.1, "detect": 0.2, "keypoints": 0.2, "segment": 0.2, "instances": 0.2}
 """The share of the queue that is drawn at random for validation. A classifier needs nearly every label to learn from,
 while a dense task also takes its threshold and its best weights from val."""
 _MOST_PIECES = 20

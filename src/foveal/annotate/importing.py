@@ -5,11 +5,11 @@ import filecmp
 import functools
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from foveal.annotate.image_folder import ImageFolder
-from foveal.annotate.objects import Fields, objects_in
+from foveal.annotate.objects import Fields, PointIds, objects_in, with_point_ids
 from foveal.annotate.originals import Originals
 from foveal.base.errors import UsageError, counted, some
 from foveal.base.folders import FileFinder
@@ -21,7 +21,7 @@ from foveal.datasets.export import Original
 from foveal.datasets.formats import annotated, label_table
 from foveal.datasets.formats.annotated import IMPORTED_FORMAT, UNLABELLED
 from foveal.datasets.store import PREDICTED, Store, StoredLabels
-from foveal.labels.labels import BACKGROUND, VOID, Labels, is_background
+from foveal.labels.labels import BACKGROUND, VOID, Labels, Skeleton, is_background
 from foveal.labels.masks import Size
 from foveal.predict.output_folder import is_prediction
 from foveal.report.reporter import Reporter
@@ -115,12 +115,14 @@ class Import:
         is_accepted = not (self.review or is_predicted)
         untouched = {name: new for name, new in found.items() if store.is_untouched(name)}
         ids = self._class_ids({each["class"] for new in untouched.values() for each in new.objects})
-        originals = {} if is_predicted else self._originals(untouched, ids)
+        point_ids = self._point_ids(ids)
+        originals = {} if is_predicted else self._originals(untouched, ids, point_ids)
         counts = []
         for name, new in untouched.items():
             is_done = is_accepted and bool(new.objects or self._shows_nothing(new, originals.get(name)))
             if new.objects or is_done or store.labels(name).objects:
                 objects = self._objects(new, ids, has_entries=name in originals, is_predicted=is_predicted)
+                objects = [with_point_ids(each, point_ids.get(each["class"], []), new.size) for each in objects]
                 _put(store, name, new.size, objects, PREDICTED if is_predicted else "imported-", is_done)
                 counts.append(len(objects))
         if self.labelled.multi_label:
@@ -196,9 +198,17 @@ class Import:
             store.set(annotated.LEGEND, [(keys[at], value) for at, value in values.items() if at in keys])
         return ids
 
-    def _originals(self, found: dict[str, _Imported], ids: dict[int, int]) -> dict[str, Original]:
+    def _point_ids(self, ids: dict[int, int]) -> PointIds:
+        """Each class gains those of the file's points that it lacks."""
+        skeletons = self.labelled.skeletons if self._task == "keypoints" else {}
+        given = {ids[at]: each for at, each in skeletons.items() if at in ids}
+        for number, skeleton in given.items():
+            self.store.extend_skeleton(number, skeleton)
+        return _ids_of_points(self.store, given)
+
+    def _originals(self, found: dict[str, _Imported], ids: dict[int, int], point_ids: PointIds) -> dict[str, Original]:
         """What the label files say of each image, if their format has more than the annotator edits."""
-        originals = Originals(self.labelled, self._task, ids)
+        originals = Originals(self.labelled, self._task, ids, point_ids)
         rows = {name: own for path, own in self._rows.items() if (name := self._name_of(path))}
         if rows:
             return {name: originals.of_rows(own) for name, own in rows.items() if self.store.is_untouched(name)}
@@ -217,10 +227,17 @@ def _is_copy(copy: Path, photo: Path) -> bool:
     return filecmp.cmp(photo, copy, shallow=False) or upright(photo, read_file(photo)) == read_file(copy)
 
 
-def suggest_labels(store: Store, name: str, labels: Labels, class_names: Sequence[str]) -> bool:
+def _ids_of_points(store: Store, given: Mapping[int, Skeleton]) -> PointIds:
+    stored = store.skeletons()
+    return {number: stored[number].ids_of(each) for number, each in given.items() if number in stored}
+
+
+def suggest_labels(
+    store: Store, name: str, labels: Labels, class_names: Sequence[str], skeletons: Mapping[int, Skeleton] | None = None
+) -> bool:
     """Make a prediction the suggestions of an image, unless it has a person's labels. Returns whether they changed.
 
-    `class_names` are those that the model was trained with. Classes that were removed since are left out.
+    `class_names` and `skeletons` are those that the model was trained with. Classes that were removed are left out.
     """
     found: list[Fields]
     if store.task == "classify":
@@ -235,6 +252,10 @@ def suggest_labels(store: Store, name: str, labels: Labels, class_names: Sequenc
         known = {at: store.classes_once_named(class_names[at]) for at in {each["class"] for each in found} - {VOID}}
         ids = {at: numbers[0] for at, numbers in known.items() if numbers and numbers[0] in present}
         objects = [each | {"class": ids[each["class"]]} for each in found if each["class"] in ids]
+        if skeletons:
+            point_ids = _ids_of_points(store, {number: skeletons[at] for at, number in ids.items()})
+            follows = store.boxes_follow_points
+            objects = [with_point_ids(each, point_ids.get(each["class"], []), labels.size, follows) for each in objects]
         if is_changed := bool(objects or store.labels(name).objects):
             _put(store, name, labels.size, objects, PREDICTED, is_done=False)
     return is_changed

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from foveal.annotate.config import AnnotateConfig
 from foveal.annotate.embedder import Embedder
+from foveal.annotate.given_run import GivenRun
 from foveal.annotate.image_folder import ImageFolder
 from foveal.annotate.image_queue import ImageQueue
 from foveal.annotate.learning_curve import advice
@@ -58,7 +59,8 @@ class Loop:
         self._given = self._read_settings()
         self._images = ImageQueue(photos, store, config.order, self._start_embedding)
         self._rounds = Rounds(store, self._follow_rounds)
-        self._suggester = Suggester(photos, store, self._rounds, self._images, config.device, reporter.warn)
+        run = GivenRun(config.run) if config.run else None
+        self._suggester = Suggester(photos, store, self._rounds, self._images, config.device, reporter.warn, run)
         self._rounds.resume()
         self._suggester.wake()
 
@@ -105,6 +107,7 @@ class Loop:
             "error": rounds.error,
             "rounds": [self._described(each) for each in finished],
             "advice": advice(finished),
+            "given": self._suggester.has_given_run,
             "suggesting": self._suggester.status(),
             "embedding": embedder and {"progress": embedder.progress, "error": embedder.failure},
         }

@@ -13,6 +13,7 @@ import numpy as np
 import pydantic
 
 from foveal.annotate.background import Message, Orders
+from foveal.annotate.given_run import skeletons_of
 from foveal.annotate.importing import suggest_labels
 from foveal.base.contrast import Contrast
 from foveal.base.errors import UsageError
@@ -118,5 +119,5 @@ def _suggest(predictor: ImagePredictor[Any, Any], store: Store, name: str) -> fl
         (found,) = predictor([image])
         suggested = replace(found, size=size)  # a classifier has seen the image as a small square
     if store.task == predictor.description.task:
-        suggest_labels(store, name, suggested, predictor.description.classes)
+        suggest_labels(store, name, suggested, predictor.description.classes, skeletons_of(predictor.description))
     return round(doubt_of(found), 4)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from foveal.annotate.config import AnnotateConfig
+from foveal.annotate.given_run import GivenRun
 from foveal.annotate.image_folder import ImageFolder
 from foveal.annotate.importing import Import
 from foveal.annotate.sources import Found, own_labels, read_source
@@ -87,7 +88,10 @@ def open_project(where: Places, config: AnnotateConfig, reporter: Reporter) -> P
 
     suspects = SuspectList(Path(config.suspects), photos, reporter) if config.suspects else None
     settled = store.task if store and not store.is_new else None
-    task = config.task or settled or ("instances" if config.run else suspects.task if suspects else None)
+    run = GivenRun(config.run) if config.run else None
+    task = config.task or settled or (run.task if run else suspects.task if suspects else None)
+    if run:
+        run.require_task(task)
     found = _labels_to_import(photos, where.source, store, task, config, reporter)
     store = store or Store(path, images)
     with store.transaction():
@@ -98,6 +102,8 @@ def open_project(where: Places, config: AnnotateConfig, reporter: Reporter) -> P
             Import(found.labelled, photos, store, reporter, options, config.review, suspects is not None).run()
             if _record_masks(found.labelled, photos, store):
                 photos = _photos(where, store)
+        if run and not run.outlines:
+            run.give_classes(store, reporter)
         store.ensure_class()
         store.point_at(images)
     if missing:

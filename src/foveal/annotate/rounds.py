@@ -25,7 +25,7 @@ FOLDER = "rounds"
 _FORMAT = 1
 _KEPT_RUNS = 3
 """A run takes about 100 MB. Of the older rounds only the scores are kept."""
-_METRICS = ("top1", "map", "mask_ap", "box_ap", "miou")
+_METRICS = ("top1", "map", "keypoint_ap", "mask_ap", "box_ap", "miou")
 """A run's score is the first of these that it has."""
 _LONGEST_RECORD = 1 << 16
 _WARNING = re.compile(r"^\S+ \S+ warning: (.*(?:\n  .*)*)", re.MULTILINE)

@@ -47,6 +47,7 @@ from foveal.datasets.convert import export_store
 from foveal.datasets.formats.annotated import IMPORTED_FORMAT
 from foveal.datasets.parsing.drawn import IGNORE
 from foveal.datasets.store import KINDS, PLACEHOLDER, Outdated, Store, StoredLabels
+from foveal.datasets.stored_skeletons import StoredSkeleton
 from foveal.labels.labels import JOINER, is_background
 from foveal.labels.masks import Size
 from foveal.predict.outline import fixed_vertices
@@ -56,7 +57,8 @@ _LARGEST_BODY = 16 << 20
 _PAGE = Path(__file__).with_name("page")
 _FORMATS = {
     "classify": {"csv": "CSV table", "folders": "Class folders"},
-    "detect": {"coco": "COCO", "yolo": "YOLO", "voc": "Pascal VOC", "labelme": "LabelMe"},
+    "detect": {"coco": "COCO", "yolo": "YOLO", "voc": "Pascal VOC", "labelme": "LabelMe", "dota": "DOTA"},
+    "keypoints": {"coco": "COCO keypoints", "yolo": "YOLO pose", "labelme": "LabelMe", "deeplabcut": "DeepLabCut"},
     "segment": {"masks": "PNG masks", "coco": "COCO", "labelme": "LabelMe"},
     "instances": {"coco": "COCO", "labelme": "LabelMe", "yolo": "YOLO-seg", "masks": "PNG masks", "voc": "VOC boxes"},
 }
@@ -106,11 +108,22 @@ class Routes:
             "task": store.task,
             "is_new": store.is_new,
             "folder_classes": folder_classes(self.photos) if store.is_new else [],
-            "classes": store.classes(),
+            "classes": self._classes(),
             "place": store.get("place"),
             "formats": [{"id": format, "name": name} for format, name in formats],
             "suspects": len(self.suspects.rows) if self.suspects else 0,
         }
+
+    def _classes(self) -> list[Json]:
+        """In a project of keypoints, each class has its `skeleton`."""
+        classes: list[Json] = [dict(each) for each in self.store.classes()]
+        if self.store.task == "keypoints":
+            skeletons = self.store.skeletons()
+            for each in classes:
+                own = skeletons.get(each["id"], StoredSkeleton())
+                points = [{"id": point, "name": name} for point, name in own.points.items()]
+                each["skeleton"] = {"points": points, "edges": own.skeleton.edges, "revision": own.revision}
+        return classes
 
     def put_task(self, request: PutTask) -> Json:
         if request.import_folders and not (request.task == "classify" and folder_classes(self.photos)):
@@ -133,7 +146,7 @@ class Routes:
     def changes(self, request: Since) -> Json:
         version = self.store.version
         marks = self.store.marks(int(request.since))
-        return {"version": version, "marks": marks, "classes": self.store.classes(), "task": self.store.task}
+        return {"version": version, "marks": marks, "classes": self._classes(), "task": self.store.task}
 
     def image(self, request: GetImage) -> Response:
         headers = {"etag": f'"{self.photos.tag(request.name, int(request.side))}"'}
@@ -186,7 +199,7 @@ class Routes:
 
     def _save(self, request: Save, size: Size) -> Json:
         with self.store.transaction():  # the task cannot change between the check and the save
-            labels = request.labels(self.store.task, size, self.store.class_ids())
+            labels = request.labels(self.store, size)
             try:
                 return {"revision": self.store.save(request.name, labels)}
             except Outdated as clash:
@@ -200,6 +213,17 @@ class Routes:
         return {}
 
     def put_class(self, request: PutClass) -> Json:
+        if request.skeleton and self.store.task != "keypoints":
+            raise UsageError(f"In a project of {KINDS[self.store.task].name}, a class has no skeleton.")
+        with self.store.transaction():
+            number = self._put_class(request)
+            if request.skeleton:
+                others = self.store.skeletons()
+                old = others.pop(number, StoredSkeleton())
+                self.store.put_skeleton(number, request.skeleton.applied_to(old, others.values()))
+        return {"classes": self._classes(), "id": number}
+
+    def _put_class(self, request: PutClass) -> int:
         if request.name and self.store.task == "classify" and JOINER in request.name:
             raise UsageError(f"{JOINER} joins the classes of an image in tables, so no name may have it.")
         if self.store.task != "classify" and (is_background(request.name) or request.name == IGNORE):
@@ -217,7 +241,7 @@ class Routes:
             number = self.store.add_class(request.name, request.colour)
         else:
             raise UsageError('Give the "name" of a new class, or the "id" of one to change.')
-        return {"classes": self.store.classes(), "id": number}
+        return number
 
     def outline(self, request: Outline) -> Json:
         ring, source = self.assistant.outline(request.name, request.box, fixed_vertices(request.fixed), request.detail)

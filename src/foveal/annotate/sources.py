@@ -1,6 +1,7 @@
 """Reading labels to import, and telling from them what the task is."""
 
 import contextlib
+import dataclasses
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from foveal.datasets import LabelOptions, Need
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.formats import label_table
 from foveal.datasets.parsing import layout
+from foveal.datasets.parsing.drawn import Drawing
 from foveal.datasets.parsing.label_columns import has_label_heading
 from foveal.datasets.reader import NoLabels, read_labelled
 from foveal.datasets.store import KINDS, Store, store_in
@@ -42,14 +44,41 @@ def read_source(data: Path, task: str | None, options: LabelOptions, images: Seq
         if data.is_dir() and not label_table.find(data) and not any(each.is_dir() for each in children(data)):
             raise
         task = "classify"
-    return Found(task, read_labelled(data, options, images, KINDS[task].need))
+    return Found(task, _read_for(task, data, options, images))
+
+
+def _read_for(task: str, data: Path, options: LabelOptions, images: Sequence[Path]) -> LabelledSet:
+    """A project of keypoints also takes labels that have none, whose boxes are then given their points."""
+    try:
+        return read_labelled(data, options, images, KINDS[task].need)
+    except UsageError:
+        if task != "keypoints":
+            raise
+        boxes = read_labelled(data, dataclasses.replace(options, rotated=False), images, Need.BOXES)
+        if boxes.skeletons:
+            raise
+        return boxes
 
 
 def _task_of_regions(data: Path, options: LabelOptions, images: Sequence[Path]) -> str:
     labelled = read_labelled(data, options, images)
+    if labelled.skeletons:
+        return "keypoints"
+    if labelled.rotated and not _has_outlines(labelled):
+        return "detect"
     if labelled.format == "masks" and not labelled.category_ids:  # their values may number objects
         labelled = read_labelled(data, options, images, Need.MASKS)
     return "detect" if not labelled.has_masks else "instances" if labelled.category_ids else "segment"
+
+
+def _has_outlines(labelled: LabelledSet) -> bool:
+    """Whether any region is more than a rotated box."""
+    drawings = [image.labels_for for image in labelled.images if isinstance(image.labels_for, Drawing)]
+    return any(
+        shape.has_region and shape.corners is None and not shape.is_rectangle
+        for each in drawings
+        for shape in each.shapes
+    )
 
 
 def own_labels(photos: ImageFolder, task: str | None, options: LabelOptions, reporter: Reporter) -> Found | None:

@@ -4,9 +4,11 @@ import dataclasses
 from pathlib import Path
 from typing import Self
 
+from foveal.base.checksums import short_digest
 from foveal.base.errors import UsageError
 from foveal.base.files import read_json, write_json
 from foveal.datasets import store
+from foveal.engine.folder import RunFolder
 
 FOLDER = "model"
 INDEX = "versions.json"
@@ -60,3 +62,11 @@ def require_trained(run: Path) -> None:
             f"{run} is not trained: it began with random weights and has learned nothing from your labels yet. "
             "Accept objects in foveal annotate until the page says that it has learned them, or name another run."
         )
+
+
+def origin_of(run: Path) -> str:
+    """A digest that tells one run's weights from another's, wherever it is moved."""
+    RunFolder(run).read_description()
+    if not (weights := RunFolder(run).best).is_file():
+        raise UsageError(f"{run} has no {weights.name} yet. Wait for its first validation, or name another --run.")
+    return short_digest(weights.read_bytes())

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foveal.annotate.version_index import INDEX, Version, VersionIndex, require_trained
-from foveal.base.checksums import short_digest
+from foveal.annotate.version_index import INDEX, Version, VersionIndex, origin_of, require_trained
 from foveal.base.contrast import Contrast
 from foveal.base.errors import UsageError
 from foveal.base.files import write_bytes
@@ -154,11 +153,3 @@ class Versions:
 
     def _path(self, version: int) -> Path:
         return self.folder.snapshots / f"version-{version:06d}.safetensors"
-
-
-def origin_of(run: Path) -> str:
-    """A digest that tells one run's weights from another's, wherever it is moved."""
-    RunFolder(run).read_description()
-    if not (weights := RunFolder(run).best).is_file():
-        raise UsageError(f"{run} has no {weights.name} yet. Wait for its first validation, or name another --run.")
-    return short_digest(weights.read_bytes())

@@ -151,7 +151,8 @@ def _items(data: LabelledSet, findings: Findings, to: str) -> Iterator[Item]:
     splits = [image.split or "train" if has_splits else "" for image in data.images]
     folders = [_folder_of(image) for image in data.images]
     by_class = [f"{split}/{image.label}" for image, split in zip(data.images, splits, strict=True)]
-    places = {"voc": [""] * len(splits), "csv": folders, "folders": by_class}.get(to, splits)
+    videos = folders if any(map(_original_of, data.images)) else splits
+    places = {"voc": [""] * len(splits), "csv": folders, "folders": by_class, "deeplabcut": videos}.get(to, splits)
     stems = _unique_stems(data.images, list(map(folded, places)), findings)
     screenings = {}
     failures = {}

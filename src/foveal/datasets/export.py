@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from foveal.base.files import write_bytes
 from foveal.datasets.dataset import LabelledSet
@@ -21,7 +22,7 @@ from foveal.labels.skeletons import mirror_order
 Entry = dict[str, Any]
 """A JSON object of a label file, with every key that it had."""
 _SAME_PLACE = 1e-4
-"""A box whose edges differ by fewer pixels than this was only rounded, not moved."""
+"""A box or a point that differs by fewer pixels or degrees than this was only rounded, not moved."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +34,22 @@ class Header:
     """What its format's writer needs. For COCO it is every key, with only the ids of `images` and `annotations`."""
     classes: dict[str, int] = field(default_factory=dict)
     """The annotator's class for each category id of a COCO file, and for each class name of any other."""
+    points: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By the annotator's class, the file's name for each of its keypoints, by that point's id and in their order."""
+    points_now: dict[str, dict[str, str]] = field(default_factory=dict)
+    """The same, as the annotator has them by now."""
+
+    @property
+    def has_its_points(self) -> bool:
+        """Whether no skeleton has gained, lost, renamed or reordered a point since the import."""
+        before, now = ({at: [*own.items()] for at, own in each.items()} for each in (self.points, self.points_now))
+        return before == now
+
+    def renamed_points(self, number: int) -> dict[str, str]:
+        """By a point's name in the file, its present one in the class `number`."""
+        now = self.points_now.get(str(number), {})
+        before = [*self.points.values(), self.points.get(str(number), {})]  # an object may have been relabelled
+        return {name: now[point] for own in before for point, name in own.items() if point in now}
 
 
 @dataclass(frozen=True)
@@ -46,7 +63,7 @@ class Original:
     editable: list[int] = field(default_factory=list)
     """The positions that became objects. The other entries, such as plain boxes, are only carried along."""
     boxes: list[list[float]] = field(default_factory=list)
-    """In a project of boxes, the x, y, width and height that each editable entry was imported as."""
+    """In a project of boxes, the x, y, width, height and any angle that each editable entry was imported as."""
     digest: str = ""
     """In a project of class masks, the digest of those that the entries became. A writer sees it only if it holds."""
 
@@ -90,7 +107,9 @@ class Item:
         """Whether an object of a project of boxes is still where the entry at `position` put it."""
         assert self.original
         imported = self.original.boxes[self.original.editable.index(position)]
-        return np.allclose(item.xyxy, np.reshape(imported, (2, 2)).cumsum(axis=0).ravel(), rtol=0, atol=_SAME_PLACE)
+        upright = [*item.xyxy[:2], *(item.xyxy[2:] - item.xyxy[:2])]
+        now = upright if item.corners is None else unturned(item.corners)
+        return len(now) == len(imported) and same_place(now, imported)
 
     def in_original_order(self, objects: Sequence[Object]) -> list[tuple[Object | None, Entry | None, bool]]:
         """For a format with one entry for each box: every object or carried entry, and whether it has not moved.
@@ -172,6 +191,25 @@ class Export:
         self.lose("Pixels that have a class but no object, such as sky or road, become background", stuff.any())
         flat = [replace(each, layer=0) for each in objects]
         return flat if item.labels.objects.layer is None or look_alike(objects, flat, item.size) else objects
+
+
+def unturned(corners: np.ndarray) -> list[float]:
+    """A rectangle [4, 2] as x, y, width, height, and the degrees by which that is turned clockwise about its centre.
+
+    Its first side is the box's top, so an export begins at the same corner.
+    """
+    along, across = corners[1] - corners[0], corners[3] - corners[0]
+    sides = np.linalg.norm([along, across], axis=1)
+    return np.array([*(corners.mean(axis=0) - sides / 2), *sides, np.degrees(np.arctan2(*along[::-1]))]).tolist()
+
+
+def same_place(some: ArrayLike, others: ArrayLike) -> bool:
+    return np.allclose(some, others, rtol=0, atol=_SAME_PLACE)
+
+
+def same_keypoint(one: Sequence[float], other: Sequence[float]) -> bool:
+    """Whether two of x, y and visibility say the same. Where a point that is not labelled lies does not count."""
+    return not (one[2] or other[2]) or same_place(one, other)
 
 
 def look_alike(some: Sequence[Object], others: Sequence[Object], size: Size) -> bool:

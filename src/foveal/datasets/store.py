@@ -17,11 +17,12 @@ from foveal.base.errors import UsageError
 from foveal.base.files import require_version
 from foveal.datasets import Need
 from foveal.datasets.export import Header, Original
-from foveal.labels.labels import is_background
+from foveal.datasets.stored_skeletons import StoredSkeleton
+from foveal.labels.labels import Skeleton, is_background
 from foveal.labels.palette import palette
 
 FILE = "labels.sqlite"
-FORMAT = 3
+FORMAT = 4
 _APPLICATION = 0x666F766C  # "fovl"
 _TABLES = (
     "CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
@@ -59,7 +60,12 @@ _TO_FORMAT_3 = (
     "CREATE TABLE reviews (list TEXT NOT NULL, suspect INTEGER NOT NULL, PRIMARY KEY (list, suspect))",
     "PRAGMA user_version = 3",
 )
-_UPGRADES = {1: _TO_FORMAT_2, 2: _TO_FORMAT_3}
+_TO_FORMAT_4 = (
+    # From here on, an object may also have an `angle` or `keypoints`.
+    "CREATE TABLE skeletons (class INTEGER PRIMARY KEY, content TEXT NOT NULL)",
+    "PRAGMA user_version = 4",
+)
+_UPGRADES = {1: _TO_FORMAT_2, 2: _TO_FORMAT_3, 3: _TO_FORMAT_4}
 """The statements that take a file of each format to the next."""
 PREDICTED = "predicted-"
 """How the id of an object that a model suggested begins."""
@@ -79,6 +85,7 @@ class Kind(NamedTuple):
 KINDS = {
     "classify": Kind("image classes", None, Need.CLASSES),
     "detect": Kind("boxes", "box", Need.BOXES),
+    "keypoints": Kind("keypoints", "keypoints", Need.KEYPOINTS),
     "segment": Kind("class masks", "mask", Need.PIXELS),
     "instances": Kind("polygons", "parts", Need.MASKS),
 }
@@ -293,12 +300,15 @@ class Store:
         return number
 
     def add_class(self, name: str, colour: str = "") -> int:
-        """Add a class, and return its id. It takes the place of a `PLACEHOLDER` that has no objects."""
+        """Add a class, and return its id. It takes the place and the skeleton of a `PLACEHOLDER` with no objects."""
         with self.transaction():
             unused = self._unused_placeholder()
             number = self.put_class(None, name, colour)
             if unused is not None:
                 self.remove_class(unused)
+                self._rows(
+                    "INSERT OR IGNORE INTO skeletons SELECT ?, content FROM skeletons WHERE class = ?", number, unused
+                )
         return number
 
     def ensure_class(self) -> None:
@@ -313,6 +323,7 @@ class Store:
                 self._retire_class(unused)
                 if not self.version:
                     self._rows("DELETE FROM removed_classes WHERE id = ?", unused)
+                    self._rows("DELETE FROM skeletons WHERE class = ?", unused)
 
     def _unused_placeholder(self) -> int | None:
         classes = self.classes()
@@ -362,6 +373,30 @@ class Store:
         has_class = "EXISTS (SELECT 1 FROM json_each(objects) WHERE json_extract(value, '$.class') = ?)"
         return [row[0] for row in self._rows(f"SELECT image FROM sheets WHERE {has_class} ORDER BY untouched", number)]
 
+    def skeletons(self) -> dict[int, StoredSkeleton]:
+        """The skeleton of each class that has or had one, by its id."""
+        return {number: StoredSkeleton(**json.loads(each)) for number, each in self._rows("SELECT * FROM skeletons")}
+
+    def skeletons_in_use(self) -> dict[int, StoredSkeleton]:
+        """Those that have points, of the classes that a project of keypoints has now."""
+        present = {each["id"] for each in self.classes() if self.task == "keypoints"}
+        return {number: each for number, each in self.skeletons().items() if each.points and number in present}
+
+    def put_skeleton(self, number: int, skeleton: StoredSkeleton) -> None:
+        self._rows("INSERT OR REPLACE INTO skeletons VALUES (?, ?)", number, json.dumps(vars(skeleton)))
+
+    def extend_skeleton(self, number: int, given: Skeleton) -> None:
+        """Give a class those points of a label file or a model that it never had."""
+        with self.transaction():
+            others = self.skeletons()
+            self.put_skeleton(number, others.pop(number, StoredSkeleton()).extended(given, others.values()))
+
+    @property
+    def boxes_follow_points(self) -> bool:
+        """Whether objects are done, and none of them has a box of its own."""
+        has_box = """done AND objects LIKE '%"box":%'"""
+        return bool(self._labelled_image("done AND accepted")) and not self._labelled_image(has_box)
+
     def splits(self) -> dict[str, str]:
         """The split of each image that was imported with one."""
         return dict(self._rows("SELECT image, split FROM splits"))
@@ -397,7 +432,8 @@ class Store:
         self._rows("INSERT OR IGNORE INTO backgrounds VALUES (?)", image)
 
     def originals(self) -> dict[str, Original]:
-        headers = {number: Header(**json.loads(content)) for number, content in self._rows("SELECT * FROM headers")}
+        now = {"points_now": {str(number): each.points for number, each in self.skeletons_in_use().items()}}
+        headers = {number: Header(**json.loads(each) | now) for number, each in self._rows("SELECT * FROM headers")}
         rows = self._rows("SELECT * FROM originals")
         return {image: Original(headers[header], *json.loads(content)) for image, header, content in rows}
 

@@ -49,7 +49,7 @@ export class Classes extends EventTarget {
     remember("class", id);
   }
 
-  add(name) { return this.#put({ name }); }
+  add(name) { return this.put({ name }); }
 
   // Takes in a list that was asked for at the time `asked`, unless this tab has changed it since.
   follow(list, asked) {
@@ -59,7 +59,7 @@ export class Classes extends EventTarget {
   }
 
   // Requests go one by one, so that classes get their keys in the order in which they were typed.
-  async #put(fields) {
+  async put(fields) {
     const answer = this.#lastPut.then(() => request("POST", "classes", fields));
     this.#lastPut = Promise.allSettled([answer]);
     const { classes, id } = await answer;
@@ -87,12 +87,12 @@ export class Classes extends EventTarget {
   #row({ id, name, colour }, position) {
     const swatch = element("input", { type: "color", value: colour, title: "Change the colour" });
     swatch.onclick = (event) => event.stopPropagation();
-    swatch.onchange = () => this.#put({ id, colour: swatch.value });
+    swatch.onchange = () => this.put({ id, colour: swatch.value });
     const rename = element("button", { className: "link", textContent: "✎", title: "Rename or remove" });
     rename.onclick = (event) => {
       event.stopPropagation();
       const wanted = prompt("Rename the class, or clear the name to remove it", name);
-      if (wanted !== null) this.#put(wanted ? { id, name: wanted } : { id, remove: true });
+      if (wanted !== null) this.put(wanted ? { id, name: wanted } : { id, remove: true });
     };
     return element(
       "li",

@@ -4,7 +4,7 @@ import { $, counted, element } from "./dom.js";
 import { request } from "./server.js";
 
 const SHOWN_FOLDERS = 6;
-const TASK_NAMES = { classify: "Image classes", detect: "Boxes", instances: "Polygons", segment: "Masks" };
+const TASK_NAMES = { classify: "Image classes", detect: "Boxes", keypoints: "Keypoints", instances: "Polygons", segment: "Masks" };
 
 // The page is built for one task, so it starts again when the task changes, here or in another tab.
 // In a new project it resolves once the user has kept the task that the page was opened with.

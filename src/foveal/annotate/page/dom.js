@@ -56,7 +56,8 @@ export function bindKeys(table, mouse, perform) {
 export function isForThePage({ target, key }) {
   const isTyping = target.matches("textarea, input:not([type=range], [type=color], [type=checkbox])");
   const worksControl = target.matches("button, select, input, summary") && /^(Tab|Enter| |Arrow.*|Home|End)$/.test(key);
-  return isTyping || worksControl || Boolean(document.querySelector("dialog[open]"));
+  const isLeftBehind = target.closest("dialog:not([open])"); // a closed dialog keeps the focus until the next frame
+  return (!isLeftBehind && (isTyping || worksControl)) || Boolean(document.querySelector("dialog[open]"));
 }
 
 // A key is known by what it types, and a digit's key also by its digit, whatever the layout makes of Shift.

@@ -4,6 +4,12 @@ export const MOST_FIXED = 100; // the most vertices placed by hand that a redraw
 
 export const distance = (a, b) => Math.hypot(a[0] - b[0], a[1] - b[1]);
 
+export const plus = (a, b) => [a[0] + b[0], a[1] + b[1]];
+
+export const minus = (a, b) => [a[0] - b[0], a[1] - b[1]];
+
+export const rounded = (numbers) => numbers.map((each) => Math.round(each * 100) / 100);
+
 export const equal = (a, b) => a[0] === b[0] && a[1] === b[1];
 
 export function boxAround(points) {

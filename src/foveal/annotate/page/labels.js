@@ -47,6 +47,9 @@ export class ImageLabels {
     this.#setContent(content);
   }
 
+  // Makes the last two changes one step of undo.
+  joinSteps() { this.past.pop(); }
+
   #sayNotDone() { toast(`${this.name} is no longer done: it has an object to accept.`); }
 
   // Marks the image done with `objects`, less those that are not accepted.

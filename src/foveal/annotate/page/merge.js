@@ -16,16 +16,34 @@ const pick = (before, a, b) => (same(a, before) || same(a, b) ? b : same(b, befo
 // An image with an object that is not accepted is not done, since that object would train as background.
 export const notDoneIfPending = ({ objects, done }) => ({ objects, done: done && objects.every((each) => each.accepted) });
 
+// Each key is merged by itself, and one that a side has deleted goes.
+function mergeKeys(before, a, b) {
+  const merged = Object.keys({ ...a, ...b }).map((key) => [key, pick(before[key], a[key], b[key])]);
+  return merged.some(([, value]) => value === CLASH) ? CLASH : Object.fromEntries(merged.filter(([, value]) => value !== undefined));
+}
+
+// One side may have turned a box that the other moved, and each may have changed other keypoints.
+function mergeBoxes(before, a, b) {
+  const keypoints = before.keypoints && mergeKeys(before.keypoints, a.keypoints, b.keypoints);
+  const edits = Math.max(a.edits ?? 0, b.edits ?? 0);
+  const merged = keypoints === CLASH ? CLASH : mergeKeys(...[before, a, b].map((each) => ({ ...each, keypoints, edits })));
+  return merged.box || Object.keys(merged.keypoints ?? {}).length ? merged : CLASH;
+}
+
 // Each side may have moved other vertices.
-function mergeShapes(before, a, b) {
-  const whole = pick(before, a, b);
-  const counts = ({ parts }) => parts?.map((ring) => ring.length);
-  if (whole !== CLASH || !before.parts || !same(counts(before), counts(a)) || !same(counts(before), counts(b))) return whole;
+function mergePolygons(before, a, b) {
+  const counts = ({ parts }) => parts.map((ring) => ring.length);
+  if (!same(counts(before), counts(a)) || !same(counts(before), counts(b))) return CLASH;
   const parts = before.parts.map((ring, part) => ring.map((vertex, at) => pick(vertex, a.parts[part][at], b.parts[part][at])));
   if (parts.flat().includes(CLASH)) return CLASH;
   const placed = new Set([...(a.fixed ?? []), ...(b.fixed ?? [])].map(String));
   const { mask, ...rest } = b;
   return { ...rest, parts, fixed: parts.flat().filter((vertex) => placed.has(String(vertex))).slice(-MOST_FIXED) };
+}
+
+function mergeShapes(before, a, b) {
+  const whole = pick(before, a, b);
+  return whole === CLASH ? (before.parts ? mergePolygons : mergeBoxes)(before, a, b) : whole;
 }
 
 // An object's class, its acceptance and its shape are merged each by itself. `resolve` is given each outcome, and theirs.
@@ -74,7 +92,7 @@ function mergeMasks(base, mine, theirs, yields) {
   return { objects: merged.toObjects([...theirs, ...mine]).map((each) => ({ ...each, accepted: accepted.has(each.class) })) };
 }
 
-const MERGES = { classify: mergeImageClasses, detect: mergeObjects, segment: mergeMasks, instances: mergeObjects };
+const MERGES = { classify: mergeImageClasses, detect: mergeObjects, keypoints: mergeObjects, segment: mergeMasks, instances: mergeObjects };
 
 // Gives the merged content, and words for the user if the sides clashed. With `yields`, theirs wins every clash.
 export function merge(task, base, mine, theirs, yields = false) {

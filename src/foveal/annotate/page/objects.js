@@ -8,9 +8,9 @@ const SCORE_STEP = 0.05;
 export const SCORE_KEYS = [["[", "]"], "Show and hide weaker suggestions", (at) => $("weak").hidden || nudge("min-score", at ? SCORE_STEP : -SCORE_STEP)];
 
 export class ObjectPanel {
-  // `describe` gives a few words about an accepted object.
-  constructor(editor, classes, describe) {
-    Object.assign(this, { editor, classes, describe });
+  // The editor's `describe` gives a few words about an accepted object.
+  constructor(editor, classes) {
+    Object.assign(this, { editor, classes });
     bindControl("min-score", (value) => {
       $("min-score-value").textContent = Number(value).toFixed(2);
       editor.minScore = Number(value);
@@ -45,7 +45,7 @@ export class ObjectPanel {
       { className: object.accepted ? "" : "pending", onclick: (event) => event.target !== remove && this.editor.select(object) },
       swatch,
       element("span", { className: "name", textContent: name }),
-      element("small", { textContent: !object.accepted ? waiting : object.crowd ? "crowd" : this.describe(object) }),
+      element("small", { textContent: !object.accepted ? waiting : object.crowd ? "crowd" : this.editor.describe(object) }),
       remove,
     );
   }

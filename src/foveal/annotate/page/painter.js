@@ -3,6 +3,7 @@
 import { cleared } from "./view.js";
 
 const TAG_HEIGHT = 15;
+const CAPTION_GAP = 12;
 
 export class Painter {
   // It starts on a cleared canvas.
@@ -11,11 +12,11 @@ export class Painter {
     this.context = Object.assign(cleared(canvas), { lineJoin: "round", font: "600 11px system-ui, sans-serif", textBaseline: "middle" });
   }
 
-  path(rings, colour, { dashed, fill = "00", width = 1.75 } = {}) {
+  path(rings, colour, { dashed, fill = "00", width = 1.75, isOpen = false } = {}) {
     const path = new Path2D();
     for (const ring of rings) {
       ring.forEach((vertex, at) => path[at ? "lineTo" : "moveTo"](...this.view.toScreen(vertex)));
-      path.closePath();
+      if (!isOpen) path.closePath();
     }
     Object.assign(this.context, { fillStyle: colour + fill, strokeStyle: "#0007", lineWidth: width + 1.5 });
     this.context.fill(path, "evenodd");
@@ -24,6 +25,9 @@ export class Painter {
     Object.assign(this.context, { strokeStyle: colour, lineWidth: width }).stroke(path);
     this.context.setLineDash([]);
   }
+
+  // Each line is a pair of points.
+  lines(lines, colour, style) { this.path(lines, colour, { ...style, isOpen: true }); }
 
   dot(vertex, radius, fillStyle, strokeStyle) {
     const path = new Path2D();
@@ -43,6 +47,16 @@ export class Painter {
     const isLight = 0.3 * red + 0.59 * green + 0.11 * blue > 140;
     Object.assign(this.context, { fillStyle: colour }).fillRect(x - 1, top, widthOf(text), TAG_HEIGHT);
     Object.assign(this.context, { fillStyle: isLight ? "#000" : "#fff" }).fillText(text, x + 3, top + TAG_HEIGHT / 2 + 0.5);
+  }
+
+  // Writes beside a point, clear of the cursor and within the window.
+  caption(point, text, colour = "#fff") {
+    const width = this.context.measureText(text).width + 8;
+    const [x, y] = this.view.toScreen(point);
+    const left = x + CAPTION_GAP + width > this.canvas.clientWidth ? x - CAPTION_GAP - width : x + CAPTION_GAP;
+    const top = Math.max(0, y - CAPTION_GAP - TAG_HEIGHT / 2);
+    Object.assign(this.context, { fillStyle: "#000c" }).fillRect(left, top, width, TAG_HEIGHT);
+    Object.assign(this.context, { fillStyle: colour }).fillText(text, left + 4, top + TAG_HEIGHT / 2 + 0.5);
   }
 
   // Its point is on the screen, since it may lie beside the image.

@@ -2,7 +2,7 @@
 // A gesture is {move, end}, with whatever its tool needs to paint it. It changes the labels only when it ends.
 
 import { announce } from "./dom.js";
-import { area, boxAround, distance } from "./geometry.js";
+import { area, boxAround, distance, rounded } from "./geometry.js";
 
 export const REACH = 9; // how near, in CSS pixels, the pointer must be to grab a vertex or an edge
 const CLICK = 4; // a press that moves less than this is a click
@@ -15,8 +15,9 @@ export class Pointer extends EventTarget {
   tool = null;
   at = null; // the pointer's position on the screen
   gesture = null;
-  sketch = []; // the vertices of a polygon being drawn by hand
+  sketch = []; // the vertices so far of a shape that is drawn click by click
   isSpaceDown = false;
+  isShiftDown = false; // as of the mouse's last event
   #closed = null; // where and when a click closed the last sketch
 
   constructor(canvas, view, editor) {
@@ -25,6 +26,7 @@ export class Pointer extends EventTarget {
     const listen = (kind, handle) => canvas.addEventListener(kind, (event) => {
       const frame = canvas.getBoundingClientRect();
       this.at = [event.clientX - frame.left, event.clientY - frame.top];
+      this.isShiftDown = event.shiftKey;
       if (editor.labels) handle.call(this, event);
       this.changed();
     }, { passive: false });
@@ -57,12 +59,14 @@ export class Pointer extends EventTarget {
   }
 
   // The point of the image that is nearest to the pointer.
-  get point() {
-    return this.view.toImage(this.at).map((each, axis) => Math.round(Math.min(this.view.size[axis], Math.max(0, each)) * 100) / 100);
-  }
+  get point() { return rounded(this.view.toImage(this.at).map((each, axis) => Math.min(this.view.size[axis], Math.max(0, each)))); }
 
   // The object under the pointer.
   get hovered() { return this.at ? this.editor.objectAt(this.view.toImage(this.at)) : undefined; }
+
+  get sketchHint() { return "Click the first vertex, or press Enter, to close the polygon."; }
+
+  undo() { this.sketch.pop() ? this.changed() : this.editor.labels?.undo(); }
 
   addToSketch() {
     const gapTo = (vertex) => (vertex ? distance(this.view.toScreen(vertex), this.at) : Infinity);

@@ -1,5 +1,6 @@
 // What an audit's suspect says in words, and how its suggestion would change the image's objects.
 
+import { ringOf } from "./box-frame.js";
 import { newId } from "./dom.js";
 import { boxAround } from "./geometry.js";
 
@@ -31,7 +32,7 @@ function iou(a, b) {
 }
 
 // A polygon's `box` is the prompt that it was drawn from, and not its extent.
-const extentOf = (object) => (object.parts ? boxAround(object.parts.flat()) : object.box);
+const extentOf = (object) => (object.parts ? boxAround(object.parts.flat()) : object.box && boxAround(ringOf(object)));
 
 // Finds the object of that class which overlaps the box most, and by more than `least`.
 function objectAt(objects, box, classId, least) {
@@ -45,7 +46,7 @@ function objectAt(objects, box, classId, least) {
 export function fixOf({ reason, label, suggestion, box }, task, objects, classes) {
   const [given, seen] = [label, suggestion].map((cell) => namesIn(cell).map((name) => classes.find((each) => each.name === name)?.id));
   if (task === "classify") return reason === "wrong class" ? relabelling(objects, given, seen, suggestion) : {};
-  if (task === "segment" || !box) return {};
+  if (task === "segment" || task === "keypoints" || !box) return {};
   if (reason === "missing object") {
     const [classId] = seen;
     if (classId === undefined || objectAt(objects, box, classId, 0.5)) return {};
@@ -59,7 +60,7 @@ export function fixOf({ reason, label, suggestion, box }, task, objects, classes
   if (reason === "wrong class" && seen[0] !== undefined) {
     return { object, words: `Relabel as ${suggestion}`, objects: replaced({ ...object, class: seen[0] }) };
   }
-  if (reason === "misplaced object" && task === "detect" && iou(object.box, box) < 0.999) {
+  if (reason === "misplaced object" && task === "detect" && !object.angle && iou(object.box, box) < 0.999) {
     return { object, words: "Move the box there", objects: replaced({ ...object, box, edits: (object.edits ?? 0) + 1 }) };
   }
   return { object };

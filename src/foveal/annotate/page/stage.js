@@ -1,16 +1,17 @@
 // The view of one image at a time, for the tasks that draw on it. It opens images, and connects their keys and buttons.
 
-import { BoxTools } from "./boxes.js";
 import { BrushTools } from "./brush.js";
 import { $, announce, element, isForThePage, toast } from "./dom.js";
+import { KeypointTools } from "./keypoints.js";
 import { ImageList } from "./list.js";
 import { ObjectPanel } from "./objects.js";
 import { Painter } from "./painter.js";
 import { PolygonTools } from "./polygons.js";
 import { isTransient, request } from "./server.js";
+import { TurningTools } from "./turning.js";
 import { View } from "./view.js";
 
-const TOOLS = { detect: BoxTools, segment: BrushTools, instances: PolygonTools };
+const TOOLS = { detect: TurningTools, keypoints: KeypointTools, segment: BrushTools, instances: PolygonTools };
 const FIRST_QUEUE_MS = 1500; // how long the first image waits to be chosen
 
 export class Stage extends EventTarget {
@@ -26,7 +27,7 @@ export class Stage extends EventTarget {
     const { editor, view } = this;
     const pointer = (this.pointer = new Tools($("shapes"), view, editor));
     this.list = new ImageList(names, store, project.task === "segment" ? "mask" : "object", (name) => this.perform(this.open, name));
-    this.panel = new ObjectPanel(editor, classes, editor.describe);
+    this.panel = new ObjectPanel(editor, classes);
     this.keys = this.#keys();
     this.mouse = [...pointer.mouse, ["wheel", "Zoom"], ["Space+drag", "Pan (or drag with the right or middle button)"]];
 
@@ -120,7 +121,7 @@ export class Stage extends EventTarget {
 
   get canRedo() { return Boolean(this.editor.labels?.future.length); }
 
-  undo() { this.pointer.sketch.pop() ? this.pointer.changed() : this.editor.labels?.undo(); }
+  undo() { this.pointer.undo(); }
 
   redo() { this.editor.labels?.redo(); }
 
@@ -195,7 +196,7 @@ export class Stage extends EventTarget {
   #renderPointer() {
     const { pointer, editor } = this;
     for (const button of $("tools").children) button.ariaPressed = button.id === `tool-${pointer.tool}`;
-    const hint = pointer.sketch.length ? "Click the first vertex, or press Enter, to close the polygon." : editor.labels && pointer.hint;
+    const hint = pointer.sketch.length ? pointer.sketchHint : editor.labels && pointer.hint;
     $("hint").textContent = $("hint").title = hint ?? "";
     $("hidden").hidden = !this.#isHidden;
     $("fit").textContent = `${Math.round(this.view.scale * 100)}%`;

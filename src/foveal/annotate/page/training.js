@@ -4,7 +4,7 @@ import { counted, element } from "./dom.js";
 import { request } from "./server.js";
 
 const POLL_MS = 1000;
-const METRICS = { top1: "Accuracy", map: "mAP", box_ap: "Box AP", mask_ap: "Mask AP", miou: "mIoU" };
+const METRICS = { top1: "Accuracy", map: "mAP", box_ap: "Box AP", keypoint_ap: "Keypoint AP", mask_ap: "Mask AP", miou: "mIoU" };
 const PLOT = { width: 224, height: 84, left: 26, right: 12, top: 6, bottom: 16 };
 
 export function mountTraining(section) {
@@ -84,7 +84,8 @@ class Panel {
     this.#fill(this.score, newest, scoreOf);
     const scored = rounds.filter(hasScore);
     this.#fill(this.plot, scored.length && scored.filter(({ metric }) => metric === scored.at(-1).metric), plotOf);
-    this.#fill(this.advice, newest || running || this.refusal ? status.advice : "Label a few images, then train to get suggestions.");
+    const firstAdvice = status.given ? "The run of --run suggests until you train." : "Label a few images, then train to get suggestions.";
+    this.#fill(this.advice, newest || running || this.refusal ? status.advice : firstAdvice);
     this.#fill(this.work, workOf(status));
     const warnings = [status.suggesting.error, status.embedding?.error, ...((running ?? newest)?.warnings ?? [])].filter(Boolean);
     this.#fill(this.warnings, warnings.length && warnings, listOf);

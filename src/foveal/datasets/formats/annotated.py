@@ -18,9 +18,11 @@ from foveal.datasets.dataset import LabelledImage, LabelledSet, require_size
 from foveal.datasets.export import Original
 from foveal.datasets.parsing import drawn, layout, rasters
 from foveal.datasets.parsing.drawn import IGNORE, Drawing, Shape
+from foveal.datasets.parsing.keypoints import NO_KEYPOINT, box_around
 from foveal.datasets.parsing.pairing import NO_IMAGE
 from foveal.datasets.parsing.source import Source
 from foveal.datasets.store import KINDS, PLACEHOLDER, Store, StoredLabels
+from foveal.datasets.stored_skeletons import StoredSkeleton
 from foveal.labels import masks
 from foveal.labels.labels import BACKGROUND, VOID, Labels, Objects
 from foveal.labels.masks import Rle, Size
@@ -46,6 +48,12 @@ _WITH_UNKEPT_FIELDS = {
     "via": "VIA",
 }
 """The formats of regions that may hold more than classes and shapes, and of which no `Original` is stored."""
+_ALSO_SERVES = {
+    Need.PIXELS: (Need.MASKS, Need.BOXES),
+    Need.MASKS: (Need.PIXELS, Need.BOXES),
+    Need.KEYPOINTS: (Need.BOXES,),
+}
+"""The other needs that each kind of label can meet."""
 
 
 class _Sheet(NamedTuple):
@@ -77,8 +85,7 @@ def read_file(path: Path, need: Need | None = None) -> LabelledSet:
 
 def _require_suited(store: Store, need: Need | None) -> None:
     kind = KINDS[store.task]
-    has_masks = kind.need in (Need.PIXELS, Need.MASKS)
-    if need not in (None, kind.need) and (need is Need.CLASSES or not has_masks):
+    if need not in (None, kind.need, *_ALSO_SERVES.get(kind.need, ())):
         wanted = next(each.name for each in KINDS.values() if each.need is need)
         raise UsageError(f"{store.path.parent} holds {kind.name}, and no {wanted}. Its task is `{store.task}`.")
 
@@ -211,15 +218,20 @@ def _mask_values(store: Store, classes: Iterable[int | str]) -> dict[int | str, 
 
 def _drawn(store: Store, source: Source, sheets: list[_Sheet]) -> LabelledSet:
     names = _class_names(store, sheets)
-    if store.task == "detect":
+    if KINDS[store.task].need in BOXED:
         source.box_file = store.path
+    skeletons = {at: each for at, each in store.skeletons_in_use().items() if at in names}
     pairs = []
     for sheet in sheets:
-        shapes = [_shape_of(each, names.get(each["class"], IGNORE), sheet.size or (0, 0)) for each in sheet.objects]
+        shapes = [
+            _shape_of(each, names.get(each["class"], IGNORE), sheet.size or (0, 0), skeletons.get(each["class"]))
+            for each in sheet.objects
+        ]
         shapes = [shape for shape in shapes if shape.has_place]
         drawing = Drawing(store.path, shapes, sheet.size, split=sheet.split, original=sheet.original)
         pairs.append((sheet.path, _as_objects(store, source, sheet, drawing) if store.task == "segment" else drawing))
-    return drawn.labelled_set(source, FORMAT, pairs, {name: at for at, name in names.items()})
+    by_name = {names[at]: each.skeleton for at, each in skeletons.items()}
+    return drawn.labelled_set(source, FORMAT, pairs, {name: at for at, name in names.items()}, by_name)
 
 
 def _as_objects(store: Store, source: Source, sheet: _Sheet, drawing: Drawing) -> Drawing:
@@ -247,14 +259,20 @@ def objects_of(store: Store, item: dict[str, Any], labelled: Size, displayed: Si
     return drawing(displayed).objects
 
 
-def _shape_of(item: dict[str, Any], label: str, size: Size) -> Shape:
-    """Parse a stored object. It ends at the image's edge, unless it is an outline that was imported and not edited."""
+def _shape_of(item: dict[str, Any], label: str, size: Size, skeleton: StoredSkeleton | None = None) -> Shape:
+    """Parse a stored object. It ends at the image's edge, unless it is a turned box, or an outline as imported."""
     shape = Shape(label, rle=item.get("mask"), crowd=item.get("crowd", False), entries=tuple(item.get("entries", ())))
     if "parts" in item and not shape.rle:
         rings = [np.array(part, float) for part in item["parts"]]
         is_as_imported = item.get("source") == "import" and not item.get("edits")
         shape.polygons = rings if is_as_imported else clipped(rings, size) or rings
-    elif not shape.rle:
+    elif item.get("angle"):
+        shape.place_box(np.reshape(item["box"], (2, 2)).cumsum(axis=0, dtype=float), item["angle"])
+    elif "box" in item and not shape.rle:
         corners = np.reshape(item["box"], (2, 2)).cumsum(axis=0, dtype=float).clip(0, size)
         shape.box = corners if (corners[1] > corners[0]).all() else None
+    if skeleton:
+        shape.keypoints = np.array([item["keypoints"].get(point, NO_KEYPOINT) for point in skeleton.points], float)
+    if item.get("keypoints") and not shape.has_place:  # it has only points that its class has not, and is still there
+        shape.box = box_around(np.array([*item["keypoints"].values()], float), size).reshape(2, 2)
     return shape

@@ -10,7 +10,7 @@ import numpy as np
 
 from foveal.base.files import as_json, encoded, replacing, write_json_list
 from foveal.datasets.dataset import LabelledSet
-from foveal.datasets.export import Entry, Export, Header, Item, covered, same_polygons
+from foveal.datasets.export import Entry, Export, Header, Item, covered, same_keypoint, same_polygons, unturned
 from foveal.datasets.formats import coco
 from foveal.datasets.parsing.documents import whole
 from foveal.labels import masks, polygons
@@ -18,6 +18,7 @@ from foveal.labels.labels import VOID, Object, Skeleton
 
 _DIGITS = 6
 """Coordinates are rounded to this many places, so that 0.1 + 0.2 is written as 0.3."""
+_KEYPOINT_KEYS = ("keypoints", "num_keypoints", "keypoint_scores")
 
 
 def annotation_of(item: Object, category_id: int, skeleton: Skeleton | None = None) -> Entry:
@@ -117,7 +118,8 @@ def _adopt_categories(categories: dict[int, Entry], header: Header) -> None:
         if (number := header.classes.get(str(own))) is None:
             _category_id(categories, header, own)
         elif now := categories.get(number):
-            categories[number] = row | now | ({"name": row["name"]} if now["name"] == names[own] else {})
+            kept = row if header.has_its_points else _without(row, coco.MIRROR_KEY)
+            categories[number] = kept | now | ({"name": row["name"]} if now["name"] == names[own] else {})
 
 
 def _category_id(categories: dict[int, Entry], header: Header, own: Any) -> Any:
@@ -224,26 +226,55 @@ def _annotations(export: Export, item: Item, objects: list[Object], categories: 
         for at, entry in entries.items():
             # An object that has a mask and no polygons has not been edited.
             is_unchanged = not each.polygons or same_polygons(each.polygons, coco.outlines(entry["segmentation"]))
-            old[at] = annotation | entry | category | ({} if is_unchanged else _geometry(each))
+            required = _without(annotation, "corners", *_KEYPOINT_KEYS)
+            old[at] = required | entry | category | ({} if is_unchanged else _geometry(each))
+            if export.data.skeletons:
+                old[at] = _with_keypoints(old[at], annotation)
             if not each.region and not item.has_its_box(each, at):
                 old[at] = _with_box(old[at], each)
         if not entries:
             new.append(annotation)
     if item.original:
+        is_outdated = not item.original.header.has_its_points
+        is_posed = any("keypoints" in entry for entry in item.original.carried.values())
+        export.lose("Annotations that held no usable object lose their outdated keypoints", is_outdated and is_posed)
         for at, entry in item.original.carried.items():
-            old[at] = dict(entry)
+            old[at] = _without(entry, *(_KEYPOINT_KEYS if is_outdated else ()))
             if "category_id" in entry:
                 old[at]["category_id"] = _category_id(categories, item.original.header, entry["category_id"])
     return [old[at] for at in sorted(old)] + new
 
 
 def _with_box(entry: Entry, item: Object) -> Entry:
-    """An annotation whose box was edited, and so is upright. The area of one that has a mask is still that mask's."""
-    geometry = _geometry(item)
-    edited = {key: value for key, value in entry.items() if key != "corners"} | {"bbox": geometry["bbox"]}
+    """An annotation whose box was edited. The area of one that has a mask is still that mask's."""
+    now = annotation_of(item, entry["category_id"])
+    edited = _without(entry, "corners") | {key: now[key] for key in ("bbox", "corners") if key in now}
     if isinstance(attributes := entry.get("attributes"), dict) and "rotation" in attributes:
-        edited["attributes"] = attributes | {"rotation": 0.0}
-    return edited if entry.get("segmentation") else edited | {"area": geometry["area"]}
+        degrees = 0.0
+        if item.corners is not None and "occluded" in attributes and not entry.get("segmentation"):  # as CVAT has it
+            *box, degrees = np.round(unturned(item.corners), _DIGITS).tolist()
+            edited = _without(edited, "corners") | {"bbox": box}
+        edited["attributes"] = attributes | {"rotation": degrees % 360}
+    return edited if entry.get("segmentation") else edited | {"area": now["area"]}
+
+
+def _with_keypoints(entry: Entry, now: Entry) -> Entry:
+    """An annotation of a project of keypoints, with those of `now`. One that has not changed keeps its numbers."""
+    listed = entry.get("keypoints")
+    old = listed if isinstance(listed, list) and all(isinstance(each, int | float) for each in listed) else []
+    if (new := now.get("keypoints")) is None:  # its class has none
+        return _without(entry, *_KEYPOINT_KEYS) if any(old) else entry
+    merged = list(new)
+    for at in range(0, len(new) if len(old) == len(new) else 0, 3):
+        if same_keypoint(old[at : at + 3], new[at : at + 3]):
+            merged[at : at + 3] = old[at : at + 3]
+    if merged == old or not (old or any(new)):
+        return entry
+    return _without(entry, "keypoint_scores") | {"keypoints": merged, "num_keypoints": now["num_keypoints"]}
+
+
+def _without(entry: Entry, *keys: str) -> Entry:
+    return {key: value for key, value in entry.items() if key not in keys}
 
 
 def _geometry(item: Object) -> Entry:

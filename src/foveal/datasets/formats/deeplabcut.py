@@ -1,5 +1,6 @@
 """DeepLabCut's table: a row for each frame, and columns of x and y under the rows that name animals and body parts."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -11,17 +12,18 @@ import yaml
 from foveal.base.errors import UsageError
 from foveal.base.files import replacing, write_text
 from foveal.base.folders import folded, path_parts
-from foveal.base.text import Row, heading_key, read_table, write_table
+from foveal.base.text import Row, heading_key, read_table, read_text, write_table
+from foveal.datasets import LabelOptions
 from foveal.datasets.dataset import LabelledSet
-from foveal.datasets.export import Export
+from foveal.datasets.export import Export, Header, Item, Original
 from foveal.datasets.parsing import cells, drawn
 from foveal.datasets.parsing.class_table import class_name
-from foveal.datasets.parsing.documents import expecting, mentions, read_yaml
+from foveal.datasets.parsing.documents import expecting, mentions, read_yaml, yaml_without
 from foveal.datasets.parsing.drawn import Drawing, Shape, reading_box
 from foveal.datasets.parsing.keypoints import Skeletons, keypoints_of
 from foveal.datasets.parsing.pairing import NO_IMAGE, ImageFinder
 from foveal.datasets.parsing.source import Source
-from foveal.labels.labels import HIDDEN, UNLABELLED, VISIBLE, Skeleton
+from foveal.labels.labels import HIDDEN, UNLABELLED, VISIBLE, Object, Skeleton
 
 FROM_H5 = "Keep the CSV file that DeepLabCut saves beside it, or write one with `pandas.read_hdf(path).to_csv(...)`."
 _FRAMES = "labeled-data"
@@ -56,7 +58,7 @@ def is_h5(path: Path) -> bool:
 
 
 def read(source: Source, paths: list[Path]) -> LabelledSet:
-    config_path = next((at / _CONFIG for at in paths[0].parents[:3] if _is_config(at / _CONFIG)), None)
+    config_path = _config_of(paths[0])
     config = read_yaml(config_path) if config_path else {}
     with expecting(config_path or paths[0], "the project"):
         # Of several people's tables of one video, DeepLabCut takes that of the project's scorer.
@@ -77,6 +79,26 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
     finder = ImageFinder(source)
     pairs = [(photo, each) for each in drawings if (photo := _find_frame(finder, each))]
     return drawn.labelled_set(source, "deeplabcut", pairs, drawn.numbered(drawn.labels_in(drawings)), joined)
+
+
+def originals(path: Path) -> dict[str, Original]:
+    """What a table that `read` has accepted says of each frame besides its points: whose they are."""
+    source = Source(path.parent, [], LabelOptions())  # its remarks were made by `read`
+    drawings = _drawings(source, path, Skeletons(source))
+    config = _config_of(path)
+    listed = read_yaml(config).get("individuals") if config else None
+    found = [shape.group for each in drawings for shape in each.shapes]
+    fields = {
+        "scorer": path.stem.partition("_")[2] if path.stem.startswith("CollectedData_") else _SCORER,
+        "individuals": [*dict.fromkeys([*(listed if isinstance(listed, list) else []), *found])] if any(found) else [],
+        "config": read_text(config) if config else "",
+    }
+    header = Header("deeplabcut", fields)
+    return {each.key: Original(header, {}, [{"individual": own.group} for own in each.shapes]) for each in drawings}
+
+
+def _config_of(table: Path) -> Path | None:
+    return next((at / _CONFIG for at in table.parents[:3] if _is_config(at / _CONFIG)), None)
 
 
 def _is_config(path: Path) -> bool:
@@ -119,7 +141,7 @@ def _drawings(source: Source, path: Path, skeletons: Skeletons) -> list[Drawing]
             first = min(at for parts in columns.values() for axes in parts.values() for at in axes.values())
             name = "/".join(filter(None, row.cells[:first]))
             if shapes := _shapes(source, f"{source.name(path)}: line {row.line}", row, columns, skeletons, number):
-                drawings.append(Drawing(path, shapes, image_name=name, split=_split_of(source, path)))
+                drawings.append(Drawing(path, shapes, image_name=name, split=_split_of(source, path), key=name))
             else:
                 source.warn("Frames with no labelled point are skipped, as DeepLabCut skips them", name)
     if not columns:
@@ -159,11 +181,11 @@ def _shapes(
     source: Source, where: str, row: Row, columns: Columns, skeletons: Skeletons, number: Callable[[str], float]
 ) -> list[Shape]:
     """An object for each individual that has a point."""
-    shapes = []
+    shapes: list[Shape] = []
     for individual, parts in columns.items():
         texts = {name: [cells.value_in(row.cell(axes[axis])) for axis in "xy"] for name, axes in parts.items()}
         if filled := {name: pair for name, pair in texts.items() if any(pair)}:
-            shapes.append(shape := Shape(_label_of(individual), where=where))
+            shapes.append(shape := Shape(_label_of(individual), where=where, entries=(len(shapes),), group=individual))
             with reading_box(source, where):
                 keypoints = keypoints_of([[*map(number, pair), VISIBLE] for pair in filled.values()])
                 shape.keypoints = skeletons.arranged(shape.label, dict(zip(filled, keypoints, strict=True)))
@@ -171,10 +193,16 @@ def _shapes(
 
 
 def write(export: Export) -> None:
-    """Write a project with a folder of frames for each split. Objects of all classes but `unique` are its animals."""
+    """Write a project with a folder of frames for each split. Objects of all classes but `unique` are its animals.
+
+    Labels that came from DeepLabCut keep their videos' folders, their scorer, their individuals and their settings.
+    """
+    imported = export.headers[0].fields if export.headers else {}
+    scorer = imported.get("scorer", _SCORER)
+    known = [name for each in export.headers for name in each.fields["individuals"] if name != _SINGLE]
+    individuals = dict.fromkeys(known or [f"{_ANIMAL}1"])
     skeletons, classes = export.data.skeletons, export.data.classes
     frames = defaultdict[str, dict[str, dict[tuple[str, str], list[float]]]](dict)
-    most = 1
     for item in export.items:
         objects = export.without_crowds(list(item.labels.objects))
         posed = [each for each in objects if each.keypoints is not None and each.keypoints[:, 2].any()]
@@ -184,9 +212,11 @@ def write(export: Export) -> None:
         export.lose("Boxes, masks and the names of classes are not written", posed)
         export.lose("Images with no keypoint do not train as background", not posed)
         export.lose_mirroring(posed)
-        image = item.write_image(export.out / _FRAMES / (item.split or "frames"))
+        video = "_".join(part for part in item.folder.split("/") if part != _FRAMES)
+        image = item.write_image(export.out / _FRAMES / ((video if imported else item.split) or "frames"))
         places = frames[image.parent.name][image.name] = {}
-        named = [(f"{_ANIMAL}{at}", each) for at, each in enumerate(animals, 1)] + [(_SINGLE, each) for each in unique]
+        names = _individuals_of(item, animals, known)
+        named = [*zip(names, animals, strict=True), *((_SINGLE, each) for each in unique)]
         for individual, each in named:
             assert each.keypoints is not None
             rows = zip(skeletons[each.class_id].names, each.keypoints.round(_DIGITS).tolist(), strict=False)
@@ -194,25 +224,35 @@ def write(export: Export) -> None:
         export.lose(
             "Hidden keypoints become visible", any(HIDDEN in np.asarray(each.keypoints)[:, 2] for each in posed)
         )
-        most = max(most, len(animals))
+        individuals |= dict.fromkeys(names)
 
     def parts(are_unique: bool) -> list[str]:
         own = (each for at, each in skeletons.items() if (classes[at] == _UNIQUE) == are_unique)
         return list(dict.fromkeys(name for each in own for name in each.names))
 
-    individuals = [f"{_ANIMAL}{at}" for at in range(1, most + 1)]
     columns = [(each, name) for each in individuals for name in parts(False)] + [(_SINGLE, at) for at in parts(True)]
-    is_multi = most > 1 or bool(parts(True))
+    is_multi = bool(known or len(individuals) > 1 or parts(True))
     for folder, own in frames.items():
-        _write_table(export.out / _FRAMES / folder, own, columns, is_multi)
-    multi = {"individuals": individuals, "uniquebodyparts": parts(True), "multianimalbodyparts": parts(False)}
+        _write_table(export.out / _FRAMES / folder, own, columns, is_multi, scorer)
+    multi = {"individuals": [*individuals], "uniquebodyparts": parts(True), "multianimalbodyparts": parts(False)}
     config = {
-        "scorer": _SCORER,
+        "scorer": scorer,
         "multianimalproject": is_multi,
         **(multi | {"bodyparts": "MULTI!"} if is_multi else {"bodyparts": parts(False)}),
         "skeleton": [[each.names[at] for at in edge] for each in skeletons.values() for edge in each.edges],
     }
-    write_text(export.out / _CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+    kept = yaml_without(imported.get("config", ""), lambda key: key in config)
+    write_text(export.out / _CONFIG, yaml.safe_dump(config, sort_keys=False, allow_unicode=True) + kept)
+
+
+def _individuals_of(item: Item, animals: list[Object], known: list[str]) -> list[str]:
+    """Each animal is the individual that it was imported as, or else the first that no other in its frame is."""
+    own = [next((entry["individual"] for entry in each.values()), "") for each in item.entries_of(animals)]
+    names = itertools.chain(
+        dict.fromkeys(known), (f"{_ANIMAL}{at}" for at in itertools.count(1) if f"{_ANIMAL}{at}" not in known)
+    )
+    free = (name for name in names if name not in own)
+    return [name if name in known else next(free) for name in own]
 
 
 def _write_table(
@@ -220,10 +260,11 @@ def _write_table(
     frames: Mapping[str, Mapping[tuple[str, str], list[float]]],
     columns: list[tuple[str, str]],
     is_multi: bool,
+    scorer: str,
 ) -> None:
     heads = [(individual, part, axis) for individual, part in columns for axis in "xy"]
     rows: list[list[Any]] = [[heading, "", "", *(each[at] for each in heads)] for at, heading in enumerate(_HEADINGS)]
     for name, places in frames.items():
         rows.append([_FRAMES, folder.name, name, *(at for each in columns for at in places.get(each, ["", ""]))])
-    with replacing(folder / f"CollectedData_{_SCORER}.csv") as file:
-        write_table(file, ["scorer", "", "", *[_SCORER] * len(heads)], rows if is_multi else rows[1:])
+    with replacing(folder / f"CollectedData_{scorer}.csv") as file:
+        write_table(file, ["scorer", "", "", *[scorer] * len(heads)], rows if is_multi else rows[1:])

@@ -11,7 +11,7 @@ from foveal.base.grouping import grouped
 from foveal.base.text import read_text
 from foveal.datasets.boxed import rectangle_of
 from foveal.datasets.dataset import LabelledSet
-from foveal.datasets.export import Export
+from foveal.datasets.export import Export, Header, Original
 from foveal.datasets.parsing import drawn, layout
 from foveal.datasets.parsing.class_table import as_lines, class_name, find_table, is_class_file
 from foveal.datasets.parsing.documents import expecting, mentions
@@ -20,6 +20,7 @@ from foveal.datasets.parsing.layout import Role
 from foveal.datasets.parsing.pairing import pair_by_name, splits_of
 from foveal.datasets.parsing.source import Source
 from foveal.datasets.splits import split_named
+from foveal.labels.labels import Object
 
 _FOLDER = "labelTxt"
 _NUMBER = r"[-+]?\.?\d[\d.,]*([eE][-+]?\d+)?"
@@ -28,6 +29,8 @@ _SIGNS = rf"(?m)^(\xef\xbb\xbf)?[ \t]*(imagesource:|gsd:|({_NUMBER}[ \t]+){{8}}(
 _HEADER = re.compile(r"[^\W\d][\w ]*:|#")
 _FILES_TO_TELL_BY = 20
 _DIGITS = 3
+_DIFFICULT = re.compile(r"[012]([.,]0+)?")
+_OF_ALL_FILES = Header("dota")
 
 
 def find(source: Source) -> list[Path]:
@@ -78,12 +81,19 @@ def _read_line(shape: Shape, fields: list[str]) -> None:
     if len(fields) < 9:
         raise ValueError("it should have the x and y of four corners, and then a class")
     corners, words = points([each.replace(",", ".") for each in fields[:8]]), fields[8:]
-    if len(words) > 1 and re.fullmatch(r"[012]([.,]0+)?", words[-1]):
+    if len(words) > 1 and _DIFFICULT.fullmatch(words[-1]):
         shape.crowd = not words.pop().startswith("0")
     if len(words) > 1 and re.fullmatch(_NUMBER, words[0]):
         raise ValueError("it has more numbers than four corners have")
     shape.label = class_name(" ".join(words))
     shape.corners, shape.polygons = corners, [corners]
+
+
+def originals(path: Path) -> dict[str, Original]:
+    """The lines of a file that `read` has accepted, and apart from them its headers."""
+    lines = [line.strip() for line in read_text(path).split("\n") if line.split()]
+    entries = [{"line": line} for line in lines if not _HEADER.match(line)]
+    return {"": Original(_OF_ALL_FILES, {"headers": list(filter(_HEADER.match, lines))}, entries)}
 
 
 def write(export: Export) -> None:
@@ -95,12 +105,21 @@ def write(export: Export) -> None:
     for item in export.items:
         objects = list(item.labels.objects)
         export.lose("Spaces in the names of classes become hyphens", names != own)
-        export.lose("Crowds are written as difficult objects", any(each.crowd for each in objects))
+        export.lose(
+            "Crowds are written as difficult objects", any(each.crowd for each in objects) and not item.original
+        )
         export.lose_all_but_boxes(item)
         export.lose_keypoints(objects)
-        lines = []
-        for each in objects:
-            numbers = (np.format_float_positional(at + 0.0, trim="-") for at in rectangle_of(each).round(_DIGITS).flat)
-            lines.append(f"{' '.join(numbers)} {names[each.class_id]} {int(each.crowd)}\n")
+        lines = list(item.original.image["headers"]) if item.original else []
+        for box, entry, is_in_place in item.in_original_order(objects):
+            old = entry["line"].split() if entry else []
+            lines.append(" ".join(_fields(box, names[box.class_id], old, is_in_place) if box else old))
         item.write_image(export.out / item.split / "images")
-        write_text(export.out / item.split / _FOLDER / f"{item.stem}.txt", "".join(lines))
+        write_text(export.out / item.split / _FOLDER / f"{item.stem}.txt", "".join(f"{line}\n" for line in lines))
+
+
+def _fields(box: Object, name: str, old: list[str], is_in_place: bool) -> list[str]:
+    """A box's line. Of an `old` one, it keeps `difficult`, and the digits unless the box has moved."""
+    numbers = [np.format_float_positional(at + 0.0, trim="-") for at in rectangle_of(box).round(_DIGITS).flat]
+    difficult = list(filter(_DIFFICULT.fullmatch, old[9:][-1:])) if old else [str(int(box.crowd))]
+    return [*(old[:8] if is_in_place else numbers), name, *difficult]

@@ -18,12 +18,12 @@ from foveal.base.folders import folded, path_parts
 from foveal.base.images import opened, read_samples
 from foveal.datasets import LabelOptions
 from foveal.datasets.dataset import LabelledSet
-from foveal.datasets.export import Entry, Export, Header, Item, Original, look_alike, same_polygons
+from foveal.datasets.export import Entry, Export, Header, Item, Original, look_alike, same_place, same_polygons
 from foveal.datasets.parsing import drawn, loose_points
 from foveal.datasets.parsing.class_table import class_name, find_table
 from foveal.datasets.parsing.documents import expecting, mentions, read_json, stated_size
 from foveal.datasets.parsing.drawn import IGNORE, Drawing, Shape, closed, merge_groups, points
-from foveal.datasets.parsing.keypoints import Skeletons, keypoints_of
+from foveal.datasets.parsing.keypoints import Skeletons, box_around, keypoints_of
 from foveal.datasets.parsing.loose_points import Sheet, points_of
 from foveal.datasets.parsing.pairing import NO_IMAGE, ImageFinder, splits_of
 from foveal.datasets.parsing.source import Source
@@ -185,6 +185,8 @@ def write(export: Export) -> None:
             any(each.corners is not None and not each.region and not _is_rectangle(each) for each in single),
         )
         shapes = _shapes(export, item, single)
+        if item.original and not export.data.has_masks and shapes != item.original.entries:
+            shapes = _shapes(export, item, single, ties=True)
         written |= {each["label"] for each in shapes if isinstance(each, dict) and each.get("shape_type") == "point"}
         image = item.write_image(export.out / item.split)
         content = {
@@ -201,8 +203,11 @@ def write(export: Export) -> None:
     write_text(export.out / "labels.txt", "".join(f"{name}\n" for name in names))
 
 
-def _shapes(export: Export, item: Item, objects: list[Object]) -> list[Entry]:
-    """The shapes of an image: those that were imported in their old order, and then the new ones."""
+def _shapes(export: Export, item: Item, objects: list[Object], ties: bool = False) -> list[Entry]:
+    """The shapes of an image: those that were imported in their old order, and then the new ones.
+
+    With `ties`, imported points get their object's group id too: after an edit, places may not tell whose they are.
+    """
     entries = item.original.entries if item.original else []
     if item.original and item.original.digest:
         names = {number: export.data.classes[at] for at, number in export.data.object_ids.items()}
@@ -221,18 +226,22 @@ def _shapes(export: Export, item: Item, objects: list[Object]) -> list[Entry]:
     entries_of = dict(zip(objects, item.entries_of(objects), strict=True))
     as_listed = [replace(each, layer=at) for at, each in enumerate(objects)]
     for each in objects if look_alike(objects, as_listed, item.size) else back_to_front(objects):
-        own = entries_of[each]
+        dots = {at: entry for at, entry in entries_of[each].items() if _is_keypoint(export, item, entry)}
+        own = {at: entry for at, entry in entries_of[each].items() if at not in dots}
         label = export.data.classes[each.class_id]
         is_box = not each.region or (not own and export.is_rotated_box(each) and _is_rectangle(each))
         kept, redrawn = _box_parts(item, each, own) if is_box else _parts(each, own, parsed, item.size)
-        if not own:
-            redrawn += [(None, part) for part in _point_parts(each, export.data.skeletons.get(each.class_id))]
-        fields = groups.fields(label, list(own.values()), len(kept) + len(redrawn))
+        if dots and not own and _needs_no_box(item, each, label, min(dots)):
+            redrawn = []
+        points = _edited_points(export, item, each, dots)
+        # The first of these gives the object's label and group, and points alone have no label of its class.
+        leads = [*own.values(), *(entry | {"label": label} for entry in dots.values())]
+        fields = groups.fields(label, leads, len(kept) + len(redrawn) + len(points) * (ties or not leads))
+        group = {"group_id": (leads[0] | fields if leads else fields).get("group_id")}
         old |= {at: [own[at] | fields] for at in kept}
-        for at, part in redrawn:
-            place = old.setdefault(at, []) if at is not None and at > last_hole else new
-            name = {"label": part["label"]} if part["shape_type"] == "point" else {}
-            place.append({"label": label} | part | fields | name)
+        parts = [(at, {"label": label} | part | (group if dots and not own else {}) | fields) for at, part in redrawn]
+        for at, part in parts + [(at, part | group if ties or at is None else part) for at, part in points]:
+            (old.setdefault(at, []) if at is not None and at > last_hole else new).append(part)
 
     ignored = [at for at, shape in enumerate(parsed) if shape.label == IGNORE and shape.has_region]
     void = item.labels.class_map == VOID
@@ -316,6 +325,51 @@ def _is_rectangle(item: Object) -> bool:
     assert item.corners is not None
     own, whole = (abs(polygons.signed_area(each)) for each in (item.corners, polygons.smallest_rectangle(item.corners)))
     return own >= _ALL_BUT_WHOLE * whole
+
+
+def _is_keypoint(export: Export, item: Item, entry: Entry) -> bool:
+    """Whether an imported shape was read as keypoints of an object, and not as a disc that is one."""
+    assert item.original
+    is_point = entry.get("shape_type") in _POINTS and not export.data.has_masks
+    return is_point and bool(export.data.skeletons or class_name(entry["label"]) not in item.original.header.classes)
+
+
+def _needs_no_box(item: Item, posed: Object, label: str, position: int) -> bool:
+    """Whether an object that was imported as points alone would be read from them as it is now."""
+    points = np.zeros((0, 3)) if posed.keypoints is None else posed.keypoints
+    follows = points[:, 2].any() and same_place(posed.xyxy, box_around(points, item.size))
+    is_in_place = posed.keypoints is None and item.has_its_box(posed, position)
+    return label == loose_points.CLASS_OF_POINTS and bool(follows or is_in_place)
+
+
+def _edited_points(export: Export, item: Item, posed: Object, own: dict[int, Entry]) -> list[tuple[int | None, Entry]]:
+    """An object's keypoints as the imported shapes that they were, each with its position, and then the new ones.
+
+    A shape of several is taken apart once one of them changes.
+    """
+    if not export.data.skeletons:  # a project of boxes only carries them
+        return list(own.items())
+    names = item.original.header.renamed_points(export.data.object_ids[posed.class_id]) if item.original else {}
+    wanted = {part["label"]: part for part in _point_parts(posed, export.data.skeletons.get(posed.class_id))}
+    shapes: list[tuple[int | None, Entry]] = []
+    for at, entry in own.items():
+        was = [each for each in points_of(class_name(entry["label"]), _keypoints(entry), None, at) if each.keypoint[2]]
+        now = [wanted.pop(names[each.name]) for each in was if names.get(each.name) in wanted]
+        is_named_alike = [each.name for each in was] == [part["label"] for part in now]
+        if is_named_alike and same_place([each.keypoint for each in was], [_keypoints(part)[0] for part in now]):
+            shapes.append((at, entry))
+        else:
+            shapes += [(at, _as_point(entry, part)) for part in now]
+    return shapes + [(None, part) for part in wanted.values()]
+
+
+def _as_point(entry: Entry, part: Entry) -> Entry:
+    """An imported shape with the name, the place and the visibility of the point `part`."""
+    edited = entry | {key: part[key] for key in ("label", "points", "shape_type")}
+    if _keypoints(edited)[0, 2] == _keypoints(part)[0, 2]:
+        return edited
+    flags = {flag: is_set and flag not in _HIDDEN_FLAGS for flag, is_set in (entry.get("flags") or {}).items()}
+    return edited | {"flags": flags | part["flags"]} | ({"difficult": False} if "difficult" in entry else {})
 
 
 def _point_parts(item: Object, skeleton: Skeleton | None) -> list[Entry]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from foveal.base.files import write_text
 from foveal.datasets.dataset import LabelledSet
-from foveal.datasets.export import Entry, Export, Header, Item, Original
+from foveal.datasets.export import Entry, Export, Header, Item, Original, unturned
 from foveal.datasets.parsing import drawn
 from foveal.datasets.parsing.class_table import class_name, find_table
 from foveal.datasets.parsing.documents import expecting, mentions, read_xml, stated_size
@@ -18,6 +18,7 @@ from foveal.datasets.parsing.pairing import ImageFinder, splits_of
 from foveal.datasets.parsing.source import Source
 from foveal.labels import boxes, polygons
 from foveal.labels.labels import Object
+from foveal.labels.masks import Size
 
 _EDGES = ("xmin", "ymin", "xmax", "ymax")
 _CORNERS = ("left_top", "right_top", "right_bottom", "left_bottom")
@@ -133,17 +134,27 @@ def _object_element(export: Export, item: Item, box: Object | None, entry: Entry
     if not entry:
         _filled(element, pose="Unspecified", truncated=0, difficult=int(box.crowd))
     if not is_in_place:
-        edges = [
-            np.format_float_positional(at, _DIGITS, trim="-") for at in boxes.clipped(box.xyxy, (0, 0, *item.size))
-        ]
-        _filled(_child(element, "bndbox"), **dict(zip(_EDGES, edges, strict=True)))
-        for degrees in element.findall(_ROTATION):
-            degrees.text = "0.0"
-        for stale in element.findall("robndbox"):
-            element.remove(stale)
-        if box.corners is not None:
-            element.append(_rotated_element(polygons.smallest_rectangle(box.corners)))
+        _place(element, box, item.size)
     return element
+
+
+def _place(element: Element, box: Object, size: Size) -> None:
+    """Write a box into an object's element. One that came from CVAT says in CVAT's way how it is turned."""
+    xyxy, degrees = boxes.clipped(box.xyxy, (0, 0, *size)), 0.0
+    rotations = element.findall(_ROTATION)
+    for stale in element.findall("robndbox"):
+        element.remove(stale)
+    if box.corners is not None and rotations:
+        x, y, width, height, degrees = unturned(box.corners)
+        xyxy = np.array([x, y, x + width, y + height])
+    edges = [np.format_float_positional(at, _DIGITS, trim="-") for at in xyxy]
+    _filled(_child(element, "bndbox"), **dict(zip(_EDGES, edges, strict=True)))
+    if box.corners is not None and not rotations:
+        element.append(_rotated_element(polygons.smallest_rectangle(box.corners)))
+    for rotation in rotations:
+        rotation.text = str(round(degrees, _DIGITS) % 360)
+    if element.findtext("type") in ("bndbox", "robndbox"):  # roLabelImg reads the box that this names
+        _filled(element, type="bndbox" if box.corners is None else "robndbox")
 
 
 def _rotated_element(corners: np.ndarray) -> Element:

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,10 @@ from foveal.base.text import read_text
 from foveal.datasets import LabelOptions, Need
 from foveal.datasets.conventions import Convention, Layout, Unit
 from foveal.datasets.dataset import LabelledSet
-from foveal.datasets.export import Export, Header, Item, Original
+from foveal.datasets.export import Export, Header, Item, Original, same_keypoint
 from foveal.datasets.parsing import drawn
 from foveal.datasets.parsing.class_table import class_name, find_table, is_class_file
-from foveal.datasets.parsing.documents import expecting, mentions, read_yaml, whole
+from foveal.datasets.parsing.documents import expecting, mentions, read_yaml, whole, yaml_without
 from foveal.datasets.parsing.drawn import Drawing, Shape, closed, points, reading_box
 from foveal.datasets.parsing.keypoints import distinct, keypoints_of, mirrored_by
 from foveal.datasets.parsing.layout import Role, role_of
@@ -29,7 +30,7 @@ from foveal.datasets.parsing.source import Source
 from foveal.datasets.parsing.yolo_lines import fields_of, has_visibilities, likely_keypoint_shape
 from foveal.datasets.splits import SPLITS, split_named
 from foveal.labels import masks, polygons
-from foveal.labels.labels import VOID, Object, Skeleton
+from foveal.labels.labels import HIDDEN, VOID, Object, Skeleton
 from foveal.labels.masks import Size
 from foveal.labels.skeletons import mirror_order
 
@@ -43,6 +44,7 @@ _MOSTLY = 0.8
 """Of rotated boxes, this share is such. The others were cut by the image's edge, or drawn around a tapering object."""
 _WRITTEN_KEYS = ("path", "names", "nc")
 """These keys of a data.yaml, and the splits, describe an export's own files and classes."""
+_KEYPOINT_KEYS = ("kpt_shape", "kpt_names", "flip_idx")
 
 
 def find(source: Source) -> list[Path]:
@@ -313,10 +315,9 @@ def header_of(root: Path) -> Header:
     configs = [path for path in find(Source(root, children(root), LabelOptions())) if path.suffix.lower() in _YAML]
     if not configs:
         return Header("yolo")
-    blocks = re.finditer(r"(?m)^(\w+) *:.*(\n(?!\w).*)*", read_text(configs[0]))
-    kept = [block[0].rstrip() for block in blocks if block[1] not in _WRITTEN_KEYS and not split_named(block[1])]
+    text = yaml_without(read_text(configs[0]), lambda key: key in _WRITTEN_KEYS or split_named(key))
     count, numbers = _keypoint_shape(read_yaml(configs[0])) or (0, 0)
-    return Header("yolo", {"yaml": "".join(f"{block}\n" for block in kept), "keypoint_numbers": count * numbers})
+    return Header("yolo", {"yaml": text, "keypoint_numbers": count * numbers, "keypoint_shape": [count, numbers]})
 
 
 def originals(path: Path, header: Header) -> dict[str, Original]:
@@ -332,6 +333,9 @@ def write(export: Export) -> None:
     # A line has a polygon or keypoints, and never both.
     skeletons = {} if export.data.has_masks else export.data.skeletons
     keypoint_count = max((len(skeleton.names) for skeleton in skeletons.values()), default=0)
+    is_described = _still_described(export)
+    old_count, old_numbers = imported.get("keypoint_shape", (0, 0))
+    keypoint_shape = [old_count if is_described else keypoint_count, old_numbers or 3]
     is_rotated = export.data.rotated and not skeletons
     flips = {_flip_idx(skeleton, keypoint_count) for skeleton in skeletons.values()}
     splits = set()
@@ -345,7 +349,7 @@ def write(export: Export) -> None:
         if len(flips) > 1:
             export.lose_mirroring(single)
         if export.headers:
-            lines = _edited_lines(item, single, numbers, imported.get("keypoint_numbers", 0))
+            lines = _edited_lines(export, item, single, numbers, keypoint_shape)
         else:
             lines = []
             for each in single:
@@ -359,14 +363,16 @@ def write(export: Export) -> None:
     if "train" in folders:
         folders.setdefault("val", folders["train"])  # YOLO insists on both
     content: dict[str, Any] = {**folders, "names": {at: export.data.classes[index] for index, at in numbers.items()}}
-    if skeletons:
+    kept = imported.get("yaml", "")
+    if skeletons and not is_described:
+        kept = yaml_without(kept, lambda key: key in _KEYPOINT_KEYS)
         unnamed = Skeleton.numbered(keypoint_count).names
-        content["kpt_shape"] = [keypoint_count, 3]
+        content["kpt_shape"] = keypoint_shape
         content["kpt_names"] = {numbers[at]: [*own.names, *unnamed[len(own.names) :]] for at, own in skeletons.items()}
         if len(flips) == 1 and (order := flips.pop()):
             content["flip_idx"] = list(order)
     text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
-    write_text(export.out / "data.yaml", text + imported.get("yaml", ""))
+    write_text(export.out / "data.yaml", text + kept)
 
 
 def _flip_idx(skeleton: Skeleton, count: int) -> tuple[int, ...] | None:
@@ -398,16 +404,71 @@ def _corners(item: Object, size: Size) -> str:
     return _numbers((polygons.rectangle(*item.xyxy.reshape(2, 2)) if item.corners is None else item.corners) / size)
 
 
-def _edited_lines(item: Item, boxes: list[Object], numbers: dict[int, int], keypoint_numbers: int) -> list[str]:
-    """The lines of boxes that were imported from YOLO. One that has moved keeps its keypoints, or its sixth number."""
+def _still_described(export: Export) -> bool:
+    """Whether an imported data.yaml says of the keypoints what holds now. Its `kpt_names` go by the classes."""
+    names = [export.data.classes[at] for at in export.data.object_ids]
+    return any(
+        any(each.fields.get("keypoint_shape", ())) and each.has_its_points and list(each.classes) == names
+        for each in export.headers[:1]
+    )
+
+
+def _edited_lines(
+    export: Export, item: Item, boxes: list[Object], numbers: dict[int, int], keypoint_shape: Sequence[int]
+) -> list[str]:
+    """The lines of an image that was imported from YOLO. What no edit has changed keeps its digits."""
+    header = item.original.header if item.original else export.headers[0]
+    keypoint_numbers = header.fields.get("keypoint_numbers", 0)
     lines = []
+    is_angle_lost = is_line_lost = is_sixth_lost = False
     for box, entry, is_in_place in item.in_original_order(boxes):
-        fields = fields_of(entry["line"]) if entry else []
-        if box and not is_in_place:
-            rest = fields[5:] if keypoint_numbers or len(fields) == 6 or has_visibilities(fields[5:]) else []
-            fields = ["", _line(box, item.size, 0), *(rest or ["0"] * keypoint_numbers)]
-        lines.append(" ".join([str(numbers[box.class_id]), *fields[1:]] if box else fields) + "\n")
-    return lines
+        old = fields_of(entry["line"]) if entry else []
+        is_posed = bool(keypoint_numbers or (box and has_visibilities(old[5:])))
+        is_upright = is_posed or len(old) in (5, 6)
+        needs_corners = export.data.rotated and not is_posed
+        if not box:
+            is_outdated = (needs_corners and is_upright) or not header.has_its_points
+            is_line_lost |= is_outdated
+            lines += [] if is_outdated else [old]
+            continue
+        if export.data.skeletons:
+            place = old[1:5] if is_in_place and is_upright else [_line(box, item.size, 0)]
+            fields = place + _edited_keypoints(box, item.size, old[5:], keypoint_shape)
+        elif is_in_place and not (needs_corners and is_upright):
+            fields = old[1:]
+        elif needs_corners:
+            fields = [_corners(box, item.size)]
+            is_sixth_lost |= len(old) == 6
+        else:
+            fields = [_line(box, item.size, 0), *((old[5:] if is_upright else []) or ["0"] * keypoint_numbers)]
+            is_angle_lost |= box.corners is not None
+        lines.append([str(numbers[box.class_id]), *fields])
+    is_hidden = any(HIDDEN in each.keypoints[:, 2] for each in boxes if each.keypoints is not None)
+    export.lose(
+        "Hidden keypoints become visible, as `kpt_shape` has no visibility", is_hidden and keypoint_shape[1] < 3
+    )
+    export.lose("Lines that held no usable object, and no longer fit the others, are left out", is_line_lost)
+    export.lose("Rotated boxes become upright boxes around them, since their lines have keypoints", is_angle_lost)
+    export.lose("The sixth number of a line is not written among rotated boxes", is_sixth_lost)
+    return [" ".join(fields) + "\n" for fields in lines]
+
+
+def _edited_keypoints(item: Object, size: Size, old: list[str], keypoint_shape: Sequence[int]) -> list[str]:
+    count, numbers = keypoint_shape
+    points = np.zeros((count, 3))
+    if item.keypoints is not None:
+        points[: len(item.keypoints)] = item.keypoints[:count]
+    rows = [_numbers((each / (*size, 1))[:numbers]).split() for each in points]
+    try:
+        before = _keypoints(old, (count, numbers)) * (*size, 1)
+    except (
+        ValueError
+    ):  # the line is new, or of another skeleton, or its keypoints were named as malformed at the import
+        before = np.zeros((0, 3))
+    for at, was in enumerate(before):
+        if same_keypoint(was.tolist(), points[at].tolist()):
+            rows[at] = old[at * numbers : (at + 1) * numbers]
+    return [number for row in rows for number in row]
 
 
 def _line(item: Object, size: Size, keypoint_count: int) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -50,6 +50,12 @@ _TextLoader.yaml_implicit_resolvers = {
 _TextLoader.yaml_constructors = yaml.SafeLoader.yaml_constructors | {
     f"tag:yaml.org,2002:{tag}": yaml.SafeLoader.construct_yaml_str for tag in ("bool", "float", "int", "timestamp")
 }
+
+
+def yaml_without(text: str, is_dropped: Callable[[str], object]) -> str:
+    """A YAML mapping as it is written, less some of its keys and their values."""
+    blocks = re.finditer(r"(?m)^(\w+) *:.*(\n(?!\w).*)*", text)
+    return "".join(f"{block[0].rstrip()}\n" for block in blocks if not is_dropped(block[1]))
 
 
 def read_yaml(path: Path) -> Any:

@@ -20,7 +20,7 @@ from foveal.datasets.parsing.source import Source
 from foveal.labels.labels import UNLABELLED, Skeleton
 from foveal.labels.polygons import extent
 
-_CLASS_OF_POINTS = "object"
+CLASS_OF_POINTS = "object"
 _SLACK = 0.1
 """A point that no shape holds may miss its own by this share of that shape's longer side."""
 _MOSTLY = 0.8
@@ -79,7 +79,7 @@ def as_keypoints(
         objects += [(shapes[at], own) for at, own in sorting.owned.items()]
         where = drawing.image_name or source.name(drawing.path)
         for own in sorting.loose:
-            shapes.append(shape := Shape(_CLASS_OF_POINTS, where=where))
+            shapes.append(shape := Shape(CLASS_OF_POINTS, where=where))
             if twice := _repeated(own):
                 source.warn(MALFORMED_BOXES, f"{where} (it has several {twice[0]}: give each object a group id)")
             else:
