@@ -64,7 +64,7 @@ def _task_of_regions(data: Path, options: LabelOptions, images: Sequence[Path]) 
     labelled = read_labelled(data, options, images)
     if labelled.skeletons:
         return "keypoints"
-    if labelled.rotated and not _has_outlines(labelled):
+    if labelled.format == "dota" or (labelled.rotated and not _has_outlines(labelled)):
         return "detect"
     if labelled.format == "masks" and not labelled.category_ids:  # their values may number objects
         labelled = read_labelled(data, options, images, Need.MASKS)
