@@ -191,6 +191,7 @@ def test_files_that_order_their_points_differently_are_matched_by_name(tmp_path)
         ({"a.json": coco({}, keypoints=[])}, "(?s)coco labels with no keypoints.*foveal train detect"),
         ({}, "no keypoints in a known format.*DeepLabCut"),
         ({"labeled-data/v/CollectedData_me.h5": b"HDF"}, r"CollectedData_me.h5 is not read.*CSV"),
+        ({"CollectedData_me.csv": "scorer,me,me"}, "CollectedData_me.csv has no row `coords`"),
         (labelme(*[point("head", 5, 5), point("tail", 9, 9)] * 2), "several head: give each object a group id"),
     ],
 )

@@ -73,7 +73,7 @@ def _coinciding(screening: Screening) -> np.ndarray:
         # Of equal boxes, either may come first.
         pairs = np.sort(KDTree(keys).query(keys, k=2)[1], axis=1)
         objects = Objects(screening.class_id[positions], xyxy, corners)
-        is_close = rectangles.paired_iou(*map(objects.taken, pairs.T)) >= _COINCIDING_IOU
+        is_close = rectangles.paired_iou(objects.taken(pairs[:, 0]), objects.taken(pairs[:, 1])) >= _COINCIDING_IOU
         found[positions[pairs[is_close, 1]]] = True
     return found
 

@@ -81,7 +81,8 @@ def _sheet(source: Source, path: Path, image: Element, skeletons: Skeletons) -> 
         name = image.attrib["name"]
         size = stated_size(image.get("width"), image.get("height"))
     areas: list[tuple[Shape, str | None]] = []
-    boxes, posed = [], []
+    boxes: list[Shape] = []
+    posed: list[Shape] = []
     loose: list[Point] = []
     for position, element in enumerate(image):
         where = f"{element.get('label')} in {name}"

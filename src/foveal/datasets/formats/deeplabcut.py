@@ -27,6 +27,7 @@ from foveal.labels.labels import HIDDEN, UNLABELLED, VISIBLE, Object, Skeleton
 
 FROM_H5 = "Keep the CSV file that DeepLabCut saves beside it, or write one with `pandas.read_hdf(path).to_csv(...)`."
 _FRAMES = "labeled-data"
+_TABLE = "CollectedData"
 _CONFIG = "config.yaml"
 _HEADINGS = ("individuals", "bodyparts", "coords")
 _SINGLE = "single"
@@ -48,13 +49,14 @@ def find(source: Source) -> list[Path]:
     tables = [
         path
         for path in paths
-        if mentions(path, r"(?im)^\W*body ?parts\W*[,;\t]") and not mentions(path, r"(?im)^\W*coords\b.*likelihood")
+        if (path.name.startswith(_TABLE) or mentions(path, r"(?im)^\W*body ?parts\W*[,;\t]"))
+        and not mentions(path, r"(?im)^\W*coords\b.*likelihood")
     ]
     return [path for path in tables if _FRAMES in source.folders(path)] or tables
 
 
 def is_h5(path: Path) -> bool:
-    return path.name.startswith("CollectedData") and path.suffix == ".h5"
+    return path.name.startswith(_TABLE) and path.suffix == ".h5"
 
 
 def read(source: Source, paths: list[Path]) -> LabelledSet:
@@ -62,7 +64,7 @@ def read(source: Source, paths: list[Path]) -> LabelledSet:
     config = read_yaml(config_path) if config_path else {}
     with expecting(config_path or paths[0], "the project"):
         # Of several people's tables of one video, DeepLabCut takes that of the project's scorer.
-        preferred = {path.parent: path for path in paths if path.stem == f"CollectedData_{config.get('scorer')}"}
+        preferred = {path.parent: path for path in paths if path.stem == f"{_TABLE}_{config.get('scorer')}"}
     others = [path for path in paths if preferred.get(path.parent, path) != path]
     source.warn(f"Tables of other scorers than that of {_CONFIG} are skipped", *others)
     folders = {path.parent for path in paths}
@@ -266,5 +268,5 @@ def _write_table(
     rows: list[list[Any]] = [[heading, "", "", *(each[at] for each in heads)] for at, heading in enumerate(_HEADINGS)]
     for name, places in frames.items():
         rows.append([_FRAMES, folder.name, name, *(at for each in columns for at in places.get(each, ["", ""]))])
-    with replacing(folder / f"CollectedData_{scorer}.csv") as file:
+    with replacing(folder / f"{_TABLE}_{scorer}.csv") as file:
         write_table(file, ["scorer", "", "", *[scorer] * len(heads)], rows if is_multi else rows[1:])

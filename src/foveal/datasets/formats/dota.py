@@ -24,7 +24,7 @@ from foveal.labels.labels import Object
 
 _FOLDER = "labelTxt"
 _NUMBER = r"[-+]?\.?\d[\d.,]*([eE][-+]?\d+)?"
-_SIGNS = rf"(?m)^(\xef\xbb\xbf)?[ \t]*(imagesource:|gsd:|({_NUMBER}[ \t]+){{8}}(?!{_NUMBER}\s|{_NUMBER}$|nan\b)[^\s#])"
+_SIGNS = rf"(?im)^(\xef\xbb\xbf)?[ \t]*(imagesource:|gsd:|({_NUMBER}[ \t]+){{8}}(?!nan\b|inf\b)[a-z_\x80-\xff])"
 """A header, or a name after eight numbers. A line of YOLO has nothing but numbers."""
 _HEADER = re.compile(r"[^\W\d][\w ]*:|#")
 _FILES_TO_TELL_BY = 20
