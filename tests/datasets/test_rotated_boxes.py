@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import pytest
 import shapely
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from label_files import build, photo, rle_of, said
 from PIL import Image
@@ -194,6 +194,7 @@ BOX = st.tuples(st.floats(0, 100), st.floats(0, 60), st.floats(2, 50), st.floats
 
 @settings(max_examples=10)
 @given(st.lists(BOX, max_size=3), st.permutations(["coco", "yolo", "labelme", "dota", "voc"]))
+@example([], ["yolo", "coco", "labelme"])  # as polygons too, whose numbers are not rounded alike
 def test_rotated_boxes_survive_any_chain_of_formats(tmp_path_factory, rows, chain):
     wanted = [SHIP, *(cv2.boxPoints(((x, y), (width, height), degrees)) for x, y, width, height, degrees in rows)]
     wanted = [each + at / 10 for at, each in enumerate(wanted)]  # none is listed twice

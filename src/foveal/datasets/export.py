@@ -176,7 +176,9 @@ class Export:
         """Whether an object has corners, and no region other than theirs."""
         if item.corners is None or not self.data.rotated:
             return False
-        return not item.region or same_polygons(item.polygons, [item.corners])
+        if [len(each) for each in item.polygons] == [4]:
+            return np.allclose(item.polygons[0], item.corners, rtol=0, atol=_SAME_PLACE)
+        return not item.region
 
     def objects(self, item: Item) -> list[Object]:
         """The labels of an image for a format that holds nothing but objects. They have layers only if those show."""

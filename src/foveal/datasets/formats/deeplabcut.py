@@ -91,7 +91,7 @@ def originals(path: Path) -> dict[str, Original]:
     listed = read_yaml(config).get("individuals") if config else None
     found = [shape.group for each in drawings for shape in each.shapes]
     fields = {
-        "scorer": path.stem.partition("_")[2] if path.stem.startswith("CollectedData_") else _SCORER,
+        "scorer": path.stem.partition("_")[2] if path.stem.startswith(f"{_TABLE}_") else _SCORER,
         "individuals": [*dict.fromkeys([*(listed if isinstance(listed, list) else []), *found])] if any(found) else [],
         "config": read_text(config) if config else "",
     }
