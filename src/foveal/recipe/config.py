@@ -122,6 +122,11 @@ class DenseConfig(LabelledConfig, TaughtConfig):
     def is_sized(self) -> bool:
         return bool(self.size or self.scale)
 
+    @property
+    def turns_views(self) -> bool:
+        """Whether the backbone is also shown the images on their sides and upside down."""
+        return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class SegmentConfig(DenseConfig):

@@ -126,11 +126,14 @@ class BoxCrops(Dataset[BoxCrop]):
         if self.tokens:
             cached = range(tile, len(self.tokens), len(self.tiles))
             number = cached[np.random.randint(len(cached))]
-            view = Views(self.tiles, config).view(number, canvas)
+            views = Views(self.tiles, config)
+            canvas, objects = _turned(canvas, objects, quarters := views.quarters(number))
+            view = views.view(number, canvas)
             zoom = config.zoom ** (np.random.uniform(-0.5, 0.5) * (np.random.random() >= _UNZOOMED))
             is_mirrored &= len(cached) == 1  # mirrored tokens only approximate those of a mirrored view
             step = TOKEN_STRIDE
         else:
+            canvas, objects = _turned(canvas, objects, quarters := np.random.randint(4) if config.turns_views else 0)
             view, zoom, step = View(canvas.size, False), config.zoom ** np.random.uniform(-1, 1), 1
 
         # Each step from the canvas to the view, and from there to the crop, is `position * scale + shift`.
@@ -147,7 +150,7 @@ class BoxCrops(Dataset[BoxCrop]):
         is_rotated = cast(BoxArchitecture, self.tiles.architecture).rotated
         xyxy = rectangles.as_turned(rectangles.corners_of(objects)) if is_rotated else objects.xyxy
         visible = _visible(xyxy, objects.class_id, points, size, config.visible or _LEAST_FILLED)
-        hint = hint_window(self.hints, tile, (np.array([(0, 0), size]) - shift) / scale / canvas.size, size)
+        hint = hint_window(self.hints, tile, (np.array([(0, 0), size]) - shift) / scale / canvas.size, size, quarters)
         return BoxCrop(torch.from_numpy(image).permute(2, 0, 1), colour_matrix(config.colour), *visible, tokens, hint)
 
     def _corner(self, centres: np.ndarray, objects: Objects, size: Size, shown: np.ndarray, step: int) -> np.ndarray:
@@ -157,6 +160,15 @@ class BoxCrops(Dataset[BoxCrop]):
             return np.array(random_corner(size, (shown[0], shown[1]), step))
         centre = centres[np.random.choice(len(weights), p=weights / weights.sum())]
         return np.array(corner_around(centre, size, shown, step))
+
+
+def _turned(canvas: Canvas, objects: Objects, quarters: int) -> tuple[Canvas, Objects]:
+    """Both after quarter turns against the clock. Each swaps x and y, and then puts the image upside down."""
+    for quarter in range(quarters):
+        corners = None if objects.corners is None else objects.corners[..., ::-1]
+        swapped = replace(objects, xyxy=objects.xyxy[:, [1, 0, 3, 2]], corners=corners)
+        objects = swapped.moved((1, -1), (0, canvas.size[quarter % 2]))
+    return canvas.turned(quarters), objects
 
 
 def _mirrored(scale: np.ndarray, shift: np.ndarray, width: int, is_mirrored: bool) -> tuple[np.ndarray, np.ndarray]:

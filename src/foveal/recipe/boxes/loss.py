@@ -23,6 +23,10 @@ _ROUGH_ANGLE_WEIGHT = 1.0
 _PROPOSALS = 24
 _OWN_PROPOSALS = 6
 """Of a crop's proposals, this many are the cells' own, false alarms among them. The rest are jittered objects."""
+_ROTATED_PROPOSALS, _OWN_ROTATED_PROPOSALS = 32, 18
+_DRAWN_BY = 0.3
+"""Rotated objects come in crowds, whose best cells are all right. So their cells are drawn by lot, with odds of this
+power of the score, and the refiner learns to tell a part of an object from the whole."""
 _JITTER = (0.04, 0.28)
 """The range of the deviation by which an edge is moved, as a share of the box's side."""
 _JITTER_PIXELS = 6
@@ -113,10 +117,13 @@ def _ignored_cells(cells: Cells, truth: Truth) -> Tensor:
 def proposals(cells: Cells, truth: Truth, side: int) -> Tensor:
     """The boxes [B, R, 4 or 5] that the refiner learns on. In a crop with no object, all are the cells' own."""
     best, is_peak = cells.peaks()
-    own = _rows(cells.xyxy, (best * is_peak).topk(min(_PROPOSALS, best.shape[1]), dim=1).indices)
+    count, own_count = _PROPOSALS, _OWN_PROPOSALS
+    if rotation.is_rotated(truth.xyxy):
+        count, own_count, best = _ROTATED_PROPOSALS, _OWN_ROTATED_PROPOSALS, best**_DRAWN_BY * torch.rand_like(best)
+    own = _rows(cells.xyxy, (best * is_peak).topk(min(count, best.shape[1]), dim=1).indices)
     wanted = truth.is_wanted.sum(1, keepdim=True)
     objects = _rows(truth.xyxy, (torch.rand_like(own[..., 0]) * wanted).long().clamp_max(truth.xyxy.shape[1] - 1))
-    is_own = (torch.arange(own.shape[1], device=own.device) < _OWN_PROPOSALS) | (wanted == 0)
+    is_own = (torch.arange(own.shape[1], device=own.device) < own_count) | (wanted == 0)
     xyxy = torch.where(is_own[..., None], own, _jittered(objects))
     if rotation.is_rotated(xyxy):  # a window may have any of its sides on top
         xyxy = rotation.with_quarter_turns(xyxy, torch.randint_like(xyxy[..., 4:], 4))

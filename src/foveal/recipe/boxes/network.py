@@ -130,7 +130,9 @@ class BoxNetwork(nn.Module):
         logits, second = look(first) if self._looks > 1 else (logits, first)
         rough = cells.logits.sigmoid()
         # Both stages have a say in the score. A box that the second look still moves is in doubt.
-        refined = (rough.gather(1, of_scores) * logits.sigmoid()).sqrt() * iou(first, second)[..., None]
+        both = rough.gather(1, of_scores) * logits.sigmoid()
+        mixed = (both * logits.sigmoid().square()).sqrt() if is_rotated else both  # its refiner has seen more faults
+        refined = mixed.sqrt() * iou(first, second)[..., None]
         scores = (rough * is_peak[..., None]).scatter(1, of_scores, refined)
         scores = scores * (best[..., None] >= LEAST_SCORE)
         mean = rotation.decoded((rotation.encoded(first) + rotation.encoded(second)) / 2)

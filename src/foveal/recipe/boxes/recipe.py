@@ -9,6 +9,8 @@ import numpy as np
 
 from foveal.datasets.check import Summary
 from foveal.engine.hardware import Hardware
+from foveal.labels import boxes
+from foveal.labels.labels import Objects
 from foveal.nn.backbones import TOKEN_STRIDE, Backbone
 from foveal.predict.network import BoxArchitecture, on_grid
 from foveal.recipe.config import MOST_PROPOSALS, BoxConfig
@@ -36,6 +38,14 @@ _FOR_MANY_EPOCHS = {"noise": 2.0, "schedule": "constant", "ema": 0.995, "weight_
 Most of that happens as the rate falls. An average of the weights at a high rate is as smooth, and learns fewer.
 People often leave an object at the image's edge unlabelled, so with epochs to spare, few cut ones are shown.
 """
+_ROTATED_FOR_FEW_EPOCHS = _FOR_FEW_EPOCHS | {"visible": 0.2}
+_ROTATED_FOR_MANY_EPOCHS = _ROTATED_FOR_FEW_EPOCHS | {"noise": 0.5, "ema": 0.99}
+"""Rotated boxes need less restraint, as their views and windows are turned. Tiles of a map cut many objects."""
+_ROTATED_PROPOSALS = 2
+"""Twice as many of their boxes are refined: a score rests on the cells that agree."""
+_MOST_BIAS = 1.3
+_TELLING_OBJECTS = 20
+"""A class of so many objects has a direction if its upright boxes are this much wider than high, or the reverse."""
 
 
 class BoxFacts(NamedTuple):
@@ -55,20 +65,30 @@ class BoxFacts(NamedTuple):
         return cls(math.sqrt(small), float(crowding))
 
 
-def recipe(config: BoxConfig, backbone: Backbone, hardware: Hardware, data: dense.Scales, facts: BoxFacts) -> Recipe:
+def recipe(
+    config: BoxConfig,
+    backbone: Backbone,
+    hardware: Hardware,
+    data: dense.Scales,
+    facts: BoxFacts,
+    is_rotated: bool = False,
+) -> Recipe:
     shared = dense.recipe(config, backbone, hardware, data)
     crop_size, batch_size, width = (288, 6, 96) if hardware.is_light else (512, 16, 192)
     width = config.width or width
 
     def own_settings(config: BoxConfig, plan: Plan) -> dict[str, Any]:
-        proposals = round(_crowd(data, facts, plan) * _PROPOSALS_OF_AN_OBJECT)
-        restraint = _FOR_MANY_EPOCHS if plan.views and plan.cached_epochs >= _MANY_EPOCHS else _FOR_FEW_EPOCHS
+        proposals = max(round(_crowd(data, facts, plan) * _PROPOSALS_OF_AN_OBJECT), BoxArchitecture.proposals)
+        few, many = _FOR_FEW_EPOCHS, _FOR_MANY_EPOCHS
+        if is_rotated:
+            few, many, proposals = _ROTATED_FOR_FEW_EPOCHS, _ROTATED_FOR_MANY_EPOCHS, _ROTATED_PROPOSALS * proposals
+        restraint = many if plan.views and plan.cached_epochs >= _MANY_EPOCHS else few
         return {
             **shared.own_settings(config, plan),
             **restraint,
             "crop_size": min(crop_size, on_grid(plan.rung.size)),
             "width": width,
-            "proposals": min(max(proposals, BoxArchitecture.proposals), MOST_PROPOSALS),
+            "proposals": min(proposals, MOST_PROPOSALS),
             "weight_decay": restraint["weight_decay"] if config.has_decoupled_decay else shared.l2_penalty,
         }
 
@@ -99,6 +119,15 @@ def refining_little(recipe: Recipe, data: dense.Scales, facts: BoxFacts) -> Reci
         return recipe.own_settings(config, plan) | {"looks": 1, "proposals": proposals}
 
     return dataclasses.replace(recipe, own_settings=own_settings)
+
+
+def lie_every_way(objects: Sequence[Objects]) -> bool:
+    """Whether no class has a direction, as lines of text or people on their feet do."""
+    class_id = np.concatenate([each.class_id for each in objects])
+    sides = boxes.sides(np.concatenate([each.xyxy for each in objects]))
+    classes, counts = np.unique(class_id[class_id >= 0], return_counts=True)
+    totals = [sides[class_id == each].sum(0) for each in classes[counts >= _TELLING_OBJECTS]]
+    return bool(totals) and all(each.max() < _MOST_BIAS * each.min() for each in totals)
 
 
 def _crowd(data: dense.Scales, facts: BoxFacts, plan: Plan) -> float:

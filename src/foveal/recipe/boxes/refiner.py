@@ -77,7 +77,7 @@ def _expected_edges(maps: Tensor, half: int = 0) -> Tensor:
     """Left, top, right and bottom [N, 4], from -1 to 1 over the window, from maps [N, 8, G, G].
 
     For each edge, every cell says how surely it lies on it, and how far from it. Until it has learnt that, the cells at
-    the middle of the rough box's own edge count the most. With a `half` of -1 or 1, only that half of each edge is read.
+    the middle of the rough box's own edge count the most. A `half` of -1 or 1 reads only that half of each edge.
     """
     sureness, offsets = maps.flatten(2).chunk(2, dim=1)
     x, y = (each.flatten() for each in torch.meshgrid(*[_steps(_GRID, maps)] * 2, indexing="xy"))

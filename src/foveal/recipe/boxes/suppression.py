@@ -16,6 +16,9 @@ _DUPLICATE_IOU = 0.7
 """Boxes of a class that overlap this much are of one object. It gets their mean, as each cell's guess is noisy."""
 _FADING_IOU = 0.7
 """A box that overlaps a better one less may be a neighbour or a duplicate. At this IoU its score would fall to 1/e."""
+_FULL_SUPPORT = 4.0
+_SUPPORT_POWER = 0.25
+"""A rotated box loses score by this power until its duplicates' scores add up to that. Few cells agree on a fault."""
 _TINY = 1e-20
 
 
@@ -39,9 +42,13 @@ def final_boxes(scores: Tensor, xyxy: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     is_kept = ((with_better * is_kept[:, None]).amax(2) < _DUPLICATE_IOU) & has_area
     highest = (with_better * is_kept[:, None]).amax(2)
     votes = torch.cat([encoded(xyxy), torch.ones_like(xyxy[..., :1])], dim=2) * score.square()[..., None]
-    sums = (overlaps * (overlaps >= _DUPLICATE_IOU)) @ votes
+    agreement = overlaps * (overlaps >= _DUPLICATE_IOU)
+    sums = agreement @ votes
 
     fading = torch.exp(-(highest / _FADING_IOU).square())  # soft suppression (Bodla et al., 2017)
+    if is_rotated(xyxy):
+        support = (agreement * score[:, None]).sum(2)
+        fading = fading * (support / _FULL_SUPPORT).clamp_max(1) ** _SUPPORT_POWER
     score, kept = _likeliest(score * is_kept * fading, limit)
     sums, is_object = _rows(sums, kept), score > 0
     xyxy = decoded(sums[..., :-1] / sums[..., -1:].clamp_min(_TINY))

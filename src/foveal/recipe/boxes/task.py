@@ -61,7 +61,7 @@ class BoxTask(DenseTask):
         return BoxFacts.of([self.checked.usable[image] for image in self.checked.splits["train"]])
 
     def recipe(self) -> Recipe:
-        return recipe(self.config, self.backbone, self.context.hardware, self.scales, self._box_facts)
+        return recipe(self.config, self.backbone, self.context.hardware, self.scales, self._box_facts, self.is_rotated)
 
     def student_recipe(self, recipe: Recipe) -> Recipe:
         return refining_little(super().student_recipe(recipe), self.scales, self._box_facts)

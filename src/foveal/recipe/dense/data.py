@@ -46,6 +46,10 @@ class Canvas(NamedTuple):
         image = np.asarray(picture_of(self.image).resize(size, Image.Resampling.BILINEAR))
         return Canvas(image, cv2.resize(self.labels, size, interpolation=cv2.INTER_NEAREST_EXACT))
 
+    def turned(self, quarters: int) -> "Canvas":
+        """The canvas after so many quarter turns against the clock."""
+        return Canvas(*(np.ascontiguousarray(np.rot90(each, quarters)) for each in self)) if quarters else self
+
     @property
     def size(self) -> Size:
         return self.image.shape[1], self.image.shape[0]
@@ -141,12 +145,16 @@ class Views(Dataset[Tensor]):
         return len(self.tiles) * (self.config.views or 0)
 
     def __getitem__(self, index: int) -> Tensor:
-        canvas = self.tiles[index % len(self.tiles)]
+        canvas = self.tiles[index % len(self.tiles)].turned(self.quarters(index))
         view = self.view(index, canvas)
         pixels = np.asarray(picture_of(canvas.image).resize(view.size, Image.Resampling.BILINEAR))
         pixels = cv2.flip(pixels, 1) if view.is_mirrored else pixels
         colours = cv2.transform(pixels[..., :3], colour_matrix(self.config.colour * (index >= len(self.tiles))).numpy())
         return torch.from_numpy(np.dstack([colours, pixels[..., 3:]])).permute(2, 0, 1)
+
+    def quarters(self, index: int) -> int:
+        """The quarter turns of its tile, which come before the `view`. Each is shown plain and then mirrored."""
+        return index // len(self.tiles) // 2 % 4 if self.config.turns_views else 0
 
     def view(self, index: int, canvas: Canvas) -> View:
         round_ = index // len(self.tiles)
@@ -282,10 +290,11 @@ def corner_around(centre: np.ndarray, size: Size, window: np.ndarray, step: int)
     return left, top
 
 
-def hint_window(hints: Sequence[Tensor], tile: int, shown: np.ndarray, size: Size) -> Tensor:
+def hint_window(hints: Sequence[Tensor], tile: int, shown: np.ndarray, size: Size, quarters: int = 0) -> Tensor:
     """The teacher's features for a crop of `size`, whose first and last corner lie at `shown` [2, 2] in the tile.
 
-    Those are x, y in shares of the tile's sides. Features move with the image, so one pass serves every crop.
+    Those are x, y in shares of the sides of the tile, after it is turned by `quarters`. Features move with the image,
+    so one pass serves every crop.
     """
     if not hints:
         return NO_TOKENS
@@ -296,7 +305,7 @@ def hint_window(hints: Sequence[Tensor], tile: int, shown: np.ndarray, size: Siz
     x = left + (right - left) * (torch.arange(columns) + 0.5) / columns
     y = top + (bottom - top) * (torch.arange(rows) + 0.5) / rows
     grid = torch.stack(torch.meshgrid(x, y, indexing="xy"), dim=2)
-    whole = hints[tile].float().permute(2, 0, 1)[None]
+    whole = hints[tile].rot90(quarters).float().permute(2, 0, 1)[None]
     window = F.grid_sample(whole, grid[None], padding_mode="border", align_corners=False)[0].permute(1, 2, 0)
     return window * (grid.abs() < 1).all(2, keepdim=True)
 

@@ -2,6 +2,7 @@
 
 from foveal.base.errors import UsageError
 from foveal.datasets.check import CheckedSet
+from foveal.recipe.boxes.recipe import lie_every_way
 from foveal.recipe.boxes.task import BoxTask
 from foveal.tasks.detect.config import DetectConfig
 
@@ -12,6 +13,14 @@ class DetectTask(BoxTask):
     @property
     def is_rotated(self) -> bool:
         return self.checked.data.rotated
+
+    def set_up(self) -> None:
+        super().set_up()
+        if self.is_rotated:
+            self.config = self.config.filled(turn=lie_every_way(self.objects))
+
+    def plan_in_words(self) -> str:
+        return super().plan_in_words() + "; boxes are rotated" * self.is_rotated
 
     def check(self) -> CheckedSet:
         """The student of a rotated teacher is rotated too, unless it is told otherwise."""
