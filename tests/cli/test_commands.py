@@ -34,7 +34,7 @@ def test_help_imports_nothing_heavy():
         ("train classify DATA --out OUT --epochs [/bold]", "not '[/bold]'"),
         ("train classify DATA --out OUT --[red]x", "--[red]x"),
         ("train classify DATA --out=", "--out is empty"),
-        ("train", "needs a task: classify, detect, segment"),
+        ("train", "needs a task: classify, detect, keypoints"),
         ("predict nowhere DATA --ou OUT", "Did you mean --out?"),
         ("eval DATA DATA --batch-size 1.5", "--batch-size"),
         ("train classify DATA --out OUT --schedule cosin", 'Did you mean "cosine"?'),
