@@ -50,9 +50,9 @@ def find_boxes(
         found.append(read(outputs).taken(outputs[1] > 0).moved(opposite - corner, corner))
     objects = (found[0] if len(tiles) == 1 else _joined(found, tiles, working)).moved(np.divide(image.size, working))
     if objects.corners is not None:
-        objects = objects.taken(boxes.areas(objects.xyxy) > 0)  # so far it is clipped, and empty outside the image
+        is_in_image = boxes.areas(objects.xyxy) > 0  # the network has clipped `xyxy`
         corners = rectangles.rectified(objects.corners)
-        objects = replace(objects, corners=corners, xyxy=rectangles.around(corners))
+        objects = replace(objects, corners=corners, xyxy=rectangles.around(corners)).taken(is_in_image)
     assert objects.score is not None
     order = np.argsort(-objects.score, kind="stable")
     objects = _rounded(objects)

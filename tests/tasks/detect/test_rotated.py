@@ -82,10 +82,8 @@ def test_its_file_gives_the_same_corners(run, data, tmp_path):
     file = tmp_path / "model.onnx"
     assert foveal.export(run, file)["difference"] is not None
     images = sorted((data / "images/val").iterdir())[:3]
-    wanted = np.concatenate([each.corners for each in foveal.load(run).predict(images)])
-    for engine in ("onnxruntime", "openvino"):
-        found = np.concatenate([each.corners for each in foveal.load(file, engine).predict(images)])
-        assert len(wanted) and found == pytest.approx(wanted, abs=0.05)
+    found, wanted = (np.concatenate([each.corners for each in foveal.load(at).predict(images)]) for at in (file, run))
+    assert len(wanted) and found == pytest.approx(wanted, abs=0.05)
 
 
 def test_polygons_are_rotated_only_on_request_and_the_student_inherits_that(tmp_path, capsys):

@@ -130,8 +130,9 @@ class BoxNetwork(nn.Module):
         logits, second = look(first) if self._looks > 1 else (logits, first)
         rough = cells.logits.sigmoid()
         # Both stages have a say in the score. A box that the second look still moves is in doubt.
+        # The refiner of rotated boxes has seen more false alarms, and has three quarters of the say.
         both = rough.gather(1, of_scores) * logits.sigmoid()
-        mixed = (both * logits.sigmoid().square()).sqrt() if is_rotated else both  # its refiner has seen more faults
+        mixed = (both * logits.sigmoid().square()).sqrt() if is_rotated else both
         refined = mixed.sqrt() * iou(first, second)[..., None]
         scores = (rough * is_peak[..., None]).scatter(1, of_scores, refined)
         scores = scores * (best[..., None] >= LEAST_SCORE)

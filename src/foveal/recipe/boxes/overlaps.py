@@ -42,7 +42,8 @@ def _rotated_intersection(one: Tensor, other: Tensor) -> Tensor:
     """
     width, height = (sides(one).clamp_min(0) / 2).unbind(-1)
     reach_x, reach_y = (sides(other).clamp_min(0) / 2).unbind(-1)
-    middle_x, middle_y = turned(*(centres(one) - centres(other)).unbind(-1), -other[..., 4])  # type: ignore[call-arg]
+    apart = centres(one) - centres(other)
+    middle_x, middle_y = turned(apart[..., 0], apart[..., 1], -other[..., 4])
     signed = torch.stack([-width, width, width, -width]), torch.stack([-height, -height, height, height])
     x, y = turned(*signed, one[..., 4] - other[..., 4])
     x, y = x + middle_x, y + middle_y
