@@ -27,10 +27,10 @@ from foveal.datasets.formats import (
     coco_writer,
     deeplabcut,
     dota,
-    labelme,
+    labelme_writer,
     masks,
     voc_xml,
-    yolo,
+    yolo_writer,
 )
 from foveal.datasets.formats.annotated import WithOriginal
 from foveal.datasets.parsing.drawn import Drawing
@@ -40,8 +40,8 @@ from foveal.labels.labels import Labels, Objects
 
 WRITERS = {
     "coco": coco_writer.write,
-    "labelme": labelme.write,
-    "yolo": yolo.write,
+    "labelme": labelme_writer.write,
+    "yolo": yolo_writer.write,
     "voc": voc_xml.write,
     "dota": dota.write,
     "deeplabcut": deeplabcut.write,
