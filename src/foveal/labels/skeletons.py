@@ -1,7 +1,8 @@
 """What follows from a skeleton and its labelled keypoints: which point mirrors which, and how the objects lie."""
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -22,6 +23,14 @@ def point_names(skeletons: Iterable[Skeleton]) -> list[str]:
     return list(dict.fromkeys(name for each in skeletons for name in each.names))
 
 
+def places_among(names: Sequence[str], others: Sequence[str]) -> list[int]:
+    """The place of each keypoint among `others`, or -1. If either side only numbers them, they go by their order."""
+    is_numbered = Skeleton.numbered(len(names)).names in (tuple(names), tuple(others))
+    if is_numbered and len(names) == len(others) and set(names) != set(others):
+        return list(range(len(names)))
+    return [others.index(name) if name in others else -1 for name in names]
+
+
 def mirror_order(skeleton: Skeleton) -> tuple[int, ...] | None:
     """For each keypoint, the one that it becomes in a mirror, as the label file says or else as the names show.
 
@@ -29,11 +38,20 @@ def mirror_order(skeleton: Skeleton) -> tuple[int, ...] | None:
     """
     if skeleton.mirrored is not None:
         return skeleton.mirrored
-    places = {_words(name): at for at, name in enumerate(skeleton.names)}
-    opposites = [tuple(_OPPOSITES.get(word, word) for word in words) for words in places]
-    if len(places) < len(skeleton.names) or opposites == list(places) or not places.keys() >= set(opposites):
-        return None
-    return tuple(places[each] for each in opposites)
+    order = forced_mirror_order(skeleton)
+    sided = [at for at, name in enumerate(skeleton.names) if _OPPOSITES.keys() & _words(name)]
+    return order if sided and all(order[at] != at for at in sided) else None
+
+
+def forced_mirror_order(skeleton: Skeleton) -> tuple[int, ...]:
+    """As `mirror_order`, but a keypoint that lacks its opposite stays itself, and the other pairs still swap."""
+    if skeleton.mirrored is not None:
+        return skeleton.mirrored
+    names = list(map(_words, skeleton.names))
+    counts = Counter(names)
+    places = {words: at for at, words in enumerate(names) if counts[words] == 1}
+    opposites = {words: tuple(_OPPOSITES.get(word, word) for word in words) for words in places}
+    return tuple(places.get(opposites[words], at) if words in places else at for at, words in enumerate(names))
 
 
 def _words(name: str) -> tuple[str, ...]:

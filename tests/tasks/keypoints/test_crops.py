@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw
 import foveal
 from foveal.labels import polygons
 from foveal.labels.labels import Skeleton
-from foveal.labels.skeletons import mirror_order
+from foveal.labels.skeletons import forced_mirror_order, mirror_order
 from foveal.tasks import TASKS
 
 TINY = {"model": "test_resnet", "pretrained": False, "device": "cpu", "steps": 1, "width": 24, "batch_size": 2}
@@ -38,6 +38,11 @@ def test_pairs_follow_from_names(names, order):
     assert mirror_order(Skeleton(tuple(names.split()))) == order
 
 
+def test_a_forced_mirror_swaps_the_pairs_that_there_are():
+    assert forced_mirror_order(Skeleton(("left_paw", "left_eye", "nose", "right_eye"))) == (0, 3, 2, 1)
+    assert forced_mirror_order(Skeleton(("left_eye", "Left-Eye", "right_eye"))) == (0, 1, 2)
+
+
 def write_faces(root, names, shape=FACE, degrees=10):
     """Each image has two objects, whose points are a red, a green and a blue dot."""
     generator = np.random.default_rng(0)
@@ -60,13 +65,15 @@ def write_faces(root, names, shape=FACE, degrees=10):
     return root
 
 
-@pytest.mark.parametrize("more", [{}, {"model": "dinov2-small", "blocks": 1, "views": 2}])
-def test_points_stay_on_their_pixels_and_a_mirror_swaps_left_and_right(more, tmp_path):
-    task = TASKS["keypoints"].task_on(write_faces(tmp_path / "data", ["chin", "left_eye", "right_eye"]))
+@pytest.mark.parametrize(
+    ("first", "more"), [("left_mole", {"flip": True}), ("chin", {"model": "dinov2-small", "blocks": 1, "views": 2})]
+)
+def test_points_stay_on_their_pixels_and_a_mirror_swaps_left_and_right(first, more, tmp_path):
+    task = TASKS["keypoints"].task_on(write_faces(tmp_path / "data", [first, "left_eye", "right_eye"]))
     settings = TINY | {"size": 128, "crop_size": 96, "mosaic": 0.5} | more
     (trainer := foveal.Trainer(task, TASKS["keypoints"].config(out=tmp_path / "run", **settings))).fit()
     crops, _ = task.stages(trainer.model)[0].data()
-    assert bool(crops.tokens) == bool(more)
+    assert bool(crops.tokens) == ("views" in more)
     mirrored = []
     for crop in (crops[at % len(crops)] for at in range(80)):
         for points in crop.points.numpy():

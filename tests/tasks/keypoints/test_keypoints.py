@@ -88,6 +88,20 @@ def test_points_are_matched_by_name(run, data, tmp_path):
         model.evaluate(data, sigmas=(0.1, 0.2))
 
 
+def test_a_run_that_starts_from_another_finds_its_points_by_name(run, data, images, tmp_path):
+    def rearrange(coco):
+        coco["categories"][0] |= {"keypoints": ["sting", *SKELETON.names[:0:-1]], "skeleton": []}
+        for each in coco["annotations"]:
+            each["keypoints"] = np.reshape(each["keypoints"], (-1, 3))[[0, 4, 3, 2, 1]].ravel().tolist()
+
+    other = edited(data, tmp_path / "data", rearrange)
+    later = foveal.train("keypoints", other, init=run, out=tmp_path / "run", steps=1, lr=1e-7, **TINY).folder
+    assert "has not learnt: sting." in (later / "train.log").read_text()
+    before, after = (foveal.load(each).predict(images[0])[0].objects[0].keypoints for each in (run, later))
+    for name in SKELETON.names[1:]:
+        assert after[name][:2] == pytest.approx(before[name][:2], abs=1.5)
+
+
 def test_python_the_table_the_overlay_and_the_server_agree(run, images, tmp_path):
     model = foveal.load(run)
     Image.open(images[0]).resize((320, 320)).save(large := tmp_path / "large.png")

@@ -13,7 +13,7 @@ from foveal.datasets.dataset import LabelledImage, LabelledSet
 from foveal.engine.task import Counts
 from foveal.labels import boxes
 from foveal.labels.labels import Labels, Objects, Skeleton
-from foveal.labels.skeletons import point_names
+from foveal.labels.skeletons import places_among, point_names
 from foveal.metrics.keypoints import KeypointMetric
 from foveal.predict.predictor import Description
 from foveal.recipe.boxes.scoring import BoxScoring
@@ -40,7 +40,7 @@ class KeypointScoring(BoxScoring):
         """For each class, the data's column of each of the model's keypoints, or -1."""
         for row, name, own in zip(self._columns, self.names, self.skeletons, strict=True):
             if name in given and own.names:
-                row[: len(own.names)] = _columns(own, given[name], f"{name!r} in {labelled.root}")
+                row[: len(own.names)] = _matched(own, given[name], f"{name!r} in {labelled.root}")
 
     @property
     def measure(self) -> KeypointMetric:
@@ -102,13 +102,12 @@ class KeypointScoring(BoxScoring):
         return drawing.side_by_side(panes)
 
 
-def _columns(own: Skeleton, given: Skeleton, place: str) -> list[int]:
-    """Keypoints are matched by name, or in their order where either side has only numbered them."""
-    if len(own.names) == len(given.names) and Skeleton.numbered(len(own.names)).names in (own.names, given.names):
-        return list(range(len(own.names)))
-    if unknown := [name for name in given.names if name not in own.names]:
+def _matched(own: Skeleton, given: Skeleton, place: str) -> list[int]:
+    """The data's column of each of the model's keypoints, or -1. The data may have no others."""
+    columns = places_among(own.names, given.names)
+    if unknown := [name for at, name in enumerate(given.names) if at not in columns]:
         raise UsageError(
             f"{place} has the keypoints {some(unknown)}, and the model knows only {some(own.names, 20)}. "
             "Name them alike, or train on this data."
         )
-    return [given.names.index(name) if name in given.names else -1 for name in own.names]
+    return columns

@@ -6,14 +6,15 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from foveal.base.errors import UsageError, some
 from foveal.datasets.check import CheckedSet
 from foveal.engine.task import Losses
 from foveal.labels.labels import Objects, Skeleton
 from foveal.labels.masks import Size
-from foveal.labels.skeletons import alignment, mirror_order, one_sided
+from foveal.labels.skeletons import alignment, forced_mirror_order, mirror_order, one_sided, places_among, point_names
 from foveal.predict.keypoints import KeypointArchitecture
 from foveal.recipe.boxes.data import BoxCrop, BoxCrops
 from foveal.recipe.boxes.recipe import recipe
@@ -104,20 +105,35 @@ class KeypointsTask(BoxTask):
         return super().may_mirror()
 
     def plan_in_words(self) -> str:
-        orders = {each.names: mirror_order(each) or () for each in self.skeletons.values()}
+        orders = {each.names: forced_mirror_order(each) for each in self.skeletons.values()}
         pairs = [f"{own[at]}/{own[to]}" for own, order in orders.items() for at, to in enumerate(order) if at < to]
         mirrored = f", and mirrored with {some(pairs, 3) or 'no points'} swapped" if self.config.flip else ""
         return f"{super().plan_in_words()}; objects are turned by up to {self.config.rotate:g}°{mirrored}"
 
     def crops_of(self, tiles: Tiles) -> KeypointCrops:
         crops, count = super().crops_of(tiles), max(len(each.names) for each in self.skeletons.values())
-        known = (mirror_order(each) or () for each in self.skeletons.values())
+        known = map(forced_mirror_order, self.skeletons.values())
         orders = np.array([[*order, *range(len(order), count)] for order in known])
         shared = {each.name: getattr(crops, each.name) for each in dataclasses.fields(crops)}
         return KeypointCrops(**shared, mirror_orders=orders)
 
     def class_layers(self, model: KeypointNetwork) -> list[nn.Module]:  # type: ignore[override]
         return [*super().class_layers(model), model.marker.classes]
+
+    def initial_weights(self, model: KeypointNetwork, stored: dict[str, Tensor]) -> dict[str, Tensor]:  # type: ignore[override]
+        """Keypoints are matched by name, as classes are. A new one keeps the rows that it has."""
+        weights = super().initial_weights(model, stored)
+        if not self.start.earlier:
+            return weights
+        earlier, names = point_names(self.start.earlier.architecture.skeletons), point_names(self.skeletons.values())
+        places = places_among(names, earlier)
+        if new := [name for name, place in zip(names, places, strict=True) if place < 0]:
+            self.context.note(f"Keypoints that {self.config.init} has not learnt: {some(new, 100)}.")
+        for key, parameter in model.marker.points.named_parameters("marker.points"):
+            if key in stored and stored[key].shape[1:] == parameter.shape[1:]:
+                learnt, own = stored[key].chunk(len(earlier)), parameter.detach().chunk(len(names))
+                weights[key] = torch.cat([own[at] if place < 0 else learnt[place] for at, place in enumerate(places)])
+        return weights
 
     def loss(self, model: KeypointNetwork, batch: BoxCrop) -> Losses:  # type: ignore[override]
         features = model.features(batch.image, batch.tokens)
