@@ -129,3 +129,8 @@ def test_overlays_show_each_point_in_the_colour_of_the_legend(tmp_path):
     colours = np.array([list(bytes.fromhex(dict(gallery.legend)[name][1:])) for name in NAMES])
     drawn = np.array([picture.getpixel(tuple(at)) for at in (mice(1)[0, :, :2] * picture.width / SIDE).round()])
     assert np.linalg.norm(drawn[:, None] - colours, axis=2).argmin(axis=1).tolist() == [0, 1, 2, 3]
+
+
+def test_a_val_split_with_no_labelled_point_is_named(tmp_path):
+    (warning,) = checked(written(tmp_path, mice(3), 0 * mice(1))).findings.warnings
+    assert "objects in val have no labelled keypoint get no keypoint AP (1): mouse" in warning

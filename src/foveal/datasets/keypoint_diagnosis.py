@@ -75,8 +75,19 @@ def report(screenings: Screenings, data: LabelledSet, findings: Findings, is_for
             findings.warnings.append(f"{_FAULTS[fault]} ({len(found):,}): {findings.some(named)}.")
     if is_for_training:
         _report_lacking(poses, findings)
+    if unscored := [each.label for each in poses if _has_none_to_score(each, is_for_training)]:
+        where = " in val" if is_for_training else ""
+        findings.warnings.append(
+            f"Classes whose objects{where} have no labelled keypoint get no keypoint AP ({len(unscored):,}): "
+            f"{findings.some(unscored)}. Label some, since with no such score at all it is given as 0."
+        )
     if len(places) and (places[:, 2] == HIDDEN).all():
         findings.warnings.append("Every labelled keypoint is marked 1, which is hidden. Mark visible ones 2.")
+
+
+def _has_none_to_score(poses: _Poses, is_for_training: bool) -> bool:
+    is_labelled = poses.is_labelled[poses.splits == "val"] if is_for_training else poses.is_labelled
+    return bool(len(is_labelled)) and not is_labelled.any()
 
 
 def _poses(screenings: Screenings, data: LabelledSet) -> Iterator[_Poses]:
