@@ -270,3 +270,9 @@ def test_a_deeplabcut_project_keeps_its_videos_scorer_individuals_and_settings(t
         written = (out / f"labeled-data/{video}/CollectedData_Ada.csv").read_text("utf-8-sig").splitlines()
         assert written == [*heads, f"labeled-data,{video},img0.png,{row}"]
     assert yaml.safe_load((out / "config.yaml").read_text()).items() >= yaml.safe_load(files["config.yaml"]).items()
+
+
+def test_polygons_stay_polygons_beside_a_skeleton_that_no_object_has(tmp_path):
+    content = in_coco({"keypoints": [0] * 9, "segmentation": [[1, 1, 5, 1, 5, 5]]})
+    _, store = project_of(tmp_path, {"labels.json": content})
+    assert store.task == "instances"

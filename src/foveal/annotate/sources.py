@@ -15,7 +15,7 @@ from foveal.datasets import LabelOptions, Need
 from foveal.datasets.dataset import LabelledSet
 from foveal.datasets.formats import label_table
 from foveal.datasets.parsing import layout
-from foveal.datasets.parsing.drawn import Drawing
+from foveal.datasets.parsing.drawn import Drawing, Shape
 from foveal.datasets.parsing.label_columns import has_label_heading
 from foveal.datasets.reader import NoLabels, read_labelled
 from foveal.datasets.store import KINDS, Store, store_in
@@ -62,23 +62,21 @@ def _read_for(task: str, data: Path, options: LabelOptions, images: Sequence[Pat
 
 def _task_of_regions(data: Path, options: LabelOptions, images: Sequence[Path]) -> str:
     labelled = read_labelled(data, options, images)
-    if labelled.skeletons:
+    shapes = _shapes_in(labelled)
+    has_points = any(each.keypoints is not None and each.keypoints[:, 2].any() for each in shapes)
+    if labelled.skeletons and (has_points or not labelled.has_masks):  # a project may declare one that no one drew
         return "keypoints"
-    if labelled.format == "dota" or (labelled.rotated and not _has_outlines(labelled)):
+    has_outlines = any(each.has_region and each.corners is None and not each.is_rectangle for each in shapes)
+    if labelled.format == "dota" or (labelled.rotated and not has_outlines):
         return "detect"
     if labelled.format == "masks" and not labelled.category_ids:  # their values may number objects
         labelled = read_labelled(data, options, images, Need.MASKS)
     return "detect" if not labelled.has_masks else "instances" if labelled.category_ids else "segment"
 
 
-def _has_outlines(labelled: LabelledSet) -> bool:
-    """Whether any region is more than a rotated box."""
+def _shapes_in(labelled: LabelledSet) -> list[Shape]:
     drawings = [image.labels_for for image in labelled.images if isinstance(image.labels_for, Drawing)]
-    return any(
-        shape.has_region and shape.corners is None and not shape.is_rectangle
-        for each in drawings
-        for shape in each.shapes
-    )
+    return [shape for each in drawings for shape in each.shapes]
 
 
 def own_labels(photos: ImageFolder, task: str | None, options: LabelOptions, reporter: Reporter) -> Found | None:
