@@ -17,6 +17,8 @@ RUNS = [
     ("classify", "trashnet", "top1", ["--precision", "fp32"]),
     ("classify", "trashnet", "top1", ["--compile"]),
     ("detect", "aquarium", "box_ap", []),
+    ("detect", "rooftops", "box_ap50", ["--rotated"]),
+    ("keypoints", "mouse-keypoints", "keypoint_ap", []),
     ("segment", "camvid", "miou", []),
     ("instances", "pennfudan", "mask_ap", []),
     ("outline", "coco-mini", "iou", []),

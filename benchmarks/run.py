@@ -29,6 +29,8 @@ BENCHMARKS = {
         *(f"counts.py {{runs}}/{name}-5 {{data}}/{name}" for name in BOXED),
         "detect_growth.py",
     ],
+    "rotated": ["rotated.py {data}/rooftops --out {runs}/rotated --minutes 5"],
+    "keypoints": ["keypoints.py {data}/mouse-keypoints --out {runs}/keypoints --minutes 3"],
     "segment": ["segment.py segment {data}/camvid --minutes 5 --keep {runs}"],
     "hrnet": ["hrnet.py {data}/camvid --out {runs}/hrnet --minutes 30"],
     "thin": ["segment.py segment {data}/road-cracks --minutes 3 --peer U-Net --keep {runs}"],

@@ -211,5 +211,8 @@ class DetectPredictor(ObjectPredictor):
         objects = find_boxes(self.network, image, working, rotated_boxes if self.is_rotated else plain_boxes)
         return Labels(image.size, objects=objects.scoring_at_least(self.options.min_score))
 
+    def writer(self) -> ObjectWriter:
+        return dataclasses.replace(super().writer(), rotated=self.is_rotated)
+
     def result(self, labels: Labels) -> Detections:
         return Detections.of_labels(labels, self.description.classes, dict(self.description.category_ids))

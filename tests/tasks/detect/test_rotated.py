@@ -78,6 +78,14 @@ def test_it_scores_and_writes_rotated_boxes(run, data, tmp_path, capsys):
     assert "<img" in (run / "report.html").read_text().split("Misses, largest first")[1]
 
 
+def test_the_table_of_corners_has_every_box(run, data, tmp_path):
+    model, images = foveal.load(run), sorted((data / "images/val").iterdir())[:3]
+    model.write_predictions(images, tmp_path)
+    wanted = np.concatenate([each.corners for each in model.predict(images)]).reshape(-1, 8)
+    written = np.loadtxt(tmp_path / "corners.csv", delimiter=",", skiprows=1, usecols=range(5, 13))
+    assert len(wanted) and written == pytest.approx(wanted)
+
+
 def test_its_file_gives_the_same_corners(run, data, tmp_path):
     file = tmp_path / "model.onnx"
     assert foveal.export(run, file)["difference"] is not None

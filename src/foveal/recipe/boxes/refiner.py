@@ -51,7 +51,10 @@ class Refiner(nn.Module):
     def forward(self, images: Tensor, features: Tensor, xyxy: Tensor) -> tuple[Tensor, Tensor]:
         """For boxes [B, R, 4 or 5]: the logits [B, R, classes] of their IoU with each class, and better boxes."""
         centre, reach = centres(xyxy), reaches(xyxy)
-        windows = _turned_windows(features, xyxy) if is_rotated(xyxy) else _feature_windows(features, centre, reach)
+        if is_rotated(xyxy):
+            windows = features_at(features, *_places(xyxy, _GRID))
+        else:
+            windows = _feature_windows(features, centre, reach)
         size = self.from_size(reach.flatten(0, 1).log() - _TYPICAL_LOG_REACH)[..., None, None]
         place = 3 * self.pos_embed.view(_GRID, _GRID, -1).permute(2, 0, 1)
         maps = self.from_features(windows) + self.from_pixels(_pixel_windows(images, xyxy)) + size + place
@@ -107,8 +110,11 @@ def _places(xyxy: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return centre[:, :, 0] + x, centre[:, :, 1] + y
 
 
-def _turned_windows(features: Tensor, xyxy: Tensor) -> Tensor:
-    """[B·R, C, G, G] from a map [B, C, H, W], bilinearly. `grid_sample` has no deterministic gradient on a GPU."""
+def features_at(features: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """Windows [B·R, C, G, G] of a map [B, C, H/16, W/16], read bilinearly at the pixels `x` and `y` [B, R, G, G].
+
+    `grid_sample` has no deterministic gradient on a GPU.
+    """
     batch, channels, height, width = features.shape
 
     def neighbours(places: Tensor, cells: int) -> tuple[Tensor, Tensor]:
@@ -117,7 +123,6 @@ def _turned_windows(features: Tensor, xyxy: Tensor) -> Tensor:
         both = places.floor() + torch.arange(2, device=places.device)
         return torch.minimum(both.clamp_min(0), both.new_full((), cells) - 1).long(), 1 - (places - both).abs()
 
-    x, y = _places(xyxy, _GRID)
     (columns, across), (rows, down) = neighbours(x, width), neighbours(y, height)
     rows = rows + height * torch.arange(batch, device=rows.device).view(-1, 1, 1, 1, 1)
     cells = (rows[..., None] * width + columns[..., None, :]).flatten(4)

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from foveal.labels.skeletons import point_names
-from foveal.nn.backbones import TOKEN_STRIDE
 from foveal.nn.encoders import NO_TOKENS, conv
 from foveal.predict.keypoints import KeypointArchitecture
 from foveal.recipe.boxes.network import BoxNetwork
+from foveal.recipe.boxes.refiner import features_at
 
 CELLS = 24
 """The side of a heat map. Its window is read as four times as many pixels, and half as many features."""
@@ -143,7 +143,8 @@ class Marker(nn.Module):
         """The heat maps of all B·R windows, whose objects have the classes [B, R]."""
         class_id = class_id.flatten()
         fine = self.from_pixels(_pixel_windows(images, windows))
-        middle = self.down[0](fine) + self.from_features(_feature_windows(features, windows))
+        x, y = windows.in_pixels(grid(CELLS // 2, fine)).unflatten(2, (CELLS // 2, -1)).unbind(4)
+        middle = self.down[0](fine) + self.from_features(features_at(features, x, y))
         middle = middle + self.classes(class_id)[..., None, None]
         middle = middle + self.mix[0](middle)
         coarse = self.down[1](middle)
@@ -156,19 +157,6 @@ class Marker(nn.Module):
         by_name = self.points(coarse).float().flatten(2).unflatten(1, (-1, 4))
         own = by_name.gather(1, self.channels_of[class_id].clamp_min(0)[..., None, None].expand(-1, -1, 4, CELLS**2))
         return HeatMaps(own[:, :, 0], grid(CELLS, own) + own[:, :, 1:3].mT * (2 / CELLS), own[:, :, 3])
-
-
-def _feature_windows(features: Tensor, windows: Windows) -> Tensor:
-    """[B·R, C, G, G] from a map [B, C, H, W], bilinearly. `grid_sample` has no deterministic gradient on CUDA."""
-    side, (_, channels, height, width) = CELLS // 2, features.shape
-    table = features.permute(0, 2, 3, 1).flatten(1, 2)
-    places = windows.in_pixels(grid(side, windows.centre)).flatten(1, 2) / TOKEN_STRIDE - 0.5
-    corners = places.floor()[:, :, None] + (grid(2, places) + 0.5)
-    weights = (1 - (corners - places[:, :, None]).abs()).prod(3)
-    column, row = corners.long().unbind(3)
-    cells = row.clamp(0, height - 1) * width + column.clamp(0, width - 1)
-    around = table.gather(1, cells.flatten(1)[..., None].expand(-1, -1, channels)).unflatten(1, (-1, 4))
-    return (around * weights[..., None].to(around.dtype)).sum(2).view(-1, side, side, channels).permute(0, 3, 1, 2)
 
 
 @torch.no_grad()
