@@ -317,6 +317,14 @@ def test_the_pairs_of_a_mirror_are_written_or_their_loss_is_said(tmp_path):
     assert "mirror swaps are not written" in said(foveal.convert(tmp_path / "in", "labelme", tmp_path / "labelme"))
 
 
+@pytest.mark.parametrize(("x", "is_said"), [(200, False), (201, True)])
+def test_yolo_says_when_a_point_lies_outside_its_image(x, is_said, tmp_path):
+    read(tmp_path / "in", {"a.json": coco(pose([*MOUSE[:2], [x, 50, 1]]))})
+    assert (
+        "outside their image are kept" in said(foveal.convert(tmp_path / "in", "yolo", tmp_path / "out"))
+    ) == is_said
+
+
 def test_yolo_gets_masks_or_keypoints(tmp_path):
     read(tmp_path / "in", {"a.json": coco(pose(segmentation=[[10, 20, 70, 20, 70, 80]]))})
     assert "unless you pass --keypoints" in said(foveal.convert(tmp_path / "in", "yolo", tmp_path / "masks"))

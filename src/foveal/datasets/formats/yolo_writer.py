@@ -79,18 +79,24 @@ def _count_losses(export: Export, item: Item, objects: list[Object], has_keypoin
     boxes = [each for each in objects if not each.region]
     if has_keypoints:
         export.lose_edges(objects)
+        points = [row[:2] for each in objects if each.keypoints is not None for row in each.keypoints if row[2]]
+        export.lose("Keypoints outside their image are kept, which some trainers refuse", _reach_out(points, item.size))
         export.lose("Rotated boxes become upright boxes around them", any(map(export.is_rotated_box, boxes)))
         return
     is_posed = any(each.keypoints is not None for each in objects)
     export.lose("Keypoints are not written beside masks, unless you pass --keypoints", is_posed)
     if export.data.rotated:
-        corners = np.reshape([each.corners for each in objects if export.is_rotated_box(each)], (-1, 2))
-        reach_out = (corners.round(1) != corners.round(1).clip(0, item.size)).any()
+        reach_out = _reach_out([each.corners for each in objects if export.is_rotated_box(each)], item.size)
         export.lose(
             "Rotated boxes that reach past their image are written whole, which some trainers refuse", reach_out
         )
     is_mixed = export.data.has_masks and boxes and not export.data.rotated
     export.lose("Boxes lie among polygons, though a trainer may take one kind", is_mixed)
+
+
+def _reach_out(points: Sequence[Any], size: Size) -> bool:
+    rounded = np.reshape(points, (-1, 2)).round(1)
+    return bool((rounded != rounded.clip(0, size)).any())
 
 
 def _corners(item: Object, size: Size) -> str:
