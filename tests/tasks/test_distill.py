@@ -238,7 +238,7 @@ def test_latency_is_measured_on_exported_networks(teachers, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("distill {outline} --out {out}", "Only these tasks have students: classify, detect, segment, instances"),
+        ("distill {outline} --out {out}", "Only these tasks have students: classify, detect, keypoints, segment"),
         ("distill {data} --out {out}", "has no model.json"),
         ("distill {run} --out {out} --unlabelled {out}/none", "does not exist"),
         ("distill {run} --out {out} --latency 9 --size 64", "--latency chooses the size"),
