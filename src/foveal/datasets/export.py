@@ -177,7 +177,7 @@ class Export:
         if item.corners is None or not self.data.rotated:
             return False
         if [len(each) for each in item.polygons] == [4]:
-            return np.allclose(item.polygons[0], item.corners, rtol=0, atol=_SAME_PLACE)
+            return same_place(item.polygons[0], item.corners)
         return not item.region
 
     def objects(self, item: Item) -> list[Object]:

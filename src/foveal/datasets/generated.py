@@ -8,6 +8,7 @@ import shapely
 from PIL import Image, ImageDraw
 
 from foveal.base.files import replacing
+from foveal.datasets.export import Entry
 from foveal.datasets.formats.coco_writer import annotation_of, write_coco
 from foveal.labels import masks, polygons
 from foveal.labels.labels import Object
@@ -54,12 +55,12 @@ def _noisy(generator: np.random.Generator, image: Image.Image) -> Image.Image:
 
 def write_scenes(folder: Path, images: int = 400, side: int = 96) -> None:
     """Write scenes of two to four shapes with COCO labels. About an eighth of them are the val split."""
-    _write(folder, images, side, SHAPES, _shapes)
+    write_drawn(folder, images, side, _categories(SHAPES), _shapes)
 
 
 def write_harbours(folder: Path, images: int = 400, side: int = 96) -> None:
     """As `write_scenes`, but with vessels that lie side by side at any angle, and their rotated boxes."""
-    _write(folder, images, side, VESSELS, _harbour)
+    write_drawn(folder, images, side, _categories(VESSELS), _harbour)
 
 
 def _shapes(generator: np.random.Generator, side: int) -> Scene:
@@ -91,11 +92,20 @@ def _harbour(generator: np.random.Generator, side: int) -> Scene:
     return _noisy(generator, image), objects
 
 
-def _write(
-    folder: Path, images: int, side: int, names: Sequence[str], draw: Callable[[np.random.Generator, int], Scene]
+def _categories(names: Sequence[str]) -> list[Entry]:
+    return [{"id": number, "name": name} for number, name in enumerate(names, start=1)]
+
+
+def write_drawn(
+    folder: Path,
+    images: int,
+    side: int,
+    categories: list[Entry],
+    draw: Callable[[np.random.Generator, int], Scene],
+    kind: str = "instances",
 ) -> None:
+    """Write the scenes that `draw` gives, with COCO files of this `kind`. The categories' ids count from 1."""
     generator = np.random.default_rng(0)
-    categories = [{"id": number, "name": name} for number, name in enumerate(names, start=1)]
     held_out = images // 8 + 1
     for split, count in (("train", images - held_out), ("val", held_out)):
         (folder / "images" / split).mkdir(parents=True, exist_ok=True)
@@ -106,7 +116,7 @@ def _write(
             image.save(folder / "images" / split / name)
             annotations = [annotation_of(each, each.class_id + 1) for each in objects]
             scenes.append(({"id": number, "file_name": name, "width": side, "height": side}, annotations))
-        with replacing(folder / "annotations" / f"instances_{split}.json") as file:
+        with replacing(folder / "annotations" / f"{kind}_{split}.json") as file:
             write_coco(file, categories, scenes)
 
 

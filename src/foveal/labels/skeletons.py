@@ -23,6 +23,15 @@ def point_names(skeletons: Iterable[Skeleton]) -> list[str]:
     return list(dict.fromkeys(name for each in skeletons for name in each.names))
 
 
+def point_table(skeletons: Sequence[Skeleton]) -> np.ndarray:
+    """[classes, K] of each keypoint's place in `point_names`, or -1 past the end of its skeleton."""
+    names = point_names(skeletons)
+    table = np.full((len(skeletons), max(len(each.names) for each in skeletons)), -1)
+    for row, each in zip(table, skeletons, strict=True):
+        row[: len(each.names)] = [*map(names.index, each.names)]
+    return table
+
+
 def places_among(names: Sequence[str], others: Sequence[str]) -> list[int]:
     """The place of each keypoint among `others`, or -1. If either side only numbers them, they go by their order."""
     is_numbered = Skeleton.numbered(len(names)).names in (tuple(names), tuple(others))

@@ -9,7 +9,7 @@ import numpy as np
 
 from foveal.labels import boxes, masks
 from foveal.labels.labels import Labels, Objects, Skeleton
-from foveal.labels.skeletons import point_names
+from foveal.labels.skeletons import point_names, point_table
 from foveal.metrics.boxes import (
     IOUS,
     UNMATCHED,
@@ -72,12 +72,7 @@ class KeypointMetric(BoxMetric):
 
     @functools.cached_property
     def _point_of(self) -> np.ndarray:
-        """[classes, K] of each keypoint's place in `point_names`, or -1 past the end of its skeleton."""
-        names = point_names(self.skeletons)
-        table = np.full((len(self.skeletons), max(len(each.names) for each in self.skeletons)), -1)
-        for row, each in zip(table, self.skeletons, strict=True):
-            row[: len(each.names)] = [*map(names.index, each.names)]
-        return table
+        return point_table(self.skeletons)
 
     @functools.cached_property
     def _sigmas(self) -> np.ndarray:

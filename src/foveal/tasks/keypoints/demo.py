@@ -5,9 +5,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from foveal.base.files import replacing
-from foveal.datasets.formats.coco_writer import annotation_of, skeleton_fields, write_coco
-from foveal.datasets.generated import draw_scene
+from foveal.datasets.formats.coco_writer import skeleton_fields
+from foveal.datasets.generated import Scene, draw_scene, write_drawn
 from foveal.labels import polygons
 from foveal.labels.labels import HIDDEN, VISIBLE, Object, Skeleton
 
@@ -16,23 +15,15 @@ SKELETON = Skeleton(("head", "left_feeler", "right_feeler", "back", "tail"), ((0
 
 def write_beetles(folder: Path, images: int = 400, side: int = 96) -> None:
     """Write scenes of one or two beetles with COCO labels. About an eighth of them are the val split."""
-    generator = np.random.default_rng(0)
     categories = [{"id": 1, "name": "beetle", **skeleton_fields(SKELETON)}]
-    held_out = images // 8 + 1
-    for split, count in (("train", images - held_out), ("val", held_out)):
-        (folder / "images" / split).mkdir(parents=True, exist_ok=True)
-        scenes = []
-        for number in range(count):
-            image, _ = draw_scene(generator, side, [], radii=(0, 0))
-            first = generator.uniform(0.25, 0.75, 2)
-            is_apart = np.hypot(*(first - 0.5)) > 0.2
-            beetles = [_draw_beetle(generator, image, side * each) for each in (first, 1 - first)[: 1 + is_apart]]
-            name = f"{split}-{number:04d}.png"
-            image.save(folder / "images" / split / name)
-            entry = {"id": number, "file_name": name, "width": side, "height": side}
-            scenes.append((entry, [annotation_of(each, 1) for each in beetles]))
-        with replacing(folder / "annotations" / f"keypoints_{split}.json") as file:
-            write_coco(file, categories, scenes)
+    write_drawn(folder, images, side, categories, _beetles, kind="keypoints")
+
+
+def _beetles(generator: np.random.Generator, side: int) -> Scene:
+    image, _ = draw_scene(generator, side, [], radii=(0, 0))
+    first = generator.uniform(0.25, 0.75, 2)
+    is_apart = np.hypot(*(first - 0.5)) > 0.2
+    return image, [_draw_beetle(generator, image, side * each) for each in (first, 1 - first)[: 1 + is_apart]]
 
 
 def _draw_beetle(generator: np.random.Generator, image: Image.Image, centre: np.ndarray) -> Object:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from foveal.labels.skeletons import point_names
+from foveal.labels.skeletons import point_names, point_table
 from foveal.nn.encoders import NO_TOKENS, conv
 from foveal.predict.keypoints import KeypointArchitecture
 from foveal.recipe.boxes.network import BoxNetwork
@@ -136,8 +136,7 @@ class Marker(nn.Module):
         self.points = nn.Conv2d(fine, 4 * len(names), 1)
         for parameter in (*self.points.parameters(), *self.classes.parameters()):
             nn.init.zeros_(parameter)
-        channels = [torch.tensor([*map(names.index, each.names)], dtype=torch.long) for each in architecture.skeletons]
-        self.register_buffer("channels_of", nn.utils.rnn.pad_sequence(channels, True, -1), persistent=False)
+        self.register_buffer("channels_of", torch.tensor(point_table(architecture.skeletons)), persistent=False)
 
     def forward(self, images: Tensor, features: Tensor, windows: Windows, class_id: Tensor) -> HeatMaps:
         """The heat maps of all B·R windows, whose objects have the classes [B, R]."""
